@@ -1,0 +1,1 @@
+"""From files to the tensors of one optimizer step. Nothing here knows a model family."""

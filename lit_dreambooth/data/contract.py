@@ -1,0 +1,137 @@
+"""What the data layer is handed, and what it hands back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, Self, TypeVar
+
+import torch
+from PIL.Image import Image
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+class Base(Protocol):
+    """The base model, as the data layer sees it. Its parts load on first use, so a warm cache loads none."""
+
+    @property
+    def latent_channels(self) -> int: ...
+
+    @property
+    def downscale(self) -> int:
+        """Pixels along one side of a latent cell."""
+
+    @property
+    def token_limit(self) -> int:
+        """Most tokens of a caption that reach the model."""
+
+    @property
+    def trains_text(self) -> bool:
+        """Whether the text encoders train, so that their output cannot be kept."""
+
+    def image_key(self) -> str:
+        """A digest of all that changes the result of `encode_image`, apart from its argument."""
+
+    def text_key(self) -> str:
+        """The same for `encode_caption`."""
+
+    def generation_key(self) -> str:
+        """The same for `generate`."""
+
+    def encode_image(self, pixels: Tensor) -> Tensor:
+        """uint8 (height, width, 3) to the VAE's mean and log-variance: fp32 (2 * channels, h, w) on the CPU."""
+
+    def encode_caption(self, caption: str) -> dict[str, Tensor]:
+        """A caption's embeddings on the CPU, with no batch axis. Shapes do not depend on the caption."""
+
+    def tokenize(self, captions: Sequence[str]) -> dict[str, Tensor]:
+        """Token ids, batch first. Safe to call from any thread."""
+
+    def count_tokens(self, caption: str) -> int: ...
+
+    def generate(self, prompt: str, seeds: Sequence[int], size: tuple[int, int]) -> list[Image]:
+        """One image of (width, height) for each seed, from the untrained model."""
+
+
+class Ranks(Protocol):
+    """The processes that share the work before training. They may not share a file system."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value. Raises `Stopped` on all ranks once one has been signalled.
+
+        Long work calls this between short rounds, so that no rank waits out the time-out and a stop is prompt.
+        """
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a step's slots are spread over devices. It changes memory and speed, never the result."""
+
+    rank: int = 0
+    world_size: int = 1
+    micro_batch_size: int | None = None
+    """Most images in one pass; None puts all of one shape in one pass."""
+    equal_passes: bool = False
+    """Give every rank equally many passes, by adding passes of one real slot at weight 0."""
+
+
+@dataclass(eq=False)
+class Pass:
+    """Images of one shape that go through the model together. Every tensor is batch first."""
+
+    keys: list[str]
+    captions: list[str]
+    is_prior: Tensor
+    """bool (n,): a class image."""
+    weights: Tensor
+    """fp32 (n,): 1 / global_batch_size, or 0 for padding. The module applies `prior_loss_weight`."""
+    moments: Tensor | None
+    """fp32 (n, 2 * channels, h, w), when cached."""
+    pixels: Tensor | None
+    """uint8 (n, height, width, 3), when not."""
+    text: dict[str, Tensor] | None
+    """Stacked `encode_caption` results, when cached."""
+    tokens: dict[str, Tensor] | None
+    """`tokenize` of the captions, when not."""
+    geometry: Tensor
+    """fp32 (n, 6): upright original height and width, crop top and left after scaling, bucket height and width."""
+    mask: Tensor | None
+    """fp32 (n, 1, h, w) in [0, 1]; None when no image of the pass has one."""
+    latent_draw: Tensor
+    """Standard normal (n, channels, h, w), to draw a latent from the moments."""
+    noise: Tensor
+    """Standard normal (n, channels, h, w)."""
+    offset_draw: Tensor
+    """Standard normal (n, channels, 1, 1), for the noise offset."""
+    time_draw: Tensor
+    """fp32 (n,), uniform in [0, 1)."""
+
+
+class Step:
+    """One rank's whole optimizer step.
+
+    It is no dataclass or dict, because Lightning's precision plugins cast the floats that they find in those.
+    """
+
+    def __init__(self, number: int, passes: list[Pass], images: int) -> None:
+        self.number = number
+        """Counted from 0."""
+        self.passes = passes
+        self.images = images
+        """Images that train in this step over all ranks, class images included."""
+
+    def to(self, device: torch.device | str, non_blocking: bool = True) -> Self:
+        def move(value: object) -> object:
+            if isinstance(value, dict):
+                return {name: move(tensor) for name, tensor in value.items()}
+            return value.to(device, non_blocking=non_blocking) if isinstance(value, Tensor) else value
+
+        for one in self.passes:
+            vars(one).update({name: move(value) for name, value in vars(one).items()})
+        return self

@@ -1,0 +1,13 @@
+"""The failures that have an exit status of their own."""
+
+
+class UserError(Exception):
+    """Bad input or config. The message names the cause and the fix; the command exits 2 with no traceback."""
+
+
+class RunError(Exception):
+    """A run failed for a known reason. The message names it and the fix; the command exits 1 with no traceback."""
+
+
+class Stopped(Exception):
+    """A signal stopped the run, and what it had done is saved. The command exits 75."""
