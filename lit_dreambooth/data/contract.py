@@ -26,6 +26,10 @@ class Base(Protocol):
         """Most tokens of a caption that reach the model."""
 
     @property
+    def caption_bytes(self) -> int:
+        """The size of one `encode_caption` result, known without weights."""
+
+    @property
     def trains_text(self) -> bool:
         """Whether the text encoders train, so that their output cannot be kept."""
 

@@ -1,0 +1,115 @@
+"""What the user sees: log lines and progress on standard error, free of secrets and of libraries' noise."""
+
+import logging
+import os
+import sys
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tqdm import tqdm
+
+from lit_dreambooth.storage import redact
+
+log = logging.getLogger("lit_dreambooth")
+SECONDS_BETWEEN_LINES = 15.0
+LIBRARIES = ("lightning", "lightning.pytorch", "lightning.fabric", "torch", "DeepSpeed", "bitsandbytes", "accelerate")
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(redact(prefix + record.getMessage()), file=sys.stderr)
+        sys.stderr.flush()
+
+
+def start() -> None:
+    """Route our log to standard error. LIT_DREAMBOOTH_DEBUG=1 leaves the libraries' own messages on."""
+    log.handlers = [_Handler()]
+    log.propagate = False
+    set_rank(int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or os.environ.get("LOCAL_RANK") or 0))
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if debugging():
+        return
+    warnings.simplefilter("ignore")
+    for name, value in {
+        "TRANSFORMERS_VERBOSITY": "error",
+        "DIFFUSERS_VERBOSITY": "error",
+        "HF_HUB_VERBOSITY": "error",
+        "TORCH_CPP_LOG_LEVEL": "ERROR",
+        "TOKENIZERS_PARALLELISM": "false",
+    }.items():
+        os.environ.setdefault(name, value)
+    quiet_libraries()
+
+
+def quiet_libraries() -> None:
+    """Libraries set their own log levels as they are imported, so this is called again after that."""
+    if debugging():
+        return
+    warnings.simplefilter("ignore")
+    for name in LIBRARIES:
+        logging.getLogger(name).setLevel(logging.ERROR)
+
+
+def debugging() -> bool:
+    return os.environ.get("LIT_DREAMBOOTH_DEBUG", "") not in ("", "0")
+
+
+def set_rank(rank: int) -> None:
+    """Only the first rank speaks, since all would say the same. Errors get through from any."""
+    log.setLevel(logging.INFO if rank == 0 else logging.ERROR)
+
+
+class Progress:
+    """A bar on a terminal; elsewhere a plain line now and then."""
+
+    def __init__(self, total: int | None, description: str, unit: str, done: int = 0) -> None:
+        self.total, self.description, self.unit = total, description, unit
+        self.done = self._first = done
+        self._started = self._last_line = time.monotonic()
+        self._bar = None
+        if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
+            # No rate: tqdm flips between it/s and s/it, which people misread.
+            shape = "{desc} {percentage:3.0f}% |{bar}| {n_fmt}/{total_fmt} {unit}{postfix}, {remaining} left"
+            self._bar = tqdm(
+                total=total,
+                initial=done,
+                desc=description,
+                unit=unit,
+                bar_format=shape if total else "{desc} {n_fmt} {unit}",
+                dynamic_ncols=True,
+                leave=False,
+            )
+
+    def update(self, n: int = 1, note: str = "") -> None:
+        self.done += n
+        now = time.monotonic()
+        if self._bar is not None:
+            self._bar.set_postfix_str(note, refresh=False)
+            self._bar.update(n)
+        elif now - self._last_line >= SECONDS_BETWEEN_LINES:
+            self._last_line = now
+            parts = [f"{self.description}: {self.done}{f'/{self.total}' if self.total else ''} {self.unit}", note]
+            if self.total and self.done > self._first:
+                left = (now - self._started) / (self.done - self._first) * (self.total - self.done)
+                parts.append(f"{tqdm.format_interval(left)} left")
+            log.info(", ".join(filter(None, parts)))
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+@contextmanager
+def progress(total: int | None, description: str, unit: str) -> Iterator[Progress]:
+    shown = Progress(total, description, unit)
+    try:
+        yield shown
+    finally:
+        shown.close()
+
+
+def gigabytes(count: float) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
