@@ -1,0 +1,96 @@
+"""The cache folder. Files are named by their content's inputs and appear whole, so jobs share it without locks."""
+
+import fcntl
+import os
+import time
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from lit_dreambooth.errors import UserError
+from lit_dreambooth.storage import TEMPORARY_SUFFIX
+
+_ABANDONED_AFTER_SECONDS = 3600
+
+
+def _files(folder: Path | str) -> Iterator[tuple[str, os.stat_result]]:
+    with suppress(FileNotFoundError), os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_dir(follow_symlinks=False):
+                yield from _files(entry.path)
+            else:
+                with suppress(FileNotFoundError):
+                    yield entry.path, entry.stat()
+
+
+def touch(path: Path | str) -> bool:
+    """Mark a file as just used, and say whether it exists."""
+    try:
+        os.utime(path)
+    except FileNotFoundError:
+        return False
+    except OSError:  # Another user's file can still be read.
+        return os.path.exists(path)
+    return True
+
+
+class Cache:
+    def __init__(self, root: Path, limit_bytes: int) -> None:
+        self.root, self.limit_bytes = root, limit_bytes
+        self.encodings = root / "encodings-v1"
+        self.downloads = root / "downloads-v1"
+        self.packs = root / "packs-v1"
+        self.scans = root / "scans-v1"
+        self.class_images = root / "class-images-v1"
+        self._opened = time.time()
+        self._held: dict[Path, BinaryIO] = {}
+
+    def create(self) -> None:
+        try:
+            self.root.mkdir(parents=True, exist_ok=True)
+            cause = None if os.access(self.root, os.W_OK) else "no permission"
+        except OSError as error:
+            cause = error.strerror
+        if cause:
+            raise UserError(f"Cannot write to the cache folder {self.root} ({cause}). Set data.cache_dir to another.")
+
+    def make_room(self, incoming: int) -> None:
+        """Delete the least recently used encodings and downloads until `incoming` more bytes are within the limit.
+
+        A running job that misses one makes it again.
+        """
+        found = []
+        for folder in (self.encodings, self.downloads):
+            for path, status in _files(folder):
+                if not path.endswith(TEMPORARY_SUFFIX):
+                    in_use = folder == self.encodings and status.st_mtime >= self._opened - 1
+                    found.append((in_use, status.st_mtime, status.st_size, path))
+                elif status.st_mtime < time.time() - _ABANDONED_AFTER_SECONDS:
+                    with suppress(OSError):
+                        os.unlink(path)
+        excess = sum(size for _, _, size, _ in found) + incoming - self.limit_bytes
+        for _, _, size, path in sorted(found) if excess > 0 else ():
+            with suppress(OSError):
+                os.unlink(path)
+            if (excess := excess - size) <= 0:
+                break
+
+    def hold(self, folder: Path, wanted: Collection[str]) -> None:
+        """Keep other jobs from tidying `folder`. If none holds it, first delete the files whose stem is unwanted."""
+        folder.mkdir(parents=True, exist_ok=True)
+        if folder in self._held:
+            self._held.pop(folder).close()
+        # On a file system without locks nothing is ever tidied, which is safe.
+        with suppress(OSError):
+            lock = self._held[folder] = (folder / "in-use").open("a+b")
+            with suppress(OSError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                for path in folder.iterdir():
+                    if path.suffix and path.stem not in wanted:
+                        path.unlink()
+            fcntl.flock(lock, fcntl.LOCK_SH)
+
+    def __del__(self) -> None:
+        while self._held:
+            self._held.popitem()[1].close()

@@ -1,0 +1,124 @@
+"""Class images: those that the user has, and those that the base model generates to make up the number."""
+
+import io
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count, groupby, islice
+from pathlib import Path
+
+from lit_dreambooth.console import progress
+from lit_dreambooth.data import files, sources
+from lit_dreambooth.data.cache import Cache
+from lit_dreambooth.data.contract import Base, Ranks
+from lit_dreambooth.data.folders import Reading
+from lit_dreambooth.data.index import name_of
+from lit_dreambooth.data.ranks import each, rounds, share_of, sharing
+from lit_dreambooth.data.sources import Source
+from lit_dreambooth.errors import UserError
+from lit_dreambooth.storage import is_url, redact, write_atomic
+
+MOST_AT_ONCE = 8
+
+
+@dataclass
+class ClassSet:
+    location: str | None
+    prompt: str
+    wanted: int
+    given: Source | None = None
+    _takes_images: bool = False
+
+    @property
+    def lacking(self) -> int:
+        return max(self.wanted - (len(self.given.index) if self.given else 0), 0)
+
+    def find(self, reading: Reading) -> sources.Found | None:
+        """None where there are no images yet."""
+        if self.location is None:
+            return None
+        try:
+            return sources.find(self.location, "data.class_data", reading.leave_out)
+        except sources.NoImages:
+            if self.wanted == 0:
+                raise
+            return None
+
+    def open(self, reading: Reading, cache: Cache, ranks: Ranks) -> None:
+        if self.location is None:
+            return
+        found = each(ranks, lambda: self.find(reading))
+        nearest = root = files.normalize(self.location)
+        while not is_url(root) and not os.path.exists(nearest):
+            nearest = os.path.dirname(nearest)
+        writable = not is_url(root) and (found is None or found.is_folder) and os.access(nearest, os.W_OK)
+        self._takes_images = all(ranks.gather(writable))
+        if all(ranks.gather(found is not None)):
+            self.given = sources.open_source(root, "data.class_data", reading, cache, ranks)
+            if len(set(ranks.gather(len(self.given.index)))) > 1 and self._takes_images:
+                self.given = None  # Nodes were stopped at different points of filling their own copies.
+
+    def complete(self, base: Base, size: tuple[int, int], reading: Reading, cache: Cache, ranks: Ranks) -> list[Source]:
+        given = [self.given] if self.given else []
+        if not self.lacking:
+            return given
+        key = name_of(each(ranks, base.generation_key), self.prompt, size)[:12]
+        in_place = self._takes_images and self.location is not None
+        folder = Path(files.normalize(self.location)) if in_place and self.location else cache.class_images / key
+
+        def name(number: int) -> str:
+            return f"generated-{key}-{number:05d}.png"
+
+        have = {texts[0] for source in given for texts in source.index.all_texts()}
+        numbers = list(islice((number for number in count() if name(number) not in have), self.lacking))
+        paths = {number: folder / name(number) for number in numbers}
+        self._generate(base, size, paths, ranks)
+        if in_place:
+            return [sources.open_folder(str(folder), reading, cache, ranks)]
+        return [*given, sources.open_folder(str(folder), Reading(), cache, ranks, set(map(name, numbers)))]
+
+    def _generate(self, base: Base, size: tuple[int, int], paths: dict[int, Path], ranks: Ranks) -> None:
+        """An image's number is its seed. Batches are fixed too, since a batch's size changes the rounding."""
+        missing = sorted(set().union(*ranks.gather([number for number, path in paths.items() if not path.exists()])))
+        if not missing:
+            return
+        batch = min(max(self.wanted // 16, 1), MOST_AT_ONCE)
+        batches = [(first, list(same)) for first, same in groupby(missing, lambda number: number // batch * batch)]
+        folder = paths[missing[0]].parent
+        peers = sharing(ranks, folder)
+
+        def store(number: int, data: bytes) -> None:
+            try:
+                if not paths[number].exists():
+                    write_atomic(paths[number], data)
+            except (PermissionError, NotADirectoryError, FileExistsError) as error:
+                raise UserError(
+                    f"Cannot write class images to {redact(str(folder))} ({error.strerror}). "
+                    "Set data.class_data to another folder, or to null to keep them in the cache."
+                ) from None
+
+        def work() -> Iterator[tuple[int, int, bytes]]:
+            for first, numbers in share_of(batches, ranks.rank, range(ranks.size)):
+                made = {}
+                for number in numbers:  # Another job, or this node in an earlier run, may have made it.
+                    with suppress(FileNotFoundError):
+                        made[number] = paths[number].read_bytes()
+                if len(made) < len(numbers):
+                    seeds = range(first, max(min(first + batch, self.wanted), numbers[-1] + 1))
+                    for seed, image in zip(seeds, base.generate(self.prompt, list(seeds), size), strict=True):
+                        if seed in numbers and seed not in made:
+                            image.save(png := io.BytesIO(), "PNG", compress_level=1)
+                            made[seed] = png.getvalue()
+                            store(seed, made[seed])
+                for number in numbers:
+                    yield ranks.rank, number, made[number] if len(peers) < ranks.size else b""
+
+        def receive(result: tuple[int, int, bytes]) -> None:
+            maker, number, data = result
+            if maker not in peers and ranks.rank == peers[0]:
+                store(number, data)
+
+        with progress(len(missing), "Generating class images", "images") as shown:
+            for _ in rounds(ranks, work(), receive):
+                shown.update(1)

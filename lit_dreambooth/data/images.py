@@ -1,0 +1,192 @@
+"""Image files of any kind to upright 8-bit sRGB pixels."""
+
+import functools
+import hashlib
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+import pillow_heif
+from PIL import Image, ImageCms, UnidentifiedImageError
+
+from lit_dreambooth.data.limits import MAX_PIXELS, BadSample
+
+DECODER_VERSION = 1
+"""Part of every latent's cache key. Raise it when the same file would give other pixels."""
+SUFFIXES = frozenset(
+    {"jpg", "jpeg", "jpe", "jfif", "png", "webp", "avif", "heic", "heif", "hif", "bmp", "gif", "tif", "tiff"}
+    | {"jp2", "ppm", "pgm"}
+)
+UNREADABLE_SUFFIXES = frozenset({"dng", "cr2", "cr3", "nef", "arw", "raf", "orf", "rw2", "jxl", "psd"})
+# Only these decoders see a file's bytes. Pillow has others that start programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "BMP", "GIF", "TIFF", "JPEG2000", "PPM")
+_SUFFIX_OF = {"JPEG": "jpg", "MPO": "jpg", "HEIF": "heic", "JPEG2000": "jp2"}
+_ORIENTATION = 0x0112
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+pillow_heif.register_heif_opener()
+# Pillow's own guard refuses the photos of a 200-megapixel phone.
+if Image.MAX_IMAGE_PIXELS is not None:
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+
+
+class Facts(NamedTuple):
+    size: tuple[int, int]
+    """Upright."""
+    suffix: str
+    """The usual one for what the file holds, whatever its name says."""
+
+
+class View(NamedTuple):
+    """What the model sees of an image: scaled, cut to `size` at (left, top), then perhaps mirrored."""
+
+    scaled: tuple[int, int]
+    left: int
+    top: int
+    size: tuple[int, int]
+    flip: bool
+
+
+def digest(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()[:16]
+
+
+@contextmanager
+def _decoding(data: bytes) -> Iterator[Image.Image]:
+    too_large = f"above the limit of {MAX_PIXELS:,} pixels"
+    try:
+        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise BadSample(f"it is {image.width}x{image.height}, {too_large}")
+        yield image
+    except (BadSample, MemoryError):
+        raise
+    except Image.DecompressionBombError:
+        raise BadSample(f"it is {too_large}") from None
+    except UnidentifiedImageError:
+        if data.startswith(b"version https://git-lfs"):
+            raise BadSample("it is a Git LFS pointer, not the image; run `git lfs pull`") from None
+        raise BadSample("it is not an image, or its start is damaged" if data else "the file is empty") from None
+    except Exception as error:  # Decoders raise errors of every type on damaged files.
+        raise BadSample(f"the image is damaged or cut off ({error})") from None
+
+
+def _orientation(image: Image.Image) -> int:
+    """Ask after `load`: the TIFF decoder turns the image itself, and a PNG may keep its EXIF at the end."""
+    try:
+        return int(image.getexif().get(_ORIENTATION, 1))
+    except Exception:  # Viewers show an image with broken EXIF as it is stored.
+        return 1
+
+
+def examine(data: bytes) -> Facts:
+    """Decodes the whole file, as only that finds one that is cut off."""
+    with _decoding(data) as image:
+        size = image.size
+        reduced = image.format in ("JPEG", "MPO") and image.draft(None, (1, 1))
+        image.load()
+        width, height = size if reduced else image.size
+        suffix = _SUFFIX_OF.get(str(image.format), str(image.format).lower())
+        return Facts((height, width) if _orientation(image) in (5, 6, 7, 8) else (width, height), suffix)
+
+
+def _upright(image: Image.Image, view: View) -> Image.Image:
+    if image.format in ("JPEG", "MPO"):
+        # JPEG decodes much faster at 1/2 to 1/8 of its size. Twice what is needed keeps the resize sharp.
+        width, height = view.scaled[::-1] if _orientation(image) in (5, 6, 7, 8) else view.scaled
+        image.draft(None, (2 * width, 2 * height))
+    image.load()
+    turn = _TURNS.get(_orientation(image))
+    return image if turn is None else image.transpose(turn)
+
+
+def _eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips at 255, which turns a 16-bit image white."""
+    if image.mode != "F" and not image.mode.startswith("I"):
+        return image
+    values = np.nan_to_num(np.asarray(image, np.float32))
+    white = 65535 if image.mode != "F" else next((top for top in (1, 255) if values.max() <= top * 1.5), 65535)
+    return Image.fromarray(np.rint(np.clip(values / white, 0, 1) * 255).astype(np.uint8))
+
+
+@functools.lru_cache(maxsize=16)
+def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    try:
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        if ImageCms.getProfileDescription(source).startswith("sRGB"):
+            return None
+        # Without its one-pixel cache, a transform can serve several threads.
+        return ImageCms.buildTransform(
+            source, ImageCms.createProfile("sRGB"), mode, "RGB", flags=ImageCms.Flags.NOCACHE
+        )
+    except (OSError, ImageCms.PyCMSError):  # Viewers ignore a profile that is broken or for another mode.
+        return None
+
+
+def _cut(image: Image.Image, view: View, size: tuple[int, int], resample: Image.Resampling) -> np.ndarray:
+    across, down = image.width / view.scaled[0], image.height / view.scaled[1]
+    right, bottom = (view.left + view.size[0]) * across, (view.top + view.size[1]) * down
+    box = (view.left * across, view.top * down, min(right, image.width), min(bottom, image.height))
+    values = np.asarray(image.resize(size, resample, box))
+    return np.array(values[:, ::-1] if view.flip else values, order="C")
+
+
+def render(data: bytes, view: View, background: tuple[int, ...]) -> np.ndarray:
+    """uint8 (height, width, 3)."""
+    with _decoding(data) as stored:
+        image = _eight_bits(_upright(stored, view))
+        alpha = None
+        if image.has_transparency_data:
+            image = image.convert("LA" if image.mode in ("L", "LA") else "RGBA")
+            alpha = image.getchannel("A")
+        if image.mode not in ("RGB", "L", "CMYK"):
+            image = image.convert("L" if image.mode in ("1", "LA") else "RGB")
+        profile = stored.info.get("icc_profile")
+        transform = _to_srgb(profile, image.mode) if profile else None
+        if transform:
+            image = transform.apply(image)
+        elif image.mode != "RGB":
+            image = image.convert("RGB")
+        if alpha is not None:
+            image = Image.composite(image, Image.new("RGB", image.size, background), alpha)
+        return _cut(image, view, view.size, Image.Resampling.LANCZOS)
+
+
+def render_mask(data: bytes, view: View, downscale: int, alpha_only: bool = False) -> np.ndarray | None:
+    """fp32 (1, h, w): the mean of each latent cell. A mask file counts where it is white and opaque."""
+    with _decoding(data) as stored:
+        if alpha_only and not stored.has_transparency_data:
+            return None
+        image = _eight_bits(_upright(stored, view))
+        if image.has_transparency_data:
+            grey, alpha = image.convert("RGBA").convert("LA").split()
+            # Editors also save a mask as black paint on a clear layer.
+            only_alpha = alpha_only or (grey.getbbox() is None and alpha.getextrema() != (255, 255))
+            image = alpha if only_alpha else Image.composite(grey, Image.new("L", image.size), alpha)
+        cells = (view.size[0] // downscale, view.size[1] // downscale)
+        return _cut(image.convert("L"), view, cells, Image.Resampling.BOX)[None].astype(np.float32) / 255
+
+
+def check_mask(data: bytes, size: tuple[int, int]) -> Facts:
+    try:
+        facts = examine(data)
+    except BadSample as error:
+        raise BadSample(f"its mask cannot be used: {error}") from None
+    check_same_shape(facts.size, size)
+    return facts
+
+
+def check_same_shape(mask_size: tuple[int, int], size: tuple[int, int]) -> None:
+    (width, height), (mask_width, mask_height) = size, mask_size
+    if abs(mask_width * height / (mask_height * width) - 1) > 0.02:
+        raise BadSample(f"its mask is {mask_width}x{mask_height}, another shape than the image's {width}x{height}")

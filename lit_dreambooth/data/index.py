@@ -1,0 +1,168 @@
+"""The index: where each sample lies in its shard, and all that planning needs to know without reading it."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from lit_dreambooth.errors import UserError
+
+VERSION = 1
+INDEX_NAME = "lit-dreambooth.index"
+ROW = np.dtype(
+    [
+        ("shard", "<i4"),
+        ("offset", "<i8"),
+        ("length", "<i4"),
+        ("digest", "u1", (16,)),
+        ("mask_offset", "<i8"),
+        ("mask_length", "<i4"),
+        ("mask_digest", "u1", (16,)),
+        ("width", "<i4"),
+        ("height", "<i4"),
+        ("repeats", "<i4"),
+        ("text_offset", "<i8"),
+        ("text_length", "<i4"),
+    ]
+)
+COLUMNS: tuple[str, ...] = ROW.names or ()
+
+
+class Member(NamedTuple):
+    """A file's place in an uncompressed tar."""
+
+    offset: int = 0
+    length: int = 0
+    digest: bytes = bytes(16)
+
+
+class Record(NamedTuple):
+    key: str
+    caption: str
+    prompt: str
+    """From the name of a kohya folder."""
+    repeats: int
+    size: tuple[int, int]
+    image: Member
+    mask: Member
+
+
+class Skip(NamedTuple):
+    key: str
+    reason: str
+    images: int = 1
+    """More than one for a lost part of a shard."""
+
+
+class DamagedIndex(Exception):
+    pass
+
+
+@dataclass
+class Index:
+    """Arrays and one block of text, not objects, so that millions of samples stay small and load at once."""
+
+    rows: np.ndarray
+    text: bytes
+    shards: list[dict[str, Any]]
+    """Each has a `name` and a `size`."""
+    skipped: list[Skip]
+    notes: dict[str, Any] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @classmethod
+    def of_shard(cls, shard: dict[str, Any], records: Sequence[Record], skipped: list[Skip]) -> Self:
+        texts = [f"{one.key}\0{one.caption}\0{one.prompt}".encode() for one in records]
+        starts = np.cumsum([0, *map(len, texts)]).tolist()
+
+        def place(member: Member) -> tuple[int, int, np.ndarray]:
+            return member.offset, member.length, np.frombuffer(member.digest, np.uint8)
+
+        rows = [
+            (0, *place(one.image), *place(one.mask), *one.size, one.repeats, start, len(text))
+            for one, text, start in zip(records, texts, starts, strict=False)
+        ]
+        return cls(np.array(rows, ROW), b"".join(texts), [shard], skipped)
+
+    @classmethod
+    def join(cls, parts: Sequence["Index"]) -> Self:
+        rows = np.concatenate([np.empty(0, ROW), *(part.rows for part in parts)])
+        row = shard = text = 0
+        for part in parts:
+            rows["shard"][row : row + len(part)] += shard
+            rows["text_offset"][row : row + len(part)] += text
+            row, shard, text = row + len(part), shard + len(part.shards), text + len(part.text)
+        shards = [shard for part in parts for shard in part.shards]
+        return cls(rows, b"".join(part.text for part in parts), shards, [s for part in parts for s in part.skipped])
+
+    def only_shard(self, number: int) -> "Index":
+        """One shard's part, without skips. Rows and text are in the shards' order."""
+        count = self.shards[number]["samples"]
+        first = self.shards[number]["first"]
+        rows = self.rows[first : first + count].copy()
+        start, end = (rows["text_offset"][0], rows["text_offset"][-1] + rows["text_length"][-1]) if count else (0, 0)
+        rows["shard"] = 0
+        rows["text_offset"] -= start
+        return Index(rows, self.text[start:end], [self.shards[number]], [])
+
+    def texts(self, row: int) -> list[str]:
+        """The key, the caption and the folder's prompt."""
+        start = int(self.rows["text_offset"][row])
+        return self.text[start : start + int(self.rows["text_length"][row])].decode().split("\0")
+
+    def all_texts(self) -> Iterator[list[str]]:
+        for first in range(0, len(self), 4096):
+            rows = self.rows[first : first + 4096]
+            for start, length in zip(rows["text_offset"].tolist(), rows["text_length"].tolist(), strict=True):
+                yield self.text[start : start + length].decode().split("\0")
+
+    def to_bytes(self) -> bytes:
+        """A safetensors file: a tensor for each column, the text, JSON about the whole, and a checksum."""
+        counts = np.bincount(self.rows["shard"], minlength=len(self.shards))
+        shards = [
+            shard | {"first": int(end - count), "samples": int(count)}
+            for shard, count, end in zip(self.shards, counts, counts.cumsum(), strict=True)
+        ]
+        about = {"version": VERSION, "shards": shards, "skipped": self.skipped, "notes": self.notes}
+        tensors = {name: np.ascontiguousarray(self.rows[name]) for name in COLUMNS}
+        tensors["text"] = np.frombuffer(self.text, np.uint8)
+        tensors["about"] = np.frombuffer(json.dumps(about).encode(), np.uint8)
+        return safetensors.numpy.save(tensors | {"checksum": _checksum(tensors)})
+
+    @classmethod
+    def from_bytes(cls, data: bytes, name: str) -> Self:
+        try:
+            tensors = safetensors.numpy.load(data)
+            about = json.loads(tensors["about"].tobytes())
+            if about["version"] > VERSION:
+                raise UserError(
+                    f"{name} has version {about['version']}, newer than this release. Upgrade lit-dreambooth."
+                )
+            if not np.array_equal(tensors.pop("checksum"), _checksum(tensors)):
+                raise DamagedIndex
+            rows = np.empty(len(tensors["shard"]), ROW)
+            for column in COLUMNS:
+                rows[column] = tensors.pop(column)
+            skipped = [Skip(*skip) for skip in about["skipped"]]
+            return cls(rows, tensors["text"].tobytes(), about["shards"], skipped, about["notes"])
+        except (safetensors.SafetensorError, KeyError, ValueError, TypeError):
+            raise DamagedIndex from None
+
+
+def _checksum(tensors: dict[str, np.ndarray]) -> np.ndarray:
+    total = hashlib.sha256()
+    for name in sorted(tensors):
+        total.update(tensors[name].reshape(-1).data)
+    return np.frombuffer(total.digest(), np.uint8)
+
+
+def name_of(*parts: object) -> str:
+    """A file name that changes with any of `parts`, which are plain values with a stable repr."""
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]

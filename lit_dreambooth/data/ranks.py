@@ -1,0 +1,108 @@
+"""Sharing work over ranks, so that none waits long and all meet the same error."""
+
+from __future__ import annotations
+
+import errno
+import secrets
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from lit_dreambooth.data.threads import Pool
+from lit_dreambooth.errors import RunError, Stopped, UserError
+from lit_dreambooth.storage import TEMPORARY_SUFFIX, redact
+
+if TYPE_CHECKING:
+    from lit_dreambooth.data.contract import Ranks
+
+T = TypeVar("T")
+
+ROUND_SECONDS = 1.0
+
+
+class OneRank:
+    """The `Ranks` of a single process."""
+
+    rank = 0
+    size = 1
+
+    def gather(self, value: T) -> list[T]:
+        return [value]
+
+
+def _portable(error: Exception, rank: int) -> Exception:
+    """An error that survives being sent to other ranks."""
+    if isinstance(error, UserError | RunError | Stopped):
+        return error
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return RunError(
+            "No space is left on the disk for the data being prepared. Free some, or point data.cache_dir at "
+            "a larger disk, and run the same command again: finished work is kept."
+        )
+    return RunError(redact(f"Preparing the data failed on rank {rank}: {type(error).__name__}: {error}"))
+
+
+def rounds(ranks: Ranks, results: Iterable[T | None], receive: Callable[[T], None] | None = None) -> Iterator[T]:
+    """Run this rank's lazy `results`, and yield every rank's, meeting the others about once a second.
+
+    A None is no result, only a chance to meet. `receive` sees each result too; it may fail as `results` may.
+    """
+    mine = iter(results)
+    arrived: list[T] = []
+    finished = False
+    while True:
+        batch: list[T] = []
+        failure = None
+        try:
+            for one in arrived if receive else ():
+                receive(one)  # type: ignore[misc]
+            deadline = time.monotonic() + ROUND_SECONDS
+            while not finished and time.monotonic() < deadline:
+                if (result := next(mine)) is not None:
+                    batch.append(result)
+        except StopIteration:
+            finished = True
+        except Exception as error:
+            failure = error
+        reports = ranks.gather((batch, failure and _portable(failure, ranks.rank), finished))
+        if reported := next((error for _, error, _ in reports if error is not None), None):
+            # An unforeseen error keeps its type and traceback where it arose: it may be out of memory, or a bug.
+            raise reported if failure is None or isinstance(failure, OSError | UserError | RunError) else failure
+        arrived = [result for theirs, _, _ in reports for result in theirs]
+        yield from arrived
+        if all(done for _, _, done in reports) and not (receive and arrived):
+            return
+
+
+def each(ranks: Ranks, fn: Callable[[], T]) -> T:
+    """`fn()` on every rank, for its own use. If it fails on one, it fails on all."""
+    kept: list[T] = []
+    with Pool(1) as pool:
+        for _ in rounds(ranks, pool.poll(lambda _: kept.append(fn()), [None])):
+            pass
+    return kept[0]
+
+
+def sharing(ranks: Ranks, folder: Path) -> list[int]:
+    """The ranks that see the same `folder` as this one, itself included."""
+    if ranks.size == 1:
+        return [0]
+    mark = folder / f".{secrets.token_hex(8)}{TEMPORARY_SUFFIX}"
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        mark.touch()
+    try:
+        names = ranks.gather(mark.name)
+        seen = ranks.gather([(folder / name).exists() for name in names])
+    finally:
+        with suppress(OSError):
+            mark.unlink()
+    me = ranks.rank
+    # A network file system may show a new file late. Ranks then count as apart, which only repeats work.
+    return [rank for rank in range(ranks.size) if rank == me or (seen[rank] == seen[me] and seen[me][rank])]
+
+
+def share_of(jobs: Sequence[T], rank: int, among: Sequence[int]) -> Sequence[T]:
+    return jobs[among.index(rank) :: len(among)]

@@ -1,0 +1,84 @@
+"""Reading one member of a shard: by its range where that is possible, else from a whole copy in the cache."""
+
+import gzip
+import threading
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import BinaryIO
+
+from lit_dreambooth.data import files, images
+from lit_dreambooth.data.cache import Cache, touch
+from lit_dreambooth.data.files import Info
+from lit_dreambooth.data.index import Member, name_of
+from lit_dreambooth.data.limits import BadSample
+from lit_dreambooth.storage import atomic_file, is_url, redact
+
+
+@dataclass
+class Shard:
+    location: str
+    """May hold a signature: never store or show it."""
+    name: str
+    info: Info
+    compressed: bool
+    end: int = 0
+    """Where the last member of use ends, once unpacked."""
+    _lock: threading.RLock = field(default_factory=threading.RLock, repr=False, compare=False)
+
+    @property
+    def identity(self) -> str:
+        return name_of(redact(self.location), self.info.size, self.info.stamp)
+
+    @property
+    def whole(self) -> bool:
+        """Whether one member cannot be read without the rest."""
+        return self.compressed or not self.info.ranges
+
+    def _copy(self, cache: Cache, suffix: str, size: int, fill: Callable[[BinaryIO], None]) -> BinaryIO:
+        """Returned open, since any job may delete it to make room."""
+        path = cache.downloads / f"{self.identity}.{suffix}"
+        with self._lock:
+            with suppress(FileNotFoundError):
+                touch(path)
+                return path.open("rb")
+            cache.make_room(size)
+            with atomic_file(path) as target:
+                fill(target)
+                target.flush()
+                return Path(target.name).open("rb")
+
+    def open(self, cache: Cache) -> BinaryIO:
+        """The shard as it is stored."""
+        if is_url(self.location) and self.whole:
+            return self._copy(cache, "stored", self.info.size, lambda target: files.download(self.location, target))
+        return files.open_file(self.location, self.info.size)
+
+    def _unpack(self, cache: Cache, target: BinaryIO) -> None:
+        # In small pieces, to keep all that precedes any damage. Digests tell which members that covers.
+        with self.open(cache) as stored, gzip.open(stored) as plain, suppress(EOFError, gzip.BadGzipFile, zlib.error):
+            while (left := self.end - target.tell()) and (piece := plain.read1(min(left, 2**16))):
+                target.write(piece)
+
+    def read(self, member: Member, cache: Cache) -> bytes:
+        try:
+            if not self.whole:
+                data = files.read_range(self.location, member.offset, member.length)
+            else:
+                with self._unpacked(cache) as file:
+                    file.seek(member.offset)
+                    data = file.read(member.length)
+        except FileNotFoundError:
+            raise BadSample(f"its shard {self.name} has gone since the run began") from None
+        if images.digest(data) != member.digest:
+            raise BadSample(
+                f"its bytes in {self.name} are not those that were indexed; the shard is damaged or changed"
+            )
+        return data
+
+    def _unpacked(self, cache: Cache) -> BinaryIO:
+        if not self.compressed:
+            return self.open(cache)
+        return self._copy(cache, f"{self.end}.tar", self.end, lambda target: self._unpack(cache, target))

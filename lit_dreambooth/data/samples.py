@@ -1,0 +1,120 @@
+"""The instance images or the class images of a run: sources joined, with their prompts, repeats and buckets."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from lit_dreambooth.data.buckets import Buckets, Size, Views
+from lit_dreambooth.data.cache import Cache
+from lit_dreambooth.data.folders import kohya_name
+from lit_dreambooth.data.images import View
+from lit_dreambooth.data.index import Index, Member
+from lit_dreambooth.data.plan import WINDOW
+from lit_dreambooth.data.sources import Source
+
+GENERATED = re.compile(r"generated-[0-9a-f]{12}-\d{5,}\.png")
+
+
+@dataclass
+class Part:
+    """A source with the settings of its subject."""
+
+    source: Source
+    label: str
+    """Goes before its keys, where several sources would give the same ones."""
+    prompt: str | None
+    repeats: int | None = None
+    trigger: str | None = None
+    class_prompt: str | None = None
+
+
+class Caption(NamedTuple):
+    prefix: str
+    """A trigger that the text lacks. It stays first when tags are shuffled."""
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.prefix}, {self.text}" if self.prefix and self.text else self.prefix or self.text
+
+
+def mentions(caption: str, words: str) -> bool:
+    if words.lower() not in caption.lower():
+        return False
+    # Only Latin letters count as part of a word, since Chinese and Japanese put no spaces around one.
+    return re.search(rf"(?<![a-z0-9]){re.escape(words.lower())}(?![a-z0-9])", caption.lower()) is not None
+
+
+class Samples:
+    def __init__(self, parts: Sequence[Part], buckets: Buckets, views: Views, folder_names: bool) -> None:
+        self.parts, self.buckets, self.views, self._folder_names = parts, buckets, views, folder_names
+        indexes = [part.source.index for part in parts]
+        self.index = indexes[0] if len(parts) == 1 else Index.join(indexes)
+        self.shards = [shard for part in parts for shard in part.source.shards]
+        self.skipped = [s._replace(key=part.label + s.key) for part in parts for s in part.source.index.skipped]
+        self.part_of = np.repeat(np.arange(len(parts), dtype=np.int32), list(map(len, indexes)))
+        self.sizes, self.bucket_of = buckets.assign(self.index.rows["width"], self.index.rows["height"])
+        self._fallbacks: list[str] = []
+        repeats, groups, first_group = [np.empty(0, np.int32)], [np.empty(0, np.int32)], 0
+        for part, index in zip(parts, indexes, strict=True):
+            # The source may itself be a kohya folder. A prompt given for that very folder then comes first.
+            count, prompt = (folder_names and kohya_name(index.notes.get("folder", ""))) or (1, "")
+            self._fallbacks.append(prompt if part.prompt is None else part.prompt)
+            own = index.rows["repeats"] if folder_names and part.repeats is None else np.ones(len(index), np.int32)
+            repeats.append(np.where(own > 1, own, part.repeats or count))
+            groups.append(part.source.groups + first_group)
+            first_group += int(part.source.groups.max(initial=-1)) + 1
+        self.repeats, self.groups = np.concatenate(repeats), np.concatenate(groups)
+        if len(self) <= WINDOW * 1000 and not any(shard.compressed for shard in self.shards):
+            # So few are shuffled as one, and how they are split over sources and shards has no effect.
+            self.groups = np.zeros_like(self.groups)
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def key(self, sample: int) -> str:
+        return self.parts[self.part_of[sample]].label + self.index.texts(sample)[0]
+
+    def prompt(self, part: int, from_folder: str) -> str:
+        """For an image with no caption of its own."""
+        return from_folder if from_folder and self._folder_names else self._fallbacks[part]
+
+    def compose(self, part: int, own: str, from_folder: str) -> Caption:
+        text, trigger = own or self.prompt(part, from_folder), self.parts[part].trigger
+        return Caption(trigger if trigger and not mentions(text, trigger) else "", text)
+
+    def caption(self, sample: int) -> Caption:
+        return self.compose(self.part_of[sample], *self.index.texts(sample)[1:])
+
+    def size(self, sample: int) -> Size:
+        return int(self.index.rows["width"][sample]), int(self.index.rows["height"][sample])
+
+    def bucket(self, sample: int) -> Size:
+        return self.sizes[self.bucket_of[sample]]
+
+    def view(self, sample: int, number: int) -> View:
+        bucket = self.bucket(sample)
+        return self.views.view(number, self.buckets.scaled(self.size(sample), bucket), bucket)
+
+    def member(self, sample: int, mask: bool = False) -> Member:
+        rows, kind = self.index.rows, "mask_" if mask else ""
+        offset, length, digest = (rows[kind + column][sample] for column in ("offset", "length", "digest"))
+        return Member(int(offset), int(length), digest.tobytes())
+
+    def read(self, sample: int, cache: Cache, mask: bool = False) -> bytes:
+        return self.shards[self.index.rows["shard"][sample]].read(self.member(sample, mask), cache)
+
+    def fingerprint(self) -> str:
+        total = hashlib.sha256()
+        digests = self.index.rows["digest"].copy()
+        for sample, (key, own, from_folder) in enumerate(self.index.all_texts()):
+            total.update(f"{self.compose(self.part_of[sample], own, from_folder)}\0".encode())
+            # Another GPU draws the same class image with other rounding, and a resume there must go on.
+            if GENERATED.fullmatch(key):
+                digests[sample] = np.frombuffer(hashlib.sha256(key.encode()).digest()[:16], np.uint8)
+        for column in (digests, self.index.rows["mask_digest"], self.repeats, self.groups):
+            total.update(column.astype("u1" if column.ndim == 2 else "<i4").tobytes())
+        return total.hexdigest()

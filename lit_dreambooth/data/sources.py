@@ -1,0 +1,319 @@
+"""From what the user named (a folder, shards, a pattern, a URL) to an index and shards that can be read."""
+
+from __future__ import annotations
+
+import difflib
+import fnmatch
+import logging
+import os
+import posixpath
+import secrets
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import TYPE_CHECKING
+
+import numpy as np
+from braceexpand import UnbalancedBracesError, braceexpand
+
+from lit_dreambooth.console import gigabytes, progress
+from lit_dreambooth.data import files, images, shards
+from lit_dreambooth.data.cache import Cache
+from lit_dreambooth.data.files import Info
+from lit_dreambooth.data.folders import Reading, is_litter, is_shard, printable, split_suffix, walk
+from lit_dreambooth.data.index import INDEX_NAME, VERSION, DamagedIndex, Index, Skip, name_of
+from lit_dreambooth.data.limits import MAX_FILE_BYTES
+from lit_dreambooth.data.packing import SHARD_SAMPLES, UNFINISHED_NAME, pack_into_cache
+from lit_dreambooth.data.ranks import each, rounds, share_of
+from lit_dreambooth.data.reader import Shard
+from lit_dreambooth.data.threads import REQUESTS_AT_ONCE, Pool, cores
+from lit_dreambooth.errors import UserError
+from lit_dreambooth.storage import is_http, is_url, redact, write_atomic
+
+if TYPE_CHECKING:
+    from lit_dreambooth.data.contract import Ranks
+
+log = logging.getLogger(__name__)
+
+_MAX_SHARDS = 1_000_000
+_SURELY_AN_IMAGE_FOLDER = 100
+
+
+class NoImages(UserError):
+    """A folder is missing or empty, which is fine for class images that are yet to be generated."""
+
+
+@dataclass
+class Found:
+    """What a location turned out to be. With neither shards nor an index, it is a folder of images."""
+
+    root: str
+    shards: dict[str, str] = field(default_factory=dict)
+    """Locations by name."""
+    index: str | None = None
+    """Where our index is, or may be."""
+    all_indexed: bool = False
+    """Whether every shard in the index is meant."""
+
+    @property
+    def is_folder(self) -> bool:
+        return not self.shards and self.index is None
+
+
+@dataclass
+class Source:
+    index: Index
+    shards: list[Shard]
+    groups: np.ndarray
+    """For each sample, the stretch of storage that it lies in: the plan keeps reads within a few at a time."""
+
+
+def _missing(location: str, key: str) -> NoImages:
+    hint = "Check the path."
+    with suppress(OSError):
+        folder, name = files.split(location)
+        if not is_url(location) and (close := difflib.get_close_matches(name, os.listdir(folder), 1)):
+            hint = f"Did you mean {files.join(folder, close[0])}?"
+    return NoImages(f"{key}: {redact(location)} does not exist. {hint}")
+
+
+def _expand(pattern: str, key: str) -> list[str]:
+    path, mark, query = pattern.partition("?") if is_http(pattern) else (pattern, "", "")
+    try:
+        paths = list(islice(braceexpand(path, escape=False), _MAX_SHARDS + 1))
+    except UnbalancedBracesError:
+        raise UserError(f"{key}: the braces in {redact(pattern)} do not pair up. Write {{00000..00009}}.tar.") from None
+    if len(paths) > _MAX_SHARDS:
+        raise UserError(f"{key}: {redact(pattern)} names over {_MAX_SHARDS:,} shards. Narrow the pattern.")
+    locations = []
+    for location in (path + mark + query for path in paths):
+        folder, name = files.split(location)
+        if "*" not in name:
+            locations.append(location)
+            continue
+        with suppress(FileNotFoundError):
+            names = fnmatch.filter(files.list_folder(folder).files, name)
+            locations += [files.join(folder, name) for name in sorted(names) if not is_litter(name)]
+    return list(dict.fromkeys(locations))
+
+
+def _named_shards(location: str, key: str) -> Found:
+    locations = [location] if not is_url(location) and os.path.isfile(location) else _expand(location, key)
+    # One is looked at here, to fail fast on a wrong path. Others that are missing are named as skips.
+    if not any(_stat(one) for one in locations[:3]):
+        raise UserError(str(_missing(locations[0] if locations else location, key)))
+    folders = {files.split(one)[0] for one in locations}
+    if len(folders) == 1:
+        named = {printable(files.split(one)[1]): one for one in locations}
+        return Found(location, named, files.join(folders.pop(), INDEX_NAME))
+    common = len(posixpath.commonprefix([redact(one) for one in locations]).rpartition("/")[0]) + 1
+    return Found(location, {printable(redact(one)[common:]): one for one in locations})
+
+
+def _stat(location: str) -> Info | None:
+    try:
+        info = files.stat(location)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    # With no way to tell that a shard has changed, nothing kept from an earlier run may stand for it.
+    return info if info.stamp else info._replace(stamp=secrets.token_hex(8))
+
+
+def find(location: str, key: str, leave_out: frozenset[str] = frozenset()) -> Found:
+    """Looks at names only. `key` is the config key to name in errors."""
+    if not location.strip() or location.startswith("pipe:"):
+        raise UserError(f"{key} must be a folder, a pattern of shards or a URL. Commands (pipe:) are never run.")
+    root = files.normalize(location)
+    name = files.split(root)[1]
+    if (is_shard(name) or name.endswith("}")) and not os.path.isdir(root):
+        return _named_shards(root, key)
+    if os.path.isfile(root):
+        fix = "Unpack it first" if name.lower().endswith((".zip", ".7z", ".rar")) else "Give the folder that holds it"
+        raise UserError(f"{key}: {root} is a file, not a folder or a .tar shard. {fix}.")
+    index = files.join(root, INDEX_NAME)
+    # A web server need not list its folders.
+    if is_http(root) and _stat(index):
+        return Found(root, index=index, all_indexed=True)
+    found, pictures, others = Found(root), 0, set()
+    try:
+        for prefix, folder, listing in walk(root, leave_out):
+            if UNFINISHED_NAME in listing.files:
+                raise UserError(f"{key}: packing {redact(folder)} did not finish. Run the same `pack` command again.")
+            if not prefix and INDEX_NAME in listing.files:
+                found.index, found.all_indexed = index, True
+            for file in listing.files:
+                suffix = split_suffix(file)[1]
+                if is_litter(file):
+                    continue
+                if is_shard(file):
+                    found.shards[prefix + printable(file)] = files.join(folder, file)
+                elif suffix in images.SUFFIXES:
+                    pictures += 1
+                elif suffix:
+                    others.add(f".{suffix}")
+            if found.index or pictures > max(len(found.shards), _SURELY_AN_IMAGE_FOLDER):
+                break
+    except (FileNotFoundError, NotADirectoryError):
+        if is_http(root):
+            raise UserError(
+                f"{key}: {redact(root)} has neither a list of files nor an index from `pack`. "
+                "Check the URL, or name the shards, as in .../{00000..00009}.tar."
+            ) from None
+        raise _missing(root, key) from None
+    if pictures > len(found.shards) and not found.index:
+        return Found(root)
+    if pictures and not found.index:
+        raise UserError(
+            f"{key}: {redact(root)} holds both images and shards ({min(found.shards)}). "
+            "Name the shards with a pattern, as in FOLDER/*.tar, or move them out."
+        )
+    if found.is_folder:
+        held = f", only {', '.join(sorted(others)[:6])} files" if others else ""
+        raise NoImages(
+            f"{key}: {redact(root)} holds no images{held}. Put JPEG, PNG, WebP or HEIC files or shards there."
+        )
+    found.shards = dict(sorted(found.shards.items()))
+    return found
+
+
+def open_folder(root: str, reading: Reading, cache: Cache, ranks: Ranks, only: Collection[str] | None = None) -> Source:
+    index, home = pack_into_cache(root, reading, cache, ranks, only)
+    stored = [Shard(str(home / one["name"]), "the cache", Info(one["size"], ""), False) for one in index.shards]
+    return Source(index, stored, np.arange(len(index), dtype=np.int32) // SHARD_SAMPLES)
+
+
+def _read_index(found: Found) -> Index | None:
+    if found.index is None:
+        return None
+    name = redact(found.index)
+    try:
+        index = Index.from_bytes(files.read(found.index), name)
+        rows = index.rows
+        sound = all(
+            is_shard(one["name"]) and "/" not in one["name"] and one["samples"] >= 0 for one in index.shards
+        ) and np.array_equal(rows["shard"], np.repeat(range(len(index.shards)), [s["samples"] for s in index.shards]))
+        if not sound or (len(rows) and max(rows["length"].max(), rows["mask_length"].max()) > MAX_FILE_BYTES):
+            raise DamagedIndex
+    except DamagedIndex:
+        raise UserError(f"{name} is damaged. Run `pack` again, or delete it so that the shards are scanned.") from None
+    except (FileNotFoundError, UserError):
+        if found.all_indexed:
+            raise
+        return None  # Access to some shards need not cover the file beside them.
+    return index
+
+
+def _scan(wanted: Sequence[Shard], field: str | None, cache: Cache, ranks: Ranks) -> dict[str, Index]:
+    """Each shard is scanned by one rank, once for all runs."""
+    paths = {one.name: cache.scans / f"{name_of(VERSION, one.identity, one.name, field)}.index" for one in wanted}
+    parts = {}
+
+    def load() -> None:
+        for name, path in paths.items():
+            with suppress(FileNotFoundError, DamagedIndex):
+                parts[name] = Index.from_bytes(path.read_bytes(), name)
+
+    def scan(shard: Shard) -> tuple[str, Index]:
+        with shard.open(cache) as file:
+            part = shards.scan(file, shard.name, shard.info.size, field)
+        write_atomic(paths[shard.name], part.to_bytes())
+        return shard.name, part
+
+    each(ranks, load)
+    lacking = set().union(*ranks.gather(paths.keys() - parts.keys()))
+    todo = [shard for shard in wanted if shard.name in lacking]
+    if not todo:
+        return parts
+    size = gigabytes(sum(max(shard.info.size, 0) for shard in todo))
+    log.info(f"Reading {len(todo):,} shards ({size}) once, to index them. Later runs reuse the result.")
+    # Decoding small images holds Python's lock, so more threads only pay where they wait for a server.
+    threads = min(2 * cores(), 8) if is_url(todo[0].location) else min(max(cores() // 2, 1), 8)
+    with Pool(threads) as pool, progress(len(todo), "Indexing", "shards") as shown:
+        for name, part in rounds(ranks, pool.poll(scan, share_of(todo, ranks.rank, range(ranks.size)))):
+            parts[name] = part
+            if not paths[name].exists():
+                with suppress(OSError):
+                    write_atomic(paths[name], part.to_bytes())
+            shown.update(1)
+    return parts
+
+
+def _open_shards(found: Found, reading: Reading, cache: Cache, ranks: Ranks) -> Source:
+    ours = each(ranks, lambda: _read_index(found))
+    listed = {one["name"]: (number, one) for number, one in enumerate(ours.shards)} if ours is not None else {}
+    locations = ({name: files.join(found.root, name) for name in listed} if found.all_indexed else {}) | found.shards
+    with Pool(2 * REQUESTS_AT_ONCE) as pool:
+        mine = share_of(list(locations), ranks.rank, range(ranks.size))
+        remote = dict(
+            rounds(ranks, pool.poll(lambda name: (name, _stat(locations[name])), mine if is_url(found.root) else []))
+        )
+    # Each node may have its own copy of a local folder, so the first rank's stamps stand for all.
+    infos = remote or ranks.gather(each(ranks, lambda: {name: _stat(at) for name, at in locations.items()}))[0]
+    present = [
+        Shard(location, name, info, shards.is_compressed(name))
+        for name, location in locations.items()
+        if (info := infos[name]) is not None
+    ]
+    foreign = [one for one in present if one.name not in listed or listed[one.name][1]["size"] != one.info.size]
+    scanned = _scan(foreign, reading.caption_field, cache, ranks)
+
+    if ours is not None and not foreign and [shard.name for shard in present] == list(listed):
+        index = Index(ours.rows, ours.text, ours.shards, [])
+    else:
+        parts = [
+            ours.only_shard(listed[one.name][0]) if ours is not None and one.name not in scanned else scanned[one.name]
+            for one in present
+        ]
+        index = Index.join(parts)
+    counts = np.bincount(index.rows["shard"], minlength=len(present))
+    usual = int(counts.max(initial=1))
+
+    def expected(name: str) -> int:
+        return listed[name][1]["samples"] if name in listed else usual
+
+    kept = {shard.name: int(count) for shard, count in zip(present, counts, strict=True)}
+    index.skipped = [
+        skip._replace(images=max(expected(skip.key) - kept[skip.key], 1)) if skip.key in kept else skip
+        for skip in index.skipped
+    ]
+    index.skipped += [Skip(name, "the shard is missing", expected(name)) for name in locations if name not in kept]
+    ends = np.zeros(len(present), np.int64)
+    for place in ("", "mask_"):
+        np.maximum.at(ends, index.rows["shard"], index.rows[f"{place}offset"] + index.rows[f"{place}length"])
+    for shard, about, end in zip(present, index.shards, ends.tolist(), strict=True):
+        shard.compressed, shard.end = about.get("compressed", False), end
+    if ours is None or foreign:
+        return Source(index, present, index.rows["shard"])
+    if reading.caption_field not in (None, ours.notes.get("caption_field")):
+        log.warning(f"{redact(found.root)} keeps the captions that it was packed with; data.caption_field is unused.")
+    index.notes = {"folder": ours.notes.get("folder", "")}
+    return Source(index, present, np.arange(len(index), dtype=np.int32) // SHARD_SAMPLES)
+
+
+def open_source(location: str, key: str, reading: Reading, cache: Cache, ranks: Ranks) -> Source:
+    found = each(ranks, lambda: find(location, key, reading.leave_out | set(filter(None, [reading.mask_folder]))))
+    if len(set(ranks.gather(name_of(list(found.shards), found.is_folder)))) > 1:
+        raise UserError(f"{key}: the ranks see different files in {redact(location)}. Give every node the same data.")
+    if found.is_folder:
+        return open_folder(found.root, reading, cache, ranks)
+    if reading.mask_folder:
+        raise UserError(f"mask_data goes with a folder of images, but {key} holds shards. Pack with --mask_data.")
+    return _open_shards(found, reading, cache, ranks)
+
+
+def check_skips(
+    skipped: Sequence[Skip], usable: int, allowed_share: float, key: str = "data.max_skipped_share"
+) -> None:
+    lost = sum(skip.images for skip in skipped)
+    if not lost or (usable and lost / (usable + lost) <= allowed_share):
+        return
+    lines = [f"{lost:,} of {usable + lost:,} images cannot be used:"]
+    lines += [f"  {skip.key}: {skip.reason}" for skip in skipped[:5]]
+    if len(skipped) > 5:
+        lines.append(f"  and {len(skipped) - 5:,} more, which `lit-dreambooth inspect` lists")
+    share = -(-lost * 1000 // (usable + lost)) / 1000
+    lines.append(
+        f"Repair or remove them{f', or set {key} to {share:g} or more to go on without them' if usable else ''}."
+    )
+    raise UserError("\n".join(lines))

@@ -1,0 +1,235 @@
+"""From a step's number to its tensors."""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from lit_dreambooth.data import images, plan
+from lit_dreambooth.data.cache import Cache
+from lit_dreambooth.data.contract import Base, Layout, Pass, Step
+from lit_dreambooth.data.encodings import Encodings, Entry, serialize, stack, to_entry
+from lit_dreambooth.data.images import View
+from lit_dreambooth.data.index import Skip, name_of
+from lit_dreambooth.data.limits import BadSample
+from lit_dreambooth.data.plan import Slot, Stream
+from lit_dreambooth.data.samples import Samples
+from lit_dreambooth.data.sources import check_skips
+from lit_dreambooth.errors import RunError
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Options:
+    background: tuple[int, ...]
+    masks: str
+    caption_dropout: float
+    shuffle_tags: bool
+    keep_tags: int
+    max_skipped_share: float
+
+
+@dataclass
+class Item:
+    """One slot, read. An image that was not in the cache has pixels."""
+
+    slot: Slot
+    key: str
+    caption: str
+    view: View
+    latent: Entry | None = None
+    text: Entry | None = None
+    pixels: np.ndarray | None = None
+    mask: np.ndarray | None = None
+    lost: bool = False
+
+
+class Steps:
+    """`read` and `assemble` may run in any thread. `encode` uses the model, and so runs in the main one."""
+
+    def __init__(
+        self, sets: Sequence[Samples], seed: int, batch: int, base: Base, cache: Cache, options: Options
+    ) -> None:
+        self.sets, self.seed, self.batch = sets, seed, batch
+        self.base, self.cache, self.options = base, cache, options
+        self.streams = [
+            Stream(seed, number, one.bucket_of, one.repeats, one.groups, batch, one.views.count)
+            for number, one in enumerate(sets)
+        ]
+        self.encodings = Encodings(cache)
+        self.image_key: str | None = None
+        """Set when latents are cached, as `text_key` is when embeddings are."""
+        self.text_key: str | None = None
+        self.lost: dict[tuple[int, int], Skip] = {}
+        """Images that were indexed but turned out to be unreadable. Their slots have weight 0."""
+        self._channels, self._downscale = base.latent_channels, base.downscale
+        self._can_store = True
+
+    def slots(self, step: int) -> list[Slot]:
+        return [
+            Slot(stream.number, place, sample, view, samples.bucket(sample))
+            for stream, samples in zip(self.streams, self.sets, strict=True)
+            for place, (sample, view) in enumerate(stream.step(step))
+        ]
+
+    def caption(self, slot: Slot, step: int) -> str:
+        caption, options = self.sets[slot.stream].caption(slot.sample), self.options
+        if slot.stream == 0 and (options.caption_dropout or options.shuffle_tags):
+            random = plan.generator(self.seed, plan.CAPTION, slot.stream, step, slot.place)
+            if random.random() < options.caption_dropout:
+                return ""
+            if options.shuffle_tags:
+                tags = [tag.strip() for tag in caption.text.split(",") if tag.strip()]
+                kept, rest = tags[: options.keep_tags], tags[options.keep_tags :]
+                caption = caption._replace(text=", ".join(kept + [rest[i] for i in random.permutation(len(rest))]))
+        return str(caption)
+
+    def latent_name(self, stream: int, sample: int, view: View, image_key: str | None = None) -> str:
+        rows, options = self.sets[stream].index.rows, self.options
+        mask = rows["mask_digest"][sample].tobytes() if options.masks == "files" else options.masks
+        mask = "none" if mask == bytes(16) else mask
+        content = rows["digest"][sample].tobytes()
+        return name_of(image_key or self.image_key, images.DECODER_VERSION, content, *view, options.background, mask)
+
+    def text_name(self, caption: str, text_key: str | None = None) -> str:
+        return name_of(text_key or self.text_key, "text", caption)
+
+    def decode(self, item: Item) -> Item:
+        """Give the item its pixels and mask."""
+        samples, sample, masks = self.sets[item.slot.stream], item.slot.sample, self.options.masks
+        try:
+            data = samples.read(sample, self.cache)
+            item.pixels = images.render(data, item.view, self.options.background)
+            if masks == "alpha":
+                item.mask = images.render_mask(data, item.view, self._downscale, alpha_only=True)
+            elif masks == "files" and samples.member(sample, mask=True).length:
+                item.mask = images.render_mask(samples.read(sample, self.cache, mask=True), item.view, self._downscale)
+        except BadSample as error:
+            item.pixels, item.lost = np.zeros((*item.view.size[::-1], 3), np.uint8), True
+            self.lose(item.slot.stream, sample, str(error))
+        return item
+
+    def lose(self, stream: int, sample: int, reason: str) -> None:
+        skip = Skip(self.sets[stream].key(sample), reason)
+        is_new = self.lost.setdefault((stream, sample), skip) is skip
+        lost = list(self.lost.values())
+        usable = sum(map(len, self.sets)) - len(lost)
+        check_skips(lost + [skip for one in self.sets for skip in one.skipped], usable, self.options.max_skipped_share)
+        if is_new and len(lost) <= 5:
+            log.warning(f"Skipping {skip.key}: {reason}")
+
+    def item(self, slot: Slot, caption: str = "") -> Item:
+        samples = self.sets[slot.stream]
+        return Item(slot, samples.key(slot.sample), caption, samples.view(slot.sample, slot.view))
+
+    def read(self, step: int, layout: Layout, each: Callable[..., Iterable[Any]] = map) -> list[list[Item]]:
+        """This rank's passes. `each` maps a function over the items that need their files read."""
+        dealt = plan.deal(
+            self.slots(step), step, layout.rank, layout.world_size, layout.micro_batch_size, layout.equal_passes
+        )
+        passes = [[self.item(slot, self.caption(slot, step)) for slot in slots] for slots in dealt]
+        items = [item for one in passes for item in one]
+        for item in items:
+            if self.image_key:
+                item.latent = self.encodings.get(self.latent_name(item.slot.stream, item.slot.sample, item.view))
+            if self.text_key:
+                item.text = self.encodings.get(self.text_name(item.caption))
+        list(each(self.decode, [item for item in items if item.latent is None]))
+        return passes
+
+    def is_encoded(self, passes: list[list[Item]]) -> bool:
+        return all(
+            (item.latent or not self.image_key) and (item.text or not self.text_key) for one in passes for item in one
+        )
+
+    def encode_image(self, item: Item) -> Entry:
+        width, height = (side // self._downscale for side in item.view.size)
+        if item.lost:
+            return to_entry({"moments": torch.zeros(2 * self._channels, height, width)})
+        moments = self.base.encode_image(torch.from_numpy(item.pixels))
+        if not moments.isfinite().all():
+            raise RunError(
+                f"The VAE gave NaN or infinite latents for {item.key}, and they were not cached. "
+                "Its weights are damaged or overflow 16 bits: use another VAE, or trainer.precision 32-true."
+            )
+        return to_entry({"moments": moments} | ({} if item.mask is None else {"mask": torch.from_numpy(item.mask)}))
+
+    def encode_caption(self, caption: str) -> Entry:
+        tensors = self.base.encode_caption(caption)
+        if not all(tensor.isfinite().all() for tensor in tensors.values()):
+            raise RunError(
+                f"The text encoder gave NaN or infinite values for {caption[:80]!r}, and they were not cached. "
+                "Its weights are damaged or overflow 16 bits: use trainer.precision bf16-mixed or 32-true."
+            )
+        return to_entry(tensors)
+
+    def _kept(self, name: str, entry: Entry) -> Entry:
+        try:
+            if self._can_store:
+                self.encodings.put(name, serialize(entry))
+        except OSError as error:
+            self._can_store = False
+            log.warning(f"Cannot add to the cache in {self.cache.root} ({error.strerror}). Training goes on without.")
+        return entry
+
+    def encode(self, passes: list[list[Item]]) -> None:
+        """Make what the cache lacked. An earlier step may have made it since this one was read."""
+        for item in (item for one in passes for item in one):
+            if item.lost and self.image_key:
+                item.latent = self.encode_image(item)
+            elif self.image_key and item.latent is None:
+                name = self.latent_name(item.slot.stream, item.slot.sample, item.view)
+                item.latent = self.encodings.get(name) or self._kept(name, self.encode_image(item))
+            if self.text_key and item.text is None:
+                name = self.text_name(item.caption)
+                item.text = self.encodings.get(name) or self._kept(name, self.encode_caption(item.caption))
+
+    def assemble(self, step: int, passes: list[list[Item]]) -> Step:
+        return Step(step, [self._pass(step, items) for items in passes], self.batch * len(self.sets))
+
+    def _pass(self, step: int, items: list[Item]) -> Pass:
+        count, captions = len(items), [item.caption for item in items]
+        width, height = (side // self._downscale for side in items[0].view.size)
+        latent_draw, noise = (np.empty((count, self._channels, height, width), np.float32) for _ in range(2))
+        offset_draw, time_draw = np.empty((count, self._channels, 1, 1), np.float32), np.empty(count, np.float32)
+        geometry, mask = np.empty((count, 6), np.float32), None
+        for row, item in enumerate(items):
+            slot, view = item.slot, item.view
+            random = plan.generator(self.seed, plan.NOISE, slot.stream, step, slot.place)
+            time_draw[row] = random.random(dtype=np.float32)
+            for draw in (offset_draw, noise, latent_draw):
+                random.standard_normal(dtype=np.float32, out=draw[row])
+            left = view.scaled[0] - view.size[0] - view.left if view.flip else view.left
+            geometry[row] = (*self.sets[slot.stream].size(slot.sample)[::-1], view.top, left, *view.size[::-1])
+            own = stack([item.latent["mask"]]).numpy() if item.latent and "mask" in item.latent else item.mask
+            if own is not None:
+                mask = np.ones((count, 1, height, width), np.float32) if mask is None else mask
+                mask[row] = own
+        texts = [item.text for item in items if item.text]
+        pixels = [] if self.image_key else [item.pixels for item in items if item.pixels is not None]
+        weights = [0 if item.slot.padding or item.lost else 1 / self.batch for item in items]
+        return Pass(
+            keys=[item.key for item in items],
+            captions=captions,
+            is_prior=torch.from_numpy(np.array([item.slot.stream == 1 for item in items])),
+            weights=torch.from_numpy(np.array(weights, np.float32)),
+            moments=stack([item.latent["moments"] for item in items if item.latent]) if self.image_key else None,
+            pixels=torch.from_numpy(np.stack(pixels)) if pixels else None,
+            text={name: stack([text[name] for text in texts]) for name in texts[0]} if texts else None,
+            tokens=None if texts else self.base.tokenize(captions),
+            geometry=torch.from_numpy(geometry),
+            mask=None if mask is None else torch.from_numpy(mask),
+            latent_draw=torch.from_numpy(latent_draw),
+            noise=torch.from_numpy(noise),
+            offset_draw=torch.from_numpy(offset_draw),
+            time_draw=torch.from_numpy(time_draw),
+        )
+
+    def load(self, step: int, layout: Layout) -> Step:
+        passes = self.read(step, layout)
+        self.encode(passes)
+        return self.assemble(step, passes)

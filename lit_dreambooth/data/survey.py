@@ -1,0 +1,105 @@
+"""What the captions of a run are like: which are missing, lack their trigger, or are too long for the model."""
+
+import heapq
+import logging
+import re
+from collections.abc import Iterable
+
+from lit_dreambooth.data.contract import Base
+from lit_dreambooth.data.samples import Samples, mentions
+
+log = logging.getLogger(__name__)
+
+_LONGEST_KEPT = 2000
+_FILLER = frozenset(
+    {"a", "an", "the", "of", "in", "on", "by", "with", "and", "photo", "photograph", "picture", "image", "portrait"}
+    | {"painting", "drawing", "illustration", "style"}
+)
+
+
+def _likely_triggers(prompt: str, class_prompt: str | None) -> list[str]:
+    """`sks` in `a photo of sks dog`."""
+    words = [word for word in re.findall(r"[\w-]+", prompt.lower()) if word not in _FILLER]
+    if class_prompt:
+        return [word for word in words if not mentions(class_prompt, word)]
+    return words[:-1] or words
+
+
+class Survey:
+    """One pass over the captions. Counts come with the key of a first example."""
+
+    def __init__(self, samples: Samples) -> None:
+        self.uncaptioned = 0
+        self.wordless: list[str] = []
+        """The first images with neither a caption nor a prompt."""
+        self.prompts: list[str] = []
+        self.lacking: dict[tuple[str, bool], tuple[int, str]] = {}
+        """By trigger, and whether it is put in front."""
+        self.longest: list[tuple[int, str, str]] = []
+        self.total = len(samples)
+        prompts: dict[str, None] = {}
+        firsts: dict[str, None] = {}
+        triggers: dict[tuple[int, str], list[str]] = {}
+        for part, (key, own, from_folder) in zip(samples.part_of.tolist(), samples.index.all_texts(), strict=True):
+            caption = samples.compose(part, own, from_folder)
+            text, key = str(caption), samples.parts[part].label + key
+            if (part, from_folder) not in triggers:
+                prompt = samples.prompt(part, from_folder)
+                prompts[str(samples.compose(part, "", from_folder)) if prompt else ""] = None
+                triggers[part, from_folder] = _likely_triggers(prompt, samples.parts[part].class_prompt)
+            likely = triggers[part, from_folder]
+            self.uncaptioned += not own
+            if not text and len(self.wordless) < 3:
+                self.wordless.append(key)
+            if len(firsts) < 4:
+                firsts[text] = None
+            if caption.prefix:
+                self._lacks(caption.prefix, True, key)
+            elif own and likely and not samples.parts[part].trigger and not any(mentions(own, w) for w in likely):
+                self._lacks(" ".join(likely), False, key)
+            push = heapq.heappush if len(self.longest) < _LONGEST_KEPT else heapq.heappushpop
+            push(self.longest, (len(text.encode()), key, text))
+        self.prompts = (list(filter(None, prompts)) or list(filter(None, firsts)))[:4]
+
+    def _lacks(self, trigger: str, added: bool, key: str) -> None:
+        count, first = self.lacking.get((trigger, added), (0, key))
+        self.lacking[trigger, added] = count + 1, first
+
+    def warnings(self) -> list[str]:
+        return [
+            f"{count:,} captions lack the trigger {trigger!r} (the first is {first}). "
+            + ("It is put in front of them." if added else "Set data.trigger to put it in front of them.")
+            for (trigger, added), (count, first) in list(self.lacking.items())[:3]
+        ]
+
+
+class Truncation:
+    """Says once that captions are cut: before training for the longest, or else when a step first meets one."""
+
+    def __init__(self, base: Base) -> None:
+        self._base = base
+        self._lengths: dict[str, int] = {}
+        self.count = 0
+
+    def _tokens(self, caption: str) -> int:
+        # A token is at least one byte, and tokenizers add a few of their own.
+        if len(caption.encode()) + 4 <= self._base.token_limit:
+            return 0
+        if caption not in self._lengths:
+            if len(self._lengths) > 4 * _LONGEST_KEPT:
+                self._lengths.clear()
+            self._lengths[caption] = self._base.count_tokens(caption)
+        return self._lengths[caption]
+
+    def check(self, keyed_captions: Iterable[tuple[str, str]], complete: bool = False) -> None:
+        if self.count:
+            return
+        limit = self._base.token_limit
+        cut = [(tokens, key) for key, caption in keyed_captions if (tokens := self._tokens(caption)) > limit]
+        if cut:
+            self.count = len(cut)
+            tokens, key = max(cut)
+            log.warning(
+                f"{'' if complete else 'At least '}{len(cut):,} captions are truncated to {limit} tokens ({key} has "
+                f"{tokens}). Raise model.max_caption_tokens (75, 150, 225, ...) to train on all of their text."
+            )

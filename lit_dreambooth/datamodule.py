@@ -1,0 +1,491 @@
+"""The LightningDataModule: it joins the index, the plan and the cache."""
+
+import logging
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from lightning.pytorch import LightningDataModule
+from PIL import ImageColor
+
+from lit_dreambooth.console import gigabytes
+from lit_dreambooth.data import captions, files, sources
+from lit_dreambooth.data.buckets import Buckets, Views
+from lit_dreambooth.data.cache import Cache
+from lit_dreambooth.data.classes import ClassSet
+from lit_dreambooth.data.contract import Base, Layout, Ranks, Step
+from lit_dreambooth.data.filling import Filled, Filler, latent_bytes
+from lit_dreambooth.data.folders import Folder, Reading, kohya_name
+from lit_dreambooth.data.index import Skip, name_of
+from lit_dreambooth.data.limits import MAX_REPEATS, BadSample
+from lit_dreambooth.data.loader import Loader
+from lit_dreambooth.data.plan import WINDOW
+from lit_dreambooth.data.ranks import each
+from lit_dreambooth.data.samples import Part, Samples
+from lit_dreambooth.data.steps import Options, Steps
+from lit_dreambooth.data.survey import Survey, Truncation
+from lit_dreambooth.errors import UserError
+from lit_dreambooth.storage import cache_root, redact
+
+log = logging.getLogger(__name__)
+
+NOT_TRAINING_KEYS = frozenset(
+    {"instance_data", "class_data", "mask_data", "subjects", "caption_field"}
+    | {"micro_batch_size", "max_skipped_share", "cache", "cache_dir", "cache_limit_gb"}
+)
+"""Keys that a resume may alter. Where they change the samples, the fingerprint changes."""
+_SKIPS_IN_REPORT = 1000
+
+
+@dataclass
+class Subject:
+    """One of several subjects in a run.
+
+    Args:
+        instance_data: Its images, in any form that data.instance_data takes.
+        instance_prompt: For its images that have no caption of their own.
+        trigger: Put in front of its captions that lack it; null takes data.trigger.
+        repeats: Times each of its images comes in an epoch; null takes the number in a kohya folder's name, or 1.
+        mask_data: A folder of masks, named like its images.
+        class_prompt: Turns prior preservation on for its class.
+        class_data: Images of that class; null keeps generated ones in the cache folder.
+        num_class_images: How many that class has at least; null takes data.num_class_images.
+    """
+
+    instance_data: str
+    instance_prompt: str | None = None
+    trigger: str | None = None
+    repeats: int | None = None
+    mask_data: str | None = None
+    class_prompt: str | None = None
+    class_data: str | None = None
+    num_class_images: int | None = None
+
+
+def _text(key: str, value: str | None) -> str | None:
+    try:
+        return captions.clean(value) or None
+    except BadSample as error:
+        raise UserError(f"{key}: {error}. Shorten it.") from None
+
+
+class DreamBoothDataModule(LightningDataModule):
+    """Instance and class images in aspect buckets. A step depends only on the seed, the data and its number.
+
+    Args:
+        instance_data: The images: a folder, a folder of WebDataset shards, a pattern like shards/{000..099}.tar,
+            or an s3://, gs:// or http(s):// URL of one of these.
+        instance_prompt: The caption of images that have none of their own, like "a photo of sks dog".
+        class_data: Images of the class; generated ones are added to it. null keeps them in the cache folder.
+        class_prompt: Describes the class, like "a photo of a dog". Setting it turns prior preservation on.
+        num_class_images: The base model generates as many as class_data lacks of this number.
+        resolution: Buckets have about this squared as their area; null takes the base model's own.
+        global_batch_size: Instance images in one optimizer step, over all devices.
+        micro_batch_size: Most images, class ones included, in one pass on one device; null takes as many as fit.
+        subjects: More subjects, each with its instance_data and, as needed, instance_prompt, trigger, repeats,
+            mask_data, class_prompt, class_data and num_class_images.
+        repeats: Times each image of instance_data comes in an epoch; null takes the number in a kohya folder's
+            name, or 1.
+        kohya_folders: Read repeats and a prompt from folder names like "10_sks dog".
+        caption_field: The file extension, JSON key or metadata column that holds the captions; null takes .txt and
+            .caption files, and fields named text, caption or prompt.
+        trigger: Words put in front of every instance caption that lacks them.
+        caption_dropout: The chance that an instance image trains with an empty caption.
+        shuffle_tags: Shuffle the comma-separated tags of instance captions in each step.
+        keep_tags: How many tags stay in front when the rest are shuffled.
+        random_flip: Mirror images half of the time.
+        random_crop: Cut images at one of 8 places, not always at the centre.
+        buckets: Keep each image's shape; false cuts all of them square.
+        bucket_step: Bucket sides are multiples of this; null takes 64, or an eighth of a resolution under 512.
+        min_bucket_size: The shortest bucket side; null takes 256, or half of a resolution under 512.
+        max_bucket_size: The longest bucket side; null takes twice the resolution.
+        upscale: Enlarge small images to fill a bucket; false trains them at their own size.
+        background: The colour behind transparent pixels, as a name or as "#rrggbb".
+        masks: What weights the loss: files (NAME.mask.png beside an image, or mask_data), the images' alpha, or none.
+        mask_data: A folder of masks, named like the images of instance_data. White counts, black does not.
+        max_skipped_share: The share of images, from 0 to 1, that may be unreadable before the run stops.
+        cache: Keep latents and text embeddings on disk. auto does when they fit and it pays; on encodes all before
+            the first step; off encodes in every step. The result is the same.
+        cache_dir: The cache folder; null takes lit-dreambooth under XDG_CACHE_HOME or ~/.cache.
+        cache_limit_gb: The most that latents, embeddings and downloaded shards take in the cache folder.
+    """
+
+    def __init__(
+        self,
+        instance_data: str | None = None,
+        instance_prompt: str | None = None,
+        class_data: str | None = None,
+        class_prompt: str | None = None,
+        num_class_images: int = 200,
+        resolution: int | None = None,
+        global_batch_size: int = 1,
+        micro_batch_size: int | None = None,
+        subjects: list[Subject] | None = None,
+        repeats: int | None = None,
+        kohya_folders: bool = True,
+        caption_field: str | None = None,
+        trigger: str | None = None,
+        caption_dropout: float = 0.0,
+        shuffle_tags: bool = False,
+        keep_tags: int = 0,
+        random_flip: bool = False,
+        random_crop: bool = False,
+        buckets: bool = True,
+        bucket_step: int | None = None,
+        min_bucket_size: int | None = None,
+        max_bucket_size: int | None = None,
+        upscale: bool = True,
+        background: str = "white",
+        masks: Literal["files", "alpha", "none"] = "files",
+        mask_data: str | None = None,
+        max_skipped_share: float = 0.0,
+        cache: Literal["auto", "on", "off"] | bool = "auto",
+        cache_dir: str | None = None,
+        cache_limit_gb: float = 50.0,
+    ) -> None:
+        super().__init__()
+        self.instance_data, self.instance_prompt = instance_data, instance_prompt
+        self.class_data, self.class_prompt, self.num_class_images = class_data, class_prompt, num_class_images
+        self.resolution, self.global_batch_size, self.micro_batch_size = resolution, global_batch_size, micro_batch_size
+        self.subjects, self.repeats, self.kohya_folders = subjects, repeats, kohya_folders
+        self.caption_field, self.trigger, self.caption_dropout = caption_field, trigger, caption_dropout
+        self.shuffle_tags, self.keep_tags = shuffle_tags, keep_tags
+        self.random_flip, self.random_crop = random_flip, random_crop
+        self.buckets, self.bucket_step, self.upscale = buckets, bucket_step, upscale
+        self.min_bucket_size, self.max_bucket_size = min_bucket_size, max_bucket_size
+        self.background, self.masks, self.mask_data = background, masks, mask_data
+        self.max_skipped_share = max_skipped_share
+        self.cache, self.cache_dir, self.cache_limit_gb = cache, cache_dir, cache_limit_gb
+
+        self.layout: Layout | None = None
+        """How steps are spread over devices; None is one device at `micro_batch_size`."""
+        self._loader: Loader | None = None
+        self._waited_before = 0.0
+
+    # Before any file is read
+
+    def _subjects(self) -> dict[str, Subject]:
+        """By the start of their config keys."""
+        found = {f"data.subjects[{number}].": one for number, one in enumerate(self.subjects or [])}
+        if self.instance_data is not None:
+            first = Subject(self.instance_data, repeats=self.repeats, mask_data=self.mask_data)
+            found = {"data.": first} | found
+        return {
+            key: replace(
+                one,
+                instance_prompt=_text(f"{key}instance_prompt", one.instance_prompt or self.instance_prompt),
+                trigger=_text(f"{key}trigger", one.trigger or self.trigger),
+            )
+            for key, one in found.items()
+        }
+
+    def _class_sets(self) -> list[ClassSet]:
+        """Subjects of one class share its images."""
+        found: dict[tuple[str | None, str], int] = {}
+        for owner in (self, *(self.subjects or [])):
+            if prompt := _text("data.class_prompt", owner.class_prompt):
+                place = None if owner.class_data is None else files.normalize(owner.class_data)
+                wanted = self.num_class_images if owner.num_class_images is None else owner.num_class_images
+                found[place, prompt] = max(wanted, found.get((place, prompt), 0))
+        return [ClassSet(place, prompt, wanted) for (place, prompt), wanted in found.items()]
+
+    def _reading(self, mask_data: str | None = None) -> Reading:
+        others = [one.class_data for one in (self, *(self.subjects or []))]
+        others += [one.mask_data for one in self._subjects().values()] + [str(cache_root(self.cache_dir))]
+        leave_out = frozenset(files.normalize(place) for place in others if place)
+        return Reading(self.caption_field, files.normalize(mask_data) if mask_data else None, leave_out)
+
+    @property
+    def class_prompts(self) -> list[str]:
+        return list(dict.fromkeys(one.prompt for one in self._class_sets()))
+
+    @property
+    def has_prior(self) -> bool:
+        return bool(self._class_sets())
+
+    @property
+    def images_per_step(self) -> int:
+        return self.global_batch_size * (2 if self.has_prior else 1)
+
+    def _check_values(self) -> None:
+        positive = ("resolution", "global_batch_size", "micro_batch_size", "bucket_step")
+        ranges = dict.fromkeys((*positive, "min_bucket_size", "max_bucket_size"), (1, math.inf))
+        ranges |= dict.fromkeys(("num_class_images", "keep_tags", "cache_limit_gb"), (0, math.inf))
+        ranges |= {"caption_dropout": (0, 1), "max_skipped_share": (0, 1), "repeats": (1, MAX_REPEATS)}
+        for key, owner in {"data.": self, **{k: one for k, one in self._subjects().items() if k != "data."}}.items():
+            for name, (low, high) in ranges.items():
+                value = getattr(owner, name, None)
+                if value is not None and not (low <= value <= high and math.isfinite(value)):
+                    wanted = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+                    raise UserError(f"{key}{name} is {value}, but must be {wanted}.")
+        try:
+            ImageColor.getcolor(self.background, "RGB")
+        except ValueError:
+            raise UserError(f"data.background: {self.background!r} is no colour. Write white or '#808080'.") from None
+        if self.instance_data is None and not self.subjects:
+            raise UserError("No images are named. Set data.instance_data to a folder of photos, shards or a URL.")
+        if self.instance_data is None and (self.repeats or self.mask_data):
+            raise UserError("data.repeats and data.mask_data go with data.instance_data. Set them for each subject.")
+
+    def check(self, need_captions: bool = True) -> None:
+        """Refuse what is wrong at a glance. It reads names, and no images."""
+        self._check_values()
+        for key, subject in self._subjects().items():
+            reading = self._reading(subject.mask_data)
+            found = sources.find(subject.instance_data, f"{key}instance_data", reading.leave_out)
+            if subject.mask_data:
+                sources.find(subject.mask_data, f"{key}mask_data")
+                if self.masks != "files":
+                    raise UserError(f"{key}mask_data is set, but data.masks is {self.masks}. Set it to files.")
+            named = subject.instance_prompt or subject.trigger
+            named = named or (self.kohya_folders and kohya_name(files.split(found.root)[1]))
+            if need_captions and found.is_folder and not named:
+                entries = Folder(found.root, reading)
+                if not any(one.sidecars or one.listed or (self.kohya_folders and one.prompt) for one in entries):
+                    raise UserError(
+                        f"The images in {redact(found.root)} have no captions, and there is no prompt. "
+                        f'Set {key}instance_prompt, as in "a photo of sks dog", or put NAME.txt beside each image.'
+                    )
+        for owner in (self, *(self.subjects or [])):
+            if owner.class_data is not None and not (owner.class_prompt or "").strip():
+                raise UserError('class_data is set, but its class_prompt is not. Set it, as in "a photo of a dog".')
+        classes = self._class_sets()
+        places = [one.location for one in classes if one.location]
+        instances = {files.normalize(subject.instance_data) for subject in self._subjects().values()}
+        for one in classes:
+            if one.location in instances or places.count(one.location or "") > 1:
+                raise UserError(
+                    f"class_data {redact(str(one.location))} is also used for other images. Give each its own."
+                )
+            if one.find(self._reading()) is None and one.wanted == 0:
+                raise UserError(
+                    "data.class_prompt is set, but data.num_class_images is 0. Raise it, or unset the prompt."
+                )
+
+    # The index
+
+    def index(self, *, resolution: int, size_multiple: int, seed: int, ranks: Ranks, strict: bool = True) -> None:
+        """Find and check every image. With `strict` off, what would stop a run is left in `problems`."""
+        self.resolution, self._seed = self.resolution or resolution, seed
+        self._buckets = Buckets.choose(
+            self.resolution,
+            size_multiple,
+            self.bucket_step,
+            self.min_bucket_size,
+            self.max_bucket_size,
+            self.upscale,
+            self.buckets,
+        )
+        self.store = Cache(cache_root(self.cache_dir), int(self.cache_limit_gb * 1e9))
+        each(ranks, self.store.create)
+        subjects, parts = self._subjects(), []
+        for key, one in subjects.items():
+            reading = self._reading(one.mask_data)
+            source = sources.open_source(one.instance_data, f"{key}instance_data", reading, self.store, ranks)
+            label = f"{redact(one.instance_data).rstrip('/')}/" if len(subjects) > 1 else ""
+            class_prompt = one.class_prompt or self.class_prompt
+            parts.append(Part(source, label, one.instance_prompt, one.repeats, one.trigger, class_prompt))
+        self.instances = self._samples(parts)
+        self._survey = Survey(self.instances)
+        self._classes = self._class_sets()
+        for group in self._classes:
+            group.open(self._reading(), self.store, ranks)
+        self.classes = self._class_samples([[one.given] if one.given else [] for one in self._classes])
+        self._instances_fingerprint = self.instances.fingerprint()
+        if len(set(ranks.gather(self._instances_fingerprint))) > 1:
+            raise UserError("The ranks see different images or captions. Give every node the same data.")
+        self.problems = self._problems()
+        if strict and self.problems:
+            raise UserError(self.problems[0])
+
+    def _samples(self, parts: list[Part]) -> Samples:
+        return Samples(parts, self._buckets, Views(self.random_flip, self.random_crop), self.kohya_folders)
+
+    def _class_samples(self, found: list[list[sources.Source]]) -> Samples:
+        labels = ["class/" if len(found) == 1 else f"class {number + 1}/" for number in range(len(found))]
+        groups = zip(self._classes, labels, found, strict=True)
+        return self._samples([Part(source, label, one.prompt) for one, label, theirs in groups for source in theirs])
+
+    @property
+    def skipped(self) -> list[Skip]:
+        return self.instances.skipped + self.classes.skipped
+
+    def _problems(self) -> list[str]:
+        problems = []
+        try:
+            usable = len(self.instances) + len(self.classes) if len(self.instances) else 0
+            sources.check_skips(self.skipped, usable, self.max_skipped_share)
+        except UserError as error:
+            problems.append(str(error))
+        for (key, subject), part in zip(self._subjects().items(), self.instances.parts, strict=True):
+            if not len(part.source.index):
+                problems.append(f"{key}instance_data: {redact(subject.instance_data)} holds no image that can be used.")
+            elif subject.mask_data and not part.source.index.rows["mask_length"].any():
+                problems.append(f"{key}mask_data: no mask is named like an image. Name the mask of a.jpg a.png.")
+        if self.has_prior and not len(self.classes) and not self.class_images_lacking:
+            problems.append("data.class_data holds no image that can be used. Raise data.num_class_images.")
+        if self.caption_field and len(self.instances) == self._survey.uncaptioned > 0:
+            problems.append(f"No image has a caption under data.caption_field {self.caption_field!r}. Check the name.")
+        if self._survey.wordless:
+            problems.append(
+                f"Some images have no caption ({', '.join(self._survey.wordless)}), and there is no prompt for them. "
+                'Set data.instance_prompt, as in "a photo of sks dog", or give each a caption.'
+            )
+        return problems
+
+    def warnings(self) -> list[str]:
+        """What does not stop a run, but may not be meant."""
+        found = self._survey.warnings()
+        for part in (*self.instances.parts, *self.classes.parts):
+            notes = part.source.index.notes
+            if notes.get("stray_count"):
+                names = ", ".join(part.label + name for name in notes["stray"])
+                found.append(f"{notes['stray_count']:,} caption, mask or tar files go with no image: {names}.")
+        copies = sorted(shard.end for shard in self.instances.shards if shard.whole)
+        if (window := sum(copies[-WINDOW:])) > self.store.limit_bytes:
+            found.append(
+                f"These shards can only be read whole, and {gigabytes(window)} of them are in use at a time. "
+                "Raise data.cache_limit_gb above that, or they are fetched again and again."
+            )
+        return found
+
+    def resolved(self) -> dict[str, Any]:
+        chosen = self._buckets
+        return {
+            "resolution": chosen.resolution,
+            "bucket_step": chosen.step,
+            "min_bucket_size": self.min_bucket_size or chosen.minimum,
+            "max_bucket_size": self.max_bucket_size or chosen.maximum,
+        }
+
+    @property
+    def images_per_epoch(self) -> int:
+        return int(self.instances.repeats.sum())
+
+    def steps_for_epochs(self, epochs: float) -> int:
+        return math.ceil(epochs * self.images_per_epoch / self.global_batch_size)
+
+    @property
+    def class_images_lacking(self) -> int:
+        return sum(one.lacking for one in self._classes)
+
+    @property
+    def largest_bucket(self) -> tuple[int, int]:
+        generated = [self._buckets.square] if self.class_images_lacking else []
+        return max([*self.instances.sizes, *self.classes.sizes, *generated], key=math.prod)
+
+    @property
+    def prompts(self) -> list[str]:
+        return self._survey.prompts
+
+    def summary(self) -> list[str]:
+        count, sizes = len(self.instances), self.instances.sizes
+        facts = [f"{count:,} images" + (f" ({self.images_per_epoch:,} with repeats)" * (self.images_per_epoch > count))]
+        facts[0] += f" at {sizes[0][0]}x{sizes[0][1]}" if len(sizes) == 1 else f" in {len(sizes)} buckets"
+        facts.append(f"{self._survey.uncaptioned:,} with no caption of their own")
+        if self.masks == "files" and (masked := int((self.instances.index.rows["mask_length"] > 0).sum())):
+            facts.append(f"{masked:,} with a mask")
+        lines = [", ".join(facts)]
+        if self.has_prior:
+            given = sum(len(one.given.index) for one in self._classes if one.given)
+            lacking = self.class_images_lacking
+            lines.append(
+                f"{given + lacking:,} class images" + f", {lacking:,} of them from the base model" * (lacking > 0)
+            )
+        if skipped := self.skipped:
+            lines.append(
+                f"{sum(skip.images for skip in skipped):,} skipped, first {skipped[0].key}: {skipped[0].reason}"
+            )
+        return lines
+
+    def cache_bytes(self, base: Base, steps: int) -> int:
+        """About what latents and embeddings for `steps` steps would take, whether or not that fits the limit."""
+        if self.cache in ("off", False):
+            return 0
+        uses, views = steps * self.global_batch_size, self.instances.views.count
+        given = sum(len(one.given.index) for one in self._classes if one.given)
+        total = min(uses, len(self.instances) * views) * float(latent_bytes(base, self.instances).mean())
+        square = 8 * base.latent_channels * math.prod(self._buckets.square) // base.downscale**2
+        total += min(uses, (given + self.class_images_lacking) * views) * square
+        if not base.trains_text and not self.shuffle_tags:
+            captioned = len(self.instances) - self._survey.uncaptioned
+            prompts = len(self.prompts) * (self._survey.uncaptioned > 0) + len(self._classes)
+            total += (min(uses, captioned) + prompts) * base.caption_bytes
+        return int(total)
+
+    # Class images and the cache
+
+    @property
+    def options(self) -> Options:
+        background = ImageColor.getrgb(self.background)[:3]
+        return Options(
+            background, self.masks, self.caption_dropout, self.shuffle_tags, self.keep_tags, self.max_skipped_share
+        )
+
+    def prepare(self, *, base: Base, ranks: Ranks, first_step: int, last_step: int) -> None:
+        """Generate the class images that are missing, and encode what those steps reach."""
+        self.first_step, self.last_step = first_step, last_step
+        if self.class_images_lacking:
+            size, reading = self._buckets.square, self._reading()
+            self.classes = self._class_samples(
+                [c.complete(base, size, reading, self.store, ranks) for c in self._classes]
+            )
+            sources.check_skips(self.skipped, len(self.instances) + len(self.classes), self.max_skipped_share)
+        sets = [self.instances, self.classes] if self.has_prior else [self.instances]
+        self.fingerprint = name_of(self._instances_fingerprint, self.classes.fingerprint())
+        if len(set(ranks.gather(self.fingerprint))) > 1:
+            raise UserError("The ranks see different class images. Give every node the same data.class_data.")
+        for warning in self.warnings():
+            log.warning(warning)
+        self._truncation = Truncation(base)
+        surveys = [self._survey, Survey(self.classes)]
+        longest = [(key, text) for survey in surveys for _, key, text in survey.longest]
+        self._truncation.check(longest, complete=len(longest) == sum(map(len, sets)))
+        self.steps = Steps(sets, self._seed, self.global_batch_size, base, self.store, self.options)
+        self._filled = Filled()
+        if self.cache not in ("off", False):
+            self._filled = Filler(self.steps, ranks, first_step, last_step, self.cache in ("on", True)).fill()
+
+    @property
+    def needs_vae(self) -> bool:
+        return self._filled.latents != "ahead"
+
+    @property
+    def needs_text_encoders(self) -> bool:
+        return self._filled.text != "ahead"
+
+    def report(self) -> dict[str, Any]:
+        skipped = self.skipped + list(self.steps.lost.values())
+        return {
+            "images": len(self.instances),
+            "images_per_epoch": self.images_per_epoch,
+            "class_images": len(self.classes),
+            "uncaptioned_images": self._survey.uncaptioned,
+            "truncated_captions": self._truncation.count,
+            "skipped_images": sum(skip.images for skip in skipped),
+            "skipped": [{"key": skip.key, "reason": skip.reason} for skip in skipped[:_SKIPS_IN_REPORT]],
+            "cache": vars(self._filled),
+            "fingerprint": self.fingerprint,
+        }
+
+    # Training
+
+    def _layout(self) -> Layout:
+        return self.layout or Layout(micro_batch_size=self.micro_batch_size)
+
+    def load_step(self, number: int) -> Step:
+        return self.steps.load(number, self._layout())
+
+    def train_dataloader(self) -> Loader:
+        self.teardown("fit")
+        self._loader = Loader(self.steps, self._layout(), self.first_step, self.last_step, self._truncation)
+        return self._loader
+
+    @property
+    def waited_seconds(self) -> float:
+        return self._waited_before + (self._loader.waited_seconds if self._loader else 0.0)
+
+    def teardown(self, stage: str) -> None:
+        if self._loader is not None:
+            self._loader.close()
+            self._waited_before, self._loader = self.waited_seconds, None
