@@ -19,11 +19,11 @@ from lit_dreambooth.data.folders import Folder, Reading, kohya_name
 from lit_dreambooth.data.index import Skip, name_of
 from lit_dreambooth.data.limits import MAX_REPEATS, BadSample
 from lit_dreambooth.data.loader import Loader
-from lit_dreambooth.data.plan import WINDOW
 from lit_dreambooth.data.ranks import each
 from lit_dreambooth.data.samples import Part, Samples
 from lit_dreambooth.data.steps import Options, Steps
 from lit_dreambooth.data.survey import Survey, Truncation
+from lit_dreambooth.data.words import counted
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.storage import cache_root, redact
 
@@ -179,10 +179,13 @@ class DreamBoothDataModule(LightningDataModule):
             for key, one in found.items()
         }
 
+    def _class_owners(self) -> list[Subject]:
+        return [Subject("", class_prompt=self.class_prompt, class_data=self.class_data), *(self.subjects or [])]
+
     def _class_sets(self) -> list[ClassSet]:
         """Subjects of one class share its images."""
         found: dict[tuple[str | None, str], int] = {}
-        for owner in (self, *(self.subjects or [])):
+        for owner in self._class_owners():
             if prompt := _text("data.class_prompt", owner.class_prompt):
                 place = None if owner.class_data is None else files.normalize(owner.class_data)
                 wanted = self.num_class_images if owner.num_class_images is None else owner.num_class_images
@@ -190,8 +193,9 @@ class DreamBoothDataModule(LightningDataModule):
         return [ClassSet(place, prompt, wanted) for (place, prompt), wanted in found.items()]
 
     def _reading(self, mask_data: str | None = None) -> Reading:
-        others = [one.class_data for one in (self, *(self.subjects or []))]
-        others += [one.mask_data for one in self._subjects().values()] + [str(cache_root(self.cache_dir))]
+        others = [one.class_data for one in self._class_owners()]
+        others += [place for one in self._subjects().values() for place in (one.mask_data, one.instance_data)]
+        others.append(str(cache_root(self.cache_dir)))
         leave_out = frozenset(files.normalize(place) for place in others if place)
         return Reading(self.caption_field, files.normalize(mask_data) if mask_data else None, leave_out)
 
@@ -237,8 +241,8 @@ class DreamBoothDataModule(LightningDataModule):
                 sources.find(subject.mask_data, f"{key}mask_data")
                 if self.masks != "files":
                     raise UserError(f"{key}mask_data is set, but data.masks is {self.masks}. Set it to files.")
-            named = subject.instance_prompt or subject.trigger
-            named = named or (self.kohya_folders and kohya_name(files.split(found.root)[1]))
+            is_kohya = self.kohya_folders and kohya_name(files.split(found.root)[1])
+            named = subject.instance_prompt or subject.trigger or is_kohya
             if need_captions and found.is_folder and not named:
                 entries = Folder(found.root, reading)
                 if not any(one.sidecars or one.listed or (self.kohya_folders and one.prompt) for one in entries):
@@ -246,7 +250,7 @@ class DreamBoothDataModule(LightningDataModule):
                         f"The images in {redact(found.root)} have no captions, and there is no prompt. "
                         f'Set {key}instance_prompt, as in "a photo of sks dog", or put NAME.txt beside each image.'
                     )
-        for owner in (self, *(self.subjects or [])):
+        for owner in self._class_owners():
             if owner.class_data is not None and not (owner.class_prompt or "").strip():
                 raise UserError('class_data is set, but its class_prompt is not. Set it, as in "a photo of a dog".')
         classes = self._class_sets()
@@ -335,14 +339,9 @@ class DreamBoothDataModule(LightningDataModule):
 
     def warnings(self) -> list[str]:
         """What does not stop a run, but may not be meant."""
-        found = self._survey.warnings()
-        for part in (*self.instances.parts, *self.classes.parts):
-            notes = part.source.index.notes
-            if notes.get("stray_count"):
-                names = ", ".join(part.label + name for name in notes["stray"])
-                found.append(f"{notes['stray_count']:,} caption, mask or tar files go with no image: {names}.")
-        copies = sorted(shard.end for shard in self.instances.shards if shard.whole)
-        if (window := sum(copies[-WINDOW:])) > self.store.limit_bytes:
+        strays = [sources.stray_warning(part.source.index) for part in (*self.instances.parts, *self.classes.parts)]
+        found = self._survey.warnings() + list(filter(None, strays))
+        if len(self.instances) and (window := self.instances.window_bytes()) > self.store.limit_bytes:
             found.append(
                 f"These shards can only be read whole, and {gigabytes(window)} of them are in use at a time. "
                 "Raise data.cache_limit_gb above that, or they are fetched again and again."
@@ -380,7 +379,9 @@ class DreamBoothDataModule(LightningDataModule):
 
     def summary(self) -> list[str]:
         count, sizes = len(self.instances), self.instances.sizes
-        facts = [f"{count:,} images" + (f" ({self.images_per_epoch:,} with repeats)" * (self.images_per_epoch > count))]
+        facts = [
+            counted(count, "image") + (f" ({self.images_per_epoch:,} with repeats)" * (self.images_per_epoch > count))
+        ]
         facts[0] += f" at {sizes[0][0]}x{sizes[0][1]}" if len(sizes) == 1 else f" in {len(sizes)} buckets"
         facts.append(f"{self._survey.uncaptioned:,} with no caption of their own")
         if self.masks == "files" and (masked := int((self.instances.index.rows["mask_length"] > 0).sum())):
@@ -390,7 +391,7 @@ class DreamBoothDataModule(LightningDataModule):
             given = sum(len(one.given.index) for one in self._classes if one.given)
             lacking = self.class_images_lacking
             lines.append(
-                f"{given + lacking:,} class images" + f", {lacking:,} of them from the base model" * (lacking > 0)
+                counted(given + lacking, "class image") + f", {lacking:,} of them from the base model" * (lacking > 0)
             )
         if skipped := self.skipped:
             lines.append(

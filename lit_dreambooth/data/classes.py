@@ -4,9 +4,11 @@ import io
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count, groupby, islice
 from pathlib import Path
+
+import numpy as np
 
 from lit_dreambooth.console import progress
 from lit_dreambooth.data import files, sources
@@ -15,6 +17,7 @@ from lit_dreambooth.data.contract import Base, Ranks
 from lit_dreambooth.data.folders import Reading
 from lit_dreambooth.data.index import name_of
 from lit_dreambooth.data.ranks import each, rounds, share_of, sharing
+from lit_dreambooth.data.samples import GENERATED
 from lit_dreambooth.data.sources import Source
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.storage import is_url, redact, write_atomic
@@ -55,9 +58,18 @@ class ClassSet:
         writable = not is_url(root) and (found is None or found.is_folder) and os.access(nearest, os.W_OK)
         self._takes_images = all(ranks.gather(writable))
         if all(ranks.gather(found is not None)):
-            self.given = sources.open_source(root, "data.class_data", reading, cache, ranks)
+            self.given = self._without_surplus(sources.open_source(root, "data.class_data", reading, cache, ranks))
             if len(set(ranks.gather(len(self.given.index)))) > 1 and self._takes_images:
                 self.given = None  # Nodes were stopped at different points of filling their own copies.
+
+    def _without_surplus(self, source: Source) -> Source:
+        """All of the user's own images count. A run that generated more into the folder must not change this one."""
+        index = source.index
+        generated = [row for row, texts in enumerate(index.all_texts()) if GENERATED.fullmatch(texts[0])]
+        surplus = generated[max(self.wanted - len(index) + len(generated), 0) :] if self.wanted else []
+        return Source(
+            replace(index, rows=np.delete(index.rows, surplus)), source.shards, np.delete(source.groups, surplus)
+        )
 
     def complete(self, base: Base, size: tuple[int, int], reading: Reading, cache: Cache, ranks: Ranks) -> list[Source]:
         given = [self.given] if self.given else []
@@ -75,7 +87,7 @@ class ClassSet:
         paths = {number: folder / name(number) for number in numbers}
         self._generate(base, size, paths, ranks)
         if in_place:
-            return [sources.open_folder(str(folder), reading, cache, ranks)]
+            return [self._without_surplus(sources.open_folder(str(folder), reading, cache, ranks))]
         return [*given, sources.open_folder(str(folder), Reading(), cache, ranks, set(map(name, numbers)))]
 
     def _generate(self, base: Base, size: tuple[int, int], paths: dict[int, Path], ranks: Ranks) -> None:

@@ -59,7 +59,7 @@ class Filler:
         """The distinct ones, or one more than `most` of them."""
         found = dict.fromkeys([""] if self.steps.options.caption_dropout and self.uses else [])
         for samples, reached in zip(self.steps.sets, self.reached, strict=True):
-            for sample in reached.any(axis=1).nonzero()[0].tolist():
+            for sample in np.flatnonzero(reached.any(axis=1)).tolist():
                 found[str(samples.caption(sample))] = None
                 if len(found) > most:
                     return list(found)

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import io
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -12,6 +13,7 @@ import pillow_heif
 from PIL import Image, ImageCms, UnidentifiedImageError
 
 from lit_dreambooth.data.limits import MAX_PIXELS, BadSample
+from lit_dreambooth.data.threads import cores
 
 DECODER_VERSION = 1
 """Part of every latent's cache key. Raise it when the same file would give other pixels."""
@@ -33,6 +35,9 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+
+# Many threads may wait for a server, but each one that decodes holds a whole photo in memory.
+_decoders = threading.BoundedSemaphore(min(cores() + 1, 16))
 
 pillow_heif.register_heif_opener()
 # Pillow's own guard refuses the photos of a 200-megapixel phone.
@@ -68,7 +73,8 @@ def _decoding(data: bytes) -> Iterator[Image.Image]:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise BadSample(f"it is {image.width}x{image.height}, {too_large}")
-        yield image
+        with _decoders:
+            yield image
     except (BadSample, MemoryError):
         raise
     except Image.DecompressionBombError:

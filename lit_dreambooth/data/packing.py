@@ -172,12 +172,18 @@ class _Destination:
                 f"{redact(location)} holds shards that `pack` did not write ({others[0]}). Use a new folder."
             )
 
+    def _attempt(self, change: Callable[[], object]) -> None:
+        if is_url(self.location):
+            files.remotely(self.location, change)
+        else:
+            change()
+
     def write(self, name: str, data: bytes) -> None:
-        files.remotely(self.location, lambda: write_atomic(files.join(self.location, name), data))
+        self._attempt(lambda: write_atomic(files.join(self.location, name), data))
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
-            files.remotely(self.location, lambda: self.fs.rm_file(f"{self.path}/{name}"))
+            self._attempt(lambda: self.fs.rm_file(f"{self.path}/{name}"))
 
     def finished(self, name: str, chunk: Chunk) -> Index | None:
         with suppress(FileNotFoundError, DamagedIndex):
@@ -194,7 +200,7 @@ class _Destination:
             with tempfile.NamedTemporaryFile(suffix=".tar") as local:
                 part = shards.write(samples, local.file, name)  # type: ignore[arg-type]
                 local.flush()
-                files.remotely(self.location, lambda: self.fs.put_file(local.name, f"{self.path}/{name}"))
+                self._attempt(lambda: self.fs.put_file(local.name, f"{self.path}/{name}"))
         else:
             with atomic_file(Path(self.path, name)) as target:
                 part = shards.write(samples, target, name)

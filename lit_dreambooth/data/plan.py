@@ -10,6 +10,8 @@ import numpy as np
 
 WINDOW = 8
 """Samples are shuffled within this many groups (shards) at a time."""
+GROUP_SAMPLES = 8000
+"""The size of a group in a folder or a pack, whose order may be far from random."""
 ORDER, NOISE, CAPTION = range(3)
 
 
@@ -41,11 +43,17 @@ class Stream:
     def _order(self, epoch: int) -> np.ndarray:
         """The epoch's picks, each sample * views + view."""
         random = generator(self.seed, ORDER, self.number, epoch)
-        samples = random.permutation(np.repeat(np.arange(len(self._repeats)), self._repeats))
+        samples = np.repeat(np.arange(len(self._repeats)), self._repeats)
+        order = random.permutation(self.length)
         if (groups := int(self._groups.max()) + 1) > WINDOW:
             # Windows of equal size, so that the last is not one shard by itself.
-            windows = random.permutation(groups) * -(-groups // WINDOW) // groups
-            samples = samples[np.argsort(windows[self._groups[samples]], kind="stable")]
+            count = -(-groups // WINDOW)
+            windows = (random.permutation(groups) * count // groups)[self._groups[samples]]
+            # An image's repeats are spread over the epoch, or a small subject would fill one stretch of it.
+            copies = np.arange(self.length) - (self._repeats.cumsum() - self._repeats)[samples]
+            windows = (windows + copies * count // self._repeats[samples]) % count
+            order = order[np.argsort(windows[order], kind="stable")]
+        samples = samples[order]
         if self.batch > 1:
             head = min(-epoch * self.length % self.batch, self.length)
             samples[head:] = self._by_bucket(samples[head:], random)

@@ -48,7 +48,9 @@ class Shard:
             with atomic_file(path) as target:
                 fill(target)
                 target.flush()
-                return Path(target.name).open("rb")
+                copy = Path(target.name).open("rb")  # noqa: SIM115
+            cache.make_room(0)  # Other threads and jobs may have taken the same room.
+            return copy
 
     def open(self, cache: Cache) -> BinaryIO:
         """The shard as it is stored."""

@@ -13,7 +13,7 @@ from lit_dreambooth.data.cache import Cache
 from lit_dreambooth.data.folders import kohya_name
 from lit_dreambooth.data.images import View
 from lit_dreambooth.data.index import Index, Member
-from lit_dreambooth.data.plan import WINDOW
+from lit_dreambooth.data.plan import GROUP_SAMPLES, WINDOW
 from lit_dreambooth.data.sources import Source
 
 GENERATED = re.compile(r"generated-[0-9a-f]{12}-\d{5,}\.png")
@@ -68,7 +68,7 @@ class Samples:
             groups.append(part.source.groups + first_group)
             first_group += int(part.source.groups.max(initial=-1)) + 1
         self.repeats, self.groups = np.concatenate(repeats), np.concatenate(groups)
-        if len(self) <= WINDOW * 1000 and not any(shard.compressed for shard in self.shards):
+        if len(self) <= WINDOW * GROUP_SAMPLES and not any(shard.compressed for shard in self.shards):
             # So few are shuffled as one, and how they are split over sources and shards has no effect.
             self.groups = np.zeros_like(self.groups)
 
@@ -106,6 +106,15 @@ class Samples:
 
     def read(self, sample: int, cache: Cache, mask: bool = False) -> bytes:
         return self.shards[self.index.rows["shard"][sample]].read(self.member(sample, mask), cache)
+
+    def window_bytes(self) -> int:
+        """About the most that the plan uses at a time of shards that can only be read whole."""
+        rows = self.index.rows
+        whole = np.array([shard.whole for shard in self.shards], bool)[rows["shard"]]
+        shares = (
+            np.array([shard.end for shard in self.shards])[rows["shard"]] / np.bincount(rows["shard"])[rows["shard"]]
+        )
+        return int(np.sort(np.bincount(self.groups, whole * shares))[-WINDOW:].sum())
 
     def fingerprint(self) -> str:
         total = hashlib.sha256()

@@ -15,7 +15,7 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 import numpy as np
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from lit_dreambooth.console import gigabytes, progress
 from lit_dreambooth.data import files, images, shards
@@ -24,10 +24,12 @@ from lit_dreambooth.data.files import Info
 from lit_dreambooth.data.folders import Reading, is_litter, is_shard, printable, split_suffix, walk
 from lit_dreambooth.data.index import INDEX_NAME, VERSION, DamagedIndex, Index, Skip, name_of
 from lit_dreambooth.data.limits import MAX_FILE_BYTES
-from lit_dreambooth.data.packing import SHARD_SAMPLES, UNFINISHED_NAME, pack_into_cache
+from lit_dreambooth.data.packing import UNFINISHED_NAME, pack_into_cache
+from lit_dreambooth.data.plan import GROUP_SAMPLES
 from lit_dreambooth.data.ranks import each, rounds, share_of
 from lit_dreambooth.data.reader import Shard
 from lit_dreambooth.data.threads import REQUESTS_AT_ONCE, Pool, cores
+from lit_dreambooth.data.words import counted
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.storage import is_http, is_url, redact, write_atomic
 
@@ -82,7 +84,7 @@ def _expand(pattern: str, key: str) -> list[str]:
     path, mark, query = pattern.partition("?") if is_http(pattern) else (pattern, "", "")
     try:
         paths = list(islice(braceexpand(path, escape=False), _MAX_SHARDS + 1))
-    except UnbalancedBracesError:
+    except ValueError:
         raise UserError(f"{key}: the braces in {redact(pattern)} do not pair up. Write {{00000..00009}}.tar.") from None
     if len(paths) > _MAX_SHARDS:
         raise UserError(f"{key}: {redact(pattern)} names over {_MAX_SHARDS:,} shards. Narrow the pattern.")
@@ -180,7 +182,7 @@ def find(location: str, key: str, leave_out: frozenset[str] = frozenset()) -> Fo
 def open_folder(root: str, reading: Reading, cache: Cache, ranks: Ranks, only: Collection[str] | None = None) -> Source:
     index, home = pack_into_cache(root, reading, cache, ranks, only)
     stored = [Shard(str(home / one["name"]), "the cache", Info(one["size"], ""), False) for one in index.shards]
-    return Source(index, stored, np.arange(len(index), dtype=np.int32) // SHARD_SAMPLES)
+    return Source(index, stored, np.arange(len(index), dtype=np.int32) // GROUP_SAMPLES)
 
 
 def _read_index(found: Found) -> Index | None:
@@ -226,7 +228,7 @@ def _scan(wanted: Sequence[Shard], field: str | None, cache: Cache, ranks: Ranks
     if not todo:
         return parts
     size = gigabytes(sum(max(shard.info.size, 0) for shard in todo))
-    log.info(f"Reading {len(todo):,} shards ({size}) once, to index them. Later runs reuse the result.")
+    log.info(f"Reading {counted(len(todo), 'shard')} ({size}) once, to index them. Later runs reuse the result.")
     # Decoding small images holds Python's lock, so more threads only pay where they wait for a server.
     threads = min(2 * cores(), 8) if is_url(todo[0].location) else min(max(cores() // 2, 1), 8)
     with Pool(threads) as pool, progress(len(todo), "Indexing", "shards") as shown:
@@ -288,7 +290,7 @@ def _open_shards(found: Found, reading: Reading, cache: Cache, ranks: Ranks) -> 
     if reading.caption_field not in (None, ours.notes.get("caption_field")):
         log.warning(f"{redact(found.root)} keeps the captions that it was packed with; data.caption_field is unused.")
     index.notes = {"folder": ours.notes.get("folder", "")}
-    return Source(index, present, np.arange(len(index), dtype=np.int32) // SHARD_SAMPLES)
+    return Source(index, present, np.arange(len(index), dtype=np.int32) // GROUP_SAMPLES)
 
 
 def open_source(location: str, key: str, reading: Reading, cache: Cache, ranks: Ranks) -> Source:
@@ -300,6 +302,11 @@ def open_source(location: str, key: str, reading: Reading, cache: Cache, ranks: 
     if reading.mask_folder:
         raise UserError(f"mask_data goes with a folder of images, but {key} holds shards. Pack with --mask_data.")
     return _open_shards(found, reading, cache, ranks)
+
+
+def stray_warning(index: Index) -> str | None:
+    count, names = index.notes.get("stray_count"), ", ".join(index.notes.get("stray", ()))
+    return f"Caption, mask or tar files that go with no image are not used ({count:,}): {names}." if count else None
 
 
 def check_skips(

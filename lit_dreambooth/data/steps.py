@@ -48,6 +48,18 @@ class Item:
     lost: bool = False
 
 
+def read_view(
+    samples: Samples, sample: int, view: View, cache: Cache, options: Options, downscale: int
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """The pixels, and the mask at 1 / `downscale` of their size."""
+    data, mask = samples.read(sample, cache), None
+    if options.masks == "alpha":
+        mask = images.render_mask(data, view, downscale, alpha_only=True)
+    elif options.masks == "files" and samples.member(sample, mask=True).length:
+        mask = images.render_mask(samples.read(sample, cache, mask=True), view, downscale)
+    return images.render(data, view, options.background), mask
+
+
 class Steps:
     """`read` and `assemble` may run in any thread. `encode` uses the model, and so runs in the main one."""
 
@@ -100,14 +112,9 @@ class Steps:
 
     def decode(self, item: Item) -> Item:
         """Give the item its pixels and mask."""
-        samples, sample, masks = self.sets[item.slot.stream], item.slot.sample, self.options.masks
+        samples, sample = self.sets[item.slot.stream], item.slot.sample
         try:
-            data = samples.read(sample, self.cache)
-            item.pixels = images.render(data, item.view, self.options.background)
-            if masks == "alpha":
-                item.mask = images.render_mask(data, item.view, self._downscale, alpha_only=True)
-            elif masks == "files" and samples.member(sample, mask=True).length:
-                item.mask = images.render_mask(samples.read(sample, self.cache, mask=True), item.view, self._downscale)
+            item.pixels, item.mask = read_view(samples, sample, item.view, self.cache, self.options, self._downscale)
         except BadSample as error:
             item.pixels, item.lost = np.zeros((*item.view.size[::-1], 3), np.uint8), True
             self.lose(item.slot.stream, sample, str(error))

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from lit_dreambooth.data.contract import Base
 from lit_dreambooth.data.samples import Samples, mentions
+from lit_dreambooth.data.words import counted
 
 log = logging.getLogger(__name__)
 
@@ -67,8 +68,8 @@ class Survey:
 
     def warnings(self) -> list[str]:
         return [
-            f"{count:,} captions lack the trigger {trigger!r} (the first is {first}). "
-            + ("It is put in front of them." if added else "Set data.trigger to put it in front of them.")
+            f"The trigger {trigger!r} is missing from {counted(count, 'caption')} (first {first}). "
+            + ("It is put in front." if added else "Set data.trigger to put it in front.")
             for (trigger, added), (count, first) in list(self.lacking.items())[:3]
         ]
 
@@ -100,6 +101,6 @@ class Truncation:
             self.count = len(cut)
             tokens, key = max(cut)
             log.warning(
-                f"{'' if complete else 'At least '}{len(cut):,} captions are truncated to {limit} tokens ({key} has "
+                f"{'' if complete else 'At least '}{counted(len(cut), 'caption')} will be truncated to {limit} tokens ({key} has "
                 f"{tokens}). Raise model.max_caption_tokens (75, 150, 225, ...) to train on all of their text."
             )

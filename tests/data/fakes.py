@@ -1,6 +1,7 @@
 """A base model whose outputs tell their inputs, ranks as threads, and small pictures."""
 
 import io
+import json
 import pickle
 import tarfile
 import threading
@@ -87,6 +88,19 @@ def write_tar(path, members):
             header.size = len(data)
             tar.addfile(header, io.BytesIO(data))
     return path
+
+
+def img2dataset(folder, suffix=".tar", count=3):
+    for shard in range(count):
+        members = {}
+        for number in range(4 * shard, 4 * shard + 4):
+            members[f"{number:09d}.jpg"] = encoded(picture(number, (48, 32)), "JPEG")
+            members[f"{number:09d}.json"] = json.dumps({"caption": "unused", "blip": f"blip {number}"}).encode()
+            members[f"{number:09d}.txt"] = f"alt {number}".encode()
+        write_tar(folder / f"{shard:05d}{suffix}", members)
+        (folder / f"{shard:05d}.parquet").write_bytes(b"PAR1")
+        (folder / f"{shard:05d}_stats.json").write_text("{}")
+    return folder
 
 
 def indexed(source, ranks=None, seed=0, strict=True, **keys):

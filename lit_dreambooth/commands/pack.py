@@ -1,0 +1,68 @@
+"""`lit-dreambooth pack`: a folder of images and captions to WebDataset shards."""
+
+import argparse
+import logging
+
+from lit_dreambooth.console import gigabytes
+from lit_dreambooth.data import files, packing, sources
+from lit_dreambooth.data.folders import Reading
+from lit_dreambooth.data.index import Index
+from lit_dreambooth.data.words import counted
+from lit_dreambooth.errors import UserError
+from lit_dreambooth.storage import redact
+
+log = logging.getLogger(__name__)
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="lit-dreambooth pack",
+        description="Write a folder of images, captions and masks as WebDataset shards with an index. "
+        "Run it again to finish an interrupted pack, or to bring one up to date.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help="the folder of images; it is only read")
+    add("destination", metavar="DEST", help="the folder for the shards: a path, s3:// or gs://")
+    add("--shard_size", type=int, default=packing.SHARD_SAMPLES, help="most images in a shard (default: %(default)s)")
+    add("--workers", type=int, help="images read at once (default: one for each core)")
+    add("--caption_field", help="the file extension, JSON key or metadata column that holds the captions")
+    add("--mask_data", help="a folder of masks, named like the images")
+    add("--max_skipped_share", type=float, default=0.0, help="the share of images that may be unreadable (default: 0)")
+    arguments = parser.parse_args(argv)
+    if arguments.shard_size < 1 or (arguments.workers is not None and arguments.workers < 1):
+        raise UserError("--shard_size and --workers must be at least 1.")
+    if not 0 <= arguments.max_skipped_share <= 1:
+        raise UserError("--max_skipped_share must be from 0 to 1.")
+    return arguments
+
+
+def main(argv: list[str]) -> None:
+    arguments = _parse(argv)
+    masks = arguments.mask_data and sources.find(arguments.mask_data, "--mask_data").root
+    found = sources.find(arguments.source, "SOURCE")
+    if not found.is_folder:
+        raise UserError(f"{redact(found.root)} holds shards already. Give it to `fit` as data.instance_data.")
+
+    def accept(index: Index) -> None:
+        sources.check_skips(index.skipped, len(index), arguments.max_skipped_share, "--max_skipped_share")
+
+    destination = files.normalize(arguments.destination)
+    reading = Reading(arguments.caption_field, masks)
+    try:
+        index, reused = packing.pack(found.root, destination, reading, accept, arguments.shard_size, arguments.workers)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write to {redact(destination)}: {error.strerror or error}. "
+            "Put that right and run the same command again, or give another folder."
+        ) from None
+    for skip in index.skipped:
+        log.warning(f"Skipped {skip.key}: {skip.reason}")
+    if stray := sources.stray_warning(index):
+        log.warning(stray)
+    uncaptioned = sum(not caption for _, caption, _ in index.all_texts())
+    size = gigabytes(sum(shard["size"] for shard in index.shards))
+    print(
+        f"Packed {counted(len(index), 'image')} ({uncaptioned:,} with no caption) into {redact(destination)}: "
+        f"{counted(len(index.shards), 'shard')}, {size}" + (f", {reused:,} of them already there." if reused else ".")
+    )

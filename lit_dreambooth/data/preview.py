@@ -1,0 +1,96 @@
+"""Samples as people want to see them: a table of buckets, and a sheet of the crops that train."""
+
+import math
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from lit_dreambooth.data.cache import Cache
+from lit_dreambooth.data.limits import BadSample
+from lit_dreambooth.data.samples import Samples
+from lit_dreambooth.data.steps import Options, read_view
+from lit_dreambooth.data.threads import REQUESTS_AT_ONCE, Pool
+
+CELL, MARGIN, LINE = 240, 10, 15
+_LINES, _COLUMNS = 5, 6
+
+
+def describe(samples: Samples) -> Iterator[dict[str, Any]]:
+    for number in range(len(samples)):
+        (width, height), view = samples.size(number), samples.view(number, 0)
+        yield {
+            "key": samples.key(number),
+            "caption": str(samples.caption(number)),
+            "repeats": int(samples.repeats[number]),
+            "size": [width, height],
+            "bucket": list(view.size),
+            "cropped": round(1 - math.prod(view.size) / math.prod(view.scaled), 4),
+            "scale": round(max(view.scaled) / max(width, height), 4),
+            "mask": samples.member(number, mask=True).length > 0,
+        }
+
+
+def bucket_table(samples: Samples) -> list[str]:
+    totals = np.zeros((len(samples.sizes), 4))
+    most_cropped = most_scaled = (0.0, "")
+    for bucket, one in zip(samples.bucket_of.tolist(), describe(samples), strict=True):
+        totals[bucket] += (1, one["repeats"], one["cropped"], one["scale"] > 1)
+        most_cropped = max(most_cropped, (one["cropped"], one["key"]))
+        most_scaled = max(most_scaled, (one["scale"], one["key"]))
+    lines = [f"{'bucket':<11}{'images':>9}{'with repeats':>14}{'cropped away':>14}{'upscaled':>10}"]
+    names = [f"{width}x{height}" for width, height in samples.sizes]
+    for name, (count, repeated, cropped, upscaled) in zip([*names, "all"], [*totals, totals.sum(axis=0)], strict=True):
+        lines.append(f"{name:<11}{count:>9,.0f}{repeated:>14,.0f}{cropped / count:>14.1%}{upscaled:>10,.0f}")
+    if most_cropped[0] > 0:
+        lines.append(f"Most cropped: {most_cropped[1]} loses {most_cropped[0]:.0%}.")
+    if most_scaled[0] > 1:
+        lines.append(f"Most upscaled: {most_scaled[1]}, {most_scaled[0]:.2f} times.")
+    return lines
+
+
+def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    """Pillow's own font has Latin letters only."""
+    for name in ("Arial Unicode.ttf", "NotoSansCJK-Regular.ttc", "DejaVuSans.ttf"):
+        try:
+            return ImageFont.truetype(name, 11)
+        except OSError:
+            continue
+    return ImageFont.load_default(12)
+
+
+def contact_sheet(samples: Samples, cache: Cache, options: Options, most: int) -> Image.Image:
+    """Up to `most` images, spread over all buckets. What a mask leaves out is dimmed."""
+    by_bucket = np.argsort(samples.bucket_of, kind="stable")
+    turn = np.arange(len(samples)) - np.searchsorted(samples.bucket_of[by_bucket], samples.bucket_of[by_bucket])
+    chosen = sorted(by_bucket[np.argsort(turn, kind="stable")[:most]].tolist())
+
+    def tile(place: int) -> tuple[Image.Image | None, str]:
+        number = chosen[place]
+        view = samples.view(number, place % samples.views.count)
+        try:
+            pixels, mask = read_view(samples, number, view, cache, options, downscale=1)
+        except BadSample as error:
+            return None, f"UNREADABLE: {error}"
+        if mask is not None:
+            pixels = (pixels * (0.25 + 0.75 * mask[0, :, :, None])).astype(np.uint8)
+        size = [max(side * CELL // max(view.size), 1) for side in view.size]
+        return Image.fromarray(pixels).resize((size[0], size[1])), str(samples.caption(number)) or "(no caption)"
+
+    columns = min(len(chosen), _COLUMNS)
+    width, height = CELL + MARGIN, CELL + MARGIN + _LINES * LINE + 4
+    sheet = Image.new("RGB", (columns * width + MARGIN, math.ceil(len(chosen) / columns) * height + MARGIN), "#eeeeee")
+    draw, font = ImageDraw.Draw(sheet), _font()
+    with Pool(REQUESTS_AT_ONCE // 4) as pool:
+        for place, (image, caption) in enumerate(pool.map(tile, range(len(chosen)))):
+            left, top = MARGIN + place % columns * width, MARGIN + place // columns * height
+            if image is not None:
+                sheet.paste(image, (left + (CELL - image.width) // 2, top + CELL - image.height))
+            bucket = samples.bucket(chosen[place])
+            lines = [f"{samples.key(chosen[place])[-26:]}  {bucket[0]}x{bucket[1]}"]
+            lines += textwrap.wrap(caption, 38, max_lines=_LINES - 1, placeholder=" ...")
+            for row, line in enumerate(lines):
+                draw.text((left, top + CELL + 4 + row * LINE), line, "black" if row else "#666666", font)
+    return sheet
