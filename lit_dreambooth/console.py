@@ -62,6 +62,11 @@ def set_rank(rank: int) -> None:
     log.setLevel(logging.INFO if rank == 0 else logging.ERROR)
 
 
+def speaks() -> bool:
+    """Whether to report an error that all ranks meet: not in the ranks that rank 0 started on its own terminal."""
+    return "LIT_DREAMBOOTH_PARENT" not in os.environ or os.environ["LIT_DREAMBOOTH_PARENT"] == str(os.getpid())
+
+
 class Progress:
     """A bar on a terminal; elsewhere a plain line now and then."""
 

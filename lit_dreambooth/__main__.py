@@ -1,0 +1,71 @@
+"""The command table. It imports nothing heavy, so that --help answers at once."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from lit_dreambooth import __version__
+from lit_dreambooth.errors import RunError, Stopped, UserError
+
+COMMANDS = {
+    "fit": "Train, or go on with the run in output_dir.",
+    "doctor": "Check a config, and predict its memory and speed. Trains nothing.",
+    "inspect": "Show what fit would read: buckets, crops, captions and skipped files.",
+    "pack": "Write a folder of images and captions as WebDataset shards.",
+}
+USAGE = "\n".join(
+    [
+        "usage: lit-dreambooth COMMAND [--config FILE]... [--key value]...\n",
+        *(f"  {name:<9}{purpose}" for name, purpose in COMMANDS.items()),
+        "\nTry:  lit-dreambooth fit --config configs/demo.yaml",
+        "`lit-dreambooth COMMAND --help` lists a command's keys.",
+    ]
+)
+
+
+def run(argv: Sequence[str]) -> int:
+    """Runs a command, and returns its exit status."""
+    if not argv or argv[0] in ("-h", "--help", "--version"):
+        print(__version__ if "--version" in argv else USAGE, file=sys.stdout if argv else sys.stderr)
+        return 0 if argv else 2
+
+    from lit_dreambooth import console
+
+    console.start()
+    try:
+        if argv[0] not in COMMANDS:
+            raise UserError(f"There is no command {argv[0]}. The commands are {', '.join(COMMANDS)}.")
+        import_module(f"lit_dreambooth.commands.{argv[0]}").main(list(argv[1:]))
+    except Stopped as stop:
+        console.log.info(str(stop))
+        return 75
+    except (UserError, RunError) as error:
+        if console.debugging():
+            raise
+        if isinstance(error, RunError) or console.speaks():
+            console.log.error(str(error))
+        return 2 if isinstance(error, UserError) else 1
+    except OSError as error:
+        if console.debugging() or not error.strerror:
+            raise
+        place = f" at {error.filename}" if error.filename else ""
+        console.log.error(f"{error.strerror}{place}. Once that is fixed, the same command goes on from what was saved.")
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def main() -> None:
+    status = run(sys.argv[1:])  # Lightning starts ranks by running sys.argv again, so it must stay as it is.
+    distributed = sys.modules.get("torch.distributed")
+    if status and distributed and distributed.is_initialized():
+        # After a failure, a process group's threads can abort or hang the interpreter's shutdown.
+        sys.stdout.flush()
+        os._exit(status)
+    sys.exit(status)
+
+
+if __name__ == "__main__":
+    main()

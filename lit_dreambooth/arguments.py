@@ -1,0 +1,61 @@
+"""The argument parser: short errors, no abbreviations, and shipped configs found from anywhere."""
+
+import difflib
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from lightning.pytorch.cli import LightningArgumentParser
+
+from lit_dreambooth import shipped
+from lit_dreambooth.errors import UserError
+
+UNKNOWN_KEY = (
+    re.compile(r"[Uu]nrecognized arguments: -*([^\s=]+)"),
+    re.compile(r"Group '([^']+)' does not accept (?:option|nested key) '([^']+)'"),
+    re.compile(r"(?:Option|Key) '([^']+)' is not (?:accepted|expected)"),
+)
+
+
+class Parser(LightningArgumentParser):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **{"allow_abbrev": False, **kwargs})
+
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        for pattern in UNKNOWN_KEY:
+            if found := pattern.search(message):
+                key = ".".join(found.groups())
+                keys = [action.dest for action in self._actions]
+                same_end = [known for known in keys if known.rpartition(".")[2] == key.rpartition(".")[2]]
+                close = same_end or difflib.get_close_matches(key, keys, n=1)
+                guess = f"Did you mean {close[0]}? " if close else ""
+                raise UserError(f"Unknown key {key}. {guess}`{self.prog} --help` lists all keys.")
+        lines = [line.strip() for line in message.splitlines() if line.strip()]
+        lines = [line for line in lines if "NoneType" not in line and line not in ("Subtype errors:", "Errors:")]
+        raise UserError(" ".join(lines[:5])[:600])
+
+
+def find_config(name: str) -> str:
+    """A file that is here, or else the shipped config of that name."""
+    if Path(name).exists():
+        return name
+    folder, path = shipped.configs_folder(), Path(name)
+    if (
+        path.parent in (Path(), Path("configs"))
+        and (found := folder / f"{path.name.removesuffix('.yaml')}.yaml").is_file()
+    ):
+        return str(found)
+    names = ", ".join(sorted(file.stem for file in folder.glob("*.yaml")))
+    raise UserError(f"The config {name} does not exist. Check the path, or name a shipped one: {names}.")
+
+
+def normalise(argv: Sequence[str]) -> list[str]:
+    """Finds configs, and reads Python's `None`, which is how `wandb agent` and scripts write null."""
+    result: list[str] = []
+    for argument in argv:
+        key, equals, value = argument.partition("=") if argument.startswith("--") else ("", "", argument)
+        if (key or (result[-1] if result else "")) in ("--config", "-c") and (equals or not key):
+            value = find_config(value)
+        result.append(key + equals + ("null" if value == "None" else value))
+    return result

@@ -1,0 +1,70 @@
+"""Saves at step boundaries: every so many steps or minutes, and when a signal asks the run to stop."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from lit_dreambooth import checkpoint, signals
+from lit_dreambooth.callbacks.metrics_file import MetricsFile
+from lit_dreambooth.callbacks.nan_watch import NanWatch
+from lit_dreambooth.callbacks.setup import Setup
+from lit_dreambooth.callbacks.step_log import StepLog
+from lit_dreambooth.callbacks.throughput import Throughput
+from lit_dreambooth.job import Job
+from lit_dreambooth.parallel.ranks import stopped_by
+from lit_dreambooth.training import state
+
+
+class Checkpoints(Callback):
+    def __init__(
+        self, job: Job, setup: Setup, steps: StepLog, metrics: MetricsFile, nans: NanWatch, speed: Throughput
+    ) -> None:
+        self.job, self.run_setup, self.steps, self.metrics, self.nans, self.speed = (
+            job,
+            setup,
+            steps,
+            metrics,
+            nans,
+            speed,
+        )
+        self._votes: deque[Callable[[], list[list[float]]]] = deque()
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._saved_at = time.monotonic()
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        settings, strategy, step = self.job.settings, self.job.strategy, trainer.global_step
+        if step == trainer.max_steps:
+            return
+        minutes = settings.checkpoint_every_minutes
+        overdue = minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
+        self._votes.append(strategy.ranks.post([signals.received(), overdue]))
+        # Ranks that train apart would lose time by meeting every step, so they count the votes a step late.
+        stop = due = 0.0
+        if len(self._votes) > (strategy.sync.mode == "local"):
+            stop, due = map(max, zip(*self._votes.popleft()(), strict=True))
+        if stop or due or (settings.checkpoint_every and step % settings.checkpoint_every == 0):
+            self.save(required=bool(stop))
+        if stop:
+            raise stopped_by(int(stop))
+
+    def save(self, required: bool = True) -> None:
+        """Call on all ranks. A state whose loss is NaN never replaces a good one."""
+        job, ranks, step = self.job, self.job.strategy.ranks, self.job.trainer.global_step
+        with self.steps.paused():
+            while self._votes:
+                self._votes.popleft()()
+            self.steps.drain()
+            if self.nans.bad_losses:
+                if required:
+                    raise self.nans.error()
+                return
+            ranks.first(self.metrics.make_durable)
+            was_auto = job.settings.sync == "auto" and ranks.size > 1 and not job.strategy.shards_optimizer
+            facts = {**self.run_setup.facts, "speed": self.speed.figures(), "sync_was_auto": was_auto}
+            state.save(job.run, step, job.model.network, job.strategy, facts, self.run_setup.folder_is_shared)
+            ranks.first(lambda: checkpoint.prune(job.run, step, job.settings.keep_checkpoints))
+            self._saved_at = time.monotonic()

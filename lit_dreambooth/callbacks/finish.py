@@ -1,0 +1,77 @@
+"""The end of a run: its last checkpoint and grid, the model, and last of all the report, which marks it finished."""
+
+import json
+import logging
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from lit_dreambooth import __version__
+from lit_dreambooth.callbacks.checkpoints import Checkpoints
+from lit_dreambooth.callbacks.progress import ProgressBar
+from lit_dreambooth.callbacks.samples import COMPARISON, SampleGrids
+from lit_dreambooth.callbacks.throughput import Throughput
+from lit_dreambooth.checkpoint import Checkpoint
+from lit_dreambooth.export import lora, pipeline
+from lit_dreambooth.job import Job
+from lit_dreambooth.parallel.memory import peak_so_far
+from lit_dreambooth.run import EMA_MODEL, MODEL, REPORT
+
+log = logging.getLogger(__name__)
+
+REPORT_VERSION = 1
+
+
+class Finish(Callback):
+    def __init__(
+        self, job: Job, checkpoints: Checkpoints, grids: SampleGrids, speed: Throughput, bar: ProgressBar
+    ) -> None:
+        self.job, self.checkpoints, self.grids, self.speed, self.bar = job, checkpoints, grids, speed, bar
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.global_step >= trainer.max_steps:  # It was stopped after its last checkpoint: no loop will run.
+            self._deliver()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.job.strategy.settle()
+        self.checkpoints.save()
+        self.bar.close()
+        self._deliver()
+
+    def _deliver(self) -> None:
+        job, ranks = self.job, self.job.strategy.ranks
+        self.grids.write_last()
+        ranks.first(self._export)
+        peak = max(ranks.share(peak_so_far(job.model.device)))
+        sync = job.strategy.sync
+        report = {
+            "version": REPORT_VERSION,
+            "release": __version__,
+            "steps": job.trainer.global_step,
+            "world_size": ranks.size,
+            "strategy": job.strategy.label,
+            "global_batch_size": job.data.global_batch_size,
+            "micro_batch_size": job.config.data.micro_batch_size,
+            "sync": sync.mode,
+            **{"local": {"sync_period": sync.period}, "powersgd": {"sync_rank": sync.rank}}.get(sync.mode, {}),
+            **self.speed.figures(),
+            "peak_memory_bytes": peak,
+            "data": job.data.report(),
+        }
+        ranks.first(lambda: job.run.write(REPORT, json.dumps(report, indent=2).encode()))
+        log.info(f"Done:     {report['steps']:,} steps at {report['images_per_second']:.3g} images/s")
+        log.info(f"Model:    {job.run.name}/{MODEL}")
+        if self.grids.prompts:
+            log.info(f"Samples:  {job.run.name}/{COMPARISON}")
+
+    def _export(self) -> None:
+        """From the checkpoint, a tensor at a time, so that no strategy is involved."""
+        run, model = self.job.run, self.job.model
+        saved = Checkpoint.open(run, self.job.trainer.global_step)
+        for section, name in (("weights", MODEL), ("ema", EMA_MODEL)):
+            if trained := saved.section(section):
+                with run.replace_folder(name) as folder:
+                    if model.lora:
+                        lora.write(run, folder, model.family, trained, model.lora.rank, model.lora.alpha)
+                    else:
+                        pipeline.write(run, folder, model.family, trained)
+        run.forget_downloads()

@@ -1,0 +1,105 @@
+"""Where a step's time goes. On several devices it says early whether they pay, and what would make them."""
+
+import logging
+from collections import Counter
+from typing import Any
+
+from lit_dreambooth.callbacks.step_log import Row
+from lit_dreambooth.job import Job
+from lit_dreambooth.parallel import advice
+from lit_dreambooth.parallel.cost import Link, Workload
+from lit_dreambooth.parallel.ddp import DDP
+
+log = logging.getLogger(__name__)
+
+WARM_UP_STEPS = 3
+EXPLAIN_AFTER_STEPS = 8
+TIMES = ("seconds", "exchange_seconds", "data_seconds", "alone_seconds")
+
+
+class Throughput:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self._seen = self._timed = 0
+        self._totals: Counter[str] = Counter()
+        self._advice: list[str] = []
+
+    def read(self, row: Row) -> None:
+        self._seen += 1
+        if self._seen <= WARM_UP_STEPS + 1:  # A run that ends inside its warm-up is timed by its last step.
+            self._timed, self._totals = 0, Counter()
+        self._timed += 1
+        self._totals.update({name: getattr(row, name) for name in TIMES})
+        trainer = self.job.trainer
+        last = row.step == trainer.max_steps
+        if self._seen == EXPLAIN_AFTER_STEPS or last:
+            if trainer.world_size > 1 and trainer.is_global_zero and self._seen <= EXPLAIN_AFTER_STEPS:
+                self._explain()
+            numbers = {f"speed/{key}": value for key, value in self.figures().items() if isinstance(value, float)}
+            for logger in trainer.loggers:
+                logger.log_metrics(numbers, step=row.step)
+
+    def _mean(self, name: str) -> float:
+        return self._totals[name] / self._timed
+
+    def figures(self) -> dict[str, Any]:
+        if not self._timed:
+            saved = self.job.model.resumes
+            return dict(saved.manifest["speed"]) if saved else {}
+        seconds, exchange, data, alone = map(self._mean, TIMES)
+        images = self.job.data.images_per_step
+        return {
+            "seconds_per_step": seconds,
+            "images_per_second": images / seconds,
+            "compute_share": max(0.0, 1 - (exchange + data) / seconds),
+            "communication_share": min(1.0, exchange / seconds),
+            "data_wait_share": min(1.0, data / seconds),
+            "one_device_images_per_second": images / max(alone, 1e-9),
+            "timed_steps": self._timed,
+            "advice": self._advice,
+        }
+
+    def _explain(self) -> None:
+        job, strategy = self.job, self.job.strategy
+        seconds, exchange, data, alone = map(self._mean, TIMES)
+        compute, devices, images = (
+            max(seconds - exchange - data, 1e-9),
+            job.trainer.world_size,
+            job.data.images_per_step,
+        )
+        shapes = [tuple(getattr(p, "ds_shape", p.shape)) for p in job.model.network.trained().values()]
+        work = Workload(shapes, devices, compute)
+        link = strategy.link if isinstance(strategy, DDP) else None
+        if link and strategy.sync.mode == "local":  # These few steps need not hold a whole period.
+            exchange = work.exchange_seconds(strategy.sync, link)
+            seconds = compute + exchange + data
+        link = link or Link(work.bytes_per_step(strategy.sync) / max(exchange, 1e-6))
+        now, one_device = images / seconds, images / max(alone, 1e-9)
+        log.info(
+            f"Speed:    {now:.3g} images/s on {devices} devices, against about {one_device:.3g} on one "
+            f"({now / one_device:.2f} times). A step takes {seconds:.3g} s: {compute:.3g} s compute, "
+            f"{exchange:.3g} s communication, {data:.3g} s waiting for data."
+        )
+        if now >= advice.PAYING_EFFICIENCY * devices * one_device:
+            return
+        fixes = advice.speed_fixes(
+            work,
+            link,
+            images=images,
+            batch=job.data.global_batch_size,
+            nodes=job.trainer.num_nodes,
+            one_device=one_device,
+            lora_shapes=job.lora_shapes(),
+            can_sync=isinstance(strategy, DDP),
+        )
+        self._advice = [fix.line(now) for fix in fixes if fix.images_per_second > 1.05 * now]
+        if data > 0.1 * seconds:
+            self._advice.insert(
+                0, f"--data.cache on: about {images / (seconds - data):.3g} images/s with no wait for data"
+            )
+        if images % devices:
+            self._advice.append(f"A step's {images} images do not divide over {devices} devices, so some idle.")
+        cause = ""
+        if exchange > 0.1 * seconds:
+            cause = f" Communication takes {exchange / seconds:.0%} of a step."
+        log.warning("\n  ".join([f"The added devices do not pay.{cause} What would help:", *self._advice]))

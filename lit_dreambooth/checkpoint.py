@@ -1,0 +1,141 @@
+"""The checkpoint format, which docs/architecture.md describes. One reader serves every strategy and world size."""
+
+import json
+import logging
+import re
+import zlib
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from lit_dreambooth import tensorfile
+from lit_dreambooth.errors import UserError
+from lit_dreambooth.run import CHECKPOINTS, Run
+from lit_dreambooth.tensorfile import Lazy
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+MANIFEST = "manifest.json"
+
+
+def folder_of(step: int) -> str:
+    return f"{CHECKPOINTS}/step-{step:08d}"
+
+
+def file_name(section: str, replica: int = 0) -> str:
+    """Under a lossy `sync` the ranks differ, and each replica has files of its own."""
+    return f"{section}.replica{replica}.safetensors" if replica else f"{section}.safetensors"
+
+
+def _digest(manifest: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps({**manifest, "crc32": None}, sort_keys=True).encode())
+
+
+def commit(run: Run, step: int, files: dict[str, dict[str, int]], facts: dict[str, Any]) -> None:
+    """Writes the manifest, which makes the files that are already there a checkpoint."""
+    manifest = json.loads(json.dumps({"version": VERSION, "step": step, "files": files, **facts}))
+    run.write(f"{folder_of(step)}/{MANIFEST}", json.dumps({**manifest, "crc32": _digest(manifest)}, indent=1).encode())
+
+
+def _mean(copies: list[Lazy]) -> torch.Tensor:
+    if len(copies) == 1 or not copies[0].dtype.is_floating_point:
+        return copies[0].load()
+    first = copies[0].load()
+    return first + sum(copy.load() - first for copy in copies[1:]) / len(copies)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    run: Run
+    manifest: dict[str, Any]
+
+    @classmethod
+    def open(cls, run: Run, step: int) -> "Checkpoint":
+        """Raises ValueError for a manifest that is missing or damaged."""
+        try:
+            manifest = json.loads(run.read(f"{folder_of(step)}/{MANIFEST}") or b"")
+            version = manifest["version"]
+            if version > VERSION:
+                raise UserError(
+                    f"{run.name}/{folder_of(step)} has format version {version}, and this release reads up to "
+                    f"{VERSION}. Upgrade lit-dreambooth."
+                )
+            intact = manifest["crc32"] == _digest(manifest)
+        except (ValueError, KeyError, TypeError):
+            intact = False
+        if not intact:
+            raise ValueError(f"{MANIFEST} is damaged")
+        return cls(run, manifest)
+
+    @property
+    def step(self) -> int:
+        return int(self.manifest["step"])
+
+    def verify(self) -> None:
+        for name, expected in self.manifest["files"].items():
+            try:
+                with self.run.local(f"{folder_of(self.step)}/{name}").open("rb") as file:
+                    checksum = 0
+                    while block := file.read(1 << 22):
+                        checksum = zlib.crc32(block, checksum)
+                    found = {"size": file.tell(), "crc32": checksum}
+            except FileNotFoundError:
+                raise ValueError(f"{name} is missing") from None
+            if found != expected:
+                raise ValueError(f"{name} is {'cut off' if found['size'] < expected['size'] else 'damaged'}")
+
+    def section(self, section: str, replica: int | None = None) -> dict[str, Lazy]:
+        """One replica's tensors, or the mean over all replicas. Empty for a section that was not saved."""
+        names = [name for name in self.manifest["files"] if name.startswith(f"{section}.")]
+        if replica is not None:
+            names = [name for name in [file_name(section, replica), file_name(section)] if name in names][:1]
+        paths = [self.run.local(f"{folder_of(self.step)}/{name}") for name in sorted(names)]
+        copies = [tensorfile.read(partial(path.open, "rb"))[0] for path in paths]
+        return {
+            name: Lazy(lazy.shape, lazy.dtype, partial(_mean, [copy[name] for copy in copies if name in copy]))
+            for name, lazy in (copies[0] if copies else {}).items()
+        }
+
+
+def _folders(run: Run) -> list[int]:
+    return sorted(int(found[1]) for name in run.names(CHECKPOINTS) if (found := re.fullmatch(r"step-(\d+)", name)))
+
+
+def steps(run: Run) -> list[int]:
+    """Of the checkpoints whose writing was finished, oldest first."""
+    return [step for step in _folders(run) if run.exists(f"{folder_of(step)}/{MANIFEST}")]
+
+
+def newest(run: Run) -> Checkpoint | None:
+    """The newest checkpoint that is whole."""
+    committed = steps(run)
+    for step in reversed(committed):
+        try:
+            checkpoint = Checkpoint.open(run, step)
+            checkpoint.verify()
+            return checkpoint
+        except ValueError as error:
+            run.forget_downloads()
+            if step == committed[0]:
+                raise UserError(
+                    f"No checkpoint in {run.name} is whole (at step {step}, {error}). Restore one from a copy, or "
+                    f"start again: remove {run.name}/{CHECKPOINTS} or choose a new --output_dir."
+                ) from None
+            log.warning(f"The checkpoint of step {step} is damaged ({error}). Falling back to the one before.")
+    return None
+
+
+def remove(run: Run, step: int) -> None:
+    run.remove(f"{folder_of(step)}/{MANIFEST}")  # First, so that no half-removed folder counts as a checkpoint.
+    run.remove(folder_of(step))
+
+
+def prune(run: Run, latest: int, keep: int) -> None:
+    """Keeps the newest whole checkpoints. What lies beyond `latest` is damaged, or the run would have used it."""
+    kept = [step for step in steps(run) if step <= latest][-keep:]
+    for step in _folders(run):
+        if step not in kept:
+            remove(run, step)

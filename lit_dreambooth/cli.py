@@ -1,0 +1,176 @@
+"""The LightningCLI: from arguments to a job, and the job's training."""
+
+import logging
+import secrets
+from collections.abc import Sequence
+from dataclasses import fields
+from datetime import timedelta
+from typing import Any
+
+import torch
+from jsonargparse import ArgumentParser, Namespace
+from lightning.pytorch import Trainer
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+from lit_dreambooth import callbacks, console, hardware, preflight, storage
+from lit_dreambooth.arguments import Parser, normalise
+from lit_dreambooth.callbacks.setup import AlreadyFinished
+from lit_dreambooth.datamodule import DreamBoothDataModule
+from lit_dreambooth.errors import RunError, UserError
+from lit_dreambooth.job import Job
+from lit_dreambooth.module import DreamBooth
+from lit_dreambooth.parallel import advice, children, internals, names
+from lit_dreambooth.parallel.cost import Sync
+from lit_dreambooth.parallel.ddp import DDP
+from lit_dreambooth.parallel.precision import MixedPrecision
+from lit_dreambooth.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+class DreamBoothCLI(LightningCLI):
+    """Parses, and builds only what a command asks for."""
+
+    def __init__(self, argv: Sequence[str], command: str = "fit") -> None:
+        console.quiet_libraries()
+        super().__init__(
+            DreamBooth,
+            DreamBoothDataModule,
+            args=normalise(argv),
+            run=False,
+            save_config_callback=None,
+            seed_everything_default=0,
+            trainer_defaults={"devices": 1},
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+            parser_class=Parser,
+            parser_kwargs={
+                "prog": f"lit-dreambooth {command}",
+                "description": "Configs stack: each --config and --key overrides what came before it.",
+                "env_prefix": "LIT_DREAMBOOTH",
+                "default_env": True,
+                "dump_header": None,
+            },
+        )
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_class_arguments(Settings, instantiate=False)
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        self.config = parser.parse_args(args)
+        if isinstance(self.config.seed_everything, bool):
+            raise UserError(f"seed_everything must be a number, such as {secrets.randbelow(1000)}: a resume needs it.")
+        preflight.check_values(self.config, parser.get_defaults())
+
+    def instantiate_classes(self) -> None:
+        """Left to `job`."""
+
+    def _strategy_of_our_own(self, config: Namespace) -> None:
+        """A class path of Lightning's means our subclass of it."""
+        asked = config.trainer.strategy
+        if isinstance(asked, str) and "." in asked:
+            asked = self.parser.parse_object({"trainer": {"strategy": {"class_path": asked}}}).trainer.strategy
+            config.trainer.strategy = asked
+        if isinstance(asked, Namespace) and asked.class_path.startswith("lightning."):
+            stock = self.parser.parse_object({"trainer": {"strategy": {"class_path": asked.class_path}}})
+            defaults = stock.trainer.strategy.init_args
+            given = {key: value for key, value in asked.init_args.items() if value != defaults.get(key)}
+            config.trainer.strategy = self.parser.parse_object(
+                {
+                    "trainer": {
+                        "strategy": names.for_lightning_class(asked.class_path, given | asked.get("dict_kwargs", {}))
+                    }
+                }
+            ).trainer.strategy
+
+    def job(self, **trainer_overrides: Any) -> Job:
+        config = self.config
+        self._strategy_of_our_own(config)
+        built = self.parser.instantiate(config)
+        settings = Settings(**{field.name: built[field.name] for field in fields(Settings)})
+        options = {**vars(built.trainer), **trainer_overrides}
+
+        accelerator = hardware.accelerator(options["accelerator"])
+        devices = hardware.devices(accelerator, options["devices"])
+        world_size = len(devices) * options["num_nodes"]
+        precision = hardware.precision(options["precision"], devices[0])
+        strategy = hardware.strategy(options["strategy"], devices[0], world_size)
+        mode = settings.sync if isinstance(strategy, DDP) and world_size > 1 else "exact"
+        strategy.configure(Sync(mode, settings.sync_period, settings.sync_rank), timedelta(seconds=settings.timeout))
+
+        plugins = options["plugins"] or []
+        options |= {
+            "accelerator": accelerator,
+            "strategy": strategy,
+            "precision": None,
+            "plugins": [MixedPrecision(precision), *(plugins if isinstance(plugins, list) else [plugins])],
+            "logger": options["logger"] or False,
+            "default_root_dir": None if storage.is_url(settings.output_dir) else settings.output_dir,
+            "max_epochs": -1,
+            "use_distributed_sampler": False,
+            **dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False),
+        }
+        try:
+            trainer = Trainer(**options)
+        except (ValueError, hardware.MisconfigurationException) as error:
+            raise UserError(f"trainer: {error}") from error
+        internals.leave_signals_to_us(trainer)
+        internals.watch_children_with(strategy, children.watch)
+        built.model.seed, built.model.trainer = config.seed_everything, trainer
+        job = Job(config, self.parser.dump, settings, built.model, built.data, trainer)
+        job.choose("trainer", {"precision": precision})
+        return job
+
+
+def parse_config(argv: Sequence[str], command: str = "fit") -> Namespace:
+    return DreamBoothCLI(argv, command).config
+
+
+def build_data(config: Namespace) -> DreamBoothDataModule:
+    parser = ArgumentParser()
+    parser.add_class_arguments(DreamBoothDataModule, "data")
+    return parser.instantiate(Namespace(data=config.data)).data
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    on_host = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    return on_host or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def out_of_memory_advice(job: Job) -> str:
+    footprint, placement = job.footprint(), job.placement()
+    # What ran out was evidently too much, whatever the prediction says.
+    size = min(job.device_memory, footprint.peak(placement))
+    lines = advice.memory_lines(job.memory_fixes(footprint, placement, size))
+    return "\n  ".join(
+        [
+            f"Out of memory on {hardware.describe(job.strategy.root_device)} ({console.gigabytes(job.device_memory)}); "
+            f"this run needs about {console.gigabytes(footprint.peak(placement))} of it to itself. Add one of:",
+            *lines,
+        ]
+    )
+
+
+def fit(argv: Sequence[str]) -> Job:
+    """Trains as `lit-dreambooth fit` does with these arguments."""
+    children.follow_parent()
+    job = DreamBoothCLI(argv).job()
+    trainer, device = job.trainer, job.strategy.root_device
+    count = f"{trainer.world_size} x " * (trainer.world_size > 1)
+    nodes = f" on {trainer.num_nodes} nodes" * (trainer.num_nodes > 1)
+    how = f", {job.strategy.label}, sync {job.strategy.sync}" * (job.strategy.label != "one device")
+    log.info(f"Device:   {count}{hardware.describe(device)}{nodes}, {job.config.trainer.precision}{how}")
+    preflight.check(job)
+    trainer.callbacks += callbacks.for_job(job)  # type: ignore[attr-defined]
+    try:
+        trainer.fit(job.model, datamodule=job.data)
+    except AlreadyFinished as finished:
+        log.info(str(finished))
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise RunError(out_of_memory_advice(job)) from error
+    finally:
+        job.data.teardown("fit")
+        job.run.unlock()
+    return job

@@ -1,0 +1,48 @@
+"""A LoRA as diffusers' file, and as the kohya-style file that ComfyUI and A1111 load."""
+
+from collections.abc import Mapping
+from functools import partial
+
+import torch
+
+from lit_dreambooth import tensorfile
+from lit_dreambooth.families.contract import Family
+from lit_dreambooth.families.lora_files import DIFFUSERS_PARTS, KOHYA_PARTS, MAGNITUDE, UP, Layer
+from lit_dreambooth.run import Run
+from lit_dreambooth.tensorfile import Lazy
+
+DIFFUSERS_FILE = "pytorch_lora_weights.safetensors"
+# In a folder of its own, because `load_lora_weights` refuses to choose among several files.
+KOHYA_FILE = "kohya/lora.safetensors"
+
+
+def diffusers_tensors(trained: Mapping[str, Lazy], alpha: float) -> dict[str, Lazy]:
+    """alpha / rank goes into the up matrices, so that the file has the trained strength with any loader."""
+    tensors = {}
+    for name, lazy in trained.items():
+        layer, part = Layer.of(name)
+        if part == UP:
+            lazy = Lazy(lazy.shape, lazy.dtype, partial(lambda up: up.load() * (alpha / up.shape[1]), lazy))
+        tensors[f"{layer.diffusers_name}.{DIFFUSERS_PARTS[part]}"] = lazy
+    return tensors
+
+
+def kohya_tensors(family: Family, trained: Mapping[str, Lazy], alpha: float) -> dict[str, Lazy]:
+    tensors = {}
+    for name, lazy in trained.items():
+        layer, part = Layer.of(name)
+        if part == MAGNITUDE:  # One for each output, with the weight's number of axes.
+            axes = len(trained[name.replace(MAGNITUDE, UP)].shape)
+            lazy = Lazy((max(lazy.shape), *[1] * (axes - 1)), lazy.dtype, lazy.load)
+        stem = layer.kohya_name(family)
+        tensors[f"{stem}.{KOHYA_PARTS[part]}"] = lazy
+        tensors[f"{stem}.alpha"] = Lazy.of(torch.tensor(float(alpha)))
+    return tensors
+
+
+def write(run: Run, folder: str, family: Family, trained: Mapping[str, Lazy], rank: int, alpha: float) -> None:
+    with run.create(f"{folder}/{DIFFUSERS_FILE}") as file:
+        tensorfile.write(file, diffusers_tensors(trained, alpha))
+    metadata = {"ss_network_module": "networks.lora", "ss_network_dim": str(rank), "ss_network_alpha": str(alpha)}
+    with run.create(f"{folder}/{KOHYA_FILE}") as file:
+        tensorfile.write(file, kohya_tensors(family, trained, alpha), metadata)

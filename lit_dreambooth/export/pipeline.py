@@ -1,0 +1,78 @@
+"""A diffusers pipeline: the base, with the trained weights in place of its own."""
+
+import json
+import shutil
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from lit_dreambooth import tensorfile
+from lit_dreambooth.errors import UserError
+from lit_dreambooth.families.components import base_weights, build_empty, shapes_of, stored_name
+from lit_dreambooth.families.contract import Family
+from lit_dreambooth.families.single_file import SingleFile
+from lit_dreambooth.run import Run
+from lit_dreambooth.tensorfile import Lazy
+
+CHECKER = {"safety_checker": "config.json", "feature_extractor": "preprocessor_config.json"}
+
+
+def component_weights(family: Family, component: str, trained: Mapping[str, Lazy]) -> dict[str, Lazy]:
+    """By their names in files. A component that was trained is fp32 throughout."""
+    weights = base_weights(family, component, shapes_of(build_empty(family, component)))
+    changed = {name: lazy for name in weights if (lazy := trained.get(f"{component}.{name}"))}
+    if changed:
+        weights = {name: changed.get(name, lazy).to(torch.float32) for name, lazy in weights.items()}
+    return {stored_name(component, name): lazy for name, lazy in weights.items()}
+
+
+def _write_json(run: Run, relative: str, config: Mapping[str, Any]) -> None:
+    public = {key: value for key, value in config.items() if key != "_name_or_path"}
+    run.write(relative, json.dumps(public, indent=2).encode())
+
+
+def _copied_files(family: Family) -> dict[str, list[Any]]:
+    """The tokenizers, and the base's safety checker where it has one."""
+    source = family.source
+    files = {name: source.tokenizer_files(name) for name in family.text_encoders.values()}
+    if isinstance(source, SingleFile) or not all((source.index.get(name) or [None])[0] for name in CHECKER):
+        return files
+    checker = {name: [source.find(f"{name}/{file}")] for name, file in CHECKER.items()}
+    try:
+        checker["safety_checker"] += source.weight_files("safety_checker")
+    except UserError:
+        return files
+    return files | checker if all(map(all, checker.values())) else files
+
+
+def write(run: Run, folder: str, family: Family, trained: Mapping[str, Lazy]) -> None:
+    for component in family.models:
+        config = dict(family.configs[component])
+        from_transformers = family.source.index[component][0] == "transformers"
+        if from_transformers:  # transformers loads in the config's type, and diffusers in fp32.
+            config = {key: value for key, value in config.items() if key != "torch_dtype"} | {"dtype": "float32"}
+        _write_json(run, f"{folder}/{component}/config.json", config)
+        name = "model" if from_transformers else "diffusion_pytorch_model"
+        with run.create(f"{folder}/{component}/{name}.safetensors") as file:
+            tensorfile.write(file, component_weights(family, component, trained))
+    _write_json(run, f"{folder}/scheduler/scheduler_config.json", family.scheduler_config)
+
+    copied = _copied_files(family)
+    for component, paths in copied.items():
+        for path in paths:
+            with (
+                path.open("rb") as original,
+                run.create(f"{folder}/{component}/{path.name.replace('.fp16', '')}") as copy,
+            ):
+                shutil.copyfileobj(original, copy)
+
+    present = {*family.models, *copied}
+    index = {
+        name: [None, None] if isinstance(value, list) and name not in present else value
+        for name, value in family.source.index.items()
+    }
+    index |= {"_class_name": family.pipelines[0], "scheduler": ["diffusers", type(family.scheduler()).__name__]}
+    if "requires_safety_checker" in index:
+        index["requires_safety_checker"] = "safety_checker" in present
+    _write_json(run, f"{folder}/model_index.json", index)

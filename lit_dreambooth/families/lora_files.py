@@ -1,0 +1,50 @@
+"""The names that LoRA weights have in diffusers' files and in kohya's."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from lit_dreambooth.families import original_names
+from lit_dreambooth.families.components import stored_name
+from lit_dreambooth.families.contract import Family
+
+# A layer's parts, by the name that they have in the network.
+DOWN, UP, MAGNITUDE = "lora_A.default.weight", "lora_B.default.weight", "lora_magnitude_vector.default.weight"
+DIFFUSERS_PARTS = {DOWN: "lora_A.weight", UP: "lora_B.weight", MAGNITUDE: "lora_magnitude_vector.weight"}
+KOHYA_PARTS = {DOWN: "lora_down.weight", UP: "lora_up.weight", MAGNITUDE: "dora_scale"}
+OLDER_PARTS = (
+    {DOWN: "lora.down.weight", UP: "lora.up.weight", MAGNITUDE: "lora_magnitude_vector"},
+    {DOWN: "lora_linear_layer.down.weight", UP: "lora_linear_layer.up.weight"},
+)
+
+
+@dataclass(frozen=True)
+class Layer:
+    component: str
+    path: str
+
+    @classmethod
+    def of(cls, parameter: str) -> tuple["Layer", str]:
+        """The layer and part of a LoRA parameter of the network."""
+        part = next(part for part in DIFFUSERS_PARTS if parameter.endswith(part))
+        return cls(*parameter.removesuffix(f".{part}").split(".", 1)), part
+
+    @property
+    def diffusers_name(self) -> str:
+        return f"{self.component}.{stored_name(self.component, self.path)}"
+
+    def kohya_name(self, family: Family, original: bool | None = None) -> str:
+        path = stored_name(self.component, self.path)
+        if self.component == family.denoiser and (family.kohya_uses_original_names if original is None else original):
+            path = original_names.rename(path, original_names.unet_pairs(family.configs[self.component])) or path
+        return f"{family.kohya_prefixes[self.component]}_{path.replace('.', '_')}"
+
+    def keys_in(self, family: Family, file: Mapping[str, object]) -> dict[str, str]:
+        """The file's key for each of this layer's parts and for its "alpha", in whichever naming the file has."""
+        namings = [(self.diffusers_name, parts) for parts in (DIFFUSERS_PARTS, *OLDER_PARTS)]
+        namings += [(self.kohya_name(family, original), KOHYA_PARTS) for original in (False, True)]
+        keys = {}
+        for name, parts in namings:
+            for part, suffix in {**parts, "alpha": "alpha"}.items():
+                if f"{name}.{suffix}" in file:
+                    keys[part] = f"{name}.{suffix}"
+        return keys

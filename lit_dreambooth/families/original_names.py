@@ -1,0 +1,138 @@
+"""The names that weights have in single files (LDM, OpenCLIP), beside diffusers' names.
+
+diffusers converts only one way, and only with the whole file in memory.
+"""
+
+import re
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from lit_dreambooth.tensorfile import Lazy
+
+UNET = "model.diffusion_model."
+VAE = "first_stage_model."
+SD1_TEXT = "cond_stage_model.transformer."
+SD2_TEXT = "cond_stage_model.model."
+SDXL_TEXT = "conditioner.embedders.0.transformer."
+SDXL_TEXT_2 = "conditioner.embedders.1.model."
+
+Pairs = list[tuple[str, str]]
+"""(diffusers' prefix, the original prefix). The first that matches holds."""
+
+UNET_RESNET = {
+    "norm1": "in_layers.0",
+    "conv1": "in_layers.2",
+    "norm2": "out_layers.0",
+    "conv2": "out_layers.3",
+    "time_emb_proj": "emb_layers.1",
+    "conv_shortcut": "skip_connection",
+}
+VAE_ATTENTION = {"group_norm": "norm", "to_q": "q", "to_k": "k", "to_v": "v", "to_out.0": "proj_out"}
+OPEN_CLIP_LAYER = {
+    "layer_norm1": "ln_1",
+    "layer_norm2": "ln_2",
+    "mlp.fc1": "mlp.c_fc",
+    "mlp.fc2": "mlp.c_proj",
+    "self_attn.out_proj": "attn.out_proj",
+}
+
+
+def _inside(ours: str, theirs: str, parts: Mapping[str, str]) -> Pairs:
+    return [(f"{ours}.{our_part}", f"{theirs}.{their_part}") for our_part, their_part in parts.items()]
+
+
+def unet_pairs(config: Mapping[str, Any]) -> Pairs:
+    pairs = [
+        ("conv_in", "input_blocks.0.0"),
+        ("conv_norm_out", "out.0"),
+        ("conv_out", "out.2"),
+        *_inside("time_embedding", "time_embed", {"linear_1": "0", "linear_2": "2"}),
+        *_inside("add_embedding", "label_emb.0", {"linear_1": "0", "linear_2": "2"}),
+        *_inside("mid_block.resnets.0", "middle_block.0", UNET_RESNET),
+        ("mid_block.attentions.0", "middle_block.1"),
+        *_inside("mid_block.resnets.1", "middle_block.2", UNET_RESNET),
+    ]
+    stride = config["layers_per_block"] + 1
+    for level, up_type in enumerate(config["up_block_types"]):
+        down, up = f"down_blocks.{level}", f"up_blocks.{level}"
+        for layer in range(stride):
+            place = stride * level + layer
+            if layer < stride - 1:
+                pairs += _inside(f"{down}.resnets.{layer}", f"input_blocks.{place + 1}.0", UNET_RESNET)
+                pairs.append((f"{down}.attentions.{layer}", f"input_blocks.{place + 1}.1"))
+            pairs += _inside(f"{up}.resnets.{layer}", f"output_blocks.{place}.0", UNET_RESNET)
+            pairs.append((f"{up}.attentions.{layer}", f"output_blocks.{place}.1"))
+        last = stride * level + stride - 1
+        pairs.append((f"{down}.downsamplers.0.conv", f"input_blocks.{last + 1}.0.op"))
+        pairs.append((f"{up}.upsamplers.0.conv", f"output_blocks.{last}.{2 if 'Attn' in up_type else 1}.conv"))
+    return pairs
+
+
+def vae_pairs(config: Mapping[str, Any]) -> Pairs:
+    blocks = []
+    pairs = [(name, name) for name in ("quant_conv", "post_quant_conv")]
+    for half in ("encoder", "decoder"):
+        pairs += _inside(half, half, {"conv_in": "conv_in", "conv_out": "conv_out", "conv_norm_out": "norm_out"})
+        pairs += _inside(f"{half}.mid_block.attentions.0", f"{half}.mid.attn_1", VAE_ATTENTION)
+        blocks += [(f"{half}.mid_block.resnets.{n}", f"{half}.mid.block_{n + 1}") for n in (0, 1)]
+    levels = len(config["block_out_channels"])
+    for level in range(levels):
+        down = f"encoder.down_blocks.{level}", f"encoder.down.{level}"
+        up = f"decoder.up_blocks.{level}", f"decoder.up.{levels - 1 - level}"
+        pairs += _inside(*down, {"downsamplers.0": "downsample"}) + _inside(*up, {"upsamplers.0": "upsample"})
+        layers = {f"resnets.{n}": f"block.{n}" for n in range(config.get("layers_per_block", 1) + 1)}
+        blocks += _inside(*down, layers) + _inside(*up, layers)
+    return pairs + [(f"{ours}.conv_shortcut", f"{theirs}.nin_shortcut") for ours, theirs in blocks] + blocks
+
+
+def open_clip_pairs(config: Mapping[str, Any]) -> Pairs:
+    pairs = [
+        ("text_model.embeddings.token_embedding", "token_embedding"),
+        ("text_model.embeddings.position_embedding.weight", "positional_embedding"),
+        ("text_model.final_layer_norm", "ln_final"),
+    ]
+    for layer in range(config["num_hidden_layers"]):
+        pairs += _inside(f"text_model.encoder.layers.{layer}", f"transformer.resblocks.{layer}", OPEN_CLIP_LAYER)
+    return pairs
+
+
+def rename(name: str, pairs: Pairs) -> str | None:
+    for old, new in pairs:
+        if name == old or name.startswith(old + "."):
+            return new + name.removeprefix(old)
+    return None
+
+
+def _under(prefix: str, tensors: Mapping[str, Lazy]) -> dict[str, Lazy]:
+    return {name.removeprefix(prefix): lazy for name, lazy in tensors.items() if name.startswith(prefix)}
+
+
+def _renamed_back(tensors: Mapping[str, Lazy], pairs: Pairs) -> dict[str, Lazy]:
+    back = [(theirs, ours) for ours, theirs in pairs]
+    return {ours: lazy for name, lazy in tensors.items() if (ours := rename(name, back))}
+
+
+def _from_open_clip(tensors: Mapping[str, Lazy], config: Mapping[str, Any]) -> dict[str, Lazy]:
+    weights = _renamed_back(tensors, open_clip_pairs(config))
+    for name, lazy in tensors.items():
+        if joined := re.fullmatch(r"transformer\.resblocks\.(\d+)\.attn\.in_proj_(weight|bias)", name):
+            for number, part in enumerate("qkv"):
+                third = partial(lambda whole, n: whole.load().chunk(3)[n].clone(), lazy, number)
+                ours = f"text_model.encoder.layers.{joined[1]}.self_attn.{part}_proj.{joined[2]}"
+                weights[ours] = Lazy((lazy.shape[0] // 3, *lazy.shape[1:]), lazy.dtype, third)
+    if projection := tensors.get("text_projection"):
+        weights["text_projection.weight"] = Lazy(projection.shape[::-1], projection.dtype, lambda: projection.load().T)
+    return weights
+
+
+def from_original(component: str, config: Mapping[str, Any], tensors: Mapping[str, Lazy]) -> dict[str, Lazy]:
+    """A component's weights by diffusers' names. The VAE's attention keeps its 1 x 1 kernel axes."""
+    if component == "unet":
+        return _renamed_back(_under(UNET, tensors), unet_pairs(config))
+    if component == "vae":
+        return _renamed_back(_under(VAE, tensors), vae_pairs(config))
+    if component == "text_encoder_2":
+        return _from_open_clip(_under(SDXL_TEXT_2, tensors), config)
+    plain = _under(SD1_TEXT, tensors) or _under(SDXL_TEXT, tensors)
+    return plain or _from_open_clip(_under(SD2_TEXT, tensors), config)

@@ -1,0 +1,32 @@
+"""Stable Diffusion 1.x and 2.x."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from torch import Tensor, nn
+
+from lit_dreambooth.families.clip import join_windows
+from lit_dreambooth.families.contract import Family, Text
+
+
+class StableDiffusion(Family):
+    pipelines = ("StableDiffusionPipeline", "StableDiffusionImg2ImgPipeline")
+    text_encoders: ClassVar = {"text_encoder": "tokenizer"}
+    kohya_prefixes: ClassVar = {"unet": "lora_unet", "text_encoder": "lora_te"}
+    kohya_uses_original_names = False
+    full_learning_rate = 2e-6
+    guidance_scale = 7.5
+
+    @property
+    def name(self) -> str:
+        return "SD 2.x" if self.configs["unet"].get("use_linear_projection") else "SD 1.x"
+
+    def embed(self, encoders: Mapping[str, nn.Module], tokens: Text) -> Text:
+        ids = tokens["text_encoder"]
+        return {"states": join_windows(encoders["text_encoder"](ids.flatten(0, 1)).last_hidden_state, len(ids))}
+
+    def embedding_shapes(self, tokens: int) -> dict[str, tuple[int, ...]]:
+        return {"states": (tokens, self.configs["text_encoder"]["hidden_size"])}
+
+    def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, text: Text, geometry: Tensor) -> Tensor:
+        return denoiser(noisy, timesteps, text["states"], return_dict=False)[0]

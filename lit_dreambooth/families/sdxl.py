@@ -1,0 +1,48 @@
+"""Stable Diffusion XL: two text encoders, and conditioning on each image's size and crop."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from lit_dreambooth.families.clip import join_windows
+from lit_dreambooth.families.contract import Family, Text
+
+
+class StableDiffusionXL(Family):
+    pipelines = ("StableDiffusionXLPipeline",)
+    text_encoders: ClassVar = {"text_encoder": "tokenizer", "text_encoder_2": "tokenizer_2"}
+    kohya_prefixes: ClassVar = {"unet": "lora_unet", "text_encoder": "lora_te1", "text_encoder_2": "lora_te2"}
+    kohya_uses_original_names = True
+    full_learning_rate = 5e-6
+    guidance_scale = 5.0
+
+    @property
+    def name(self) -> str:
+        return "SDXL"
+
+    @property
+    def blank_is_zeros(self) -> bool:
+        return bool(self.source.index.get("force_zeros_for_empty_prompt", True))
+
+    def embed(self, encoders: Mapping[str, nn.Module], tokens: Text) -> Text:
+        captions, windows, _ = tokens["text_encoder"].shape
+        first, second = (
+            encoders[name](tokens[name].flatten(0, 1), output_hidden_states=True) for name in self.text_encoders
+        )
+        states = torch.cat([first.hidden_states[-2], second.hidden_states[-2]], dim=-1)
+        return {"states": join_windows(states, captions), "pooled": second.text_embeds[::windows]}
+
+    def embedding_shapes(self, tokens: int) -> dict[str, tuple[int, ...]]:
+        width = sum(self.configs[name]["hidden_size"] for name in self.text_encoders)
+        return {"states": (tokens, width), "pooled": (self.configs["text_encoder_2"]["projection_dim"],)}
+
+    def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, text: Text, geometry: Tensor) -> Tensor:
+        added = {"text_embeds": text["pooled"], "time_ids": geometry}
+        return denoiser(noisy, timesteps, text["states"], added_cond_kwargs=added, return_dict=False)[0]
+
+    def unused(self, component: str) -> tuple[str, ...]:
+        if component != "text_encoder":
+            return ()
+        return f"encoder.layers.{self.configs[component]['num_hidden_layers'] - 1}.", "final_layer_norm."

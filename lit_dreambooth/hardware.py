@@ -1,0 +1,87 @@
+"""The devices, precision and strategy that a config's `trainer` keys come to on this machine."""
+
+import os
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.accelerators import AcceleratorRegistry
+
+from lit_dreambooth.errors import UserError
+from lit_dreambooth.parallel import names
+from lit_dreambooth.parallel.precision import DTYPES
+from lit_dreambooth.parallel.strategy import Parallel, SingleDevice
+
+PRECISION_NAMES = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
+
+
+def torch_build() -> str:
+    runtime = f"CUDA {torch.version.cuda}" if torch.version.cuda else torch.version.hip and f"ROCm {torch.version.hip}"
+    return f"torch {torch.__version__}, built {f'for {runtime}' if runtime else 'without CUDA'}"
+
+
+def no_gpu_reason() -> str:
+    if not (torch.version.cuda or torch.version.hip):
+        return f"this is {torch_build()}. Install a CUDA build of torch"
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return "CUDA_VISIBLE_DEVICES hides them all. Unset it"
+    return f"{torch_build()} sees none. Check nvidia-smi, the driver, and that the job or container was given a GPU"
+
+
+def accelerator(asked: Any) -> str:
+    """The CPU is never chosen silently: a paid job would run on it a hundred times slower."""
+    if asked == "cpu":
+        return "cpu"
+    if asked not in ("auto", "gpu", "cuda"):
+        raise UserError(f"trainer.accelerator: {asked} is not supported. Use auto or cuda for GPUs, or cpu.")
+    if not torch.cuda.is_available():
+        raise UserError(
+            f"No GPU was found: {no_gpu_reason()}. To train on the CPU, which is very slow for real models, pass "
+            "--trainer.accelerator cpu."
+        )
+    return "cuda"
+
+
+def devices(kind: str, asked: Any) -> list[torch.device]:
+    """This node's."""
+    backend = AcceleratorRegistry.get(kind)
+    try:
+        found = backend.get_parallel_devices(
+            backend.parse_devices(backend.auto_device_count() if asked == "auto" else asked)
+        )
+    except (MisconfigurationException, TypeError, ValueError) as error:
+        raise UserError(f"trainer.devices: {' '.join(str(error).split())} Give a number of devices.") from error
+    return list(found)
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{torch.cuda.get_device_name(device)}"
+    return "CPU"
+
+
+def precision(asked: Any, device: torch.device) -> str:
+    if asked is None:
+        if device.type != "cuda":
+            return "32-true"
+        return "bf16-mixed" if torch.cuda.get_device_capability(device)[0] >= 8 or torch.version.hip else "16-mixed"
+    name = PRECISION_NAMES.get(str(asked), str(asked))
+    if name not in DTYPES:
+        raise UserError(
+            f"trainer.precision: {asked} is not supported: trained weights stay in fp32, since an update is smaller "
+            f"than 16 bits can hold. Use {', '.join(DTYPES)}."
+        )
+    return name
+
+
+def strategy(asked: Any, device: torch.device, world_size: int) -> Parallel:
+    if asked == "auto":
+        asked = SingleDevice(device) if world_size == 1 else "ddp"
+    chosen = names.by_name(asked) if isinstance(asked, str) else asked
+    if not isinstance(chosen, Parallel):
+        raise UserError(
+            f"trainer.strategy: {type(chosen).__name__} does not know this trainer's steps and checkpoints. Use one of "
+            f"{', '.join(names.NAMES)}, or subclass lit_dreambooth.parallel.ddp.DDP."
+        )
+    names.check_installed(chosen)
+    return chosen

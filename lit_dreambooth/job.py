@@ -1,0 +1,125 @@
+"""A parsed config with the objects built from it. Building them loads no weights."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from jsonargparse import Namespace
+from lightning.pytorch import Trainer
+
+from lit_dreambooth import datamodule, module
+from lit_dreambooth.datamodule import DreamBoothDataModule
+from lit_dreambooth.module import DreamBooth
+from lit_dreambooth.parallel import advice, internals, memory
+from lit_dreambooth.parallel.memory import Footprint, Placement
+from lit_dreambooth.parallel.strategy import Parallel
+from lit_dreambooth.run import Run
+from lit_dreambooth.settings import DEFAULT_STEPS, Settings
+from lit_dreambooth.training.lora import Lora
+from lit_dreambooth.training.network import Network
+
+
+@dataclass
+class Job:
+    config: Namespace
+    dump: Callable[[Namespace], str]
+    settings: Settings
+    model: DreamBooth
+    data: DreamBoothDataModule
+    trainer: Trainer
+    chosen: dict[str, Any] = field(default_factory=dict)
+    """The values chosen for keys that were null."""
+
+    @property
+    def strategy(self) -> Parallel:
+        return self.model.parallel
+
+    @cached_property
+    def run(self) -> Run:
+        return Run(self.settings.output_dir)
+
+    def choose(self, prefix: str, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            if self.config[f"{prefix}.{name}"] is None:
+                self.chosen[f"{prefix}.{name}"] = value
+            self.config[f"{prefix}.{name}"] = value
+
+    def index(self) -> None:
+        """Finds the images, and settles what depends on them. Call on all ranks."""
+        family, strategy = self.model.family, self.strategy
+        self.data.index(
+            resolution=family.resolution, size_multiple=family.downscale, seed=self.model.seed, ranks=strategy.ranks
+        )
+        self.choose("data", self.data.resolved())
+        self.choose("model", self.model.resolved())
+        samples, on_cpu = self.config.samples, strategy.root_device.type == "cpu"
+        usual = {
+            "prompts": [*self.data.prompts[:2], *self.data.class_prompts[:2]],
+            "images_per_prompt": 1 if on_cpu else 4,
+            "steps": 10 if on_cpu else 25,
+            "guidance_scale": family.guidance_scale,
+        }
+        samples.update(Namespace(**{name: value for name, value in usual.items() if samples[name] is None}))
+        limits = [self.config.trainer.max_steps] * (self.config.trainer.max_steps >= 0)
+        if (self.config.trainer.max_epochs or -1) > 0:
+            limits.append(self.data.steps_for_epochs(self.config.trainer.max_epochs))
+        if not limits:
+            self.chosen["trainer.max_steps"] = self.config.trainer.max_steps = DEFAULT_STEPS
+        internals.set_max_steps(self.trainer, min(limits, default=DEFAULT_STEPS))
+
+    def identity(self) -> dict[str, Any]:
+        """The keys that decide what is trained."""
+        values = {"seed_everything": self.model.seed}
+        for prefix, free in (("model", module.NOT_TRAINING_KEYS), ("data", datamodule.NOT_TRAINING_KEYS)):
+            values |= {f"{prefix}.{k}": v for k, v in self.config[prefix].as_dict().items() if k not in free}
+        return values
+
+    def release_frozen(self) -> None:
+        """Takes off the device the models that no step needs."""
+        self.model.frozen.release(
+            self.data.needs_vae, self.data.needs_text_encoders and not self.model.train_text_encoder
+        )
+
+    # ---- Memory ----
+
+    def footprint(self, device_type: str | None = None, as_lora: bool = False) -> Footprint:
+        model, dtype = self.model, self.strategy.mixed.dtype
+        lora = Lora(advice.LORA_RANK, advice.LORA_RANK) if as_lora else model.lora
+        network = Network(model.family, model.train_text_encoder, lora, dtype)
+        kind = device_type or ("cuda" if self.strategy.root_device.type == "cuda" else "cpu")
+        return Footprint.of(
+            model.family, network, self.data.largest_bucket, model.frozen.tokenizers.length, dtype, kind
+        )
+
+    def placement(self, devices: int | None = None, nodes: int | None = None) -> Placement:
+        devices, nodes = devices or self.trainer.world_size, nodes or self.trainer.num_nodes
+        images = math.ceil(self.data.images_per_step / devices)
+        label = self.strategy.label
+        return Placement(
+            strategy="ddp" if label == Parallel.label and devices > 1 else label,
+            devices=devices,
+            devices_per_node=devices // nodes,
+            images=images,
+            micro_batch_size=self.config.data.micro_batch_size or images,
+            state_bytes=self.model.optimizer_choice.kind.state_bytes + 4 * bool(self.model.ema_decay),
+            checkpointing=self.model.gradient_checkpointing,
+            sync=self.strategy.sync.mode,
+        )
+
+    @property
+    def device_memory(self) -> int:
+        return memory.capacity(self.strategy.root_device, self.trainer.num_devices)
+
+    def memory_fixes(self, footprint: Footprint, placement: Placement, size: int) -> list[tuple[str, int]]:
+        lora = None if self.model.lora else self.footprint(footprint.device_type, as_lora=True)
+        return advice.memory_fixes(footprint, lora, placement, self.model.optimizer_choice.kind.state_bytes, size)
+
+    def lora_shapes(self) -> list[tuple[int, ...]] | None:
+        """What a LoRA would exchange, unless one is trained already."""
+        if self.model.lora:
+            return None
+        lora = Lora(advice.LORA_RANK, advice.LORA_RANK)
+        network = Network(self.model.family, self.model.train_text_encoder, lora, self.strategy.mixed.dtype)
+        return [tuple(parameter.shape) for parameter in network.trained().values()]

@@ -1,0 +1,55 @@
+"""Ties the lives of the ranks that rank 0 starts on its own machine to its own."""
+
+import logging
+import os
+import subprocess
+import threading
+import time
+from contextlib import suppress
+
+log = logging.getLogger(__name__)
+
+PARENT = "LIT_DREAMBOOTH_PARENT"
+AGREED_STATUSES = (0, 2, 75)
+"""All ranks reach these together, so rank 0 needs no help to end."""
+_children: list[subprocess.Popen] = []
+
+
+def follow_parent() -> None:
+    """In a rank that rank 0 started: end when it has. In any other process: let our own children do so."""
+    parent = os.environ.get(PARENT)
+    if parent is None or os.environ.get("LOCAL_RANK", "0") == "0":
+        os.environ[PARENT] = str(os.getpid())
+        return
+
+    def follow() -> None:
+        while os.getppid() == int(parent):
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=follow, daemon=True).start()
+
+
+def watch(children: list[subprocess.Popen]) -> None:
+    _children.extend(children)
+
+    def observe() -> None:
+        while True:
+            time.sleep(0.2)
+            for rank, child in enumerate(children, start=1):
+                if (status := child.poll()) is not None and status not in AGREED_STATUSES:
+                    cause = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+                    log.error(f"Rank {rank} of this node {cause}. The same command continues the run.")
+                    time.sleep(3)  # Rank 0 may be about to report the same failure, with its cause.
+                    end(grace=0)
+                    os._exit(1)
+
+    threading.Thread(target=observe, daemon=True).start()
+
+
+def end(grace: float) -> None:
+    """Leaves no process behind."""
+    for child in _children:
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(grace)
+        child.kill()

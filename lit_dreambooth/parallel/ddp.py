@@ -1,0 +1,191 @@
+"""DDP: whole weights on every rank, and one exchange per optimizer step, in any `sync` mode."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch.strategies import DDPStrategy
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from lit_dreambooth.parallel import link
+from lit_dreambooth.parallel.clock import timed
+from lit_dreambooth.parallel.cost import Link, Sync, Workload
+from lit_dreambooth.parallel.local_sgd import Averager
+from lit_dreambooth.parallel.powersgd import PowerSGD, sum_over_ranks
+from lit_dreambooth.parallel.strategy import Parallel
+from lit_dreambooth.tensorfile import Lazy
+
+log = logging.getLogger(__name__)
+
+
+class DDP(Parallel, DDPStrategy):
+    """Every device holds the whole model.
+
+    Args:
+        bucket_cap_mb: Megabytes of gradients that are sent together.
+        process_group_backend: null is NCCL on GPUs and gloo on the CPU.
+    """
+
+    label = "ddp"
+
+    def __init__(self, bucket_cap_mb: int = 25, process_group_backend: str | None = None) -> None:
+        # Every rank loads the same files, so DDP's first broadcast of all weights would only cost time.
+        DDPStrategy.__init__(
+            self,
+            process_group_backend=process_group_backend,
+            bucket_cap_mb=bucket_cap_mb,
+            gradient_as_bucket_view=True,
+            broadcast_buffers=False,
+            init_sync=False,
+        )
+        self.link: Link | None = None
+        self._island_group: Any = None
+        self._powersgd: PowerSGD | None = None
+        self._averager: Averager | None = None
+        self._saved_state: tuple[Mapping[str, Lazy], bool] = ({}, False)
+        self._apart = False
+
+    def load(self, network: nn.Module, weights: Mapping[str, Lazy], blocks: list[nn.Module]) -> None:
+        super().load(network, weights, blocks)
+        self._network = network
+
+    @property
+    def _trained(self) -> dict[str, nn.Parameter]:
+        return {name: parameter for name, parameter in self._network.named_parameters() if parameter.requires_grad}
+
+    @property
+    def island_size(self) -> int:
+        """Ranks that exchange exactly under `local`: a node's. On a single node the slow link is inside it."""
+        return self.num_processes if self.num_nodes > 1 else 1
+
+    @property
+    def _islands(self) -> int:
+        return self.world_size // self.island_size if self.sync.mode == "local" else 1
+
+    @property
+    def loss_factor(self) -> float:
+        return self._islands
+
+    @property
+    def rate_factor(self) -> float:
+        """Adam divides by the gradient's noise, which on 1/N of the batch is sqrt(N) times as large."""
+        return math.sqrt(self._islands)
+
+    def configure_ddp(self) -> None:
+        super().configure_ddp()
+        assert isinstance(self.model, DistributedDataParallel)
+        # Lightning registers hooks only on CUDA. DDP takes one hook for good, and `auto` chooses later.
+        self.model.register_comm_hook(None, self._exchange_bucket)
+
+    def _exchange_bucket(self, _state: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        gradients, mode = bucket.buffer(), self.sync.mode
+        if mode == "powersgd" or (mode == "local" and self.island_size == 1):
+            untouched: torch.futures.Future[Tensor] = torch.futures.Future(
+                devices=[gradients.device] if gradients.is_cuda else None
+            )
+            untouched.set_result(gradients)
+            return untouched
+        if bucket.is_last():
+            self.exchange_watch.start()
+        sent = gradients.bfloat16() if mode == "bf16" else gradients
+        work = dist.all_reduce(sent, group=self._island_group, async_op=True)
+        return work.get_future().then(lambda done: gradients.copy_(done.value()[0]))
+
+    @contextmanager
+    def one_pass(self, last: bool) -> Iterator[None]:
+        assert isinstance(self.model, DistributedDataParallel)
+        with nullcontext() if last else self.model.no_sync():
+            yield
+        self.exchange_watch.stop()
+
+    def clear_gradients(self, optimizer: Optimizer) -> None:
+        optimizer.zero_grad(set_to_none=False)  # They are views of DDP's buckets; new ones would be a second copy.
+
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        if self._powersgd:
+            with self.exchange_watch.running():
+                self._powersgd.exchange(self.mixed.scale, sum_over_ranks, self.world_size)
+        norm = super().optimizer_step(optimizer, closure, model, **kwargs)
+        if self._averager:
+            self._apart = True
+            assert self.lightning_module is not None
+            trainer = self.lightning_module.trainer
+            step = trainer.global_step + 1
+            if step % self.sync.period == 0 or step == trainer.max_steps:
+                self.settle()
+        return norm
+
+    def settle(self) -> None:
+        if self._averager and self._apart:
+            with self.exchange_watch.running():
+                self._averager.average()
+            self._apart = False
+
+    def start(self, rehearse: Callable[[], None]) -> None:
+        trained = self._trained
+        if self.sync.mode in ("auto", "local"):
+            self.link = link.measure(self.ranks, self.root_device, 4 * sum(p.numel() for p in trained.values()))
+        if self.sync.mode == "auto":
+            self._choose(rehearse)
+        if self.sync.mode != "exact":
+            log.info(f"With sync: {self.sync.mode} the result depends on the number of devices.")
+        if self.sync.mode == "powersgd":
+            self._powersgd = PowerSGD(trained, self.sync.rank)
+        if self.sync.mode == "local":
+            self._averager = Averager(trained)
+            self._apart = bool(self._saved_state[0]) and not self._saved_state[1]
+            if self.island_size > 1:
+                self._island_group, _ = dist.new_subgroups(self.island_size, timeout=self.timeout)
+        state, merged = self._saved_state
+        for name, tensor in self._sync_tensors().items():
+            if name in state and state[name].shape == tuple(tensor.shape) and not (merged and self._averager):
+                tensor.copy_(state[name].load())
+        self._saved_state = {}, False
+
+    def _choose(self, rehearse: Callable[[], None]) -> None:
+        assert self.link is not None
+        device, trained = self.root_device, self._trained
+        compute = min(timed(rehearse, device) for _ in range(2))
+        workload = Workload([tuple(p.shape) for p in trained.values()], self.world_size, max(self.ranks.share(compute)))
+        if workload.choose(self.link).mode == "powersgd":  # Only then is its arithmetic worth its memory to time.
+            trial = PowerSGD(trained, Sync().rank)
+            compress = min(timed(lambda: trial.exchange(1.0, lambda _: None, 1), device) for _ in range(2))
+            workload = Workload(**{**vars(workload), "compress_seconds": max(self.ranks.share(compress))})
+        self.optimizer.zero_grad(set_to_none=True)
+        self.sync = workload.choose(self.link)
+        why = f"a step computes for {workload.compute_seconds:.3g} s and the link carries {self.link}, so exchanging"
+        shares = f"{workload.share(self.sync, self.link):.0%} of a step"
+        if self.sync.mode != "exact":
+            shares += f", where exact would take {workload.share(Sync(), self.link):.0%}"
+        log.info(f"sync: auto chose {self.sync}: {why} takes about {shares}.")
+
+    def _sync_tensors(self) -> dict[str, Tensor]:
+        kinds: dict[str, dict[str, Tensor]] = {}
+        if self._powersgd:
+            kinds = {"error": self._powersgd.errors, "basis": self._powersgd.bases}
+        elif self._averager:
+            kinds = {"anchor": self._averager.anchors}
+        return {f"{name}/{kind}": tensor for kind, tensors in kinds.items() for name, tensor in tensors.items()}
+
+    def replica_of(self, section: str) -> int:
+        rank = self.ranks.rank
+        if self.sync.mode == "powersgd" and section == "sync":
+            return rank
+        return rank - rank % self.island_size if self.sync.mode == "local" and section != "sync" else 0
+
+    @property
+    def replicas(self) -> list[Any]:
+        layouts = {"powersgd": [self.world_size], "local": [self.world_size, self.island_size]}
+        return [self.sync.mode, *layouts[self.sync.mode]] if self.sync.mode in layouts else []
+
+    def get_sync_state(self) -> dict[str, Lazy]:
+        return {name: Lazy.of(tensor) for name, tensor in self._sync_tensors().items()}
+
+    def set_sync_state(self, state: Mapping[str, Lazy], merged: bool) -> None:
+        self._saved_state = state, merged

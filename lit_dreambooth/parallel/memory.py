@@ -1,0 +1,205 @@
+"""Predicts a device's peak memory from shapes alone."""
+
+import math
+import resource
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from lit_dreambooth.families.contract import Family
+
+RESERVED_BYTES = {"cuda": 0.9e9, "cpu": 0.62e9}
+"""What a process takes before any tensor: CUDA's context and workspaces, or Python and its libraries."""
+SLACK = {"cuda": 1.05, "cpu": 1.15}
+"""The allocator's gaps."""
+
+
+def capacity(device: torch.device, ranks_on_node: int) -> int:
+    """The device's size, and not what is free just now, so that a resume chooses as the first run did."""
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    total = psutil.virtual_memory().total
+    limit = Path("/sys/fs/cgroup/memory.max")
+    if limit.is_file() and (text := limit.read_text().strip()).isdigit():
+        total = min(total, int(text))
+    return int(total // ranks_on_node)
+
+
+def peak_so_far(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.max_memory_reserved(device))
+    if (status := Path("/proc/self/status")).is_file():  # getrusage would count the process that started us.
+        return 1024 * int(status.read_text().split("VmHWM:")[1].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+class _FlashAttention(torch.autograd.Function):
+    """Keeps what the real kernels keep. On the meta device torch would keep the whole attention matrix."""
+
+    @staticmethod
+    def forward(context: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        context.save_for_backward(query, key, value, output := torch.empty_like(query))
+        return output
+
+
+class _AsOnDevice(TorchFunctionMode):
+    def __init__(self, norms_in_fp32: bool) -> None:
+        super().__init__()
+        self.norms_in_fp32 = norms_in_fp32
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func is functional.scaled_dot_product_attention:
+            return _FlashAttention.apply(*args[:3])
+        if self.norms_in_fp32 and func in (functional.group_norm, functional.layer_norm):  # As CUDA's autocast does.
+            return func(args[0].float(), args[1]).to(args[0].dtype)
+        return func(*args, **(kwargs or {}))
+
+
+def _activations(
+    family: Family, denoiser: nn.Module, size: tuple[int, int], tokens: int, dtype: torch.dtype, on_gpu: bool
+) -> tuple[int, int]:
+    """Bytes kept for one image's backward pass: as it is, and with gradient checkpointing."""
+    nn.Module.to(denoiser, "meta", dtype)
+    kept = {parameter.untyped_storage()._cdata: parameter for parameter in denoiser.parameters()}
+    total, inputs, inside = [0], [0], []
+
+    def keep(tensor: Tensor) -> Tensor:
+        if (storage := tensor.untyped_storage())._cdata not in kept:
+            kept[storage._cdata] = tensor  # type: ignore[assignment]
+            total[0] += storage.nbytes()
+        return tensor
+
+    def enter(_block: nn.Module, args: tuple) -> None:
+        inside.append(-total[0])
+        inputs[0] += args[0].nbytes
+
+    def leave(*_: object) -> None:
+        inside[-1] += total[0]
+
+    for block in denoiser.modules():
+        if type(block).__name__ in family.repeated_blocks:
+            block.register_forward_pre_hook(enter)
+            block.register_forward_hook(leave)
+    with torch.device("meta"), torch.enable_grad():
+        text = {name: torch.empty(1, *shape, dtype=dtype) for name, shape in family.embedding_shapes(tokens).items()}
+        shape = (1, family.latent_channels, size[1] // family.downscale, size[0] // family.downscale)
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda t: t), _AsOnDevice(on_gpu and dtype.itemsize == 2):
+            family.predict(denoiser, torch.empty(shape, dtype=dtype), torch.empty(1), text, torch.empty(1, 6))
+    working = max(inside)  # The gradients in flight, while the largest block runs backward.
+    return total[0] + working // 2, total[0] - sum(inside) + inputs[0] + 3 * working // 2
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The settings that decide what a device holds."""
+
+    strategy: str
+    devices: int
+    devices_per_node: int
+    images: int
+    """That this device takes in a step."""
+    micro_batch_size: int
+    state_bytes: float
+    """Of the optimizer and the moving average, for each trained weight."""
+    checkpointing: bool = False
+    sync: str = "exact"
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What a model needs, wherever it is put."""
+
+    device_type: str
+    element_bytes: int
+    trained_shapes: list[tuple[int, ...]]
+    frozen: int
+    largest_block: int
+    image_bytes: int
+    checkpointed_image_bytes: int
+    helper_bytes: int
+    """The frozen text encoders and the VAE."""
+    decode_bytes: int
+
+    @classmethod
+    def of(
+        cls,
+        family: Family,
+        network: nn.Module,
+        size: tuple[int, int],
+        tokens: int,
+        dtype: torch.dtype,
+        device_type: str,
+    ) -> "Footprint":
+        """`network` is empty, and is used up."""
+        trained = [tuple(p.shape) for p in network.parameters() if p.requires_grad]
+        frozen = sum(p.numel() for p in network.parameters() if not p.requires_grad)
+        blocks = (block for block in network.modules() if type(block).__name__ in family.sharded_blocks)
+        largest = max(sum(p.numel() for p in block.parameters()) for block in blocks)
+        denoiser = network.get_submodule(family.denoiser)
+        plain, checkpointed = _activations(family, denoiser, size, tokens, dtype, device_type == "cuda")
+
+        text_kept = helpers = 0
+        for name in family.text_encoders:
+            config = family.configs[name]
+            width, layers = config["hidden_size"], config["num_hidden_layers"]
+            if hasattr(network, name):
+                text_kept += 20 * layers * tokens * width * dtype.itemsize
+            else:
+                helpers += (12 * layers * width + config.get("vocab_size", 49408)) * width * dtype.itemsize
+        channels = family.configs["vae"]["block_out_channels"]
+        helpers += 4 * 140 * sum(width**2 for width in channels)
+        decode = 4 * 10 * channels[0] * size[0] * size[1]
+        sizes = (frozen, largest, plain + text_kept, checkpointed + text_kept, helpers, decode)
+        return cls(device_type, dtype.itemsize, trained, *sizes)
+
+    @property
+    def trained(self) -> int:
+        return sum(map(math.prod, self.trained_shapes))
+
+    def peak(self, placement: Placement) -> int:
+        """Bytes on one device, over training and sampling."""
+        name, element, trained = placement.strategy, self.element_bytes, self.trained
+        shards = placement.devices_per_node if "hybrid" in name else placement.devices
+        on_device = 0 if "offload" in name and self.device_type != "cpu" else 1
+        state, frozen = placement.state_bytes * trained, element * self.frozen
+        per_image = self.checkpointed_image_bytes if placement.checkpointing else self.image_bytes
+        passing: float = per_image * min(placement.micro_batch_size, placement.images)
+
+        if name.startswith("fsdp"):
+            resting = on_device * (8 * trained + frozen + state) / shards
+            passing += self.largest_block * (2 * element + 8)
+        elif name.startswith("deepspeed_stage_3"):
+            copies = 8 * trained
+            resting = on_device * (copies + frozen + state) / shards
+            passing += self.largest_block * (2 * element + 8)
+        elif name.startswith("deepspeed"):
+            gradients = element * trained * (1 if "stage_1" in name else on_device / shards)
+            resting = element * trained + frozen + gradients + on_device * (4 * trained + state) / shards
+            passing = max(passing + 4 * self.largest_block, on_device * 4 * trained / shards)
+        else:
+            resting = 4 * trained + frozen + state
+            if element == 2 and not placement.checkpointing:
+                passing += 2 * trained  # Autocast's 16-bit copies are kept for the backward pass.
+            extra = {"powersgd": 4, "local": 4 * (self.device_type == "cpu")}.get(placement.sync, 0)
+            if name == "ddp" or placement.micro_batch_size < placement.images:
+                resting += (4 + extra) * trained
+            else:  # The gradients grow as the activations go.
+                passing = max(passing, 4 * trained) + min(passing, 4 * trained) / 2
+        peak = resting + max(passing, self.helper_bytes, self.decode_bytes)
+        return int(RESERVED_BYTES[self.device_type] + SLACK[self.device_type] * peak)
+
+    def largest_pass(self, placement: Placement, memory: int) -> int:
+        """The most images that fit in a pass, with room to spare; 1 if none do."""
+        sizes = range(placement.images, 1, -1)
+        fitting = (
+            n for n in sizes if self.peak(Placement(**{**vars(placement), "micro_batch_size": n})) < 0.9 * memory
+        )
+        return next(fitting, 1)

@@ -1,0 +1,74 @@
+"""How ranks agree on things. It goes over a CPU group of its own, so it never waits for a device."""
+
+import signal
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from lit_dreambooth import signals
+from lit_dreambooth.errors import RunError, Stopped, UserError
+
+T = TypeVar("T")
+
+
+class Ranks:
+    def __init__(self, timeout: timedelta | None = None) -> None:
+        """Without a time-out, this process is alone."""
+        together = timeout is not None and dist.is_initialized() and dist.get_world_size() > 1
+        self.group: Any = dist.new_group(backend="gloo", timeout=timeout) if together else None
+        self.rank = dist.get_rank() if together else 0
+        self.size = dist.get_world_size() if together else 1
+
+    def share(self, value: T) -> list[T]:
+        """Every rank's value."""
+        values = [value] * self.size
+        if self.group is not None:
+            dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value. Raises `Stopped` on all ranks once one has been signalled."""
+        pairs = self.share((value, signals.received()))
+        if number := max(number for _, number in pairs):
+            raise stopped_by(number)
+        return [value for value, _ in pairs]
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result. A failure that we can explain is raised on all ranks."""
+        try:
+            outcome: T | Exception = work()
+        except (UserError, RunError, OSError) as error:
+            if self.size == 1:
+                raise
+            outcome = error
+        results = []
+        for result in self.share(outcome):
+            if isinstance(result, Exception):
+                raise result
+            results.append(result)
+        return results
+
+    def first(self, work: Callable[[], T]) -> T:
+        """What `work` gives on rank 0, which alone runs it."""
+        return self.each(work if self.rank == 0 else lambda: None)[0]  # type: ignore[return-value]
+
+    def post(self, numbers: Sequence[float]) -> Callable[[], list[list[float]]]:
+        """Starts to share the numbers in the background. The result waits for every rank's."""
+        if self.group is None:
+            return lambda: [list(numbers)]
+        mine = torch.tensor(numbers, dtype=torch.float64)
+        rows = [torch.empty_like(mine) for _ in range(self.size)]
+        work = dist.all_gather(rows, mine, group=self.group, async_op=True)
+
+        def collect() -> list[list[float]]:
+            work.wait()
+            return [row.tolist() for row in rows]
+
+        return collect
+
+
+def stopped_by(number: int) -> Stopped:
+    return Stopped(f"Stopped by {signal.Signals(number).name}. Nothing is lost: the same command continues the run.")

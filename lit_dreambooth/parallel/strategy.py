@@ -1,0 +1,174 @@
+"""What the module and the checkpoints ask of a strategy, answered for weights that are whole on each device."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, ClassVar
+
+import torch
+from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lit_dreambooth import console
+from lit_dreambooth.families.components import fill
+from lit_dreambooth.parallel import internals
+from lit_dreambooth.parallel.clock import Seconds, Stopwatch
+from lit_dreambooth.parallel.cost import Sync
+from lit_dreambooth.parallel.precision import MixedPrecision
+from lit_dreambooth.parallel.ranks import Ranks
+from lit_dreambooth.tensorfile import Lazy
+
+State = dict[str, Any]
+"""One parameter's optimizer state: `Lazy` tensors, and plain numbers."""
+
+
+class Parallel(Strategy):
+    shards_optimizer: ClassVar[bool] = False
+    """Then only element-wise optimizers are right, and all ranks take part in reading any tensor."""
+
+    label = "one device"
+    equal_passes = False
+    """Whether every pass, in sampling too, needs all ranks."""
+    sync = Sync()
+    timeout = timedelta(minutes=30)
+    ranks = Ranks()
+
+    def configure(self, sync: Sync, timeout: timedelta) -> None:
+        self.sync, self.timeout = sync, timeout
+        internals.set_timeout(self, timeout)
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        self.ranks = Ranks(self.timeout)
+        console.set_rank(self.ranks.rank)
+        self.exchange_watch, self.update_watch = Stopwatch(self.root_device), Stopwatch(self.root_device)
+
+    def teardown(self) -> None:
+        """Lightning would copy the weights and the optimizer to the host, though the process is about to end."""
+
+    @property
+    def mixed(self) -> MixedPrecision:
+        assert isinstance(self.precision_plugin, MixedPrecision)
+        return self.precision_plugin
+
+    # ---- Loading ----
+
+    def load(self, network: nn.Module, weights: Mapping[str, Lazy], blocks: list[nn.Module]) -> None:
+        """Fills an empty network. `blocks` are its units of sharding, inner ones first."""
+        fill(network, weights, self.root_device)
+        network.to(self.root_device)
+        self.mixed.start_scaling(self.root_device)
+
+    # ---- One step ----
+
+    def forward(self, network: nn.Module, *inputs: Any) -> Tensor:
+        return network(*inputs)
+
+    @contextmanager
+    def one_pass(self, last: bool) -> Iterator[None]:
+        yield
+
+    @property
+    def loss_factor(self) -> float:
+        """Undoes the strategy's averaging over ranks: the loss is a sum over the step's images."""
+        return 1.0
+
+    @property
+    def rate_factor(self) -> float:
+        """For optimizers that normalise their gradients."""
+        return 1.0
+
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        """Unscales, clips and steps, and returns the gradient's norm. A step with a non-finite norm is skipped."""
+        max_norm = kwargs["max_norm"]
+        gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        with self.update_watch.running():
+            norm = self.gradient_norm(gradients) / self.mixed.scale
+            overflow = ~norm.isfinite()
+            excess = torch.ones_like(norm) if max_norm is None else ((norm + 1e-6) / max_norm).clamp(min=1.0)
+            divisor = excess * self.mixed.scale
+            if optimizer.defaults.get("fused"):
+                # Fused kernels divide and skip by themselves, which saves a pass and a wait for the device.
+                home = gradients[0].device
+                vars(optimizer).update(grad_scale=divisor.to(home), found_inf=overflow.to(home, torch.float32))
+                super().optimizer_step(optimizer, closure, model)
+            elif not overflow:
+                torch._foreach_div_(gradients, divisor.item())
+                super().optimizer_step(optimizer, closure, model)
+            self.mixed.update_scale(overflow)
+            self.clear_gradients(optimizer)
+        return norm
+
+    def gradient_norm(self, gradients: list[Tensor]) -> Tensor:
+        return nn.utils.get_total_norm(gradients)
+
+    def clear_gradients(self, optimizer: Optimizer) -> None:
+        optimizer.zero_grad(set_to_none=True)
+
+    def exchange_seconds(self) -> Seconds:
+        """The time spent exchanging since the last call."""
+        return self.exchange_watch.take()
+
+    def start(self, rehearse: Callable[[], None]) -> None:
+        """Called before the first step. `rehearse` runs a step's passes and changes no weight."""
+
+    def settle(self) -> None:
+        """Makes all ranks hold one model."""
+
+    # ---- State, as whole tensors by parameter ----
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """The one that the module built."""
+        return self.optimizers[0]
+
+    def replica_of(self, section: str) -> int:
+        """The first rank that holds the same of a checkpoint's section as this one."""
+        return 0
+
+    @property
+    def replicas(self) -> list[Any]:
+        """Equal for two runs whose ranks can take over each other's state."""
+        return []
+
+    def whole(self, tensor: Tensor) -> Lazy:
+        return Lazy.of(tensor)
+
+    def place(self, whole: Tensor, like: Tensor) -> Tensor:
+        """A whole tensor, laid out as a parameter is."""
+        return torch.empty_like(like, dtype=whole.dtype).copy_(whole)
+
+    def get_weight(self, parameter: nn.Parameter) -> Lazy:
+        return self.whole(parameter)
+
+    def get_state(self, parameter: nn.Parameter) -> State:
+        state = self.optimizer.state.get(parameter, {})
+        return {key: self.whole(value) if isinstance(value, Tensor) else value for key, value in state.items()}
+
+    def set_states(self, states: Mapping[nn.Parameter, State]) -> None:
+        for parameter, state in states.items():
+            for key, value in state.items():
+                if isinstance(value, Lazy) and value.shape == tuple(parameter.shape):
+                    value = self.place(value.load(), parameter)
+                elif isinstance(value, Lazy):
+                    on_host = key == "step" and not self.optimizer.defaults.get("fused")  # As torch keeps it.
+                    value = value.load().to("cpu" if on_host else parameter.device)
+                self.optimizer.state[parameter][key] = value
+
+    def get_scaling(self) -> dict[str, Tensor]:
+        return self.mixed.scaling
+
+    def set_scaling(self, scaling: Mapping[str, Tensor]) -> None:
+        if self.mixed.scaling:
+            self.mixed.scaling |= {name: value.to(self.root_device) for name, value in scaling.items()}
+
+    def get_sync_state(self) -> dict[str, Lazy]:
+        return {}
+
+    def set_sync_state(self, state: Mapping[str, Lazy], merged: bool) -> None:
+        """`merged` says that the state is the mean over another layout's replicas."""
+
+
+class SingleDevice(Parallel, SingleDeviceStrategy):
+    pass

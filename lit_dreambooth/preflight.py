@@ -1,0 +1,157 @@
+"""Checks that need no weights, made before any rank is started."""
+
+import math
+import os
+from pathlib import Path
+
+import torch
+from jsonargparse import Namespace
+
+from lit_dreambooth import checkpoint, shipped, storage
+from lit_dreambooth.errors import UserError
+from lit_dreambooth.job import Job
+from lit_dreambooth.parallel import advice
+from lit_dreambooth.parallel.ddp import DDP
+from lit_dreambooth.parallel.deepspeed import DeepSpeed
+from lit_dreambooth.run import CHECKPOINTS, CONFIG, MODEL
+from lit_dreambooth.settings import CONFIG_VERSION, DEFAULT_STEPS
+
+NO_VALIDATION = "There is no validation loop; samples.every makes grids while training."
+EVERY_STEP = "Every step is full, and trainer.max_steps or trainer.max_epochs ends the run."
+REFUSED_TRAINER_KEYS = {
+    "accumulate_grad_batches": "Set data.global_batch_size; the accumulation follows from data.micro_batch_size.",
+    "gradient_clip_val": "Set model.max_grad_norm.",
+    "gradient_clip_algorithm": "Gradients are clipped by their norm: set model.max_grad_norm.",
+    "default_root_dir": "Set output_dir.",
+    "enable_checkpointing": "Set checkpoint_every; null saves only at the end.",
+    "enable_model_summary": "A summary is always printed at the start.",
+    "fast_dev_run": "Set trainer.max_steps to 1, or run `lit-dreambooth doctor`.",
+    "min_epochs": EVERY_STEP,
+    "min_steps": EVERY_STEP,
+    "limit_train_batches": EVERY_STEP,
+    "overfit_batches": EVERY_STEP,
+    "reload_dataloaders_every_n_epochs": EVERY_STEP,
+    "limit_val_batches": NO_VALIDATION,
+    "limit_test_batches": NO_VALIDATION,
+    "limit_predict_batches": NO_VALIDATION,
+    "val_check_interval": NO_VALIDATION,
+    "check_val_every_n_epoch": NO_VALIDATION,
+    "num_sanity_val_steps": NO_VALIDATION,
+    "sync_batchnorm": "These models have no batch norm; `sync` sets how ranks exchange.",
+    "barebones": "Set samples.prompts to [] and checkpoint_every to null.",
+    "model_registry": "The model is written to output_dir.",
+}
+HARMLESS = {
+    "enable_model_summary": False,
+    "enable_checkpointing": True,
+    "num_sanity_val_steps": 0,
+    "limit_val_batches": 0,
+}
+AT_LEAST = {
+    0: "seed_everything model.prior_loss_weight model.noise_offset model.warmup_steps model.learning_rate "
+    "model.text_encoder_learning_rate model.class_image_guidance_scale samples.guidance_scale",
+    1: "sync_period sync_rank timeout checkpoint_every keep_checkpoints model.lora_rank model.max_caption_tokens "
+    "model.lr_cycles model.class_image_steps samples.images_per_prompt samples.steps samples.every "
+    "trainer.num_nodes trainer.log_every_n_steps",
+}
+POSITIVE = "checkpoint_every_minutes model.lora_alpha model.min_snr_gamma model.max_grad_norm model.lr_power"
+SHARES = "model.lora_dropout model.ema_decay"
+
+
+def check_values(config: Namespace, defaults: Namespace) -> None:
+    if config.config_version > CONFIG_VERSION:
+        raise UserError(f"This config has version {config.config_version}, from a later release. Upgrade.")
+    for key, instead in REFUSED_TRAINER_KEYS.items():
+        if config.trainer[key] not in (default := defaults.trainer[key], HARMLESS.get(key, default)):
+            raise UserError(f"trainer.{key} is not used here. {instead}")
+    ranges = [(keys, f"at least {low}", lambda value, low=low: value >= low) for low, keys in AT_LEAST.items()]
+    ranges += [(POSITIVE, "above 0, or null", lambda value: value > 0)]  # type: ignore[list-item]
+    ranges += [(SHARES, "at least 0 and below 1", lambda value: 0 <= value < 1)]  # type: ignore[list-item]
+    ranges += [("trainer.max_steps trainer.max_epochs", "at least 1", lambda value: value >= 1 or value == -1)]  # type: ignore[list-item]
+    for keys, wanted, holds in ranges:
+        for key in keys.split():
+            if (value := config[key]) is not None and not (math.isfinite(value) and holds(value)):
+                raise UserError(f"{key} is {value}, but must be {wanted}.")
+    if config.model.lora_rank is None and config.model.lora_init is None:
+        for key in ("lora_alpha", "lora_targets", "lora_dropout", "lora_dora"):
+            if config.model[key]:
+                raise UserError(f"model.{key} is set, but all weights would train. Set model.lora_rank, such as 16.")
+
+
+def check_model(job: Job) -> None:
+    model, family = job.model, job.model.family
+    family.source.check_weights(family.models)
+    for tokenizer in family.text_encoders.values():
+        family.source.tokenizer_files(tokenizer)
+    values = model.resolved()
+    model.optimizer_choice.build([{"params": [torch.zeros(1, requires_grad=True)], "lr": values["learning_rate"]}])
+    if model.optimizer_choice.name == "prodigy" and len({v for k, v in values.items() if "learning_rate" in k}) > 1:
+        raise UserError("prodigy takes one rate for all weights. Set model.text_encoder_learning_rate to null.")
+    if model.lora and (existing := model.lora.existing):
+        if existing.rank > model.lora.rank:
+            raise UserError(f"model.lora_init has rank {existing.rank}. Set model.lora_rank to that or more, or null.")
+        if not model.train_text_encoder and any(layer.component != family.denoiser for layer in existing.keys):
+            raise UserError("model.lora_init also adapts the text encoder. Set model.train_text_encoder to true.")
+    if model.lora and model.lora.targets:
+        model.empty_network(torch.float32)
+
+
+def check_strategy(job: Job) -> None:
+    strategy, model = job.strategy, job.model
+    if job.settings.sync not in ("exact", "auto") and strategy.shards_optimizer:
+        raise UserError(
+            f"sync: {job.settings.sync} needs whole gradients on each device, which {strategy.label} never has. "
+            "Set trainer.strategy to ddp, or sync to exact."
+        )
+    elementwise = model.optimizer_choice.kind.elementwise
+    if strategy.shards_optimizer and not elementwise:
+        raise UserError(
+            f"model.optimizer: {model.optimizer_choice.name} depends on whole tensors, so on the shards of "
+            f"{strategy.label} it would train another model. Use adamw or sgd, or trainer.strategy: ddp."
+        )
+    if isinstance(strategy, DDP) and job.settings.sync == "local" and model.optimizer_choice.name == "prodigy":
+        raise UserError("sync: local would let each rank's prodigy find another rate. Use adamw, or sync: powersgd.")
+    if isinstance(strategy, DeepSpeed) and strategy.offload_parameters and strategy.stage != 3:
+        raise UserError("DeepSpeed offloads parameters only in stage 3. Use deepspeed_stage_3_offload.")
+    suits = not strategy.shards_optimizer and (elementwise or bool(model.lora))
+    if model.channels_last and not suits:
+        raise UserError(
+            f"model.channels_last does not work with {strategy.label} and {model.optimizer_choice.name}. Set it to null."
+        )
+    if model.channels_last is None:  # Tensor cores want it in 16 bits. A CPU gains nothing.
+        on_tensor_cores = strategy.root_device.type == "cuda" and strategy.mixed.dtype != torch.float32
+        model.channels_last = suits and on_tensor_cores
+
+
+def check_batch(job: Job, devices: int) -> None:
+    images, steps = job.data.images_per_step, job.config.trainer.max_steps
+    if images < devices:
+        steps = steps if steps > 0 else None if job.config.trainer.max_epochs else DEFAULT_STEPS
+        rate, scales = job.model.resolved()["learning_rate"], job.model.optimizer_choice.name != "prodigy"
+        raise UserError(advice.too_few_images(images, job.data.global_batch_size, devices, steps, rate, scales))
+
+
+def check_output(job: Job) -> None:
+    run = job.run
+    run.check_writable()
+    if not run.exists(CONFIG) and (others := [name for name in (MODEL, CHECKPOINTS) if run.names(name)]):
+        raise UserError(f"output_dir: {run.name} is no run, and its {others[0]}/ would be replaced. Choose another.")
+    for source in [
+        job.data.instance_data,
+        job.data.class_data,
+        *(one.instance_data for one in job.data.subjects or []),
+    ]:
+        if source and not run.is_remote and not storage.is_url(source):
+            if Path(run.root).resolve().is_relative_to(Path(shipped.resolve(source)).resolve()):
+                raise UserError(f"output_dir lies in {source}, so sample grids would be trained on. Choose another.")
+    if not run.is_remote and os.path.realpath(job.model.base).startswith(os.path.realpath(f"{run.root}/{MODEL}")):
+        raise UserError(f"model.base is the model that {run.name} would replace. Choose a new --output_dir.")
+
+
+def check(job: Job) -> None:
+    job.data.check()
+    check_output(job)
+    check_model(job)
+    check_strategy(job)
+    if not checkpoint.steps(job.run):  # A run that goes on keeps its batch, and idle devices do no harm.
+        check_batch(job, job.trainer.world_size)

@@ -1,0 +1,1 @@
+"""Sampling, and the grids that show what a run has learned."""

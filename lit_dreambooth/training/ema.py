@@ -1,0 +1,27 @@
+"""The weights' moving average. It lives in the optimizer's state, so every strategy shards and offloads it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+KEY = "ema"
+
+
+class MovingAverage:
+    def __init__(self, optimizer: Optimizer, decay: float) -> None:
+        self.decay = decay
+        self.step = 0
+        optimizer.register_step_post_hook(self._update)
+
+    @torch.no_grad()
+    def _update(self, optimizer: Optimizer, *_: Any) -> None:
+        weights: list[Tensor] = [weight for group in optimizer.param_groups for weight in group["params"]]
+        for weight in weights:
+            if KEY not in optimizer.state[weight]:
+                # Only now, since optimizers fill a weight's state when they find it empty.
+                optimizer.state[weight][KEY] = weight.detach().clone()
+        # The decay grows with the steps, or a short run's average would be mostly its first weights.
+        decay = min(self.decay, (1 + self.step) / (10 + self.step))
+        torch._foreach_lerp_([optimizer.state[weight][KEY] for weight in weights], weights, 1 - decay)

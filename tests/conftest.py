@@ -1,0 +1,101 @@
+import itertools
+import os
+from pathlib import Path
+
+os.environ["OMP_NUM_THREADS"] = "1"  # The thread count changes the order of sums, and tests compare bits.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "huggingface"))
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from tests.running import Started, flags
+
+ROOT = Path(__file__).parent.parent
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_home(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def real_photos():
+    folder = ROOT.parent / "shared" / "photos"
+    if not folder.is_dir():
+        pytest.skip("needs the DreamBooth data set's photos in ../shared/photos")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_base(tmp_path_factory):
+    """tiny_base("sd1"), "sd2" or "sdxl": the folder of a 32 px pipeline with random weights."""
+    root = tmp_path_factory.mktemp("bases")
+
+    def folder(family="sd1"):
+        if not (root / family).exists():
+            import random_models
+
+            random_models.tiny(family).save_pretrained(root / family)
+        return root / family
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def mixed_photos(tmp_path_factory):
+    """Seven captioned pictures in three shapes."""
+    folder, rng = tmp_path_factory.mktemp("photos"), np.random.default_rng(0)
+    for number, size in enumerate([(48, 48)] * 3 + [(64, 40)] * 2 + [(40, 64)] * 2):
+        coarse = Image.fromarray(rng.integers(0, 256, (4, 4, 3), dtype=np.uint8))
+        coarse.resize(size, Image.Resampling.BICUBIC).save(folder / f"{number}.png")
+        (folder / f"{number}.txt").write_text(f"a sks thing number {number}")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def command(tmp_path_factory):
+    """command("inspect", ..., ranks=1) starts `lit-dreambooth inspect ...`; `.wait()` gives its Result."""
+    scratch = tmp_path_factory.mktemp("logs")
+    return lambda *argv, **options: Started([str(argument) for argument in argv], scratch, **options)
+
+
+@pytest.fixture(scope="session")
+def usual(tiny_base, mixed_photos):
+    """A short run with mixed buckets and prior preservation."""
+    return {
+        "model.base": tiny_base("sd1"),
+        "model.learning_rate": 1e-3,
+        "model.class_image_steps": 2,
+        "data.instance_data": mixed_photos,
+        "data.class_prompt": "a thing",
+        "data.num_class_images": 3,
+        "data.global_batch_size": 3,
+        "data.micro_batch_size": 2,
+        "samples.prompts": [],
+        "trainer.accelerator": "cpu",
+        "trainer.max_steps": 4,
+    }
+
+
+@pytest.fixture(scope="session")
+def fit(command, usual, tmp_path_factory):
+    """fit({key: value}, ranks=1) runs `fit` with the usual settings but those. The Result's `run` is its folder."""
+    root, numbers = tmp_path_factory.mktemp("runs"), itertools.count()
+
+    def run(settings=None, status=0, **options):
+        settings = {"output_dir": root / str(next(numbers)), **usual, **(settings or {})}
+        result = command("fit", *flags(settings), **options).wait()
+        assert status is None or result.status == status, result.stderr
+        result.run = settings["output_dir"]
+        return result
+
+    return run

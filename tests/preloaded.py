@@ -1,0 +1,19 @@
+"""What the fork server imports once for all test processes."""
+
+from lit_dreambooth import console
+
+console.start()
+
+import diffusers  # noqa: E402
+import peft  # noqa: E402, F401
+import transformers  # noqa: E402
+
+import lit_dreambooth.cli  # noqa: E402, F401
+
+LAZY = (
+    diffusers.UNet2DConditionModel,
+    diffusers.AutoencoderKL,
+    diffusers.DDIMScheduler,
+    transformers.CLIPTextModel,
+    transformers.CLIPTokenizer,
+)

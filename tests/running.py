@@ -1,0 +1,125 @@
+"""Runs the command in real processes, and reads what it left."""
+
+import csv
+import json
+import multiprocessing
+import os
+import socket
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+# Importing the libraries takes longer than most runs here, so processes are forked from one that has done it.
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["tests.preloaded"])
+PATIENCE = 300
+
+
+def flags(settings):
+    return [
+        f"--{key}={value if isinstance(value, str | Path) else json.dumps(value)}" for key, value in settings.items()
+    ]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _child(argv, environment, directory, logs, before):
+    from lit_dreambooth.__main__ import run
+
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(directory)
+    for descriptor, path in enumerate(logs, start=1):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+    if before:
+        before()
+    status = run(argv)
+    sys.stdout.flush()
+    os._exit(status)
+
+
+@dataclass
+class Result:
+    statuses: list
+    stdout: str
+    stderr: str
+
+    @property
+    def status(self):
+        assert len(set(self.statuses)) == 1, (self.statuses, self.stderr)
+        return self.statuses[0]
+
+    def succeeded(self):
+        assert self.status == 0, self.stderr
+        return self
+
+
+class Started:
+    """One process for each rank, with the variables that torchrun sets. `before` is called in each; it must pickle."""
+
+    def __init__(self, argv, scratch, ranks=1, nodes=1, before=None, env=None):
+        self.logs = [scratch / f"{time.monotonic_ns()}.{name}" for name in ("out", "err")]
+        self.processes = []
+        port, per_node = free_port(), ranks // nodes
+        if ranks > 1:
+            argv = [*argv, f"--trainer.devices={per_node}", f"--trainer.num_nodes={nodes}"]
+        for rank in range(ranks):
+            place = {"RANK": rank, "LOCAL_RANK": rank % per_node, "GROUP_RANK": rank // per_node, "WORLD_SIZE": ranks}
+            place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "TORCHELASTIC_RUN_ID": "test"}
+            added = {**(place if ranks > 1 else {}), **(env or {})}
+            environment = {**os.environ, **{name: str(value) for name, value in added.items()}}
+            process = FORKS.Process(target=_child, args=(argv, environment, os.getcwd(), self.logs, before))
+            process.start()
+            self.processes.append(process)
+
+    def wait(self):
+        deadline = time.monotonic() + PATIENCE
+        for process in self.processes:
+            process.join(max(0, deadline - time.monotonic()))
+            process.kill()
+        return Result([process.exitcode for process in self.processes], *(log.read_text() for log in self.logs))
+
+
+def weights(folder):
+    """A pipeline's trainable weights, or a LoRA's, read by the safetensors library."""
+    folder = Path(folder)
+    if (lora := folder / "pytorch_lora_weights.safetensors").exists():
+        return load_file(lora)
+    files = [*folder.glob("unet/*.safetensors"), *folder.glob("text_encoder*/*.safetensors")]
+    return {
+        f"{file.parent.name}.{name.removeprefix('text_model.')}": value.float()
+        for file in files
+        for name, value in load_file(file).items()
+    }
+
+
+def disagreement(first, second, base=None):
+    """How far two runs' models are apart, over how far the first has moved. A LoRA is judged by its up matrices."""
+    a, b = weights(Path(first) / "model"), weights(Path(second) / "model")
+    assert a.keys() == b.keys()
+    if any("lora_B" in name for name in a):
+        start = {name: torch.zeros_like(value) for name, value in a.items() if "lora_B" in name}
+    else:
+        start = weights(base)
+    apart, moved = (
+        sum((a[name] - other[name]).double().square().sum() for name in start) ** 0.5 for other in (b, start)
+    )
+    assert moved > 0
+    return float(apart / moved)
+
+
+def metrics(run):
+    with (Path(run) / "metrics.csv").open() as file:
+        return [{name: float(value) for name, value in row.items() if value} for row in csv.DictReader(file)]
+
+
+def report(run):
+    return json.loads((Path(run) / "report.json").read_text())
