@@ -1,7 +1,6 @@
 """Latents and text embeddings on disk, one file for each, named by all that decides its content."""
 
 import json
-import os
 import struct
 import threading
 from collections.abc import Mapping, Sequence
@@ -46,8 +45,10 @@ def to_entry(tensors: Mapping[str, Tensor]) -> Entry:
 
 
 def stack(raws: Sequence[Raw]) -> Tensor:
-    data = torch.from_numpy(np.concatenate([raw.data for raw in raws]))
-    return data.view(getattr(torch, raws[0].dtype)).view(len(raws), *raws[0].shape)
+    data, (dtype, shape, _) = np.concatenate([raw.data for raw in raws]), raws[0]
+    if dtype == "bfloat16":  # Numpy has no such type.
+        return torch.from_numpy(data).view(torch.bfloat16).view(len(raws), *shape)
+    return torch.from_numpy(data.view(dtype).reshape(len(raws), *shape))
 
 
 def serialize(entry: Entry) -> bytes:
@@ -82,7 +83,7 @@ class Encodings:
         self._lock = threading.Lock()
 
     def _path(self, name: str) -> str:
-        return os.path.join(self._folder, name[:2], name)
+        return f"{self._folder}/{name[:2]}/{name}"
 
     def has(self, name: str) -> bool:
         return touch(self._path(name))

@@ -60,6 +60,25 @@ def read_view(
     return images.render(data, view, options.background), mask
 
 
+def _fill_normal(random: np.random.Generator, first: np.ndarray, second: np.ndarray) -> None:
+    """Two independent standard normal arrays, by the Box-Muller transform.
+
+    Numpy's own sampler takes three times as long, which is half the cost of a cached sample. Torch's is as fast as
+    this, but keeps only 32 bits of a seed, so that a long run would meet the same noise twice.
+    """
+    bits = random.bit_generator.random_raw(first.size).view(np.uint32)
+    bits >>= 8
+    radius, angle = bits.view(np.int32).astype(np.float32).reshape(2, *first.shape)
+    radius += 1
+    radius *= 2.0**-24
+    np.log(radius, out=radius)
+    radius *= -2
+    np.sqrt(radius, out=radius)
+    angle *= 2 * np.pi * 2.0**-24
+    np.multiply(np.cos(angle, out=first), radius, out=first)
+    np.multiply(np.sin(angle, out=second), radius, out=second)
+
+
 class Steps:
     """`read` and `assemble` may run in any thread. `encode` uses the model, and so runs in the main one."""
 
@@ -201,15 +220,16 @@ class Steps:
     def _pass(self, step: int, items: list[Item]) -> Pass:
         count, captions = len(items), [item.caption for item in items]
         width, height = (side // self._downscale for side in items[0].view.size)
-        latent_draw, noise = (np.empty((count, self._channels, height, width), np.float32) for _ in range(2))
+        shape = (count, self._channels, height, width)
+        latent_draw, noise = np.empty(shape, np.float32), np.empty(shape, np.float32)
         offset_draw, time_draw = np.empty((count, self._channels, 1, 1), np.float32), np.empty(count, np.float32)
         geometry, mask = np.empty((count, 6), np.float32), None
         for row, item in enumerate(items):
             slot, view = item.slot, item.view
             random = plan.generator(self.seed, plan.NOISE, slot.stream, step, slot.place)
             time_draw[row] = random.random(dtype=np.float32)
-            for draw in (offset_draw, noise, latent_draw):
-                random.standard_normal(dtype=np.float32, out=draw[row])
+            _fill_normal(random, noise[row], latent_draw[row])
+            random.standard_normal(dtype=np.float32, out=offset_draw[row])
             left = view.scaled[0] - view.size[0] - view.left if view.flip else view.left
             geometry[row] = (*self.sets[slot.stream].size(slot.sample)[::-1], view.top, left, *view.size[::-1])
             own = stack([item.latent["mask"]]).numpy() if item.latent and "mask" in item.latent else item.mask

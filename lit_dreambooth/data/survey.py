@@ -101,6 +101,7 @@ class Truncation:
             self.count = len(cut)
             tokens, key = max(cut)
             log.warning(
-                f"{'' if complete else 'At least '}{counted(len(cut), 'caption')} will be truncated to {limit} tokens ({key} has "
-                f"{tokens}). Raise model.max_caption_tokens (75, 150, 225, ...) to train on all of their text."
+                f"{'' if complete else 'At least '}{counted(len(cut), 'caption')} will be truncated to {limit} "
+                f"tokens ({key} has {tokens}). "
+                "Raise model.max_caption_tokens (75, 150, 225, ...) to train on all of their text."
             )

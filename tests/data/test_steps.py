@@ -119,6 +119,9 @@ def test_draws_are_standard_and_never_repeat(folder):
     times = torch.cat([one.time_draw for one in passes])
     assert len(torch.cat([noise, latent]).flatten(1).unique(dim=0)) == 2 * 640
     assert (float(noise.mean()), float(noise.std())) == pytest.approx((0, 1), abs=0.01)
+    ordered = torch.cat([noise, latent]).flatten().sort().values
+    assert (torch.special.ndtr(ordered) - torch.linspace(0, 1, len(ordered))).abs().max() < 0.004
+    assert float((noise**2 * latent**2).mean()) == pytest.approx(1, abs=0.03)
     assert float((noise * latent).mean()) == pytest.approx(0, abs=0.01)
     assert 0 <= times.min() < times.max() < 1
     assert float(times.mean()) == pytest.approx(0.5, abs=0.04)
