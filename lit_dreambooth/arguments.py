@@ -1,5 +1,6 @@
 """The argument parser: short errors, no abbreviations, and shipped configs found from anywhere."""
 
+import argparse
 import difflib
 import re
 from collections.abc import Sequence
@@ -34,6 +35,17 @@ class Parser(LightningArgumentParser):
         lines = [line.strip() for line in message.splitlines() if line.strip()]
         lines = [line for line in lines if "NoneType" not in line and line not in ("Subtype errors:", "Errors:")]
         raise UserError(" ".join(lines[:5])[:600])
+
+
+class OwnFlags(argparse.ArgumentParser):
+    """A command's own flags. `parse_known_args` leaves the config's for `Parser`."""
+
+    def __init__(self, command: str, description: str, takes_config: bool = True) -> None:
+        more = " It also takes the arguments of `fit`: [--config FILE]... [--key value]..." * takes_config
+        super().__init__(prog=f"lit-dreambooth {command}", description=description + more, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
 
 
 def find_config(name: str) -> str:

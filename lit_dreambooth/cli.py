@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+import signal
 from collections.abc import Sequence
 from dataclasses import fields
 from datetime import timedelta
@@ -9,14 +10,16 @@ from typing import Any
 
 import torch
 from jsonargparse import ArgumentParser, Namespace
+from lightning.fabric.plugins.environments import ClusterEnvironment, LightningEnvironment
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from lit_dreambooth import callbacks, console, hardware, preflight, storage
+from lit_dreambooth import callbacks, clusters, console, hardware, libraries, preflight, storage
 from lit_dreambooth.arguments import Parser, normalise
 from lit_dreambooth.callbacks.setup import AlreadyFinished
+from lit_dreambooth.clusters import slurm
 from lit_dreambooth.datamodule import DreamBoothDataModule
-from lit_dreambooth.errors import RunError, UserError
+from lit_dreambooth.errors import RunError, Stopped, UserError
 from lit_dreambooth.job import Job
 from lit_dreambooth.module import DreamBooth
 from lit_dreambooth.parallel import advice, children, internals, names
@@ -83,8 +86,10 @@ class DreamBoothCLI(LightningCLI):
                 }
             ).trainer.strategy
 
-    def job(self, **trainer_overrides: Any) -> Job:
+    def job(self, alone: bool = False, **trainer_overrides: Any) -> Job:
+        """A job that is `alone` is only looked at, so it joins no cluster."""
         config = self.config
+        libraries.import_bitsandbytes()
         self._strategy_of_our_own(config)
         built = self.parser.instantiate(config)
         settings = Settings(**{field.name: built[field.name] for field in fields(Settings)})
@@ -99,11 +104,16 @@ class DreamBoothCLI(LightningCLI):
         strategy.configure(Sync(mode, settings.sync_period, settings.sync_rank), timedelta(seconds=settings.timeout))
 
         plugins = options["plugins"] or []
+        plugins = list(plugins) if isinstance(plugins, list) else [plugins]
+        if not any(isinstance(plugin, ClusterEnvironment) for plugin in plugins):
+            plugins.append(
+                LightningEnvironment() if alone else clusters.environment(len(devices), options["num_nodes"])
+            )
         options |= {
             "accelerator": accelerator,
             "strategy": strategy,
             "precision": None,
-            "plugins": [MixedPrecision(precision), *(plugins if isinstance(plugins, list) else [plugins])],
+            "plugins": [MixedPrecision(precision), *plugins],
             "logger": options["logger"] or False,
             "default_root_dir": None if storage.is_url(settings.output_dir) else settings.output_dir,
             "max_epochs": -1,
@@ -154,7 +164,10 @@ def out_of_memory_advice(job: Job) -> str:
 def fit(argv: Sequence[str]) -> Job:
     """Trains as `lit-dreambooth fit` does with these arguments."""
     children.follow_parent()
-    job = DreamBoothCLI(argv).job()
+    return train(DreamBoothCLI(argv).job())
+
+
+def train(job: Job) -> Job:
     trainer, device = job.trainer, job.strategy.root_device
     count = f"{trainer.world_size} x " * (trainer.world_size > 1)
     nodes = f" on {trainer.num_nodes} nodes" * (trainer.num_nodes > 1)
@@ -166,6 +179,11 @@ def fit(argv: Sequence[str]) -> Job:
         trainer.fit(job.model, datamodule=job.data)
     except AlreadyFinished as finished:
         log.info(str(finished))
+    except Stopped as stop:
+        if stop.signal == signal.SIGUSR1 and slurm.is_batch_job():
+            job.run.unlock()
+            job.strategy.ranks.first(slurm.requeue)
+        raise
     except Exception as error:
         if not is_out_of_memory(error):
             raise

@@ -38,6 +38,7 @@ def start() -> None:
         "DIFFUSERS_VERBOSITY": "error",
         "HF_HUB_VERBOSITY": "error",
         "TORCH_CPP_LOG_LEVEL": "ERROR",
+        "KINETO_LOG_LEVEL": "6",
         "TOKENIZERS_PARALLELISM": "false",
     }.items():
         os.environ.setdefault(name, value)

@@ -295,8 +295,8 @@ class DreamBoothDataModule(LightningDataModule):
         for group in self._classes:
             group.open(self._reading(), self.store, ranks)
         self.classes = self._class_samples([[one.given] if one.given else [] for one in self._classes])
-        self._instances_fingerprint = self.instances.fingerprint()
-        if len(set(ranks.gather(self._instances_fingerprint))) > 1:
+        self.instances_fingerprint = self.instances.fingerprint()
+        if len(set(ranks.gather(self.instances_fingerprint))) > 1:
             raise UserError("The ranks see different images or captions. Give every node the same data.")
         self.problems = self._problems()
         if strict and self.problems:
@@ -433,7 +433,7 @@ class DreamBoothDataModule(LightningDataModule):
             )
             sources.check_skips(self.skipped, len(self.instances) + len(self.classes), self.max_skipped_share)
         sets = [self.instances, self.classes] if self.has_prior else [self.instances]
-        self.fingerprint = name_of(self._instances_fingerprint, self.classes.fingerprint())
+        self.fingerprint = name_of(self.instances_fingerprint, self.classes.fingerprint())
         if len(set(ranks.gather(self.fingerprint))) > 1:
             raise UserError("The ranks see different class images. Give every node the same data.class_data.")
         for warning in self.warnings():

@@ -54,6 +54,15 @@ def devices(kind: str, asked: Any) -> list[torch.device]:
     return list(found)
 
 
+def count(asked: Any) -> int:
+    """The devices on each node of a machine that is not this one."""
+    if isinstance(asked, list) or "," in str(asked):
+        return len(asked if isinstance(asked, list) else list(filter(None, asked.split(","))))
+    if not str(asked).isdigit() or int(asked) < 1:
+        raise UserError(f"trainer.devices is {asked}, but the other machine's cannot be counted here. Give a number.")
+    return int(asked)
+
+
 def describe(device: torch.device) -> str:
     if device.type == "cuda":
         return f"{torch.cuda.get_device_name(device)}"

@@ -10,9 +10,11 @@ from jsonargparse import Namespace
 from lightning.pytorch import Trainer
 
 from lit_dreambooth import datamodule, module
+from lit_dreambooth.data.contract import Ranks
 from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.module import DreamBooth
 from lit_dreambooth.parallel import advice, internals, memory
+from lit_dreambooth.parallel.cost import Link, Workload
 from lit_dreambooth.parallel.memory import Footprint, Placement
 from lit_dreambooth.parallel.strategy import Parallel
 from lit_dreambooth.run import Run
@@ -46,12 +48,10 @@ class Job:
                 self.chosen[f"{prefix}.{name}"] = value
             self.config[f"{prefix}.{name}"] = value
 
-    def index(self) -> None:
+    def index(self, ranks: Ranks) -> None:
         """Finds the images, and settles what depends on them. Call on all ranks."""
         family, strategy = self.model.family, self.strategy
-        self.data.index(
-            resolution=family.resolution, size_multiple=family.downscale, seed=self.model.seed, ranks=strategy.ranks
-        )
+        self.data.index(resolution=family.resolution, size_multiple=family.downscale, seed=self.model.seed, ranks=ranks)
         self.choose("data", self.data.resolved())
         self.choose("model", self.model.resolved())
         samples, on_cpu = self.config.samples, strategy.root_device.type == "cpu"
@@ -84,13 +84,16 @@ class Job:
 
     # ---- Memory ----
 
-    def footprint(self, device_type: str | None = None, as_lora: bool = False) -> Footprint:
+    def footprint(
+        self, device_type: str | None = None, size: tuple[int, int] | None = None, as_lora: bool = False
+    ) -> Footprint:
+        """For images of that size, or of the largest bucket."""
         model, dtype = self.model, self.strategy.mixed.dtype
         lora = Lora(advice.LORA_RANK, advice.LORA_RANK) if as_lora else model.lora
         network = Network(model.family, model.train_text_encoder, lora, dtype)
         kind = device_type or ("cuda" if self.strategy.root_device.type == "cuda" else "cpu")
         return Footprint.of(
-            model.family, network, self.data.largest_bucket, model.frozen.tokenizers.length, dtype, kind
+            model.family, network, size or self.data.largest_bucket, model.frozen.tokenizers.length, dtype, kind
         )
 
     def placement(self, devices: int | None = None, nodes: int | None = None) -> Placement:
@@ -105,18 +108,34 @@ class Job:
             micro_batch_size=self.config.data.micro_batch_size or images,
             state_bytes=self.model.optimizer_choice.kind.state_bytes + 4 * bool(self.model.ema_decay),
             checkpointing=self.model.gradient_checkpointing,
-            sync=self.strategy.sync.mode,
+            sync=self.settings.sync if devices > 1 else "exact",
         )
 
     @property
     def device_memory(self) -> int:
         return memory.capacity(self.strategy.root_device, self.trainer.num_devices)
 
-    def memory_fixes(self, footprint: Footprint, placement: Placement, size: int) -> list[tuple[str, int]]:
-        lora = None if self.model.lora else self.footprint(footprint.device_type, as_lora=True)
-        return advice.memory_fixes(footprint, lora, placement, self.model.optimizer_choice.kind.state_bytes, size)
+    def memory_fixes(
+        self, footprint: Footprint, placement: Placement, room: int, size: tuple[int, int] | None = None
+    ) -> list[tuple[str, int]]:
+        lora = None if self.model.lora else self.footprint(footprint.device_type, size, as_lora=True)
+        return advice.memory_fixes(footprint, lora, placement, self.model.optimizer_choice.kind.state_bytes, room)
 
-    def lora_shapes(self) -> list[tuple[int, ...]] | None:
+    # ---- Speed ----
+
+    def speed_fixes(self, work: Workload, link: Link, one_device: float, nodes: int) -> list[advice.Fix]:
+        return advice.speed_fixes(
+            work,
+            link,
+            images=self.data.images_per_step,
+            batch=self.data.global_batch_size,
+            nodes=nodes,
+            one_device=one_device,
+            lora_shapes=self._lora_shapes(),
+            can_sync=not self.strategy.shards_optimizer,
+        )
+
+    def _lora_shapes(self) -> list[tuple[int, ...]] | None:
         """What a LoRA would exchange, unless one is trained already."""
         if self.model.lora:
             return None

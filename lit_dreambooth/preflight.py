@@ -1,7 +1,6 @@
 """Checks that need no weights, made before any rank is started."""
 
 import math
-import os
 from pathlib import Path
 
 import torch
@@ -13,7 +12,7 @@ from lit_dreambooth.job import Job
 from lit_dreambooth.parallel import advice
 from lit_dreambooth.parallel.ddp import DDP
 from lit_dreambooth.parallel.deepspeed import DeepSpeed
-from lit_dreambooth.run import CHECKPOINTS, CONFIG, MODEL
+from lit_dreambooth.run import CHECKPOINTS, CONFIG, EMA_MODEL, MODEL
 from lit_dreambooth.settings import CONFIG_VERSION, DEFAULT_STEPS
 
 NO_VALIDATION = "There is no validation loop; samples.every makes grids while training."
@@ -116,7 +115,7 @@ def check_strategy(job: Job) -> None:
     suits = not strategy.shards_optimizer and (elementwise or bool(model.lora))
     if model.channels_last and not suits:
         raise UserError(
-            f"model.channels_last does not work with {strategy.label} and {model.optimizer_choice.name}. Set it to null."
+            f"model.channels_last does not suit {strategy.label} with {model.optimizer_choice.name}. Set it to null."
         )
     if model.channels_last is None:  # Tensor cores want it in 16 bits. A CPU gains nothing.
         on_tensor_cores = strategy.root_device.type == "cuda" and strategy.mixed.dtype != torch.float32
@@ -141,10 +140,12 @@ def check_output(job: Job) -> None:
         job.data.class_data,
         *(one.instance_data for one in job.data.subjects or []),
     ]:
-        if source and not run.is_remote and not storage.is_url(source):
-            if Path(run.root).resolve().is_relative_to(Path(shipped.resolve(source)).resolve()):
-                raise UserError(f"output_dir lies in {source}, so sample grids would be trained on. Choose another.")
-    if not run.is_remote and os.path.realpath(job.model.base).startswith(os.path.realpath(f"{run.root}/{MODEL}")):
+        is_local = source and not run.is_remote and not storage.is_url(source)
+        if source and is_local and Path(run.root).resolve().is_relative_to(Path(shipped.resolve(source)).resolve()):
+            raise UserError(f"output_dir lies in {source}, so sample grids would be trained on. Choose another.")
+    if not run.is_remote and any(
+        Path(job.model.base).resolve().is_relative_to(Path(run.root, name).resolve()) for name in (MODEL, EMA_MODEL)
+    ):
         raise UserError(f"model.base is the model that {run.name} would replace. Choose a new --output_dir.")
 
 

@@ -1,10 +1,6 @@
 """A run's folder, on disk or in a bucket. Each file appears whole or not at all."""
 
-import fcntl
-import logging
-import os
 import shutil
-import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,8 +10,7 @@ from typing import IO, Any
 
 from lit_dreambooth import storage
 from lit_dreambooth.errors import UserError
-
-log = logging.getLogger(__name__)
+from lit_dreambooth.lease import FileLock, Lease
 
 CONFIG = "config.yaml"
 METRICS = "metrics.csv"
@@ -24,7 +19,6 @@ MODEL = "model"
 EMA_MODEL = "model-ema"
 SAMPLES = "samples"
 CHECKPOINTS = "checkpoints"
-LOCK = ".lock"
 
 
 class Run:
@@ -35,7 +29,7 @@ class Run:
         self.fs: Any
         self.fs, self.root = storage.filesystem(location)
         self.is_remote = storage.is_url(location) and not location.startswith("file://")
-        self._lock: IO[str] | None = None
+        self._lock: FileLock | Lease | None = None
 
     def _path(self, relative: str) -> str:
         return f"{self.root}/{relative}".rstrip("/")
@@ -56,28 +50,20 @@ class Run:
             ) from error
 
     def lock(self) -> None:
-        """Keeps other jobs out while this process lives. The kernel frees a dead one's lock."""
-        if self.is_remote:
-            return
-        Path(self.root).mkdir(parents=True, exist_ok=True)
-        file = self.local(LOCK).open("a+")
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            file.close()
-            holder = self.local(LOCK).read_text().strip()
-            raise UserError(
-                f"Another job ({holder}) is training in {self.name}. Stop it, or choose another --output_dir."
-            ) from None
-        except OSError as error:
-            log.warning(f"{self.name} cannot be locked ({error.strerror}). Start no second job in it.")
-        file.truncate(0)
-        print(f"process {os.getpid()} on {socket.gethostname()}", file=file, flush=True)
-        self._lock = file
+        """Keeps other jobs out while this process lives, and clears what a killed one left half written."""
+        self._lock = Lease(self) if self.is_remote else FileLock(Path(self.root), self.name)
+        for folder in () if self.is_remote else ("", SAMPLES):
+            for partial in self.local(folder).glob(f".*{storage.TEMPORARY_SUFFIX}"):
+                partial.unlink(missing_ok=True)
+
+    def check_lock(self) -> None:
+        if self._lock:
+            self._lock.check()
 
     def unlock(self) -> None:
         if self._lock:
-            self._lock.close()
+            self._lock.release()
+        self._lock = None
 
     def exists(self, relative: str) -> bool:
         return bool(storage.retrying(lambda: self.fs.exists(self._path(relative))))

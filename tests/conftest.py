@@ -11,7 +11,10 @@ import pytest
 import torch
 from PIL import Image
 
+from lit_dreambooth import libraries
 from tests.running import Started, flags
+
+libraries.import_bitsandbytes()
 
 ROOT = Path(__file__).parent.parent
 

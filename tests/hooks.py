@@ -2,7 +2,9 @@
 
 import os
 import signal
+import sys
 
+import torch
 from lightning.pytorch import Callback
 
 
@@ -19,3 +21,24 @@ class SignalAt(Callback):
 
 def callback(kind, **arguments):
     return {"trainer.callbacks": [{"class_path": f"{kind.__module__}.{kind.__name__}", "init_args": arguments}]}
+
+
+class Record(Callback):
+    """Saves the first step's images and noise, and the trained weights before it, into the run's folder."""
+
+    def on_train_batch_start(self, trainer, module, step, *_):
+        if trainer.global_step == 0:
+            weights = {name: value.detach() for name, value in module.network.trained().items()}
+            torch.save(([vars(one) for one in step.passes], weights), f"{trainer.default_root_dir}/first-step.pt")
+
+
+def refuse_connections():
+    """Ends the process with status 99 when Python code looks up or connects to any other machine."""
+
+    def listen(event, arguments):
+        host = {"socket.getaddrinfo": arguments[:1], "socket.connect": arguments[1:2]}.get(event)
+        if host and not any(local in str(host) for local in ("127.0.0.1", "localhost")):
+            print(event, host, file=sys.stderr, flush=True)
+            os._exit(99)
+
+    sys.addaudithook(listen)

@@ -1,9 +1,14 @@
 """What the fork server imports once for all test processes."""
 
-from lit_dreambooth import console
+import os
+
+from lit_dreambooth import console, libraries
 
 console.start()
+libraries.import_bitsandbytes()
+os.environ["DS_ACCELERATOR"] = "cpu"
 
+import deepspeed  # noqa: E402, F401
 import diffusers  # noqa: E402
 import peft  # noqa: E402, F401
 import transformers  # noqa: E402

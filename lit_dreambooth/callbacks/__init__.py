@@ -7,6 +7,7 @@ from lit_dreambooth.callbacks.finish import Finish
 from lit_dreambooth.callbacks.metrics_file import MetricsFile
 from lit_dreambooth.callbacks.nan_watch import NanWatch
 from lit_dreambooth.callbacks.progress import ProgressBar
+from lit_dreambooth.callbacks.rank_watch import RankWatch
 from lit_dreambooth.callbacks.samples import SampleGrids
 from lit_dreambooth.callbacks.setup import Setup
 from lit_dreambooth.callbacks.step_log import StepLog
@@ -21,4 +22,4 @@ def for_job(job: Job) -> list[Callback]:
     steps.readers += [metrics.read, nans.read, speed.read, bar.read]
     grids = SampleGrids(job, steps)
     checkpoints = Checkpoints(job, setup, steps, metrics, nans, speed)
-    return [setup, metrics, steps, grids, bar, checkpoints, Finish(job, checkpoints, grids, speed, bar)]
+    return [RankWatch(job), setup, metrics, steps, grids, bar, checkpoints, Finish(job, checkpoints, grids, speed, bar)]

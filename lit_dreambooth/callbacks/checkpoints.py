@@ -62,6 +62,7 @@ class Checkpoints(Callback):
                 if required:
                     raise self.nans.error()
                 return
+            ranks.first(job.run.check_lock)
             ranks.first(self.metrics.make_durable)
             was_auto = job.settings.sync == "auto" and ranks.size > 1 and not job.strategy.shards_optimizer
             facts = {**self.run_setup.facts, "speed": self.speed.figures(), "sync_was_auto": was_auto}

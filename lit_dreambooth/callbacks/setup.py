@@ -43,10 +43,10 @@ class Setup(Callback):
         saved = job.model.resumes = Checkpoint(job.run, manifest) if manifest else None
         first_step = saved.step if saved else 0
 
-        job.index()
+        job.index(ranks)
         self.facts = {"release": __version__, "config": json.loads(json.dumps(job.identity()))}
         self._compare(saved, "config")
-        self._note(saved, "instance_data", job.data._instances_fingerprint, "The instance images or captions differ")
+        self._note(saved, "instance_data", job.data.instances_fingerprint, "The instance images or captions differ")
         self._check_finished(saved)
         if saved:
             self._go_on_from(saved)

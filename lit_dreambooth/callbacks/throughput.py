@@ -82,17 +82,8 @@ class Throughput:
         )
         if now >= advice.PAYING_EFFICIENCY * devices * one_device:
             return
-        fixes = advice.speed_fixes(
-            work,
-            link,
-            images=images,
-            batch=job.data.global_batch_size,
-            nodes=job.trainer.num_nodes,
-            one_device=one_device,
-            lora_shapes=job.lora_shapes(),
-            can_sync=isinstance(strategy, DDP),
-        )
-        self._advice = [fix.line(now) for fix in fixes if fix.images_per_second > 1.05 * now]
+        fixes = job.speed_fixes(work, link, one_device, job.trainer.num_nodes)
+        self._advice = [fix.line(now) for fix in fixes if fix.helps(now)]
         if data > 0.1 * seconds:
             self._advice.insert(
                 0, f"--data.cache on: about {images / (seconds - data):.3g} images/s with no wait for data"

@@ -7,11 +7,10 @@ import torch
 
 from lit_dreambooth import tensorfile
 from lit_dreambooth.families.contract import Family
-from lit_dreambooth.families.lora_files import DIFFUSERS_PARTS, KOHYA_PARTS, MAGNITUDE, UP, Layer
+from lit_dreambooth.families.lora_files import DIFFUSERS_FILE, DIFFUSERS_PARTS, KOHYA_PARTS, MAGNITUDE, UP, Layer
 from lit_dreambooth.run import Run
 from lit_dreambooth.tensorfile import Lazy
 
-DIFFUSERS_FILE = "pytorch_lora_weights.safetensors"
 # In a folder of its own, because `load_lora_weights` refuses to choose among several files.
 KOHYA_FILE = "kohya/lora.safetensors"
 

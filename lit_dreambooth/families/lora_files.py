@@ -7,6 +7,8 @@ from lit_dreambooth.families import original_names
 from lit_dreambooth.families.components import stored_name
 from lit_dreambooth.families.contract import Family
 
+DIFFUSERS_FILE = "pytorch_lora_weights.safetensors"
+
 # A layer's parts, by the name that they have in the network.
 DOWN, UP, MAGNITUDE = "lora_A.default.weight", "lora_B.default.weight", "lora_magnitude_vector.default.weight"
 DIFFUSERS_PARTS = {DOWN: "lora_A.weight", UP: "lora_B.weight", MAGNITUDE: "lora_magnitude_vector.weight"}

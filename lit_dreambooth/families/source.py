@@ -86,8 +86,11 @@ class Source:
         return self._found[relative]
 
     def _download(self, relative: str) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
+        # What was fetched once is used as it is: a node may have no internet, and a resume needs the same weights.
+        if known := try_to_load_from_cache(self.name, relative):
+            return Path(known) if isinstance(known, str) else None
         try:
             return Path(hf_hub_download(self.name, relative))
         except errors.GatedRepoError as error:

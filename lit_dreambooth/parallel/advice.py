@@ -20,6 +20,9 @@ class Fix:
     exact: bool
     note: str = ""
 
+    def helps(self, now: float) -> bool:
+        return self.images_per_second > 1.05 * now
+
     def line(self, now: float) -> str:
         gain = f"{self.images_per_second:.3g} images/s ({self.images_per_second / now:.1f} times as fast)"
         return f"{self.flags}: about {gain}{self.note}"

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import subprocess
 import threading
 import time
@@ -53,3 +54,10 @@ def end(grace: float) -> None:
         with suppress(subprocess.TimeoutExpired):
             child.wait(grace)
         child.kill()
+
+
+def end_all() -> None:
+    """Ends the job's other processes on this machine, even frozen ones. Rank 0's children follow it."""
+    end(grace=0)
+    if os.environ.get(PARENT) == str(os.getppid()):
+        os.kill(os.getppid(), signal.SIGKILL)

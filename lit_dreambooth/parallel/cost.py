@@ -48,6 +48,20 @@ def ring_share(devices: int) -> float:
     return 2 * (devices - 1) / devices
 
 
+def sharded_bytes(
+    strategy: str, devices: int, nodes: int, passes: int, trained: int, frozen: int, element: int
+) -> float:
+    """What each rank sends over the slowest link in a step under FSDP or ZeRO. Weights have `element` bytes."""
+    if "hybrid" in strategy and nodes > 1:
+        return 4 * trained * ring_share(nodes)  # A node's ranks share its link, and each sends its own shard.
+    half = ring_share(devices) / 2
+    if strategy.startswith("fsdp"):
+        return passes * half * (2 * element * (trained + frozen) + 4 * trained)
+    if "stage_3" in strategy:
+        return passes * half * element * (2 * (trained + frozen) + trained)
+    return half * element * trained * (1 + 2 * (passes if "stage_2" in strategy else 1))
+
+
 def is_compressed(shape: Shape, rank: int) -> bool:
     """PowerSGD sends a tensor whole unless its two factors are under half its size."""
     return len(shape) > 1 and 2 * rank * (shape[0] + math.prod(shape[1:])) < math.prod(shape)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any, Literal
 
 import torch
@@ -41,6 +42,7 @@ class DeepSpeed(Sharded, DDPStrategy):
     ) -> None:
         DDPStrategy.__init__(self, process_group_backend=process_group_backend)
         self.stage, self.offload_optimizer, self.offload_parameters = stage, offload_optimizer, offload_parameters
+        self._linked = False
         self.label = f"deepspeed_stage_{stage}" + "_offload" * (offload_optimizer or offload_parameters)
 
     def setup_environment(self) -> None:
@@ -52,7 +54,7 @@ class DeepSpeed(Sharded, DDPStrategy):
         console.quiet_libraries()
         if self.root_device.type == "cpu":
             # Its shared-memory collectives are compiled on first use, and assume that all ranks share a machine.
-            deepspeed.comm.torch.build_shm_op = lambda: None
+            vars(import_module("deepspeed.comm.torch"))["build_shm_op"] = lambda: None
         deepspeed.init_distributed(self.process_group_backend, auto_mpi_discovery=False, timeout=self.timeout)
 
     def _config(self, block_size: int) -> dict[str, Any]:
@@ -178,8 +180,16 @@ class DeepSpeed(Sharded, DDPStrategy):
             safe_set_full_fp32_param(parameter, value)
             parameter.data.copy_(value)
 
+    def _link_state(self) -> None:
+        """Stages 1 and 2 point parameters at their state after the first group's step, when the others have none."""
+        if self.stage < 3 and not self._linked and any(self.optimizer.state.values()):
+            self.zero._hp_optimizer_states_linked, self._linked = False, True
+            self.zero._lazy_init_hp_params_optimizer_state()
+
     def get_state(self, parameter: nn.Parameter) -> State:
         from deepspeed.utils import safe_get_full_optimizer_state
+
+        self._link_state()
 
         def read(key: str, value: Any) -> Any:
             if not isinstance(value, Tensor):
@@ -200,8 +210,7 @@ class DeepSpeed(Sharded, DDPStrategy):
                 if isinstance(value, Lazy):
                     value = torch.zeros_like(shard) if key in spread else value.load().to(shard.device)
                 self.optimizer.state[shard][key] = value
-        if spread and self.stage < 3:
-            self.zero._lazy_init_hp_params_optimizer_state()
+        self._link_state()
         for parameter, state in states.items():
             for key in spread:
                 if self.stage == 3:

@@ -53,6 +53,9 @@ class FSDP(Sharded, ModelParallelStrategy):
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
         self.setup_optimizers(trainer)
+        if isinstance(self.optimizer, torch.optim.SGD):  # Its fused kernel takes no sharded tensors.
+            for options in (self.optimizer.defaults, *self.optimizer.param_groups):
+                options["fused"] = False
 
     def load(self, network: nn.Module, weights: Mapping[str, Lazy], blocks: list[nn.Module]) -> None:
         device = self.root_device

@@ -1,10 +1,11 @@
-"""Every use of Lightning's private attributes. pyproject.toml pins its minor version for this file."""
+"""Every use of Lightning's and torch's private attributes. pyproject.toml pins Lightning's minor version for this."""
 
 from collections.abc import Callable
 from datetime import timedelta
 from subprocess import Popen
 from typing import Any
 
+import torch.distributed as dist
 from lightning.fabric.utilities.distributed import _set_num_threads_if_needed
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import Strategy
@@ -51,3 +52,13 @@ def watch_children_with(strategy: Strategy, watch: Callable[[list[Popen]], None]
         return function(*args, **kwargs)
 
     launcher.launch = launch  # type: ignore[method-assign]
+
+
+def own_store_client() -> Any:
+    """A connection of its own to the store through which the ranks met."""
+    return dist.distributed_c10d._get_default_store().clone()  # type: ignore[attr-defined]
+
+
+def collectives(group: Any) -> int:
+    """How many this rank has entered, in the default group and that one."""
+    return sum(one._get_sequence_number_for_group() for one in (dist.distributed_c10d._get_default_group(), group))

@@ -71,4 +71,5 @@ class Ranks:
 
 
 def stopped_by(number: int) -> Stopped:
-    return Stopped(f"Stopped by {signal.Signals(number).name}. Nothing is lost: the same command continues the run.")
+    name = signal.Signals(number).name
+    return Stopped(f"Stopped by {name}. Nothing is lost: the same command continues the run.", number)

@@ -35,8 +35,9 @@ class Parallel(Strategy):
     ranks = Ranks()
 
     def configure(self, sync: Sync, timeout: timedelta) -> None:
-        self.sync, self.timeout = sync, timeout
-        internals.set_timeout(self, timeout)
+        # The collectives give up later than the watchdog, which can name the rank.
+        self.sync, self.timeout = sync, timeout + timedelta(minutes=1)
+        internals.set_timeout(self, self.timeout)
 
     def setup_environment(self) -> None:
         super().setup_environment()

@@ -15,11 +15,9 @@ from torch import Tensor, nn
 from lit_dreambooth import shipped
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.families.contract import Family
-from lit_dreambooth.families.lora_files import DOWN, MAGNITUDE, UP, Layer
+from lit_dreambooth.families.lora_files import DIFFUSERS_FILE, DOWN, MAGNITUDE, UP, Layer
 from lit_dreambooth.families.source import read_weights
 from lit_dreambooth.tensorfile import Lazy
-
-FILE = "pytorch_lora_weights.safetensors"
 
 
 def adaptable_layers(component: str, model: nn.Module) -> list[Layer]:
@@ -31,7 +29,7 @@ class ExistingLora:
 
     def __init__(self, location: str, family: Family, models: Mapping[str, nn.Module]) -> None:
         path = Path(shipped.resolve(location))
-        found = [place for place in (path, path / FILE, path / "model" / FILE) if place.is_file()]
+        found = [place for place in (path, path / DIFFUSERS_FILE, path / "model" / DIFFUSERS_FILE) if place.is_file()]
         if not found:
             raise UserError(f"model.lora_init: there is no LoRA at {location}. Give a .safetensors file, or a run.")
         self.path = found[0]

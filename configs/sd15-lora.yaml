@@ -1,0 +1,17 @@
+# SD 1.5, a LoRA on the UNet and the text encoder.
+# Add your own: --data.instance_data photos/dog --data.instance_prompt "a photo of sks dog"
+# --data.class_prompt "a photo of a dog" keeps other dogs as they were.
+output_dir: runs/sd15-lora
+model:
+  base: stable-diffusion-v1-5/stable-diffusion-v1-5
+  train_text_encoder: true
+  lora_rank: 16
+  learning_rate: 1.0e-4
+  lr_schedule: cosine
+  warmup_steps: 50
+  min_snr_gamma: 5
+data:
+  resolution: 512
+  global_batch_size: 2
+trainer:
+  max_steps: 800

@@ -1,0 +1,144 @@
+"""`lit-dreambooth doctor`: checks and predicts, and trains nothing."""
+
+import argparse
+import json
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch.distributed as dist
+
+from lit_dreambooth import cli, clusters, hardware, storage
+from lit_dreambooth.arguments import OwnFlags
+from lit_dreambooth.console import gigabytes
+from lit_dreambooth.doctor import Doctor, Findings, Hardware
+from lit_dreambooth.errors import UserError
+from lit_dreambooth.parallel import children
+from lit_dreambooth.parallel.cost import Link
+
+PREFIXES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+
+
+def _positive(text: str) -> float:
+    if not (math.isfinite(number := float(text)) and number > 0):
+        raise argparse.ArgumentTypeError("it must be above 0")
+    return number
+
+
+def _memory(text: str) -> int:
+    """Cards are sold by the GiB, though the box says GB."""
+    if not (found := re.fullmatch(r"([\d.]+) ?(g|gb|gib)?", text.lower())):
+        raise argparse.ArgumentTypeError("write it as 16GB")
+    return int(_positive(found[1]) * 2**30)
+
+
+def _link(text: str) -> Link:
+    if not (found := re.fullmatch(r"([\d.]+) ?([kKmMgG]i?|[tT]|)(B/s|B|bit|bit/s|bps|b/s)", text)):
+        raise argparse.ArgumentTypeError("write it with its unit, as 1.5GB/s or 10gbit")
+    return Link(_positive(found[1]) * PREFIXES[found[2].lower()] / (1 if found[3].startswith("B") else 8))
+
+
+def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    parser = OwnFlags("doctor", "Check a config, and predict its memory and speed. It loads no weights.")
+    parser.add_argument("--json", action="store_true", help="print the findings as JSON")
+    group = parser.add_argument_group("hardware that is not at hand")
+    group.add_argument("--device_memory", type=_memory, metavar="16GB", help="of each device")
+    group.add_argument("--device_count", type=lambda text: math.ceil(_positive(text)), metavar="N", help="in all")
+    group.add_argument("--link_speed", type=_link, metavar="1.5GB/s", help="of the slowest link; 10gbit works too")
+    group.add_argument("--step_seconds", type=_positive, metavar="S", help="of one device, for its share of a step")
+    return parser.parse_known_args(argv)
+
+
+def _speed_lines(speed: Findings) -> Iterator[str]:
+    alone = speed["one_device_images_per_second"]
+    yield f"Speed:    one device computes for {speed['compute_seconds']:.3g} s a step: {alone:.3g} images/s"
+    for mode in speed.get("by_sync", {}).values():
+        yield (
+            f"  {mode['settings']:<34}{mode['images_per_second']:>8.3g} images/s  {mode['seconds_per_step']:>7.3g} s "
+            f"a step  {mode['communication_share']:>4.0%} communication"
+        )
+    if "pays" in speed:
+        verdict = "The added devices pay" if speed["pays"] else "The added devices do not pay"
+        now = speed["images_per_second"]
+        yield f"  {verdict} as configured: {now:.3g} images/s, {now / alone:.2f} times one device."
+        yield from (f"    {line}" for line in speed.get("fixes", ()))
+
+
+def _lines(found: Findings) -> Iterator[str]:
+    devices = found["devices"]
+    size = f" of {gigabytes(devices['memory_bytes'])}" if devices["memory_bytes"] else ""
+    nodes = f" on {devices['nodes']} nodes" * (devices["nodes"] > 1)
+    yield f"Torch:    {devices['torch']}; it sees {', '.join(devices['gpus_seen']) or 'no GPU'}"
+    yield f"Devices:  {devices['count']} x {devices['kind']}{size}{nodes}, {devices['precision']}"
+    if model := found.get("model"):
+        yield f"Model:    {model['base']} ({model['family']})"
+    if data := found.get("data"):
+        yield f"Data:     {'; '.join(data['summary'])}"
+        yield f"Cache:    about {gigabytes(data['cache_bytes'])}"
+    yield f"Output:   {found['output']['location']} {'can' if found['output']['writable'] else 'cannot'} be written"
+    if memory := found.get("memory"):
+        verdict = {True: ": it fits", False: ": it will run out of memory", None: ""}[memory["fits"]]
+        peak, count = gigabytes(memory["peak_bytes"]), memory["micro_batch_size"]
+        yield f"Memory:   about {peak} a device with {memory['strategy']} and {count} in a pass{verdict}"
+        for name, peak in memory["by_strategy"].items() if devices["count"] > 1 else ():
+            yield f"  {name:<34}{gigabytes(peak):>9}"
+        yield from (f"  Fits: {fix['settings']}: about {gigabytes(fix['peak_bytes'])}" for fix in memory["fixes"])
+    yield from (f"Link:     {Link(**one)} ({name})" for name, one in found.get("links", {}).items())
+    if found.get("speed"):
+        yield from _speed_lines(found["speed"])
+    yield from (f"Note:     {note}" for note in found["notes"])
+    if not found["problems"] or found["settings"]:
+        yield f"Use:      {found['settings'] or 'these settings as they are'}"
+
+
+def main(argv: list[str]) -> None:
+    own, rest = _parse(argv)
+    children.follow_parent()
+    parsed, problems = cli.DreamBoothCLI(rest, "doctor"), []
+    asked = parsed.config.trainer
+    kind, at_hand = "cpu" if asked.accelerator == "cpu" else "cuda", True
+    try:
+        hardware.accelerator(asked.accelerator)
+    except UserError as error:
+        at_hand = False
+        if not (own.device_memory or own.device_count or own.step_seconds):
+            problems.append(f"{error} For GPUs elsewhere, give --device_memory, --device_count and --step_seconds.")
+    on_node = (
+        len(hardware.devices(kind, asked.devices))
+        if at_hand and not own.device_count
+        else hardware.count(asked.devices)
+    )
+    count = own.device_count or on_node * asked.num_nodes
+    if count % asked.num_nodes:
+        raise UserError(f"--device_count {count} does not divide over trainer.num_nodes {asked.num_nodes}.")
+    meant = Hardware(kind, count, asked.num_nodes, at_hand, own.device_memory, own.link_speed, own.step_seconds)
+
+    together = at_hand and not own.device_count and (asked.num_nodes == 1 or clusters.is_launched())
+    if together:
+        job = parsed.job()
+    else:
+        precision = asked.precision or (None if at_hand else "bf16-mixed")
+        job = parsed.job(
+            alone=True, accelerator=kind if at_hand else "cpu", devices=1, num_nodes=1, precision=precision
+        )
+    if at_hand and not meant.memory:
+        meant = replace(meant, memory=job.device_memory)
+
+    def examine() -> Findings:
+        if together:
+            job.strategy.setup_environment()
+        return Doctor(job, meant, problems).examine()
+
+    try:
+        launcher = job.strategy.launcher if together else None
+        found = launcher.launch(examine) if launcher else examine()
+        if dist.is_initialized():
+            job.strategy.ranks.share(None)
+            dist.destroy_process_group()
+    finally:
+        children.end(grace=10)
+    if job.strategy.ranks.rank == 0:
+        print(storage.redact(json.dumps(found, indent=2) if own.json else "\n".join(_lines(found))), flush=True)
+    if found["problems"]:
+        raise UserError("\n".join(found["problems"]))

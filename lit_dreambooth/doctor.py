@@ -1,0 +1,211 @@
+"""What `doctor` finds out about a job: whether it can start, whether it fits, and how fast it will be."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lit_dreambooth import hardware, preflight
+from lit_dreambooth.data.ranks import OneRank
+from lit_dreambooth.errors import UserError
+from lit_dreambooth.job import Job
+from lit_dreambooth.parallel import advice, link, names, trial
+from lit_dreambooth.parallel.cost import TOLERATED_SHARE, Link, Sync, Workload, sharded_bytes
+from lit_dreambooth.parallel.memory import Footprint, Placement
+
+Findings = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What the job is meant for. None is measured where it can be."""
+
+    kind: str
+    """cuda or cpu."""
+    devices: int
+    nodes: int
+    at_hand: bool
+    """Whether this process has such a device."""
+    memory: int | None = None
+    link: Link | None = None
+    step_seconds: float | None = None
+
+
+class Doctor:
+    """Where the job has several ranks, call `examine` on each."""
+
+    def __init__(self, job: Job, meant: Hardware, problems: list[str]) -> None:
+        self.job, self.meant, self.problems = job, meant, problems
+        self.settings: list[str] = []
+        self.notes: list[str] = []
+
+    def _passes(self, check: Callable[[], object]) -> bool:
+        try:
+            check()
+        except UserError as error:
+            self.problems.append(str(error))
+            return False
+        return True
+
+    def examine(self) -> Findings:
+        job, meant = self.job, self.meant
+        found: Findings = {"devices": self._devices()}
+        found["output"] = {"location": job.run.name, "writable": self._passes(lambda: preflight.check_output(job))}
+        has_data = self._passes(job.data.check)
+        if self._passes(lambda: preflight.check_model(job)):
+            self._passes(lambda: preflight.check_strategy(job))
+            self._passes(lambda: preflight.check_batch(job, meant.devices))
+            family = job.model.family
+            found["model"] = {"base": job.model.base, "family": family.name}
+            size = (job.data.resolution or family.resolution,) * 2
+            if has_data and self._passes(lambda: job.index(OneRank())):
+                size = job.data.largest_bucket
+                cache = job.data.cache_bytes(job.model.frozen, job.trainer.max_steps)
+                found["data"] = {"summary": job.data.summary(), "cache_bytes": cache}
+                self.notes += job.data.warnings()
+            footprint = job.footprint(meant.kind, size=size)
+            placement = job.placement(meant.devices, meant.nodes)
+            found["memory"], placement = self._memory(footprint, placement, size)
+            found["links"] = links = self._links()
+            slowest = meant.link or min(links.values(), key=lambda one: one.bytes_per_second, default=None)
+            found["speed"] = self._speed(footprint, placement, size, slowest)
+            found["links"] = {name: vars(one) for name, one in links.items()}
+        return found | {"notes": self.notes, "problems": self.problems, "settings": " ".join(self.settings)}
+
+    def _devices(self) -> Findings:
+        meant = self.meant
+        seen = [hardware.describe(torch.device("cuda", number)) for number in range(torch.cuda.device_count())]
+        return {
+            "torch": hardware.torch_build(),
+            "gpus_seen": seen,
+            "kind": meant.kind,
+            "count": meant.devices,
+            "nodes": meant.nodes,
+            "memory_bytes": meant.memory,
+            "precision": self.job.config.trainer.precision,
+        }
+
+    def _memory(self, footprint: Footprint, placement: Placement, size: tuple[int, int]) -> tuple[Findings, Placement]:
+        job, memory = self.job, self.meant.memory
+        if memory and job.data.micro_batch_size is None:
+            placement = replace(placement, micro_batch_size=footprint.largest_pass(placement, memory))
+        labels = [placement.strategy]
+        if placement.devices > 1:
+            labels += [name for name in names.NAMES if "hybrid" not in name or self.meant.nodes > 1]
+        peaks = {name: footprint.peak(replace(placement, strategy=name)) for name in labels}
+        fits = memory and peaks[placement.strategy] <= memory
+        fixes = []
+        if memory and not fits:
+            fixes = job.memory_fixes(footprint, placement, memory, size)
+            self.settings += [flags for flags, _ in fixes[:1]]
+            if not fixes:
+                self.problems.append(advice.memory_lines([])[0])
+        if find_spec("deepspeed") is None and placement.devices > 1:
+            self.notes.append("The deepspeed strategies need the deepspeed extra.")
+        found = {
+            "strategy": placement.strategy,
+            "micro_batch_size": min(placement.micro_batch_size, placement.images),
+            "peak_bytes": peaks[placement.strategy],
+            "fits": fits,
+            "by_strategy": peaks,
+            "fixes": [{"settings": flags, "peak_bytes": peak} for flags, peak in fixes],
+        }
+        return found, placement
+
+    def _links(self) -> dict[str, Link]:
+        strategy, meant = self.job.strategy, self.meant
+        if meant.link or strategy.ranks.size == 1:
+            return {"given": meant.link} if meant.link else {}
+        ranks, device, on_node = strategy.ranks, strategy.root_device, meant.devices // meant.nodes
+        links = {"between nodes" if meant.nodes > 1 else "inside the node": link.measure(ranks, device)}
+        if meant.nodes > 1 and on_node > 1:
+            links["inside a node"] = link.measure(ranks, device, group=dist.new_subgroups(on_node)[0])
+        return links
+
+    def _time_passes(self, placement: Placement, size: tuple[int, int]) -> float:
+        model, device = self.job.model, self.job.strategy.root_device
+        family, dtype, tokenizers = model.family, self.job.strategy.mixed.dtype, model.frozen.tokenizers
+        network = model.empty_network(dtype)
+        if model.gradient_checkpointing:
+            network.recompute_activations()
+        trial.fill_with_noise(network, device)
+        count = min(placement.micro_batch_size, placement.images)
+        shapes = family.embedding_shapes(tokenizers.length)
+        text = {name: torch.randn(count, *shape, dtype=dtype) for name, shape in shapes.items()}
+        text = {
+            name: value.to(device) for name, value in (tokenizers([""] * count) if network.encoders else text).items()
+        }
+        shape = (count, family.latent_channels, size[1] // family.downscale, size[0] // family.downscale)
+        inputs = torch.randn(shape, device=device), torch.full((count,), 500, device=device)
+
+        def one_pass() -> None:
+            network(*inputs, text, torch.zeros(count, 6, device=device)).square().mean().backward()
+
+        return trial.typical_seconds(one_pass, device) * placement.images / count
+
+    def _workload(self, footprint: Footprint, placement: Placement, size: tuple[int, int]) -> Workload | None:
+        job, meant, shapes = self.job, self.meant, footprint.trained_shapes
+        if meant.step_seconds:
+            return Workload(shapes, meant.devices, meant.step_seconds)
+        if not meant.at_hand:
+            self.notes.append("For speeds, give --step_seconds: what one device takes for its share of a step.")
+            return None
+        device, ranks = job.strategy.root_device, job.strategy.ranks
+        try:
+            compute = self._time_passes(placement, size)
+        except torch.OutOfMemoryError:
+            compute = math.inf
+        if math.isinf(compute := max(ranks.share(compute))):
+            self.notes.append("A pass did not fit, so it was not timed. Run doctor again with the settings below.")
+            return None
+        build = job.model.optimizer_choice.build
+        update = trial.update_seconds(shapes, lambda weights: build([{"params": weights, "lr": 1e-6}]), device)
+        update /= meant.devices if job.strategy.shards_optimizer else 1
+        compress = trial.compress_seconds(shapes, job.settings.sync_rank, device) if meant.devices > 1 else 0.0
+        return Workload(shapes, meant.devices, compute + max(ranks.share(update)), max(ranks.share(compress)))
+
+    def _speed(
+        self, footprint: Footprint, placement: Placement, size: tuple[int, int], slowest: Link | None
+    ) -> Findings | None:
+        job, meant, images = self.job, self.meant, self.job.data.images_per_step
+        if (work := self._workload(footprint, placement, size)) is None:
+            return None
+        one_device = placement.images / work.compute_seconds
+        found: Findings = {"compute_seconds": work.compute_seconds, "one_device_images_per_second": one_device}
+
+        def figures(seconds: float) -> Findings:
+            share = 1 - work.compute_seconds / seconds
+            return {"seconds_per_step": seconds, "images_per_second": images / seconds, "communication_share": share}
+
+        if meant.devices == 1:
+            return found | figures(work.compute_seconds)
+        if slowest is None:
+            self.notes.append("The link was not timed. Start doctor as you would start fit, or give --link_speed.")
+            return found
+        asked = Sync(job.settings.sync, job.settings.sync_period, job.settings.sync_rank)
+        asked = work.choose(slowest) if asked.mode == "auto" else asked
+        modes = {sync.mode: sync for sync in (*work.modes(slowest), asked)}
+        found["by_sync"] = {
+            mode: {"settings": sync.flags, **figures(work.step_seconds(sync, slowest))} for mode, sync in modes.items()
+        }
+        if not work.compress_seconds:
+            self.notes.append("PowerSGD's own arithmetic is not counted, since it cannot be timed here.")
+        seconds = work.step_seconds(asked, slowest)
+        if job.strategy.shards_optimizer:
+            passes = math.ceil(placement.images / placement.micro_batch_size)
+            sizes = footprint.trained, footprint.frozen, footprint.element_bytes
+            sent = sharded_bytes(placement.strategy, meant.devices, meant.nodes, passes, *sizes)
+            seconds = work.compute_seconds + sent / slowest.bytes_per_second
+        found |= figures(seconds)
+        found["pays"] = images / seconds >= advice.PAYING_EFFICIENCY * meant.devices * one_device
+        if found["communication_share"] > TOLERATED_SHARE:
+            fixes = job.speed_fixes(work, slowest, one_device, meant.nodes)
+            found["fixes"] = [fix.line(images / seconds) for fix in fixes if fix.helps(images / seconds)]
+            shards = job.strategy.shards_optimizer or any("trainer.strategy" in flags for flags in self.settings)
+            if not shards and job.settings.sync != "auto":
+                self.settings.append("--sync auto")
+        return found

@@ -1,0 +1,100 @@
+"""Keeps a second job out of a run's folder, and lets one in once the first is dead."""
+
+import fcntl
+import logging
+import os
+import secrets
+import socket
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
+
+from lit_dreambooth.errors import UserError
+
+log = logging.getLogger(__name__)
+
+LOCK = ".lock"
+RENEW_SECONDS = 5.0
+MISSED_RENEWALS = 3
+
+
+class Folder(Protocol):
+    name: str
+
+    def read(self, relative: str) -> bytes | None: ...
+    def write(self, relative: str, data: bytes) -> None: ...
+    def remove(self, relative: str) -> None: ...
+
+
+def _holder() -> str:
+    return f"process {os.getpid()} on {socket.gethostname()}"
+
+
+def _taken(name: str, holder: str) -> UserError:
+    return UserError(f"Another job ({holder}) is training in {name}. Stop it, or choose another --output_dir.")
+
+
+class FileLock:
+    """The kernel frees a dead process's lock."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._file = (folder / LOCK).open("a+")
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._file.close()
+            raise _taken(name, (folder / LOCK).read_text().strip()) from None
+        except OSError as error:
+            log.warning(f"{name} cannot be locked ({error.strerror}). Start no second job in it.")
+        self._file.truncate(0)
+        os.write(self._file.fileno(), f"{_holder()}\n".encode())
+
+    def check(self) -> None:
+        pass
+
+    def release(self) -> None:
+        self._file.close()
+
+
+class Lease:
+    """A bucket has no locks. The holder keeps rewriting an object, and one that stays the same is a dead job's."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.folder, self._mine = folder, f"{_holder()}\n{secrets.token_hex(8)}\n".encode()
+        if first := folder.read(LOCK):
+            log.info(f"Checking whether the job that last held {folder.name} is alive.")
+            deadline = time.monotonic() + MISSED_RENEWALS * RENEW_SECONDS
+            while time.monotonic() < deadline and (now := folder.read(LOCK)):
+                if now != first:
+                    raise self._refusal(now)
+                time.sleep(RENEW_SECONDS / 5)
+        folder.write(LOCK, self._mine)
+        time.sleep(RENEW_SECONDS / 5)  # Of two that start together, the later writer stays.
+        self.check()
+        self._released = threading.Event()
+        self._thread = threading.Thread(target=self._renew, daemon=True)
+        self._thread.start()
+
+    def _refusal(self, content: bytes) -> UserError:
+        return _taken(self.folder.name, content.decode(errors="replace").partition("\n")[0])
+
+    def check(self) -> None:
+        """A job that was cut off for a while may have lost its lease, and must then write no more."""
+        if (now := self.folder.read(LOCK)) and not now.startswith(self._mine):
+            raise self._refusal(now)
+
+    def _renew(self) -> None:
+        while not self._released.wait(RENEW_SECONDS):
+            with suppress(Exception):  # The next save meets the same fault, and reports it.
+                self.check()
+                self.folder.write(LOCK, self._mine + str(time.time()).encode())
+
+    def release(self) -> None:
+        self._released.set()
+        self._thread.join()
+        with suppress(UserError, OSError):
+            self.check()
+            self.folder.remove(LOCK)

@@ -1,0 +1,42 @@
+"""The drawn world's held-out loss, computed with diffusers alone on fixed noise."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from diffusers import StableDiffusionPipeline
+from safetensors.torch import load_file
+
+import drawn_world as world
+
+PICTURES = 256
+
+
+class HeldOut:
+    """New pictures of the subject, which no run has seen."""
+
+    def __init__(self, base: Path | str) -> None:
+        self.pipeline = StableDiffusionPipeline.from_pretrained(base, torch_dtype=torch.float32)
+        images, captions = zip(*world.subject_pictures(PICTURES, seed=99), strict=True)
+        pixels = torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2) / 127.5 - 1
+        vae, scheduler = self.pipeline.vae, self.pipeline.scheduler
+        with torch.no_grad():
+            latents = vae.encode(pixels).latent_dist.mean * vae.config.scaling_factor
+        noise = torch.randn(latents.shape, generator=torch.Generator().manual_seed(0))
+        self.times = torch.linspace(0, 999, PICTURES).long()
+        self.noisy = scheduler.add_noise(latents, noise, self.times)
+        self.target = scheduler.get_velocity(latents, noise, self.times)
+        self.tokens = self.pipeline.tokenizer(list(captions), padding="max_length", return_tensors="pt").input_ids
+        self.of_base = self._loss()
+
+    @torch.no_grad()
+    def _loss(self) -> float:
+        text = self.pipeline.text_encoder(self.tokens).last_hidden_state
+        return float((self.pipeline.unet(self.noisy, self.times, text).sample - self.target).square().mean())
+
+    def gain(self, weights: Path) -> float:
+        """Over the base, of a checkpoint's weights.safetensors."""
+        for name, value in load_file(weights).items():
+            component, name = name.split(".", 1)
+            getattr(self.pipeline, component).get_parameter(name).data.copy_(value)
+        return self.of_base - self._loss()

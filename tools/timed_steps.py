@@ -1,0 +1,93 @@
+"""Runs any trainer, and notes when each of its optimizer steps ends, so that all contestants are timed alike.
+
+python tools/timed_steps.py RESULT.json SCRIPT_OR_MODULE ARGUMENTS...
+"""
+
+import json
+import os
+import runpy
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+TORCHRUN_VARIABLES = "RANK=$NODE_RANK GROUP_RANK=$NODE_RANK LOCAL_RANK=0 WORLD_SIZE=2 LOCAL_WORLD_SIZE=1"
+
+
+@dataclass
+class Timing:
+    ends: list[float]
+    """Seconds from the first step's end to each step's."""
+    peak_bytes: int
+    seconds: float
+    """Of the whole command."""
+    log: str
+
+    def steps(self, warm_up: int = 3) -> list[float]:
+        return [end - start for start, end in zip(self.ends[warm_up - 1 :], self.ends[warm_up:], strict=False)]
+
+
+def flags(settings: Mapping[str, object]) -> list[str]:
+    """True is a switch, as the peers have them."""
+    return [f"--{key}" if value is True else f"--{key}={value}" for key, value in settings.items() if value is not None]
+
+
+def on_one_core() -> list[str]:
+    return ["env", "OMP_NUM_THREADS=1", "taskset", "-c", str(min(os.sched_getaffinity(0)))]
+
+
+def on_two_hosts(rate: str) -> list[str]:
+    return [str(Path(__file__).with_name("slow-link")), rate, "sh", "-c", f'{TORCHRUN_VARIABLES} exec "$@"', "sh"]
+
+
+def run(target: Sequence[object], before: Sequence[str] = (), python: str = sys.executable, **env: str) -> Timing:
+    """`before` is a command that starts Python."""
+    with tempfile.TemporaryDirectory() as scratch:
+        result, started = Path(scratch, "result.json"), time.perf_counter()
+        command = [*before, python, __file__, str(result), *map(str, target)]
+        done = subprocess.run(
+            command, env=os.environ | env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+        if done.returncode:
+            sys.exit(f"{done.stdout[-4000:]}\nThis failed: {' '.join(command)}")
+        return Timing(**json.loads(result.read_text()), seconds=time.perf_counter() - started, log=done.stdout)
+
+
+def main() -> None:
+    import torch
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    result, target, *arguments = sys.argv[1:]
+    marks: list = []
+
+    def mark(*_: object) -> None:
+        marks.append(torch.cuda.Event(enable_timing=True) if torch.cuda.is_initialized() else time.perf_counter())
+        if torch.cuda.is_initialized():
+            marks[-1].record()
+
+    register_optimizer_step_post_hook(mark)
+    sys.argv = [target, *arguments]
+    try:
+        if target.endswith(".py"):
+            sys.path.insert(0, str(Path(target).parent))
+            runpy.run_path(target, run_name="__main__")
+        else:
+            runpy.run_module(target, run_name="__main__")
+    except SystemExit as end:
+        if end.code:
+            raise
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+        ends, peak = [marks[0].elapsed_time(end) / 1000 for end in marks], torch.cuda.max_memory_reserved()
+    else:
+        ends = [end - marks[0] for end in marks]
+        peak = 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    if os.environ.get("RANK", "0") == "0":
+        Path(result).write_text(json.dumps({"ends": ends, "peak_bytes": peak}))
+
+
+if __name__ == "__main__":
+    main()
