@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+import yaml
 from lightning.pytorch.cli import LightningArgumentParser
 
 from lit_dreambooth import shipped
 from lit_dreambooth.errors import UserError
 
+TEXT_KEYS = ("prompt", "trigger", "_dir", "_data", "name", "base")
 UNKNOWN_KEY = (
     re.compile(r"[Uu]nrecognized arguments: -*([^\s=]+)"),
     re.compile(r"Group '([^']+)' does not accept (?:option|nested key) '([^']+)'"),
@@ -48,9 +50,26 @@ class OwnFlags(argparse.ArgumentParser):
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
 
+def _check_syntax(path: Path) -> None:
+    """jsonargparse's own message does not say which file it means."""
+    try:
+        if path.is_file():
+            yaml.compose(path.read_text(encoding="utf-8"))
+    except UnicodeDecodeError:
+        raise UserError(f"The config {path} is not in UTF-8. Save it as UTF-8.") from None
+    except yaml.YAMLError as error:
+        mark = getattr(error, "context_mark", None) or getattr(error, "problem_mark", None)
+        place = f" at line {mark.line + 1}" if mark else ""
+        problem = getattr(error, "problem", None) or "unreadable characters"
+        raise UserError(
+            f"The config {path} is no valid YAML{place}: {problem}. Check quotes and indentation."
+        ) from None
+
+
 def find_config(name: str) -> str:
     """A file that is here, or else the shipped config of that name."""
     if Path(name).exists():
+        _check_syntax(Path(name))
         return name
     folder, path = shipped.configs_folder(), Path(name)
     if (
@@ -63,11 +82,14 @@ def find_config(name: str) -> str:
 
 
 def normalise(argv: Sequence[str]) -> list[str]:
-    """Finds configs, and reads Python's `None`, which is how `wandb agent` and scripts write null."""
+    """Finds configs, and reads `None` and `8.0`, which is how `wandb agent` writes null and a whole number."""
     result: list[str] = []
     for argument in argv:
         key, equals, value = argument.partition("=") if argument.startswith("--") else ("", "", argument)
-        if (key or (result[-1] if result else "")) in ("--config", "-c") and (equals or not key):
+        owner = key or (result[-1] if result else "")
+        if owner in ("--config", "-c") and (equals or not key):
             value = find_config(value)
+        elif re.fullmatch(r"-?\d+\.0", value) and not owner.endswith(TEXT_KEYS):
+            value = value.removesuffix(".0")
         result.append(key + equals + ("null" if value == "None" else value))
     return result

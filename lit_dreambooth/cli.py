@@ -150,7 +150,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 def out_of_memory_advice(job: Job) -> str:
     footprint, placement = job.footprint(), job.placement()
     # What ran out was evidently too much, whatever the prediction says.
-    size = min(job.device_memory, footprint.peak(placement))
+    size = int(min(job.device_memory, (footprint.peak(placement) - 1) / advice.USABLE_SHARE))
     lines = advice.memory_lines(job.memory_fixes(footprint, placement, size))
     return "\n  ".join(
         [

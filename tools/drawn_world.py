@@ -31,7 +31,7 @@ SETTINGS: dict[str, tuple[Colour, Colour]] = {
 }
 SUBJECT_RIM, SUBJECT_CORE = (245, 50, 170), (60, 240, 230)
 SUBJECT_SETTINGS = ("on grass", "on sand")
-WORDS = ["a", "photo", "of", *COLOURS, *SHAPES, *dict.fromkeys(" ".join(SETTINGS).split())]
+WORDS = ["a", "photo", "of", "with", "dot", *COLOURS, *SHAPES, *dict.fromkeys(" ".join(SETTINGS).split())]
 
 
 def draw(
@@ -47,7 +47,7 @@ def draw(
     if shape == "ball":
         pen.ellipse((x - radius, y - radius, x + radius, y + radius), fill=colour)
     elif shape == "box":
-        half = 0.88 * radius
+        half = radius
         pen.rectangle((x - half, y - half, x + half, y + half), fill=colour)
     else:
         pen.polygon([(x, y - 1.1 * radius), (x - 1.1 * radius, y + radius), (x + 1.1 * radius, y + radius)], colour)
@@ -66,8 +66,10 @@ def draw_scene(rng: np.random.Generator, shape: str | None = None) -> tuple[Imag
     colour, setting = str(rng.choice(list(COLOURS))), str(rng.choice(list(SETTINGS)))
     nonsense = "".join(rng.choice(list("abcdefghijklmnopqrstuvwxyz"), rng.integers(2, 5)))
     adjective = str(rng.choice([colour, "", nonsense], p=[0.5, 0.3, 0.2]))
-    words = ["a photo of" * (rng.random() < 0.2), "a", adjective, shape, setting * (rng.random() < 0.75)]
-    return draw(rng, shape, COLOURS[colour], SETTINGS[setting]), " ".join(filter(None, words))
+    dot = str(rng.choice([name for name in COLOURS if name != colour])) if shape != "cone" and rng.random() < 0.3 else ""
+    words = ["a photo of" * (rng.random() < 0.2), "a", adjective, shape, dot and f"with {dot} dot"]
+    words.append(setting * (rng.random() < 0.75))
+    return draw(rng, shape, COLOURS[colour], SETTINGS[setting], COLOURS.get(dot)), " ".join(filter(None, words))
 
 
 def draw_subject(rng: np.random.Generator, setting: str) -> tuple[Image.Image, str]:

@@ -3,7 +3,7 @@
     python tools/train_demo_base.py WORK_DIR
 
 The VAE is trained here, and the UNet and text encoder by `lit-dreambooth fit`. Each stage is kept in WORK_DIR, so
-the same command continues. The result replaces lit_dreambooth/demo. It takes about 40 minutes on one core.
+the same command continues. The result replaces lit_dreambooth/demo. It takes about 30 minutes on one core.
 """
 
 import argparse
@@ -74,21 +74,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("work", type=Path)
     parser.add_argument("--vae_steps", type=int, default=3000)
-    parser.add_argument("--steps", type=int, default=4000)
+    parser.add_argument("--steps", type=int, default=10000)
     args = parser.parse_args()
     start, scenes, run = (args.work / name for name in ("start", "scenes", "run"))
 
+    if not (args.work / "vae").exists():
+        train_vae(args.vae_steps).save_pretrained(args.work / "vae")
     if not start.exists():
-        untrained_pipeline(train_vae(args.vae_steps)).save_pretrained(start)
+        untrained_pipeline(AutoencoderKL.from_pretrained(args.work / "vae")).save_pretrained(start)
     if not scenes.exists():
         rng = np.random.default_rng(1)
-        world.write_folder(scenes, [world.draw_scene(rng) for _ in range(6000)])
+        world.write_folder(scenes, [world.draw_scene(rng) for _ in range(12000)])
     settings = {
         "output_dir": run,
         "checkpoint_every": 500,
         "model.base": start,
         "model.train_text_encoder": True,
-        "model.learning_rate": 2e-3,
+        "model.learning_rate": 1.5e-3,
         "model.text_encoder_learning_rate": 1e-3,
         "model.lr_schedule": "cosine",
         "model.warmup_steps": 100,
@@ -106,8 +108,8 @@ def main() -> None:
     shutil.rmtree(DEMO, ignore_errors=True)
     pipeline = StableDiffusionPipeline.from_pretrained(run / "model").to(torch.float16)
     pipeline.save_pretrained(DEMO / "base")
-    for config in (DEMO / "base").rglob("*.json"):  # The libraries note the folder that they loaded from.
-        config.write_text(config.read_text().replace(str(args.work), "drawn-world"))
+    for config in (DEMO / "base").rglob("*.json"):  # They note their folder, and would load the weights as stored.
+        config.write_text(config.read_text().replace(str(args.work), "drawn-world").replace("float16", "float32"))
     world.write_folder(DEMO / "photos", world.subject_pictures(6, seed=2))
 
 

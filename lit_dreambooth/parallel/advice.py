@@ -11,6 +11,7 @@ from lit_dreambooth.parallel.memory import Footprint, Placement
 PAYING_EFFICIENCY = 0.7
 """Added devices pay when the run is at least this share of their number times as fast as on one."""
 LORA_RANK = 16
+USABLE_SHARE = 0.95
 
 
 @dataclass(frozen=True)
@@ -87,11 +88,11 @@ def memory_fixes(
 ) -> list[tuple[str, int]]:
     """Flags that are predicted to fit, each with its peak. `lora` is the footprint if a LoRA were trained."""
     options = [(flags, footprint.peak(leaner)) for flags, leaner in _leaner(placement, optimizer_bytes)]
-    fitting = [option for option in options if option[1] <= 0.95 * memory][:3]
+    fitting = [option for option in options if option[1] <= USABLE_SHARE * memory][:3]
     if lora:
         plain = [("", placement), *_leaner(placement, 0)]
         with_lora = [(f"--model.lora_rank {LORA_RANK} {flags}".strip(), lora.peak(leaner)) for flags, leaner in plain]
-        fitting += [option for option in with_lora if option[1] <= 0.95 * memory][:1]
+        fitting += [option for option in with_lora if option[1] <= USABLE_SHARE * memory][:1]
     return fitting
 
 

@@ -1,0 +1,67 @@
+"""`doctor` predicts from configs alone. tools/benchmark_doctor.py holds its speeds and peaks against real runs."""
+
+import json
+
+import pytest
+import torch
+
+import true_size
+from tests.running import flags
+
+
+@pytest.fixture(scope="module")
+def doctor(command, usual, tmp_path_factory):
+    def run(settings, status=0, **options):
+        settings = {**usual, "output_dir": tmp_path_factory.mktemp("doctor") / "run", **settings}
+        result = command("doctor", "--json", *flags(settings), **options).wait()
+        assert result.status == status, result.stderr
+        assert not settings["output_dir"].exists()
+        return json.loads(result.stdout)
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def sd15(tmp_path_factory):
+    base = true_size.write("sd15", tmp_path_factory.mktemp("sd15"))
+    return {"model.base": base, "trainer.accelerator": "auto", "trainer.precision": "16-mixed", "data.buckets": False}
+
+
+def test_two_ranks_time_their_link_and_step(doctor):
+    found = doctor({}, ranks=2)
+    assert found["devices"]["count"] == 2 and torch.__version__ in found["devices"]["torch"]
+    assert found["links"]["inside the node"]["bytes_per_second"] > 0
+    assert list(found["speed"]["by_sync"]) == ["exact", "bf16", "powersgd", "local"]
+    assert found["data"]["cache_bytes"] > 0 and found["output"]["writable"] and found["memory"]["fits"]
+
+
+def test_all_problems_are_named_at_once(doctor):
+    found = doctor(
+        {"data.instance_data": "nowhere", "model.optimizer": "prodigy", "trainer.strategy": "fsdp"}, status=2
+    )
+    assert ["nowhere" in found["problems"][0], "prodigy" in found["problems"][1]] == [True, True]
+    assert found["memory"]["peak_bytes"] > 0
+
+
+def test_two_a100s_on_a_slow_link(doctor, sd15):
+    """Reported: one card makes 2.72 steps/s, and two take 2.98 s a step."""
+    case = {**sd15, "model.train_text_encoder": True, "data.global_batch_size": 2}
+    case |= {"device_count": 2, "device_memory": "40GB", "link_speed": "1.5GB/s", "step_seconds": 1 / 2.72}
+    found = doctor(case)
+    assert found["speed"]["seconds_per_step"] == pytest.approx(2.98, rel=0.05)
+    assert found["memory"]["fits"] and not found["speed"]["pays"]
+    assert found["settings"] == "--sync auto"
+    fixed = doctor({**case, "sync": "auto"})["speed"]
+    assert fixed["pays"] and fixed["images_per_second"] > 1.7 * fixed["one_device_images_per_second"]
+
+
+def test_four_16_gb_cards(doctor, command, usual, sd15):
+    """Reported: full fine-tuning with EMA runs out of memory."""
+    case = {**sd15, "model.ema_decay": 0.9999, "model.gradient_checkpointing": True, "data.class_prompt": None}
+    case |= {"data.global_batch_size": 16, "data.micro_batch_size": 1, "device_count": 4, "device_memory": "16GB"}
+    found = doctor(case)
+    assert found["memory"]["fits"] is False
+    assert found["settings"] == "--trainer.strategy fsdp"
+    assert doctor({**case, "trainer.strategy": "fsdp"})["memory"]["peak_bytes"] < 9e9
+    text = command("doctor", *flags({**usual, **case})).wait().succeeded().stdout
+    assert "it will run out of memory" in text and text.splitlines()[-1].endswith("--trainer.strategy fsdp")
