@@ -13,11 +13,18 @@ COMMANDS = {
     "doctor": "Check a config, and predict its memory and speed. Trains nothing.",
     "inspect": "Show what fit would read: buckets, crops, captions and skipped files.",
     "pack": "Write a folder of images and captions as WebDataset shards.",
+    "generate": "Sample images from a run.",
+    "evaluate": "Score a run, or any pipeline or LoRA, with the DreamBooth paper's metrics.",
+    "export": "Write a run's weights for diffusers, ComfyUI or A1111.",
+    "sbatch": "Submit a config, or a W&B sweep, to SLURM.",
+    "fetch": "Download the models that a config needs, for nodes with no internet.",
+    "ray": "Train on a Ray cluster.",
+    "vertex": "Print the spec of a Vertex AI custom job.",
 }
 USAGE = "\n".join(
     [
         "usage: lit-dreambooth COMMAND [--config FILE]... [--key value]...\n",
-        *(f"  {name:<9}{purpose}" for name, purpose in COMMANDS.items()),
+        *(f"  {name:<10}{purpose}" for name, purpose in COMMANDS.items()),
         "\nTry:  lit-dreambooth fit --config configs/demo.yaml",
         "`lit-dreambooth COMMAND --help` lists a command's keys.",
     ]

@@ -2,23 +2,31 @@
 
 import argparse
 import difflib
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 import yaml
+from jsonargparse._loaders_dumpers import get_yaml_default_loader
 from lightning.pytorch.cli import LightningArgumentParser
 
 from lit_dreambooth import shipped
 from lit_dreambooth.errors import UserError
 
+CONFIG_VARIABLE = "LIT_DREAMBOOTH_CONFIG"
 TEXT_KEYS = ("prompt", "trigger", "_dir", "_data", "name", "base")
 UNKNOWN_KEY = (
     re.compile(r"[Uu]nrecognized arguments: -*([^\s=]+)"),
     re.compile(r"Group '([^']+)' does not accept (?:option|nested key) '([^']+)'"),
     re.compile(r"(?:Option|Key) '([^']+)' is not (?:accepted|expected)"),
 )
+
+# YAML 1.1 reads the time limit 2:00:00 as the number 7200, which SLURM would take for minutes.
+for digit in "0123456789":
+    resolvers = get_yaml_default_loader().yaml_implicit_resolvers
+    resolvers[digit] = [("tag:yaml.org,2002:str", re.compile(r"\d+(:\d+)+$")), *resolvers[digit]]
 
 
 class Parser(LightningArgumentParser):
@@ -48,6 +56,15 @@ class OwnFlags(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+def at_least(low: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if int(text) < low:
+            raise argparse.ArgumentTypeError(f"it must be at least {low}")
+        return int(text)
+
+    return whole_number
 
 
 def _check_syntax(path: Path) -> None:
@@ -84,6 +101,8 @@ def find_config(name: str) -> str:
 def normalise(argv: Sequence[str]) -> list[str]:
     """Finds configs, and reads `None` and `8.0`, which is how `wandb agent` writes null and a whole number."""
     result: list[str] = []
+    if os.environ.get(CONFIG_VARIABLE):
+        os.environ[CONFIG_VARIABLE] = find_config(os.environ[CONFIG_VARIABLE])
     for argument in argv:
         key, equals, value = argument.partition("=") if argument.startswith("--") else ("", "", argument)
         owner = key or (result[-1] if result else "")

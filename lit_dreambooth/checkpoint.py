@@ -2,11 +2,13 @@
 
 import json
 import logging
+import os
 import re
 import zlib
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import IO, Any
 
 import torch
 
@@ -38,6 +40,12 @@ def commit(run: Run, step: int, files: dict[str, dict[str, int]], facts: dict[st
     """Writes the manifest, which makes the files that are already there a checkpoint."""
     manifest = json.loads(json.dumps({"version": VERSION, "step": step, "files": files, **facts}))
     run.write(f"{folder_of(step)}/{MANIFEST}", json.dumps({**manifest, "crc32": _digest(manifest)}, indent=1).encode())
+
+
+def _again(file: IO[bytes]) -> IO[bytes]:
+    copy = os.fdopen(os.dup(file.fileno()), "rb")
+    copy.seek(0)
+    return copy
 
 
 def _mean(copies: list[Lazy]) -> torch.Tensor:
@@ -74,8 +82,10 @@ class Checkpoint:
     def step(self) -> int:
         return int(self.manifest["step"])
 
-    def verify(self) -> None:
+    def verify(self, section: str = "") -> None:
         for name, expected in self.manifest["files"].items():
+            if not name.startswith(section):
+                continue
             try:
                 with self.run.local(f"{folder_of(self.step)}/{name}").open("rb") as file:
                     checksum = 0
@@ -87,13 +97,19 @@ class Checkpoint:
             if found != expected:
                 raise ValueError(f"{name} is {'cut off' if found['size'] < expected['size'] else 'damaged'}")
 
-    def section(self, section: str, replica: int | None = None) -> dict[str, Lazy]:
-        """One replica's tensors, or the mean over all replicas. Empty for a section that was not saved."""
+    def section(self, section: str, replica: int | None = None, pinned: bool = False) -> dict[str, Lazy]:
+        """One replica's tensors, or the mean over all replicas. Empty for a section that was not saved.
+
+        `pinned` files stay readable when they are removed.
+        """
         names = [name for name in self.manifest["files"] if name.startswith(f"{section}.")]
         if replica is not None:
             names = [name for name in [file_name(section, replica), file_name(section)] if name in names][:1]
         paths = [self.run.local(f"{folder_of(self.step)}/{name}") for name in sorted(names)]
-        copies = [tensorfile.read(partial(path.open, "rb"))[0] for path in paths]
+        copies = [
+            tensorfile.read(partial(_again, path.open("rb")) if pinned else partial(path.open, "rb"))[0]
+            for path in paths
+        ]
         return {
             name: Lazy(lazy.shape, lazy.dtype, partial(_mean, [copy[name] for copy in copies if name in copy]))
             for name, lazy in (copies[0] if copies else {}).items()
@@ -133,9 +149,9 @@ def remove(run: Run, step: int) -> None:
     run.remove(folder_of(step))
 
 
-def prune(run: Run, latest: int, keep: int) -> None:
+def prune(run: Run, latest: int, keep: int, protected: Collection[int]) -> None:
     """Keeps the newest whole checkpoints. What lies beyond `latest` is damaged, or the run would have used it."""
     kept = [step for step in steps(run) if step <= latest][-keep:]
     for step in _folders(run):
-        if step not in kept:
+        if step not in kept and step not in protected:
             remove(run, step)

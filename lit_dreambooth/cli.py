@@ -1,6 +1,7 @@
 """The LightningCLI: from arguments to a job, and the job's training."""
 
 import logging
+import os
 import secrets
 import signal
 from collections.abc import Sequence
@@ -14,10 +15,10 @@ from lightning.fabric.plugins.environments import ClusterEnvironment, LightningE
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from lit_dreambooth import callbacks, clusters, console, hardware, libraries, preflight, storage
+from lit_dreambooth import callbacks, console, hardware, libraries, portable, preflight, storage
 from lit_dreambooth.arguments import Parser, normalise
 from lit_dreambooth.callbacks.setup import AlreadyFinished
-from lit_dreambooth.clusters import slurm
+from lit_dreambooth.clusters import launch, slurm
 from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.errors import RunError, Stopped, UserError
 from lit_dreambooth.job import Job
@@ -64,6 +65,35 @@ class DreamBoothCLI(LightningCLI):
         if isinstance(self.config.seed_everything, bool):
             raise UserError(f"seed_everything must be a number, such as {secrets.randbelow(1000)}: a resume needs it.")
         preflight.check_values(self.config, parser.get_defaults())
+        self._wandb_of_our_own()
+
+    def _wandb_of_our_own(self) -> None:
+        """Lightning's own logger would start a new run at each restart. A sweep's trial has a folder of its own."""
+        config, asked = self.config, self.config.trainer.logger
+        loggers = asked if isinstance(asked, list) else [asked]
+        for logger in [one for one in loggers if isinstance(one, Namespace) and one.class_path.endswith("WandbLogger")]:
+            given = logger.init_args
+            for key in ("project", "entity", "name", "offline"):
+                config.wandb[key] = given.get(key) or config.wandb[key]
+            config.wandb.project, config.wandb.log_model = (
+                config.wandb.project or "lit-dreambooth",
+                bool(given.log_model),
+            )
+            config.trainer.logger = loggers = [one for one in loggers if one is not logger]
+        trial = f"/trial-{os.environ.get('WANDB_RUN_ID')}"
+        if "WANDB_SWEEP_ID" in os.environ and not config.output_dir.endswith(trial):
+            config.output_dir = config.output_dir.rstrip("/") + trial
+
+    def changed(self, leave_out: tuple[str, ...] = (), absolute: bool = False) -> dict[str, str]:
+        """The keys that are not at their defaults, as text, for a command that runs elsewhere."""
+        config = portable.with_absolute_paths(self.config) if absolute else self.config
+        return portable.changed(config, self.parser.get_defaults(), leave_out)
+
+    def job_elsewhere(self) -> Job:
+        """For a look from a machine that need not have the job's devices."""
+        asked = self.config.trainer
+        precision = asked.precision or (None if asked.accelerator == "cpu" else "bf16-mixed")
+        return self.job(alone=True, accelerator="cpu", devices=1, num_nodes=1, precision=precision)
 
     def instantiate_classes(self) -> None:
         """Left to `job`."""
@@ -106,9 +136,7 @@ class DreamBoothCLI(LightningCLI):
         plugins = options["plugins"] or []
         plugins = list(plugins) if isinstance(plugins, list) else [plugins]
         if not any(isinstance(plugin, ClusterEnvironment) for plugin in plugins):
-            plugins.append(
-                LightningEnvironment() if alone else clusters.environment(len(devices), options["num_nodes"])
-            )
+            plugins.append(LightningEnvironment() if alone else launch.environment(len(devices), options["num_nodes"]))
         options |= {
             "accelerator": accelerator,
             "strategy": strategy,
@@ -173,7 +201,7 @@ def train(job: Job) -> Job:
     nodes = f" on {trainer.num_nodes} nodes" * (trainer.num_nodes > 1)
     how = f", {job.strategy.label}, sync {job.strategy.sync}" * (job.strategy.label != "one device")
     log.info(f"Device:   {count}{hardware.describe(device)}{nodes}, {job.config.trainer.precision}{how}")
-    preflight.check(job)
+    preflight.check(job, trainer.world_size)
     trainer.callbacks += callbacks.for_job(job)  # type: ignore[attr-defined]
     try:
         trainer.fit(job.model, datamodule=job.data)

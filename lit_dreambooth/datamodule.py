@@ -159,6 +159,7 @@ class DreamBoothDataModule(LightningDataModule):
 
         self.layout: Layout | None = None
         """How steps are spread over devices; None is one device at `micro_batch_size`."""
+        self._filled = Filled("ahead", "ahead")  # Until `prepare`, no step needs any model.
         self._loader: Loader | None = None
         self._waited_before = 0.0
 

@@ -59,6 +59,7 @@ class Doctor:
         if self._passes(lambda: preflight.check_model(job)):
             self._passes(lambda: preflight.check_strategy(job))
             self._passes(lambda: preflight.check_batch(job, meant.devices))
+            self._passes(lambda: preflight.check_validation(job))
             family = job.model.family
             found["model"] = {"base": job.model.base, "family": family.name}
             size = (job.data.resolution or family.resolution,) * 2

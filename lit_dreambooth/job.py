@@ -1,26 +1,33 @@
 """A parsed config with the objects built from it. Building them loads no weights."""
 
 import math
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from jsonargparse import Namespace
 from lightning.pytorch import Trainer
+from PIL.Image import Image
 
 from lit_dreambooth import datamodule, module
 from lit_dreambooth.data.contract import Ranks
 from lit_dreambooth.datamodule import DreamBoothDataModule
+from lit_dreambooth.export import pipeline
 from lit_dreambooth.module import DreamBooth
 from lit_dreambooth.parallel import advice, internals, memory
 from lit_dreambooth.parallel.cost import Link, Workload
 from lit_dreambooth.parallel.memory import Footprint, Placement
 from lit_dreambooth.parallel.strategy import Parallel
-from lit_dreambooth.run import Run
+from lit_dreambooth.quality import report, subjects
+from lit_dreambooth.quality.sampling import Sampler
+from lit_dreambooth.quality.scoring import Scorer
+from lit_dreambooth.run import REPORT_PAGE, Run
 from lit_dreambooth.settings import DEFAULT_STEPS, Settings
 from lit_dreambooth.training.lora import Lora
 from lit_dreambooth.training.network import Network
+from lit_dreambooth.training.painter import Painter
 
 
 @dataclass
@@ -33,6 +40,14 @@ class Job:
     trainer: Trainer
     chosen: dict[str, Any] = field(default_factory=dict)
     """The values chosen for keys that were null."""
+    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    """Where the run's time went, by activity."""
+    image_readers: list[Callable[[str, int, dict[str, list[Image]]], None]] = field(default_factory=list)
+    """Are given each grid's kind, step and images."""
+
+    def spend(self, seconds: Mapping[str, float]) -> None:
+        for activity, spent in seconds.items():
+            self.seconds[activity] += spent
 
     @property
     def strategy(self) -> Parallel:
@@ -50,18 +65,13 @@ class Job:
 
     def index(self, ranks: Ranks) -> None:
         """Finds the images, and settles what depends on them. Call on all ranks."""
-        family, strategy = self.model.family, self.strategy
+        family = self.model.family
         self.data.index(resolution=family.resolution, size_multiple=family.downscale, seed=self.model.seed, ranks=ranks)
         self.choose("data", self.data.resolved())
         self.choose("model", self.model.resolved())
-        samples, on_cpu = self.config.samples, strategy.root_device.type == "cpu"
-        usual = {
-            "prompts": [*self.data.prompts[:2], *self.data.class_prompts[:2]],
-            "images_per_prompt": 1 if on_cpu else 4,
-            "steps": 10 if on_cpu else 25,
-            "guidance_scale": family.guidance_scale,
-        }
-        samples.update(Namespace(**{name: value for name, value in usual.items() if samples[name] is None}))
+        if self.config.samples.prompts is None:
+            self.config.samples.prompts = [*self.data.prompts[:2], *self.data.class_prompts[:2]]
+        self.choose_sampling()
         limits = [self.config.trainer.max_steps] * (self.config.trainer.max_steps >= 0)
         if (self.config.trainer.max_epochs or -1) > 0:
             limits.append(self.data.steps_for_epochs(self.config.trainer.max_epochs))
@@ -82,7 +92,76 @@ class Job:
             self.data.needs_vae, self.data.needs_text_encoders and not self.model.train_text_encoder
         )
 
+    def fetch(self) -> list[str]:
+        """Downloads every model that the job needs, and gives their names."""
+        family = self.model.family
+        family.source.digest(*family.models, *family.text_encoders.values(), "scheduler")
+        if not self.model.lora:
+            pipeline.copied_files(family)
+        if self.settings.validation.every:
+            self.scorer.load()
+        return [self.model.base, *(self.scorer.encoders if self.settings.validation.every else ())]
+
+    def checkpoint_bytes(self) -> float:
+        weights = sum(
+            weight.numel() for weight in self.model.empty_network(self.strategy.mixed.dtype).trained().values()
+        )
+        return weights * (4 + self._state_bytes)
+
+    # ---- Images ----
+
+    def choose_sampling(self) -> None:
+        samples, on_cpu = self.config.samples, self.strategy.root_device.type == "cpu"
+        usual = {
+            "images_per_prompt": 1 if on_cpu else 4,
+            "steps": 10 if on_cpu else 25,
+            "guidance_scale": self.model.family.guidance_scale,
+        }
+        samples.update(Namespace(**{name: value for name, value in usual.items() if samples[name] is None}))
+
+    @property
+    def square(self) -> tuple[int, int]:
+        family = self.model.family
+        side = (self.data.resolution or family.resolution) // family.downscale * family.downscale
+        return side, side
+
+    @cached_property
+    def painter(self) -> Painter:
+        return Painter(self.model.network, self.model.frozen, self.strategy, self.release_frozen)
+
+    def paint(self, wanted: Mapping[str, Sequence[int]]) -> dict[str, list[Image]]:
+        samples = self.config.samples
+        return self.painter.paint(
+            wanted, Sampler(self.model.family, samples.steps, samples.guidance_scale), self.square
+        )
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        return Scorer(self.settings.validation, self.strategy.root_device)
+
+    def subjects(self, templates: Sequence[str] | None) -> list[subjects.Subject]:
+        data = self.data
+        return subjects.find(data.instances, data.store, data.options, templates, self.settings.validation.class_prompt)
+
+    def held_out(self) -> DreamBoothDataModule:
+        """The images of validation.data, read as the run's own are, but with no random changes."""
+        kept = "instance_prompt resolution trigger caption_field kohya_folders buckets bucket_step min_bucket_size "
+        kept += "max_bucket_size upscale background masks cache cache_dir cache_limit_gb"
+        settings, shared = self.settings.validation, {key: getattr(self.data, key) for key in kept.split()}
+        return DreamBoothDataModule(settings.data, global_batch_size=settings.loss_draws, **shared)
+
+    @cached_property
+    def _photos(self) -> list[tuple[str, Image]]:
+        return [pair for one in self.subjects(None) for pair in zip(one.captions, one.photos, strict=True)]
+
+    def write_report_page(self) -> None:
+        self.run.write(REPORT_PAGE, report.build(self.run, self.trainer.global_step, self._photos, self.seconds))
+
     # ---- Memory ----
+
+    @property
+    def _state_bytes(self) -> float:
+        return self.model.optimizer_choice.kind.state_bytes + 4 * bool(self.model.ema_decay)
 
     def footprint(
         self, device_type: str | None = None, size: tuple[int, int] | None = None, as_lora: bool = False
@@ -106,7 +185,7 @@ class Job:
             devices_per_node=devices // nodes,
             images=images,
             micro_batch_size=self.config.data.micro_batch_size or images,
-            state_bytes=self.model.optimizer_choice.kind.state_bytes + 4 * bool(self.model.ema_decay),
+            state_bytes=self._state_bytes,
             checkpointing=self.model.gradient_checkpointing,
             sync=self.settings.sync if devices > 1 else "exact",
         )

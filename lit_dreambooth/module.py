@@ -119,12 +119,12 @@ class DreamBooth(LightningModule):
 
     # ---- The loss and the step ----
 
-    def losses(self, images: Pass) -> Tensor:
-        """Each image's share of the step's loss. Over a step they add up to mean(instance) + weight * mean(class)."""
+    def errors(self, images: Pass, noise_offset: float = 0.0) -> tuple[Tensor, Tensor]:
+        """Each image's mean squared error, and its timestep's weight."""
         moments = self.frozen.moments(images.pixels) if images.pixels is not None else images.moments
         assert moments is not None
         latents = self.family.draw_latents(moments, images.latent_draw)
-        noise = images.noise + self.noise_offset * images.offset_draw if self.noise_offset else images.noise
+        noise = images.noise + noise_offset * images.offset_draw if noise_offset else images.noise
         noisy, timesteps, target, time_weight = self.objective.exercise(latents, noise, images.time_draw)
 
         text = images.text or images.tokens
@@ -134,8 +134,12 @@ class DreamBooth(LightningModule):
         error = (self.parallel.forward(self.network, noisy, timesteps, text, images.geometry) - target).square()
         if images.mask is not None:
             error = error * images.mask
-        prior_weight = torch.where(images.is_prior, self.prior_loss_weight, 1.0)
-        return error.mean(dim=(1, 2, 3)) * time_weight * prior_weight * images.weights
+        return error.mean(dim=(1, 2, 3)), time_weight
+
+    def losses(self, images: Pass) -> Tensor:
+        """Each image's share of the step's loss. Over a step they add up to mean(instance) + weight * mean(class)."""
+        errors, time_weight = self.errors(images, self.noise_offset)
+        return errors * time_weight * torch.where(images.is_prior, self.prior_loss_weight, 1.0) * images.weights
 
     def training_step(self, step: Step) -> dict[str, Any]:
         """One item is this rank's whole optimizer step, so steps count the same on any number of devices."""
@@ -159,7 +163,7 @@ class DreamBooth(LightningModule):
             group["lr"] = group["full_lr"] * rate
         if self.average:
             self.average.step = step.number
-        norm = self.optimizers().step(max_norm=self.max_grad_norm)  # type: ignore[union-attr, call-overload]
+        norm = self.optimizers().step(max_norm=self.max_grad_norm)  # type: ignore[union-attr]
         figures = torch.stack([instance_loss, prior_loss, norm.to(self.device)])
         return {"figures": figures, "lr": self.parallel.optimizer.param_groups[0]["lr"]}
 

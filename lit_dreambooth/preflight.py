@@ -1,6 +1,7 @@
 """Checks that need no weights, made before any rank is started."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -15,7 +16,7 @@ from lit_dreambooth.parallel.deepspeed import DeepSpeed
 from lit_dreambooth.run import CHECKPOINTS, CONFIG, EMA_MODEL, MODEL
 from lit_dreambooth.settings import CONFIG_VERSION, DEFAULT_STEPS
 
-NO_VALIDATION = "There is no validation loop; samples.every makes grids while training."
+NO_VALIDATION = "Set validation.every for scores while training, or samples.every for grids."
 EVERY_STEP = "Every step is full, and trainer.max_steps or trainer.max_epochs ends the run."
 REFUSED_TRAINER_KEYS = {
     "accumulate_grad_batches": "Set data.global_batch_size; the accumulation follows from data.micro_batch_size.",
@@ -46,15 +47,30 @@ HARMLESS = {
     "num_sanity_val_steps": 0,
     "limit_val_batches": 0,
 }
-AT_LEAST = {
-    0: "seed_everything model.prior_loss_weight model.noise_offset model.warmup_steps model.learning_rate "
-    "model.text_encoder_learning_rate model.class_image_guidance_scale samples.guidance_scale",
-    1: "sync_period sync_rank timeout checkpoint_every keep_checkpoints model.lora_rank model.max_caption_tokens "
-    "model.lr_cycles model.class_image_steps samples.images_per_prompt samples.steps samples.every "
-    "trainer.num_nodes trainer.log_every_n_steps",
-}
-POSITIVE = "checkpoint_every_minutes model.lora_alpha model.min_snr_gamma model.max_grad_norm model.lr_power"
-SHARES = "model.lora_dropout model.ema_decay"
+RANGES: list[tuple[str, str, Callable[[float], bool]]] = [
+    (
+        "seed_everything model.prior_loss_weight model.noise_offset model.warmup_steps model.learning_rate "
+        "model.text_encoder_learning_rate model.class_image_guidance_scale samples.guidance_scale",
+        "at least 0",
+        lambda value: value >= 0,
+    ),
+    (
+        "sync_period sync_rank timeout checkpoint_every keep_checkpoints model.lora_rank model.max_caption_tokens "
+        "model.lr_cycles model.class_image_steps samples.images_per_prompt samples.steps samples.every "
+        "trainer.num_nodes trainer.log_every_n_steps validation.every validation.images_per_prompt "
+        "validation.loss_draws validation.patience slurm.cpus_per_task slurm.notice_seconds vertex.disk_gb",
+        "at least 1",
+        lambda value: value >= 1,
+    ),
+    (
+        "checkpoint_every_minutes model.lora_alpha model.min_snr_gamma model.max_grad_norm model.lr_power",
+        "above 0, or null",
+        lambda value: value > 0,
+    ),
+    ("model.lora_dropout model.ema_decay", "at least 0 and below 1", lambda value: 0 <= value < 1),
+    ("validation.max_share", "above 0 and at most 1", lambda value: 0 < value <= 1),
+    ("trainer.max_steps trainer.max_epochs", "at least 1", lambda value: value >= 1 or value == -1),
+]
 
 
 def check_values(config: Namespace, defaults: Namespace) -> None:
@@ -63,14 +79,12 @@ def check_values(config: Namespace, defaults: Namespace) -> None:
     for key, instead in REFUSED_TRAINER_KEYS.items():
         if config.trainer[key] not in (default := defaults.trainer[key], HARMLESS.get(key, default)):
             raise UserError(f"trainer.{key} is not used here. {instead}")
-    ranges = [(keys, f"at least {low}", lambda value, low=low: value >= low) for low, keys in AT_LEAST.items()]
-    ranges += [(POSITIVE, "above 0, or null", lambda value: value > 0)]  # type: ignore[list-item]
-    ranges += [(SHARES, "at least 0 and below 1", lambda value: 0 <= value < 1)]  # type: ignore[list-item]
-    ranges += [("trainer.max_steps trainer.max_epochs", "at least 1", lambda value: value >= 1 or value == -1)]  # type: ignore[list-item]
-    for keys, wanted, holds in ranges:
+    for keys, wanted, holds in RANGES:
         for key in keys.split():
             if (value := config[key]) is not None and not (math.isfinite(value) and holds(value)):
                 raise UserError(f"{key} is {value}, but must be {wanted}.")
+    if not config.validation.every and (config.validation.patience or config.validation.data):
+        raise UserError("validation.patience and validation.data need validation.every. Set it, such as to 100.")
     if config.model.lora_rank is None and config.model.lora_init is None:
         for key in ("lora_alpha", "lora_targets", "lora_dropout", "lora_dora"):
             if config.model[key]:
@@ -149,10 +163,22 @@ def check_output(job: Job) -> None:
         raise UserError(f"model.base is the model that {run.name} would replace. Choose a new --output_dir.")
 
 
-def check(job: Job) -> None:
-    job.data.check()
+def check_validation(job: Job) -> None:
+    if job.settings.validation.every:
+        job.scorer.check()
+        if job.settings.validation.data:
+            try:
+                job.held_out().check()
+            except UserError as error:
+                raise UserError(str(error).replace("data.instance_data", "validation.data")) from error
+
+
+def check(job: Job, devices: int, with_data: bool = True) -> None:
+    if with_data:
+        job.data.check()
     check_output(job)
     check_model(job)
     check_strategy(job)
-    if not checkpoint.steps(job.run):  # A run that goes on keeps its batch, and idle devices do no harm.
-        check_batch(job, job.trainer.world_size)
+    check_validation(job)
+    if with_data and not checkpoint.steps(job.run):  # A run that goes on keeps its batch, and idle devices do no harm.
+        check_batch(job, devices)

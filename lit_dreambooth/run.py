@@ -19,20 +19,25 @@ MODEL = "model"
 EMA_MODEL = "model-ema"
 SAMPLES = "samples"
 CHECKPOINTS = "checkpoints"
+LORAS = "loras"
+VALIDATION = "validation.json"
+REPORT_PAGE = "report.html"
+CARD = "README.md"
 
 
 class Run:
-    def __init__(self, location: str) -> None:
-        self.name = storage.redact(location).rstrip("/")
+    def __init__(self, location: str, key: str = "output_dir") -> None:
+        """`key` is the setting that names it."""
+        self.key, self.name = key, storage.redact(location).rstrip("/")
         if storage.is_http(location):
-            raise UserError(f"output_dir: {self.name} cannot be written to. Give a path, or an s3:// or gs:// URL.")
+            raise UserError(f"{key}: {self.name} cannot be written to. Give a path, or an s3:// or gs:// URL.")
         self.fs: Any
         self.fs, self.root = storage.filesystem(location)
         self.is_remote = storage.is_url(location) and not location.startswith("file://")
         self._lock: FileLock | Lease | None = None
 
     def _path(self, relative: str) -> str:
-        return f"{self.root}/{relative}".rstrip("/")
+        return f"{self.root}/{relative.lstrip('/')}".rstrip("/")
 
     def check_writable(self) -> None:
         """Leaves nothing behind."""
@@ -46,7 +51,7 @@ class Run:
         except Exception as error:
             reason = getattr(error, "strerror", None) or error
             raise UserError(
-                f"output_dir: cannot write to {self.name} ({reason}). Choose a folder that you may write to."
+                f"{self.key}: cannot write to {self.name} ({reason}). Choose a folder that you may write to."
             ) from error
 
     def lock(self) -> None:

@@ -78,7 +78,7 @@ def write(file: IO[bytes], tensors: Mapping[str, Lazy], metadata: Mapping[str, s
     return {"size": len(head) + size, "crc32": checksum}
 
 
-def read(open_file: Callable[[], IO[bytes]]) -> tuple[dict[str, Lazy], dict[str, str]]:
+def read(open_file: Callable[[], IO[Any]]) -> tuple[dict[str, Lazy], dict[str, str]]:
     """A file's tensors and metadata. Raises ValueError for a file that is no safetensors file, or is cut off."""
     with open_file() as file:
         length = int.from_bytes(file.read(8), "little")
@@ -87,7 +87,7 @@ def read(open_file: Callable[[], IO[bytes]]) -> tuple[dict[str, Lazy], dict[str,
         try:
             header = json.loads(file.read(length))
             metadata = header.pop("__metadata__", None) or {}
-            places = {
+            places: dict[str, Any] = {
                 name: (tuple(entry["shape"]), DTYPES[entry["dtype"]], *entry["data_offsets"])
                 for name, entry in header.items()
             }

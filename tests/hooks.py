@@ -3,9 +3,14 @@
 import os
 import signal
 import sys
+import threading
+import time
+from pathlib import Path
 
 import torch
 from lightning.pytorch import Callback
+
+from lit_dreambooth import signals
 
 
 class SignalAt(Callback):
@@ -42,3 +47,28 @@ def refuse_connections():
             os._exit(99)
 
     sys.addaudithook(listen)
+
+
+class StuckAt(Callback):
+    """Rank 1 stays alive, and never makes that step."""
+
+    def __init__(self, step: int):
+        self.step = step
+
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step + 1 == self.step and trainer.global_rank == 1:
+            threading.Event().wait()
+
+
+class Gate(Callback):
+    """Holds the job at those steps until a signal comes, once for each, and leaves a mark in `folder`."""
+
+    def __init__(self, folder: str, steps: list[int]):
+        self.folder, self.steps = Path(folder), steps
+
+    def on_train_batch_start(self, trainer, *_):
+        mark = self.folder / f"at-{trainer.global_step + 1}-rank-{trainer.global_rank}"
+        if trainer.global_step + 1 in self.steps and not mark.exists():
+            mark.touch()
+            while not signals.received():
+                time.sleep(0.05)

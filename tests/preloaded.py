@@ -1,5 +1,6 @@
 """What the fork server imports once for all test processes."""
 
+import gc
 import os
 
 from lit_dreambooth import console, libraries
@@ -22,3 +23,4 @@ LAZY = (
     transformers.CLIPTextModel,
     transformers.CLIPTokenizer,
 )
+gc.freeze()  # Or each process would copy all of this as it collects garbage.

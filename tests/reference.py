@@ -7,7 +7,7 @@ from peft import LoraConfig
 
 
 def load(base):
-    return DiffusionPipeline.from_pretrained(base, torch_dtype=torch.float32)
+    return DiffusionPipeline.from_pretrained(base)
 
 
 def add_lora(pipeline, rank, alpha, dora, values):

@@ -66,7 +66,9 @@ def draw_scene(rng: np.random.Generator, shape: str | None = None) -> tuple[Imag
     colour, setting = str(rng.choice(list(COLOURS))), str(rng.choice(list(SETTINGS)))
     nonsense = "".join(rng.choice(list("abcdefghijklmnopqrstuvwxyz"), rng.integers(2, 5)))
     adjective = str(rng.choice([colour, "", nonsense], p=[0.5, 0.3, 0.2]))
-    dot = str(rng.choice([name for name in COLOURS if name != colour])) if shape != "cone" and rng.random() < 0.3 else ""
+    dot = (
+        str(rng.choice([name for name in COLOURS if name != colour])) if shape != "cone" and rng.random() < 0.3 else ""
+    )
     words = ["a photo of" * (rng.random() < 0.2), "a", adjective, shape, dot and f"with {dot} dot"]
     words.append(setting * (rng.random() < 0.75))
     return draw(rng, shape, COLOURS[colour], SETTINGS[setting], COLOURS.get(dot)), " ".join(filter(None, words))

@@ -16,7 +16,7 @@ class HeldOut:
     """New pictures of the subject, which no run has seen."""
 
     def __init__(self, base: Path | str) -> None:
-        self.pipeline = StableDiffusionPipeline.from_pretrained(base, torch_dtype=torch.float32)
+        self.pipeline = StableDiffusionPipeline.from_pretrained(base)
         images, captions = zip(*world.subject_pictures(PICTURES, seed=99), strict=True)
         pixels = torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2) / 127.5 - 1
         vae, scheduler = self.pipeline.vae, self.pipeline.scheduler

@@ -12,6 +12,8 @@ from lit_dreambooth.callbacks.samples import SampleGrids
 from lit_dreambooth.callbacks.setup import Setup
 from lit_dreambooth.callbacks.step_log import StepLog
 from lit_dreambooth.callbacks.throughput import Throughput
+from lit_dreambooth.callbacks.validation import Validation
+from lit_dreambooth.callbacks.wandb_run import WandbRun
 from lit_dreambooth.job import Job
 
 
@@ -22,4 +24,6 @@ def for_job(job: Job) -> list[Callback]:
     steps.readers += [metrics.read, nans.read, speed.read, bar.read]
     grids = SampleGrids(job, steps)
     checkpoints = Checkpoints(job, setup, steps, metrics, nans, speed)
-    return [RankWatch(job), setup, metrics, steps, grids, bar, checkpoints, Finish(job, checkpoints, grids, speed, bar)]
+    scores = Validation(job, steps, metrics, checkpoints)
+    finish = Finish(job, checkpoints, grids, scores, speed, bar)
+    return [RankWatch(job), setup, WandbRun(job), metrics, steps, grids, scores, bar, checkpoints, finish]

@@ -30,14 +30,17 @@ class Checkpoints(Callback):
             nans,
             speed,
         )
+        self.protected: list[int] = []
+        """Steps that are never pruned."""
+        self._saved_step = 0
         self._votes: deque[Callable[[], list[list[float]]]] = deque()
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._saved_at = time.monotonic()
+        self._saved_at, self._saved_step = time.monotonic(), trainer.global_step
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         settings, strategy, step = self.job.settings, self.job.strategy, trainer.global_step
-        if step == trainer.max_steps:
+        if step == trainer.max_steps or trainer.should_stop:
             return
         minutes = settings.checkpoint_every_minutes
         overdue = minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
@@ -51,10 +54,17 @@ class Checkpoints(Callback):
         if stop:
             raise stopped_by(int(stop))
 
+    def save_last(self) -> None:
+        if self.job.strategy.settle():
+            self._saved_step = 0
+        self.save()
+
     def save(self, required: bool = True) -> None:
         """Call on all ranks. A state whose loss is NaN never replaces a good one."""
         job, ranks, step = self.job, self.job.strategy.ranks, self.job.trainer.global_step
-        with self.steps.paused():
+        if step == self._saved_step:
+            return
+        with self.steps.paused("Saving"):
             while self._votes:
                 self._votes.popleft()()
             self.steps.drain()
@@ -66,6 +76,7 @@ class Checkpoints(Callback):
             ranks.first(self.metrics.make_durable)
             was_auto = job.settings.sync == "auto" and ranks.size > 1 and not job.strategy.shards_optimizer
             facts = {**self.run_setup.facts, "speed": self.speed.figures(), "sync_was_auto": was_auto}
+            facts |= {"prompts": job.data.prompts, "seconds": job.seconds}
             state.save(job.run, step, job.model.network, job.strategy, facts, self.run_setup.folder_is_shared)
-            ranks.first(lambda: checkpoint.prune(job.run, step, job.settings.keep_checkpoints))
-            self._saved_at = time.monotonic()
+            ranks.first(lambda: checkpoint.prune(job.run, step, job.settings.keep_checkpoints, self.protected))
+            self._saved_at, self._saved_step = time.monotonic(), step

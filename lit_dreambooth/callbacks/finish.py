@@ -10,11 +10,13 @@ from lit_dreambooth.callbacks.checkpoints import Checkpoints
 from lit_dreambooth.callbacks.progress import ProgressBar
 from lit_dreambooth.callbacks.samples import COMPARISON, SampleGrids
 from lit_dreambooth.callbacks.throughput import Throughput
+from lit_dreambooth.callbacks.validation import Validation
 from lit_dreambooth.checkpoint import Checkpoint
 from lit_dreambooth.export import lora, pipeline
+from lit_dreambooth.export.card import Card
 from lit_dreambooth.job import Job
 from lit_dreambooth.parallel.memory import peak_so_far
-from lit_dreambooth.run import EMA_MODEL, MODEL, REPORT
+from lit_dreambooth.run import CARD, EMA_MODEL, MODEL, REPORT, REPORT_PAGE
 
 log = logging.getLogger(__name__)
 
@@ -23,8 +25,15 @@ REPORT_VERSION = 1
 
 class Finish(Callback):
     def __init__(
-        self, job: Job, checkpoints: Checkpoints, grids: SampleGrids, speed: Throughput, bar: ProgressBar
+        self,
+        job: Job,
+        checkpoints: Checkpoints,
+        grids: SampleGrids,
+        scores: Validation,
+        speed: Throughput,
+        bar: ProgressBar,
     ) -> None:
+        self.scores = scores
         self.job, self.checkpoints, self.grids, self.speed, self.bar = job, checkpoints, grids, speed, bar
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -32,21 +41,25 @@ class Finish(Callback):
             self._deliver()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.job.strategy.settle()
-        self.checkpoints.save()
+        self.checkpoints.save_last()
         self.bar.close()
         self._deliver()
 
     def _deliver(self) -> None:
         job, ranks = self.job, self.job.strategy.ranks
         self.grids.write_last()
-        ranks.first(self._export)
+        self.scores.finish()
+        with self.checkpoints.steps.paused("Exporting"):
+            ranks.first(self._export)
+        ranks.first(job.write_report_page)
+        history = self.scores.history
         peak = max(ranks.share(peak_so_far(job.model.device)))
         sync = job.strategy.sync
         report = {
             "version": REPORT_VERSION,
             "release": __version__,
             "steps": job.trainer.global_step,
+            "max_steps": job.trainer.max_steps,
             "world_size": ranks.size,
             "strategy": job.strategy.label,
             "global_batch_size": job.data.global_batch_size,
@@ -55,23 +68,30 @@ class Finish(Callback):
             **{"local": {"sync_period": sync.period}, "powersgd": {"sync_rank": sync.rank}}.get(sync.mode, {}),
             **self.speed.figures(),
             "peak_memory_bytes": peak,
+            "seconds": job.seconds,
             "data": job.data.report(),
+            **({"best_step": history.best, "best_scores": history.steps[history.best]} if history.best else {}),
         }
         ranks.first(lambda: job.run.write(REPORT, json.dumps(report, indent=2).encode()))
         log.info(f"Done:     {report['steps']:,} steps at {report['images_per_second']:.3g} images/s")
         log.info(f"Model:    {job.run.name}/{MODEL}")
         if self.grids.prompts:
             log.info(f"Samples:  {job.run.name}/{COMPARISON}")
+        if history.best:
+            log.info(f"Best:     step {history.best:,}; `export` and `generate` take --checkpoint best")
+        log.info(f"Report:   {job.run.name}/{REPORT_PAGE}")
 
     def _export(self) -> None:
         """From the checkpoint, a tensor at a time, so that no strategy is involved."""
         run, model = self.job.run, self.job.model
         saved = Checkpoint.open(run, self.job.trainer.global_step)
+        card = Card.of(model.base, saved)
         for section, name in (("weights", MODEL), ("ema", EMA_MODEL)):
             if trained := saved.section(section):
                 with run.replace_folder(name) as folder:
                     if model.lora:
-                        lora.write(run, folder, model.family, trained, model.lora.rank, model.lora.alpha)
+                        lora.write(run, folder, model.family, trained, model.lora.alpha, card)
                     else:
                         pipeline.write(run, folder, model.family, trained)
+                    run.write(f"{folder}/{CARD}", card.text())
         run.forget_downloads()

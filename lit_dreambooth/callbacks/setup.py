@@ -3,11 +3,13 @@
 import json
 import logging
 import secrets
+import time
 from typing import Any
 
+import psutil
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lit_dreambooth import __version__, checkpoint, storage
+from lit_dreambooth import __version__, checkpoint, portable, storage
 from lit_dreambooth.checkpoint import Checkpoint
 from lit_dreambooth.data.contract import Layout
 from lit_dreambooth.errors import UserError
@@ -76,6 +78,8 @@ class Setup(Callback):
             internals.set_global_step(trainer, saved.step)
         job.strategy.start(lambda: job.model.rehearse(job.data.load_step(trainer.global_step).to(pl_module.device)))
         job.run.forget_downloads()
+        job.spend(saved.manifest["seconds"] if saved else {})
+        job.seconds["Starting, class images and caching"] += time.time() - psutil.Process().create_time()
 
     def _all_see_folder(self) -> bool:
         run, ranks = self.job.run, self.job.strategy.ranks
@@ -115,10 +119,9 @@ class Setup(Callback):
 
     def _check_finished(self, saved: Checkpoint | None) -> None:
         run, wanted = self.job.run, self.job.trainer.max_steps
-        done = self.job.strategy.ranks.first(
-            lambda: run.exists(MODEL) and json.loads(run.read(REPORT) or "{}").get("steps")
-        )
-        if done and done >= max(wanted, saved.step if saved else 0):
+        report = self.job.strategy.ranks.first(lambda: json.loads((run.exists(MODEL) and run.read(REPORT)) or "{}"))
+        done = report.get("steps")
+        if done and report["max_steps"] >= wanted and done >= (saved.step if saved else 0):
             raise AlreadyFinished(
                 f"The run in {run.name} is already finished, at step {done}. Raise trainer.max_steps to train on."
             )
@@ -169,4 +172,4 @@ class Setup(Callback):
         run = self.job.run
         if (users := run.read(CONFIG)) and b"config_version" not in users:
             run.write(f"{CONFIG}.orig", users)
-        run.write(CONFIG, storage.redact(self.job.dump(self.job.config)).encode())
+        run.write(CONFIG, storage.redact(self.job.dump(portable.with_absolute_paths(self.job.config))).encode())

@@ -1,5 +1,6 @@
 """Brings each step's figures from every device to its readers, a little later, so that no step waits for them."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -40,20 +41,23 @@ class StepLog(Callback):
         self.readers: list[Callable[[Row], None]] = []
         self._on_device: deque[tuple[int, float, Callable[[], list[float]]]] = deque()
         self._in_transit: deque[tuple[int, float, Callable[[], list[list[float]]]]] = deque()
-        self._waited = 0.0
+        self._waited = self.seconds_per_step = 0.0
+        self._rows = 0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._watch = clock.Stopwatch(pl_module.device)
         self._watch.start()
 
     @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Keeps sampling and saving out of the step's time."""
+    def paused(self, activity: str) -> Iterator[None]:
+        """Keeps sampling and saving out of the step's time, and counts them under their own names."""
         watch = getattr(self, "_watch", None) or clock.Stopwatch(self.job.model.device)
         watch.stop()
+        started = time.monotonic()
         try:
             yield
         finally:
+            self.job.seconds[activity] += time.monotonic() - started
             watch.start()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
@@ -83,5 +87,9 @@ class StepLog(Callback):
             seconds, exchange, waited, update, instance, prior, norm = zip(*collect(), strict=True)
             passes = sum(seconds) - sum(exchange) - sum(waited) - sum(update)
             times = (sum(seconds) / len(seconds), min(exchange), max(waited), passes + max(update))
+            self._rows += 1
+            self.seconds_per_step += (times[0] - self.seconds_per_step) / self._rows
+            computing = max(times[0] - times[1] - times[2], 0.0)
+            self.job.spend({"Training": computing, "Communication": times[1], "Waiting for data": times[2]})
             for reader in self.readers:
                 reader(Row(step, sum(instance), sum(prior), sum(norm) / len(norm), rate, *times))

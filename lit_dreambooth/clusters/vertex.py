@@ -2,8 +2,31 @@
 
 import json
 import os
+import re
+from typing import Any
 
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.settings import Vertex
+
+# Machine series with GPUs of their own, whose names end in the count.
+FIXED = {
+    "a2-highgpu": ("NVIDIA_TESLA_A100", (1, 2, 4, 8)),
+    "a2-megagpu": ("NVIDIA_TESLA_A100", (16,)),
+    "a2-ultragpu": ("NVIDIA_A100_80GB", (1, 2, 4, 8)),
+    "a3-highgpu": ("NVIDIA_H100_80GB", (1, 2, 4, 8)),
+    "a3-megagpu": ("NVIDIA_H100_MEGA_80GB", (8,)),
+    "a3-ultragpu": ("NVIDIA_H200_141GB", (8,)),
+    "a4-highgpu": ("NVIDIA_B200", (8,)),
+}
+L4_COUNTS = {4: 1, 8: 1, 12: 1, 16: 1, 24: 2, 32: 1, 48: 4, 96: 8}
+"""By a g2-standard machine's CPUs."""
+N1_CPUS = {
+    "NVIDIA_TESLA_T4": {1: 48, 2: 48, 4: 96},
+    "NVIDIA_TESLA_V100": {1: 12, 2: 24, 4: 48, 8: 96},
+    "NVIDIA_TESLA_P100": {1: 16, 2: 32, 4: 64},
+    "NVIDIA_TESLA_P4": {1: 24, 2: 48, 4: 96},
+}
+"""The most CPUs that an n1 machine may have beside so many GPUs."""
 
 
 def join_cluster(nodes: int) -> None:
@@ -28,3 +51,65 @@ def join_cluster(nodes: int) -> None:
             f"The job has {len(workers)} workers, but trainer.num_nodes is {nodes}. Set it to {len(workers)}."
         )
     os.environ.update(MASTER_ADDR=host, MASTER_PORT=port, NODE_RANK=str(rank))
+
+
+def _offers(machine: str) -> dict[str, tuple[int, ...]]:
+    """The accelerators that a machine type can have, and their counts."""
+    if found := re.fullmatch(r"(a\d-[a-z]+gpu)-(\d+)g", machine):
+        kind, counts = FIXED.get(found[1], ("", ()))
+        return {kind: (int(found[2]),)} if int(found[2]) in counts else {}
+    if found := re.fullmatch(r"g2-standard-(\d+)", machine):
+        return {"NVIDIA_L4": (L4_COUNTS[int(found[1])],)} if int(found[1]) in L4_COUNTS else {}
+    if found := re.fullmatch(r"n1-(?:standard|highmem|highcpu)-(2|4|8|16|32|64|96)", machine):
+        fitting = {
+            kind: tuple(n for n, most in cpus.items() if int(found[1]) <= most) for kind, cpus in N1_CPUS.items()
+        }
+        return {kind: counts for kind, counts in fitting.items() if counts}
+    return {}
+
+
+def _machine_spec(vertex: Vertex, count: int) -> dict[str, Any]:
+    """`count` is 0 for the CPU."""
+    machine, kind = vertex.machine_type, vertex.accelerator_type
+    offers = _offers(machine)
+    if not count:
+        if kind or (offers and not machine.startswith("n1-")):
+            raise UserError(
+                "trainer.accelerator is cpu, but the job would pay for a GPU. Set it to auto, or take n1-*."
+            )
+        return {"machineType": machine}
+    if not offers:
+        raise UserError(
+            f"vertex.machine_type {machine} has no GPUs that are known here. Use a2-highgpu-1g (A100), g2-standard-8 "
+            "(L4), n1-standard-8 (T4, V100), or a larger one of their kinds."
+        )
+    kind = kind or next(iter(offers))
+    if count not in offers.get(kind, ()):
+        possible = "; ".join(f"{' or '.join(map(str, counts))} x {name}" for name, counts in offers.items())
+        raise UserError(
+            f"vertex.machine_type {machine} cannot have {count} x {kind}. It takes {possible}. "
+            "Change it, vertex.accelerator_type or trainer.devices."
+        )
+    return {"machineType": machine, "acceleratorType": kind, "acceleratorCount": count}
+
+
+def job_spec(vertex: Vertex, nodes: int, gpus: int, values: dict[str, str]) -> dict[str, Any]:
+    """A CustomJobSpec. `values` are the config's keys."""
+    machine = _machine_spec(vertex, gpus)
+    if not vertex.image:
+        raise UserError("vertex.image is not set. Build the Dockerfile, push the image, and give its address.")
+    if not values.get("output_dir", "").startswith(("gs://", "s3://", "/gcs/")):
+        raise UserError("output_dir would be lost with the job's machine. Set it to a gs:// URL.")
+    container = {
+        "imageUri": vertex.image,
+        "command": ["lit-dreambooth", "fit"],
+        # Vertex puts a variable's value in place of $(NAME).
+        "args": [f"--{key}={value}".replace("$(", "$$(") for key, value in values.items()],
+    }
+    pool = {"machineSpec": machine, "diskSpec": {"bootDiskSizeGb": vertex.disk_gb}, "containerSpec": container}
+    scheduling = {"restartJobOnWorkerRestart": True, **({"strategy": "SPOT"} if vertex.spot else {})}
+    return {
+        "workerPoolSpecs": [{**pool, "replicaCount": count} for count in (1, nodes - 1) if count],
+        "scheduling": scheduling,
+        **({"serviceAccount": vertex.service_account} if vertex.service_account else {}),
+    }

@@ -9,8 +9,9 @@ from dataclasses import replace
 
 import torch.distributed as dist
 
-from lit_dreambooth import cli, clusters, hardware, storage
+from lit_dreambooth import cli, hardware, storage
 from lit_dreambooth.arguments import OwnFlags
+from lit_dreambooth.clusters import launch
 from lit_dreambooth.console import gigabytes
 from lit_dreambooth.doctor import Doctor, Findings, Hardware
 from lit_dreambooth.errors import UserError
@@ -114,14 +115,11 @@ def main(argv: list[str]) -> None:
         raise UserError(f"--device_count {count} does not divide over trainer.num_nodes {asked.num_nodes}.")
     meant = Hardware(kind, count, asked.num_nodes, at_hand, own.device_memory, own.link_speed, own.step_seconds)
 
-    together = at_hand and not own.device_count and (asked.num_nodes == 1 or clusters.is_launched())
+    together = at_hand and not own.device_count and (asked.num_nodes == 1 or launch.is_launched())
     if together:
         job = parsed.job()
     else:
-        precision = asked.precision or (None if at_hand else "bf16-mixed")
-        job = parsed.job(
-            alone=True, accelerator=kind if at_hand else "cpu", devices=1, num_nodes=1, precision=precision
-        )
+        job = parsed.job(alone=True, devices=1, num_nodes=1) if at_hand else parsed.job_elsewhere()
     if at_hand and not meant.memory:
         meant = replace(meant, memory=job.device_memory)
 

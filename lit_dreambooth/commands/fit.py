@@ -1,9 +1,18 @@
 """`lit-dreambooth fit`."""
 
-from lit_dreambooth import signals
+import gc
+import os
+import sys
+
+from lit_dreambooth import __version__, console, signals
+from lit_dreambooth.clusters import trial
 
 
 def main(argv: list[str]) -> None:
+    if trial.JOB in os.environ:
+        return trial.run(argv)
+    if not sys.stderr.isatty() and console.speaks() and not {"-h", "--help", "--print_config"} & set(argv):
+        console.log.info(f"lit-dreambooth {__version__} is starting.")  # A job's log shows life before the imports end.
     signals.install()  # Before the slow imports, so that an early signal ends the run as a late one does.
 
     import torch.distributed as dist
@@ -11,6 +20,7 @@ def main(argv: list[str]) -> None:
     from lit_dreambooth import cli
     from lit_dreambooth.parallel import children
 
+    gc.freeze()  # The libraries' million objects would be searched in every full collection.
     try:
         cli.fit(argv)
         if dist.is_initialized():

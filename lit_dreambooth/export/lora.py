@@ -6,6 +6,7 @@ from functools import partial
 import torch
 
 from lit_dreambooth import tensorfile
+from lit_dreambooth.export.card import Card
 from lit_dreambooth.families.contract import Family
 from lit_dreambooth.families.lora_files import DIFFUSERS_FILE, DIFFUSERS_PARTS, KOHYA_PARTS, MAGNITUDE, UP, Layer
 from lit_dreambooth.run import Run
@@ -39,9 +40,14 @@ def kohya_tensors(family: Family, trained: Mapping[str, Lazy], alpha: float) -> 
     return tensors
 
 
-def write(run: Run, folder: str, family: Family, trained: Mapping[str, Lazy], rank: int, alpha: float) -> None:
+def write_kohya(run: Run, name: str, family: Family, trained: Mapping[str, Lazy], alpha: float, card: Card) -> None:
+    rank = card.settings["model.lora_rank"]
+    metadata = {"ss_network_module": "networks.lora", "ss_network_dim": str(rank), "ss_network_alpha": str(alpha)}
+    with run.create(name) as file:
+        tensorfile.write(file, kohya_tensors(family, trained, alpha), metadata | card.metadata())
+
+
+def write(run: Run, folder: str, family: Family, trained: Mapping[str, Lazy], alpha: float, card: Card) -> None:
     with run.create(f"{folder}/{DIFFUSERS_FILE}") as file:
         tensorfile.write(file, diffusers_tensors(trained, alpha))
-    metadata = {"ss_network_module": "networks.lora", "ss_network_dim": str(rank), "ss_network_alpha": str(alpha)}
-    with run.create(f"{folder}/{KOHYA_FILE}") as file:
-        tensorfile.write(file, kohya_tensors(family, trained, alpha), metadata)
+    write_kohya(run, f"{folder}/{KOHYA_FILE}", family, trained, alpha, card)

@@ -32,7 +32,7 @@ def _write_json(run: Run, relative: str, config: Mapping[str, Any]) -> None:
     run.write(relative, json.dumps(public, indent=2).encode())
 
 
-def _copied_files(family: Family) -> dict[str, list[Any]]:
+def copied_files(family: Family) -> dict[str, list[Any]]:
     """The tokenizers, and the base's safety checker where it has one."""
     source = family.source
     files = {name: source.tokenizer_files(name) for name in family.text_encoders.values()}
@@ -46,7 +46,9 @@ def _copied_files(family: Family) -> dict[str, list[Any]]:
     return files | checker if all(map(all, checker.values())) else files
 
 
-def write(run: Run, folder: str, family: Family, trained: Mapping[str, Lazy]) -> None:
+def write(
+    run: Run, folder: str, family: Family, trained: Mapping[str, Lazy], dtype: torch.dtype = torch.float32
+) -> None:
     for component in family.models:
         config = dict(family.configs[component])
         from_transformers = family.source.index[component][0] == "transformers"
@@ -55,10 +57,11 @@ def write(run: Run, folder: str, family: Family, trained: Mapping[str, Lazy]) ->
         _write_json(run, f"{folder}/{component}/config.json", config)
         name = "model" if from_transformers else "diffusion_pytorch_model"
         with run.create(f"{folder}/{component}/{name}.safetensors") as file:
-            tensorfile.write(file, component_weights(family, component, trained))
+            weights = component_weights(family, component, trained)
+            tensorfile.write(file, weights if dtype == torch.float32 else {k: v.to(dtype) for k, v in weights.items()})
     _write_json(run, f"{folder}/scheduler/scheduler_config.json", family.scheduler_config)
 
-    copied = _copied_files(family)
+    copied = copied_files(family)
     for component, paths in copied.items():
         for path in paths:
             with (

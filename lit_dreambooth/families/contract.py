@@ -41,6 +41,11 @@ class Family(ABC):
     @abstractmethod
     def name(self) -> str: ...
 
+    @property
+    @abstractmethod
+    def original_prefixes(self) -> dict[str, str]:
+        """Where each component lies in a single file."""
+
     @abstractmethod
     def embed(self, encoders: Mapping[str, nn.Module], tokens: Text) -> Text: ...
 

@@ -3,11 +3,16 @@
 diffusers converts only one way, and only with the whole file in memory.
 """
 
+import itertools
+import math
 import re
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import torch
+
+from lit_dreambooth.errors import UserError
 from lit_dreambooth.tensorfile import Lazy
 
 UNET = "model.diffusion_model."
@@ -136,3 +141,38 @@ def from_original(component: str, config: Mapping[str, Any], tensors: Mapping[st
         return _from_open_clip(_under(SDXL_TEXT_2, tensors), config)
     plain = _under(SD1_TEXT, tensors) or _under(SDXL_TEXT, tensors)
     return plain or _from_open_clip(_under(SD2_TEXT, tensors), config)
+
+
+def _to_open_clip(weights: Mapping[str, Lazy], config: Mapping[str, Any], skips_last: bool) -> dict[str, Lazy]:
+    pairs, layers = open_clip_pairs(config), config["num_hidden_layers"]
+    tensors = {theirs: lazy for name, lazy in weights.items() if (theirs := rename(name, pairs))}
+    for layer, kind in itertools.product(range(layers), ("weight", "bias")):
+        thirds = [weights[f"text_model.encoder.layers.{layer}.self_attn.{part}_proj.{kind}"] for part in "qkv"]
+        joined = partial(lambda parts: torch.cat([part.load() for part in parts]), thirds)
+        shape = (3 * thirds[0].shape[0], *thirds[0].shape[1:])
+        tensors[f"transformer.resblocks.{layer}.attn.in_proj_{kind}"] = Lazy(shape, thirds[0].dtype, joined)
+    if skips_last and layers == 23:  # Loaders build SD 2's 24th layer, and never run it.
+        last = _under("transformer.resblocks.22.", tensors)
+        tensors |= {f"transformer.resblocks.23.{name}": lazy for name, lazy in last.items()}
+    dtype = tensors["ln_final.weight"].dtype
+    projection = weights.get("text_projection.weight") or Lazy.of(torch.eye(config["hidden_size"], dtype=dtype))
+    tensors["text_projection"] = Lazy(projection.shape[::-1], dtype, lambda: projection.load().T)
+    return tensors | {"logit_scale": Lazy.of(torch.tensor(math.log(100), dtype=dtype))}
+
+
+def to_original(prefix: str, config: Mapping[str, Any], weights: Mapping[str, Lazy]) -> dict[str, Lazy]:
+    """A component's weights as a single file holds them under that prefix."""
+    tensors = dict(weights)
+    if prefix in (SD2_TEXT, SDXL_TEXT_2):
+        tensors = _to_open_clip(weights, config, skips_last=prefix == SD2_TEXT)
+    elif prefix in (UNET, VAE):
+        pairs = unet_pairs(config) if prefix == UNET else vae_pairs(config)
+        if nameless := [name for name in weights if not rename(name, pairs)]:
+            raise UserError(f"A single file has no place for this model's {nameless[0]}. Use --format diffusers.")
+        tensors = {str(rename(name, pairs)): lazy for name, lazy in weights.items()}
+    for name, lazy in tensors.items():
+        if prefix == VAE and ".attn_1." in name and len(lazy.shape) == 2:
+            tensors[name] = Lazy(
+                (*lazy.shape, 1, 1), lazy.dtype, partial(lambda flat: flat.load()[..., None, None], lazy)
+            )
+    return {prefix + name: lazy for name, lazy in tensors.items()}

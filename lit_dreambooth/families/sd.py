@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from torch import Tensor, nn
 
+from lit_dreambooth.families import original_names
 from lit_dreambooth.families.clip import join_windows
 from lit_dreambooth.families.contract import Family, Text
 
@@ -20,6 +21,11 @@ class StableDiffusion(Family):
     @property
     def name(self) -> str:
         return "SD 2.x" if self.configs["unet"].get("use_linear_projection") else "SD 1.x"
+
+    @property
+    def original_prefixes(self) -> dict[str, str]:
+        text = original_names.SD2_TEXT if self.name == "SD 2.x" else original_names.SD1_TEXT
+        return {"unet": original_names.UNET, "vae": original_names.VAE, "text_encoder": text}
 
     def embed(self, encoders: Mapping[str, nn.Module], tokens: Text) -> Text:
         ids = tokens["text_encoder"]

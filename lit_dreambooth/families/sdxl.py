@@ -6,6 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from lit_dreambooth.families import original_names
 from lit_dreambooth.families.clip import join_windows
 from lit_dreambooth.families.contract import Family, Text
 
@@ -25,6 +26,11 @@ class StableDiffusionXL(Family):
     @property
     def blank_is_zeros(self) -> bool:
         return bool(self.source.index.get("force_zeros_for_empty_prompt", True))
+
+    @property
+    def original_prefixes(self) -> dict[str, str]:
+        texts = {"text_encoder": original_names.SDXL_TEXT, "text_encoder_2": original_names.SDXL_TEXT_2}
+        return {"unet": original_names.UNET, "vae": original_names.VAE, **texts}
 
     def embed(self, encoders: Mapping[str, nn.Module], tokens: Text) -> Text:
         captions, windows, _ = tokens["text_encoder"].shape

@@ -121,11 +121,12 @@ class DDP(Parallel, DDPStrategy):
                 self.settle()
         return norm
 
-    def settle(self) -> None:
-        if self._averager and self._apart:
+    def settle(self) -> bool:
+        was_apart, self._apart = self._apart, False
+        if self._averager and was_apart:
             with self.exchange_watch.running():
                 self._averager.average()
-            self._apart = False
+        return was_apart
 
     def start(self, rehearse: Callable[[], None]) -> None:
         trained = self._trained

@@ -61,4 +61,5 @@ def own_store_client() -> Any:
 
 def collectives(group: Any) -> int:
     """How many this rank has entered, in the default group and that one."""
-    return sum(one._get_sequence_number_for_group() for one in (dist.distributed_c10d._get_default_group(), group))
+    groups: list[Any] = [dist.distributed_c10d._get_default_group(), group]
+    return sum(one._get_sequence_number_for_group() for one in groups)

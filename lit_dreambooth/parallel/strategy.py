@@ -114,8 +114,9 @@ class Parallel(Strategy):
     def start(self, rehearse: Callable[[], None]) -> None:
         """Called before the first step. `rehearse` runs a step's passes and changes no weight."""
 
-    def settle(self) -> None:
-        """Makes all ranks hold one model."""
+    def settle(self) -> bool:
+        """Makes all ranks hold one model, and says whether they did not before."""
+        return False
 
     # ---- State, as whole tensors by parameter ----
 

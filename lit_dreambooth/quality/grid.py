@@ -1,9 +1,11 @@
 """Sample grids: a row of images under each prompt."""
 
 import io
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 
 from PIL import Image, ImageDraw, ImageFont
+from PIL.PngImagePlugin import PngInfo
 
 SMALLEST_SIDE = 96
 GAP = 4
@@ -29,21 +31,34 @@ def _join(parts: Sequence[Image.Image], across: bool, gap: int) -> Image.Image:
     return sheet
 
 
-def grid(title: str, rows: Sequence[tuple[str, Sequence[Image.Image]]]) -> Image.Image:
-    strips = []
-    for prompt, images in rows:
-        zoom = -(-SMALLEST_SIDE // min(images[0].size))
+def _png(image: Image.Image, **notes: str) -> bytes:
+    info = PngInfo()
+    for name, text in notes.items():
+        info.add_text(name, text)
+    image.save(png := io.BytesIO(), "PNG", pnginfo=info)
+    return png.getvalue()
+
+
+def grid(title: str, rows: Mapping[str, Sequence[Image.Image]]) -> bytes:
+    """A PNG that notes where each prompt's row lies."""
+    first = next(iter(rows.values()))[0]
+    zoom = -(-SMALLEST_SIDE // min(first.size))
+    size, boxes = max(13, zoom * first.height // 24), {}
+    parts: list[Image.Image] = []
+    for prompt, images in rows.items():
         zoomed = [image.resize((image.width * zoom, image.height * zoom), Image.Resampling.BICUBIC) for image in images]
         strip = _join(zoomed, across=True, gap=GAP)
-        size = max(13, zoomed[0].height // 24)
-        strips += [_label(prompt, strip.width, size), strip]
-    return _join([_label(title, strips[0].width, size + 4), *strips], across=False, gap=0)
+        parts += [_label(title, strip.width, size + 4)] * (not parts) + [_label(prompt, strip.width, size), strip]
+        bottom = sum(part.height for part in parts)
+        boxes[prompt] = (0, bottom - strip.height, strip.width, bottom)
+    return _png(_join(parts, across=False, gap=0), rows=json.dumps(boxes))
 
 
-def side_by_side(*pngs: bytes) -> Image.Image:
-    return _join([Image.open(io.BytesIO(png)) for png in pngs], across=True, gap=6 * GAP)
+def strips(png: bytes) -> dict[str, Image.Image]:
+    """A grid's rows, by prompt."""
+    image = Image.open(io.BytesIO(png))
+    return {prompt: image.crop(box) for prompt, box in json.loads(image.info.get("rows", "{}")).items()}
 
 
-def to_png(image: Image.Image) -> bytes:
-    image.save(png := io.BytesIO(), "PNG")
-    return png.getvalue()
+def side_by_side(*pngs: bytes) -> bytes:
+    return _png(_join([Image.open(io.BytesIO(png)) for png in pngs], across=True, gap=6 * GAP))

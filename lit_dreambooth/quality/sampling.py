@@ -31,8 +31,9 @@ class Sampler:
         seeds: Sequence[int],
         size: tuple[int, int],
         device: torch.device,
+        blank: bool = True,
     ) -> Tensor:
-        """Latents for each seed. `text` holds the empty prompt for each, and then each one's prompt."""
+        """Latents for each seed. `text` holds each one's negative prompt, which may be `blank`, then its prompt."""
         family, count, (width, height) = self.family, len(seeds), size
         scheduler = family.scheduler()
         scheduler.set_timesteps(self.steps, device=device)
@@ -44,11 +45,11 @@ class Sampler:
 
         text = {name: value.to(device) for name, value in text.items()}
         geometry = torch.tensor([height, width, 0.0, 0.0, height, width], device=device).expand(2 * count, -1)
-        heard = torch.arange(2 * count, device=device) >= count if family.blank_is_zeros else None
+        heard = torch.arange(2 * count, device=device) >= count if blank and family.blank_is_zeros else None
         for timestep in scheduler.timesteps:
             noisy = scheduler.scale_model_input(latents.repeat(2, 1, 1, 1), timestep)
-            blank, prompted = network(noisy, timestep.expand(2 * count), text, geometry, heard).chunk(2)
-            guided = blank + self.guidance_scale * (prompted - blank)
+            unprompted, prompted = network(noisy, timestep.expand(2 * count), text, geometry, heard).chunk(2)
+            guided = unprompted + self.guidance_scale * (prompted - unprompted)
             latents = scheduler.step(guided, timestep, latents, **extra).prev_sample
         if not latents.isfinite().all():
             raise RunError(

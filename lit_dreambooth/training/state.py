@@ -62,7 +62,7 @@ def save(run: Run, step: int, network: Network, strategy: Parallel, facts: dict[
         strategy.settle()
     sections, optimizer = _collect(network, strategy)
     ranks.first(lambda: checkpoint.remove(run, step))
-    files = {}
+    files: dict[str, dict[str, int]] = {}
     for section, tensors in sections.items():
         replica = strategy.replica_of(section)
         name = checkpoint.file_name(section, replica)

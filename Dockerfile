@@ -1,0 +1,23 @@
+# docker build -t lit-dreambooth .
+# docker run --gpus all -v "$PWD:/job" lit-dreambooth fit --config sd15-lora --data.instance_data photos ...
+FROM nvidia/cuda:13.0.1-base-ubuntu24.04
+
+# torch.compile needs a compiler. torch's own wheel brings the CUDA libraries.
+RUN apt-get update && apt-get install -y --no-install-recommends python3-venv python3-dev g++ ca-certificates \
+    && rm -rf /var/lib/apt/lists/*
+
+ENV VENV=/opt/lit-dreambooth
+ENV PATH=$VENV/bin:$PATH PYTHONUNBUFFERED=1
+# Vertex AI and Kubernetes put the driver's libraries here.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:$LD_LIBRARY_PATH
+
+WORKDIR /source
+COPY pyproject.toml README.md ./
+COPY lit_dreambooth lit_dreambooth
+COPY configs configs
+RUN python3 -m venv "$VENV" && "$VENV/bin/pip" install --no-cache-dir ".[8bit,s3,gcs]"
+
+WORKDIR /job
+ENTRYPOINT ["lit-dreambooth"]
+# With no arguments, the settings come from LIT_DREAMBOOTH_* variables.
+CMD ["fit"]

@@ -1,0 +1,166 @@
+"""Samples fixed prompts at an interval, scores them, keeps the best checkpoint, and stops a run that gets no better."""
+
+import logging
+import time
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from lit_dreambooth.callbacks.checkpoints import Checkpoints
+from lit_dreambooth.callbacks.metrics_file import MetricsFile
+from lit_dreambooth.callbacks.step_log import StepLog
+from lit_dreambooth.checkpoint import Checkpoint
+from lit_dreambooth.datamodule import DreamBoothDataModule
+from lit_dreambooth.errors import Stopped
+from lit_dreambooth.export import lora
+from lit_dreambooth.export.card import Card
+from lit_dreambooth.job import Job
+from lit_dreambooth.quality import grid
+from lit_dreambooth.quality.history import History
+from lit_dreambooth.quality.metrics import HeldOutLoss
+from lit_dreambooth.quality.scoring import SCORE, score
+from lit_dreambooth.quality.subjects import Subject
+from lit_dreambooth.run import LORAS, SAMPLES
+from lit_dreambooth.training.painter import seeds_for
+
+log = logging.getLogger(__name__)
+
+
+class Validation(Callback):
+    def __init__(self, job: Job, steps: StepLog, metrics: MetricsFile, checkpoints: Checkpoints) -> None:
+        self.job, self.steps, self.metrics, self.checkpoints = job, steps, metrics, checkpoints
+        self.settings, self.history = job.settings.validation, History()
+        self._held_out: DreamBoothDataModule | None = None
+        self._last_seconds, self._has_skipped = 0.0, False
+
+    @cached_property
+    def subjects(self) -> list[Subject]:
+        return self.job.subjects(self.settings.prompts)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        job = self.job
+        self.history = job.strategy.ranks.first(lambda: History.read(job.run))
+        self.history.steps = {step: old for step, old in self.history.steps.items() if step <= trainer.global_step}
+        if self.settings.every:
+            protocol = {
+                "encoders": job.scorer.encoder_names,
+                "prompts": [[*subject.prompts, subject.class_prompt] for subject in self.subjects],
+                "images_per_prompt": self.settings.images_per_prompt,
+                "sampling": [job.config.samples.steps, job.config.samples.guidance_scale],
+            }
+            if self.history.steps and self.history.protocol != protocol:
+                log.warning(
+                    "The validation's prompts, sampling or encoders changed, so later scores are not comparable."
+                )
+            self.history.protocol = protocol
+            if self.settings.data:
+                self._held_out = self._open_held_out()
+        self._protect()
+
+    def _open_held_out(self) -> DreamBoothDataModule:
+        """Its step 0 is the fixed images and noise. The seed is no run's own, so that runs can be compared."""
+        job, family = self.job, self.job.model.family
+        data = job.held_out()
+        data.index(resolution=family.resolution, size_multiple=family.downscale, seed=0, ranks=job.strategy.ranks)
+        data.prepare(base=job.model.frozen, ranks=job.strategy.ranks, first_step=0, last_step=1)
+        data.layout = job.data.layout
+        job.release_frozen()
+        return data
+
+    def _protect(self) -> None:
+        """A LoRA's checkpoints are small enough to keep all."""
+        best = [self.history.best] if self.history.best else []
+        self.checkpoints.protected = self.history.trained_steps if self.job.model.lora else best
+
+    def _is_due(self, trainer: Trainer) -> bool:
+        every, step = self.settings.every, trainer.global_step
+        return bool(every and step % every == 0 and step < trainer.max_steps and step not in self.history.steps)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._is_due(trainer):  # The base's scores, or those that a stop cut short.
+            self._validate()
+        self._stop_if_stale()
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if self._is_due(trainer) and self.job.strategy.ranks.first(self._has_time):
+            with suppress(Stopped):  # The checkpoint callback comes next, saves, and stops the run.
+                self._validate()
+                self._stop_if_stale()
+
+    def finish(self) -> None:
+        step = self.job.trainer.global_step
+        if self.settings.every and step not in self.history.steps:
+            self._validate()
+
+    def _has_time(self) -> bool:
+        """Spreads over the run as many validations as fit their share of its time, beside the first and the last."""
+        trainer, share, each = self.job.trainer, self.settings.max_share, self._last_seconds
+        spare = share / max(1 - share, 1e-9) * self.steps.seconds_per_step * trainer.max_steps - 2 * each
+        fits = (len(self.history.trained_steps) + 1) * each <= spare * trainer.global_step / trainer.max_steps
+        if not fits and not self._has_skipped:
+            log.info(f"Skipping some validations, to keep them under {share:.0%} of the time (validation.max_share).")
+        self._has_skipped |= not fits
+        return fits
+
+    def _stop_if_stale(self) -> None:
+        if self.settings.every and self.settings.patience and self.history.since_best >= self.settings.patience:
+            log.info(f"Stopping early: val/score was best at step {self.history.best:,}.")
+            self.job.trainer.should_stop = True
+
+    @torch.no_grad()
+    def _loss(self, data: DreamBoothDataModule) -> float:
+        model, ranks = self.job.model, self.job.strategy.ranks
+        loss = HeldOutLoss(process_group=ranks.group, sync_on_compute=ranks.size > 1)
+        model.network.eval()
+        for images in data.load_step(0).to(model.device).passes:
+            loss.update(model.errors(images)[0], images.weights)
+        model.network.train()
+        self.job.release_frozen()
+        return float(loss.compute())
+
+    def _validate(self) -> None:
+        job, history, ranks, step = self.job, self.history, self.job.strategy.ranks, self.job.trainer.global_step
+        with self.steps.paused("Validating"):
+            ranks.each(job.scorer.load)
+            started = time.monotonic()
+            prompts = [prompt for one in self.subjects for prompt in (*one.prompts, one.class_prompt) if prompt]
+            images = job.paint(seeds_for(prompts, self.settings.images_per_prompt))
+            values = job.scorer.measure(self.subjects, images, ranks.rank, ranks.size, ranks.group)
+            if self._held_out:
+                values["loss"] = self._loss(self._held_out)
+            values[SCORE] = score(values, history.steps.get(0, values))
+            history.steps[step] = values = ranks.first(lambda: values)
+            self.steps.drain()
+            ranks.first(lambda: self._publish(step, values, images))
+        self._last_seconds = time.monotonic() - started
+        # The scores are written first: a checkpoint that has none would not be protected after a kill.
+        self._protect()
+        if step in self.checkpoints.protected:
+            self.checkpoints.save()
+            ranks.first(lambda: self._keep_lora(step))
+        ranks.first(job.write_report_page)
+
+    def _publish(self, step: int, values: dict[str, float], images: dict) -> None:
+        job, history = self.job, self.history
+        job.run.write(f"{SAMPLES}/validation-{step:08d}.png", grid.grid(f"Step {step:,}", images))
+        history.write(job.run)
+        logged = {f"val/{name}": value for name, value in values.items()}
+        if history.best:
+            logged["val/best_score"] = history.steps[history.best][SCORE]
+        self.metrics.add(step, logged)
+        for show in job.image_readers:
+            show("validation", step, images)
+        shown = ", ".join(
+            f"{name} {value:.3f}" for name, value in values.items() if name not in (SCORE, "copy_of_photos")
+        )
+        log.info(f"Step {step:,}: val/score {values[SCORE]:.3f}{' (best)' * (step == history.best)}; {shown}")
+
+    def _keep_lora(self, step: int) -> None:
+        run, model = self.job.run, self.job.model
+        if model.lora:
+            saved = Checkpoint.open(run, step)
+            folder, card = f"{LORAS}/step-{step:08d}", Card.of(model.base, saved)
+            lora.write(run, folder, model.family, saved.section("weights"), model.lora.alpha, card)

@@ -1,0 +1,93 @@
+"""Ray Train: one worker for each device."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+from lit_dreambooth.errors import RunError, UserError
+
+log = logging.getLogger(__name__)
+
+PASSED_ON = ("HF_TOKEN", "WANDB_")
+
+
+def _place(on_gpus: bool) -> list[str]:
+    """Sets the variables that Lightning reads, and gives the flags for the nodes that Ray really chose."""
+    import ray.train
+    import ray.train.torch
+    import torch.distributed as dist
+
+    context = ray.train.get_context()
+    rank, size = context.get_world_rank(), context.get_world_size()
+    workers: list[Any] = [
+        (context.get_node_rank(), context.get_local_rank(), ray.train.torch.get_device().index)
+    ] * size
+    dist.all_gather_object(workers, workers[0])
+    on_node = sum(node == 0 for node, _, _ in workers)
+    if size % on_node or any((node, local) != divmod(n, on_node) for n, (node, local, _) in enumerate(workers)):
+        on_node = 1  # Lightning needs equal nodes, so each worker counts as one.
+    first = rank - rank % on_node
+    place = {"NODE_RANK": rank // on_node, "LOCAL_RANK": rank % on_node, "LOCAL_WORLD_SIZE": on_node}
+    os.environ.update({name: str(value) for name, value in place.items()})
+    devices = [index for _, _, index in workers[first : first + on_node]] if on_gpus else on_node
+    return [f"--trainer.devices={devices}", f"--trainer.num_nodes={size // on_node}"]
+
+
+def _connect(address: str | None, workers: int, on_gpus: bool, environment: dict[str, str]) -> None:
+    import ray
+
+    try:
+        ray.init(address, include_dashboard=False, logging_level=logging.ERROR, runtime_env={"env_vars": environment})
+    except ConnectionError as error:
+        raise UserError(f"No Ray cluster answers at {address}. Start one with `ray start --head`.") from error
+    kind = "GPU" if on_gpus else "CPU"
+    if (have := int(ray.cluster_resources().get(kind, 0))) < workers:
+        problem = f"The config asks for {workers} workers, and the Ray cluster has {have} {kind}s."
+        if not (address or os.environ.get("RAY_ADDRESS")):
+            raise UserError(f"{problem} Lower trainer.devices, or give a cluster's --address.")
+        log.warning(f"{problem} Waiting for it to grow.")
+
+
+def run(
+    fit: Callable[[list[str]], object],
+    flags: list[str],
+    workers: int,
+    on_gpus: bool,
+    address: str | None,
+    restarts: int,
+) -> None:
+    """Calls `fit` in each worker, with the flags and its place."""
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    try:
+        import ray
+        from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
+        from ray.train.torch import TorchTrainer
+        from ray.util.queue import Queue
+    except ImportError:
+        raise UserError("This needs the ray extra: pip install '.[ray]' in the checkout.") from None
+    _connect(
+        address, workers, on_gpus, {name: value for name, value in os.environ.items() if name.startswith(PASSED_ON)}
+    )
+    refusals = Queue(actor_options={"num_cpus": 0})
+
+    def work() -> None:
+        try:
+            fit([*flags, *_place(on_gpus)])
+        except UserError as error:  # No restart would help.
+            refusals.put(error)
+
+    try:
+        with tempfile.TemporaryDirectory() as storage:  # Ray's own state. The run's is all in output_dir.
+            TorchTrainer(
+                work,
+                scaling_config=ScalingConfig(num_workers=workers, use_gpu=on_gpus),
+                run_config=RunConfig(storage_path=storage, failure_config=FailureConfig(max_failures=restarts)),
+            ).fit()
+        if not refusals.empty():
+            raise refusals.get()
+    except TrainingFailedError as error:
+        raise RunError(f"{error}\nThe same command continues the run.") from error
+    finally:
+        ray.shutdown()

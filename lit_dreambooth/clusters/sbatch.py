@@ -1,0 +1,120 @@
+"""A SLURM job script that agrees with the config."""
+
+import json
+import re
+import shlex
+import sys
+from dataclasses import dataclass
+
+from lit_dreambooth.clusters import trial
+from lit_dreambooth.errors import UserError
+from lit_dreambooth.settings import Slurm
+
+DERIVED = ("nodes", "ntasks", "ntasks-per-node", "gpus", "gpus-per-node", "gpus-per-task", "signal", "no-requeue")
+LEAST_NOTICE_SECONDS = 120
+SAVED_BYTES_PER_SECOND = 50e6
+"""Of a busy shared file system."""
+TASK = "${SLURM_ARRAY_TASK_ID}"
+
+
+def seconds_of(time: str) -> int:
+    """Of SLURM's M, M:S, H:M:S, D-H, D-H:M or D-H:M:S."""
+    if not (found := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time)):
+        raise UserError(f"slurm.time is {time}. Write minutes, hours:minutes:seconds or days-hours, as in 4:00:00.")
+    parts = [int(part) for part in found[2].split(":")]
+    units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
+    return 86400 * int(found[1] or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
+
+
+def notice_seconds(slurm: Slurm, checkpoint_bytes: float) -> int:
+    """How long before its time limit the job is told to save."""
+    notice = slurm.notice_seconds or int(LEAST_NOTICE_SECONDS + checkpoint_bytes / SAVED_BYTES_PER_SECOND)
+    # SLURM may signal a minute early, and a job that is signalled as it starts would requeue for ever.
+    if slurm.time is not None and 0 < seconds_of(str(slurm.time)) < notice + 120:
+        raise UserError(
+            f"slurm.time is {slurm.time}, which leaves no time to train: the job stops {notice} s before it to save. "
+            f"Raise it to at least {-(-notice // 60) + 2} minutes, or lower slurm.notice_seconds."
+        )
+    return notice
+
+
+def _directive(name: str, value: object) -> str:
+    text = str(value)
+    if not text.isprintable():
+        raise UserError(f"SLURM's --{name} cannot hold a line break or a control character: {text!r}.")
+    if value is not True and re.search(r"""[\s"'\\#]""", text):
+        text = '"' + re.sub(r'(["\\])', r"\\\1", text) + '"'
+    return f"#SBATCH --{name}" + f"={text}" * (value is not True)
+
+
+@dataclass(frozen=True)
+class Script:
+    slurm: Slurm
+    nodes: int
+    on_node: int
+    on_gpus: bool
+    notice: int
+    folder: str
+    """Where the job starts."""
+    logs: str
+    output_dir: str
+    seed: int
+    flags: list[str]
+    sweep: str | None = None
+    trials: int = 1
+
+    def _directives(self) -> list[str]:
+        slurm = self.slurm
+        options = {name.lstrip("-").replace("_", "-"): value for name, value in slurm.options.items()}
+        if clash := [name for name in DERIVED if name in options]:
+            raise UserError(f"slurm.options: {clash[0]} follows from trainer.num_nodes and trainer.devices. Remove it.")
+        array = f"0-{self.trials - 1}" if self.sweep else slurm.array
+        gpus = f"{slurm.gpu_type}:{self.on_node}" if slurm.gpu_type else self.on_node
+        values = {
+            "job-name": slurm.job_name,
+            "nodes": self.nodes,
+            "ntasks-per-node": self.on_node,
+            "gpus-per-node": gpus if self.on_gpus and "gres" not in options else None,
+            "cpus-per-task": self._cpus,
+            "mem": slurm.memory,
+            "partition": slurm.partition,
+            "account": slurm.account,
+            "time": slurm.time,
+            "array": array,
+            "signal": f"USR1@{self.notice}",
+            "requeue": True,
+            "open-mode": "append",
+            "output": f"{self.logs.replace('%', '%%')}/slurm-{'%A_%a' if array else '%j'}.log",
+            **options,
+        }
+        return [_directive(name, value) for name, value in values.items() if value is not None and value is not False]
+
+    @property
+    def _cpus(self) -> int | None:
+        return self.slurm.cpus_per_task or (4 if self.on_gpus else None)
+
+    def _commands(self) -> list[str]:
+        ours = [sys.executable, "-m", "lit_dreambooth", "fit"]
+        srun = ["srun", "--kill-on-bad-exit=1", *([f"--cpus-per-task={self._cpus}"] if self._cpus else []), *ours]
+        if self.sweep:
+            shape = [f"--trainer.num_nodes={self.nodes}", f"--trainer.devices={self.on_node}"]
+            job = json.dumps({"srun": srun, "flags": self.flags, "last_flags": shape})
+            return [
+                f"export {trial.JOB}={shlex.quote(job)}",
+                f"export {trial.STATE}={shlex.quote(self.logs)}/slurm-${{SLURM_ARRAY_JOB_ID}}_{TASK}.trial.json",
+                "# A requeued job goes on with its trial, and a new one asks the sweep for one.",
+                f'if [ -e "${trial.STATE}" ]; then exec {shlex.join(ours)}; fi',
+                f"exec {shlex.quote(sys.executable)} -m wandb agent --count 1 --forward-signals "
+                + shlex.quote(self.sweep),
+            ]
+        words = [shlex.join(srun), *map(shlex.quote, self.flags)]
+        if self.slurm.array:
+            words += [
+                f"--output_dir={shlex.quote(self.output_dir)}/task-{TASK}",
+                f"--seed_everything=$(({self.seed} + {TASK}))",
+            ]
+        return ["exec " + " \\\n  ".join(words)]
+
+    def text(self, comments: list[str]) -> str:
+        body = ["set -e", f"cd {shlex.quote(self.folder)}", *self.slurm.setup, *(f"# {line}" for line in comments)]
+        return "\n".join(["#!/bin/bash", *self._directives(), "", *body, *self._commands(), ""])

@@ -1,0 +1,38 @@
+"""A sweep's trial on SLURM. W&B's agent runs once, outside srun, and the `fit` that it starts calls srun."""
+
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+from lit_dreambooth import storage
+from lit_dreambooth.errors import RunError, Stopped, UserError
+
+JOB = "LIT_DREAMBOOTH_TRIAL_JOB"
+STATE = "LIT_DREAMBOOTH_TRIAL_STATE"
+IDENTITY = ("WANDB_RUN_ID", "WANDB_SWEEP_ID", "WANDB_PROJECT", "WANDB_ENTITY")
+# srun kills its tasks on SIGTERM, with which the agent ends a trial early. It passes SIGUSR2 on.
+FOR_SRUN = {signal.SIGTERM: signal.SIGUSR2, signal.SIGINT: signal.SIGUSR2, signal.SIGUSR1: signal.SIGUSR1}
+
+
+def _in_order(argv: list[str], flags: list[str]) -> list[str]:
+    """The sweep's configs, then what `sbatch` was given, then the trial's own values."""
+    is_config = [word.startswith("--config") or argv[n - 1 : n] == ["--config"] for n, word in enumerate(argv)]
+    configs, values = ([word for word, kind in zip(argv, is_config, strict=True) if kind == k] for k in (True, False))
+    return [*configs, *flags, *values]
+
+
+def run(argv: list[str]) -> None:
+    job, state = json.loads(os.environ.pop(JOB)), Path(os.environ.pop(STATE))
+    if not state.exists():
+        identity = {name: os.environ[name] for name in IDENTITY if name in os.environ}
+        storage.write_atomic(state, json.dumps({"version": 1, "argv": argv, "environment": identity}).encode())
+    trial = json.loads(state.read_bytes())
+    command = [*job["srun"], *_in_order(trial["argv"], job["flags"]), *job["last_flags"]]
+    srun = subprocess.Popen(command, env=os.environ | trial["environment"])
+    for number, passed in FOR_SRUN.items():
+        signal.signal(number, lambda *_, passed=passed: srun.send_signal(passed))
+    if status := srun.wait():
+        kind = {75: Stopped, 2: UserError}.get(status, RunError)
+        raise kind(f"The trial {trial['environment'].get('WANDB_RUN_ID')} ended with status {status}.")

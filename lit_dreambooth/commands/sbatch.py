@@ -1,0 +1,66 @@
+"""`lit-dreambooth sbatch`: writes a job script that agrees with the config, and submits it."""
+
+import os
+import subprocess
+from pathlib import Path
+
+from lit_dreambooth import cli, hardware, portable, preflight
+from lit_dreambooth.arguments import OwnFlags
+from lit_dreambooth.clusters.sbatch import Script, notice_seconds
+from lit_dreambooth.errors import UserError
+
+
+def main(argv: list[str]) -> None:
+    parser = OwnFlags("sbatch", "Submit a config to SLURM. The keys under `slurm` name the partition, time and so on.")
+    parser.add_argument("--dry_run", action="store_true", help="print the job script, and submit nothing")
+    parser.add_argument("--sweep", metavar="ENTITY/PROJECT/ID", help="run trials of this W&B sweep, one job each")
+    parser.add_argument("--count", type=int, metavar="N", help="how many trials (default: 1)")
+    own, rest = parser.parse_known_args(argv)
+    if own.count is not None and (own.count < 1 or not own.sweep):
+        raise UserError("--count is the number of a sweep's trials. Give 1 or more, and --sweep.")
+    parsed = cli.DreamBoothCLI(rest, "sbatch")
+    asked, values = parsed.config.trainer, parsed.changed(leave_out=("slurm.", "vertex."))
+    nodes, on_node, on_gpus = asked.num_nodes, hardware.count(asked.devices), asked.accelerator != "cpu"
+    job = parsed.job_elsewhere()
+    if own.sweep and job.settings.slurm.array:
+        raise UserError("--sweep makes an array of its own. Set slurm.array to null.")
+
+    checkpoint_bytes = 12 * 2.6e9  # SDXL's, for a dry run far from the model.
+    try:
+        preflight.check(job, nodes * on_node, with_data=not own.sweep)
+        checkpoint_bytes = job.checkpoint_bytes()
+    except UserError as error:
+        if not own.dry_run:
+            raise
+        cli.log.warning(f"The job would not start: {error}")
+
+    secrets = {portable.variable(key): values.pop(key) for key in portable.signed(values)}
+    logs = os.getcwd() if job.run.is_remote else job.run.root
+    notice = notice_seconds(job.settings.slurm, checkpoint_bytes)
+    places = os.getcwd(), logs, job.settings.output_dir
+    script = Script(
+        job.settings.slurm,
+        nodes,
+        on_node,
+        on_gpus,
+        notice,
+        *places,
+        job.model.seed,
+        portable.as_flags(values),
+        own.sweep,
+        own.count or 1,
+    ).text([f"{name} holds a secret, and comes from the environment." for name in secrets])
+    if own.dry_run:
+        print(script, end="")
+        return
+
+    job.fetch()
+    Path(logs).mkdir(parents=True, exist_ok=True)
+    try:
+        done = subprocess.run(["sbatch"], input=script, env=os.environ | secrets, capture_output=True, text=True)
+    except FileNotFoundError:
+        raise UserError("There is no sbatch here. Run this on the cluster's login node, or add --dry_run.") from None
+    if done.returncode:
+        raise UserError(f"{done.stderr.strip()}\nCheck the keys under `slurm`; --dry_run shows the script.")
+    print(done.stdout, end="")
+    cli.log.info(f"Its log will be in {logs}.")

@@ -1,0 +1,26 @@
+"""`lit-dreambooth vertex`: prints a Vertex AI custom job's spec."""
+
+import json
+import os
+
+from lit_dreambooth import cli, hardware, portable, shipped, storage
+from lit_dreambooth.clusters.vertex import job_spec
+from lit_dreambooth.errors import UserError
+
+
+def main(argv: list[str]) -> None:
+    parsed = cli.DreamBoothCLI(argv, "vertex")
+    asked, values = parsed.config.trainer, parsed.changed(leave_out=("slurm.", "vertex."))
+    nodes, gpus = asked.num_nodes, 0 if asked.accelerator == "cpu" else hardware.count(asked.devices)
+    job = parsed.job_elsewhere()
+    spec = job_spec(job.settings.vertex, nodes, gpus, values)
+    if keys := portable.signed(values):
+        raise UserError(f"{keys[0]} holds a secret, which all who see the job could read. Use a gs:// URL.")
+    sources = [job.data.instance_data, *(subject.instance_data for subject in job.data.subjects or [])]
+    if not any(sources):
+        raise UserError("No images are named. Set data.instance_data to a gs:// URL.")
+    for place in filter(None, [*sources, job.data.class_data, job.model.base * os.path.exists(job.model.base)]):
+        if not (storage.is_url(place) or place.startswith(("/gcs/", shipped.DEMO_PREFIX))):
+            raise UserError(f"The job cannot see {place}. Copy it to a bucket: gs://BUCKET/... or /gcs/BUCKET/...")
+    print(json.dumps(spec, indent=2))
+    cli.log.info("Submit it: gcloud ai custom-jobs create --region REGION --display-name NAME --config THIS_FILE")

@@ -1,0 +1,151 @@
+"""The networks that scores are measured with. Each loads on first use."""
+
+from collections.abc import Callable, Sequence
+from importlib.resources import files
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from lit_dreambooth import shipped
+from lit_dreambooth.errors import UserError
+from lit_dreambooth.families.source import Source, read_weights
+
+T = TypeVar("T")
+AT_ONCE = 8
+LPIPS = "lpips"
+
+
+class Encoder:
+    """Any DINO, CLIP or SigLIP checkpoint, by hub name or folder. Embeddings have length 1."""
+
+    def __init__(self, name: str, device: torch.device | str = "cpu") -> None:
+        self.name, self.device = name, torch.device(device)
+        self._model: Any = None
+        self._tokenizer: Any = None
+        self._known: dict[int, tuple[Image.Image, Tensor]] = {}
+
+    def _open(self, load: Callable[..., T]) -> T:
+        """Asks the hub only for what is not here yet: a node may have no internet."""
+        for local in (True, False):
+            try:
+                return load(shipped.resolve(self.name), local_files_only=local)
+            except (OSError, ValueError, TypeError) as error:
+                reason = str(error).splitlines()[0]
+        raise UserError(
+            f"The encoder {self.name} cannot be loaded ({reason}). Name a DINO, CLIP or SigLIP checkpoint; for a "
+            "node with no internet, run `lit-dreambooth fetch` first."
+        )
+
+    def check(self, reads_text: bool = False) -> None:
+        """Loads no weights."""
+        from transformers import AutoConfig
+
+        config = self._open(AutoConfig.from_pretrained)
+        if reads_text and not hasattr(config, "text_config"):
+            raise UserError(f"{self.name} reads no text. Set validation.text_image_encoder to a CLIP or SigLIP.")
+        if not (hasattr(config, "vision_config") or hasattr(config, "patch_size")):
+            raise UserError(f"{self.name} is no image encoder. Name a DINO, CLIP or SigLIP checkpoint.")
+
+    def load(self) -> Any:
+        self.load_on_host()
+        return self._model.to(self.device)
+
+    def load_on_host(self) -> None:
+        if self._model is None:
+            from transformers import AutoImageProcessor, AutoModel, AutoTokenizer
+            from transformers.utils import logging
+
+            logging.disable_progress_bar()
+            model = self._open(AutoModel.from_pretrained).float().eval()
+            self._processor = self._open(AutoImageProcessor.from_pretrained)
+            self._tokenizer = self._open(AutoTokenizer.from_pretrained) if hasattr(model, "text_model") else None
+            self._model = model
+
+    def release(self) -> None:
+        """Frees the device for training."""
+        self._known.clear()
+        if self._model is not None:
+            self._model.cpu()
+
+    def _embed(self, images: Sequence[Image.Image]) -> Tensor:
+        model = self.load()
+        pixels = self._processor([image.convert("RGB") for image in images], return_tensors="pt").pixel_values
+        if hasattr(model, "get_image_features"):
+            features = model.get_image_features(pixel_values=pixels.to(self.device)).pooler_output
+        else:  # The class token. DINO's checkpoints have no trained pooler.
+            features = model(pixel_values=pixels.to(self.device)).last_hidden_state[:, 0]
+        return nn.functional.normalize(features, dim=1)
+
+    @torch.no_grad()
+    def images(self, images: Sequence[Image.Image]) -> Tensor:
+        """Several metrics look at the same images, so embeddings are kept until `release`."""
+        new = [image for image in images if id(image) not in self._known]
+        for start in range(0, len(new), AT_ONCE):
+            some = new[start : start + AT_ONCE]
+            self._known |= {id(image): (image, row) for image, row in zip(some, self._embed(some).cpu(), strict=True)}
+        return torch.stack([self._known[id(image)][1] for image in images])
+
+    @torch.no_grad()
+    def texts(self, prompts: Sequence[str]) -> Tensor:
+        model, distinct = self.load(), list(dict.fromkeys(prompts))
+        length = model.config.text_config.max_position_embeddings  # SigLIP was trained on padded text alone.
+        tokens = self._tokenizer(
+            distinct, padding="max_length", max_length=length, truncation=True, return_tensors="pt"
+        )
+        features = model.get_text_features(input_ids=tokens.input_ids.to(self.device)).pooler_output
+        return nn.functional.normalize(features, dim=1).cpu()[[distinct.index(prompt) for prompt in prompts]]
+
+    def distances(self, images: Sequence[Image.Image]) -> Tensor:
+        """Of each pair: 1 minus the cosine."""
+        return torch.pdist(self.images(images)).square() / 2
+
+
+class Lpips(Encoder):
+    """LPIPS (Zhang et al., arXiv 1801.03924) on VGG-16. torchmetrics has its heads, but needs torchvision for VGG."""
+
+    BACKBONE = "timm/vgg16.tv_in1k"
+    STAGES = ((0, 2), (5, 7), (10, 12, 14), (17, 19, 21), (24, 26, 28))
+    """The numbers of each stage's convolutions."""
+    LARGEST_SIDE = 256
+
+    def check(self, reads_text: bool = False) -> None:
+        self._file("config.json")
+
+    def _file(self, name: str) -> Any:
+        if path := Source(self.BACKBONE, "validation.diversity_encoder").find(name):
+            return path
+        raise UserError(
+            f"LPIPS needs {self.BACKBONE} from the hub. Run `lit-dreambooth fetch` where there is internet."
+        )
+
+    def load_on_host(self) -> None:
+        if self._model is None:
+            stored = read_weights(self._file("model.safetensors"))[0]
+            with (files("torchmetrics.functional.image") / "lpips_models/vgg.pth").open("rb") as file:
+                weights = torch.load(file, map_location="cpu", weights_only=True)
+            weights |= {name: lazy.load() for name, lazy in stored.items() if name.startswith("features.")}
+            self._model = nn.ParameterDict({name.replace(".", "_"): value for name, value in weights.items()})
+
+    @torch.no_grad()
+    def distances(self, images: Sequence[Image.Image]) -> Tensor:
+        weights, zoom = self.load(), min(1, self.LARGEST_SIDE / max(images[0].size))
+        size = (round(zoom * images[0].width), round(zoom * images[0].height))
+        pixels = torch.from_numpy(np.stack([np.array(image.convert("RGB").resize(size)) for image in images])) / 255
+        pixels = (pixels - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
+        features, total = pixels.permute(0, 3, 1, 2).to(self.device), torch.zeros(())
+        for stage, layers in enumerate(self.STAGES):
+            features = nn.functional.max_pool2d(features, 2) if stage else features
+            for n in layers:
+                features = torch.conv2d(
+                    features, weights[f"features_{n}_weight"], weights[f"features_{n}_bias"], padding=1
+                ).relu()
+            scaled = nn.functional.normalize(features, dim=1) * weights[f"lin{stage}_model_1_weight"].sqrt()
+            total = total + torch.pdist(scaled.flatten(1)).square().cpu() / features[0, 0].numel()
+        return total
+
+
+def open_encoder(name: str, device: torch.device | str = "cpu") -> Encoder:
+    return (Lpips if name == LPIPS else Encoder)(name, device)

@@ -1,0 +1,82 @@
+"""The DreamBooth paper's metrics. Each is a sum over a count, so that it reduces rightly over unequal ranks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from PIL.Image import Image
+from torch import Tensor
+from torchmetrics import Metric
+
+from lit_dreambooth.quality.encoders import Encoder
+
+
+class _Mean(Metric):
+    full_state_update = False
+    total: Tensor
+    count: Tensor
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        for name in ("total", "count"):
+            self.add_state(name, torch.zeros((), dtype=torch.float64), dist_reduce_fx="sum")
+
+    def _add(self, values: Tensor) -> None:
+        self.total = self.total + values.double().sum().to(self.total.device)
+        self.count = self.count + values.numel()
+
+    def compute(self) -> Tensor:
+        return self.total / self.count
+
+
+class _Encoded(_Mean):
+    def __init__(self, encoder: Encoder, **options: Any) -> None:
+        super().__init__(**options)
+        self.encoder = encoder
+
+
+class Likeness(_Encoded):
+    """The mean cosine over all pairs of a generated and a real image: DINO or CLIP-I, by the encoder.
+
+    Given images of the plain class, it is PRES, and lower is better.
+    """
+
+    def update(self, generated: Sequence[Image], real: Sequence[Image]) -> None:
+        self._add((self.encoder.images(generated) @ self.encoder.images(real).T).mean(dim=1))
+
+
+class Copying(_Encoded):
+    """The mean cosine of a generated image with the training image nearest to it."""
+
+    higher_is_better = False
+
+    def update(self, generated: Sequence[Image], real: Sequence[Image]) -> None:
+        self._add((self.encoder.images(generated) @ self.encoder.images(real).T).amax(dim=1))
+
+
+class PromptFidelity(_Encoded):
+    """CLIP-T: the mean cosine of an image with its prompt."""
+
+    higher_is_better = True
+
+    def update(self, generated: Sequence[Image], prompts: Sequence[str]) -> None:
+        self._add((self.encoder.images(generated) * self.encoder.texts(prompts)).sum(dim=1))
+
+
+class Diversity(_Encoded):
+    """DIV: the mean distance among the images of one prompt."""
+
+    higher_is_better = True
+
+    def update(self, of_one_prompt: Sequence[Image]) -> None:
+        if len(of_one_prompt) > 1:
+            self._add(self.encoder.distances(of_one_prompt))
+
+
+class HeldOutLoss(_Mean):
+    """The mean of images' errors. Padding has the weight 0."""
+
+    higher_is_better = False
+
+    def update(self, errors: Tensor, weights: Tensor) -> None:
+        self._add(errors[weights > 0])

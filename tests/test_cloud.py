@@ -1,0 +1,100 @@
+"""Ray, Vertex AI and the Dockerfile, against local stand-ins."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from lit_dreambooth import portable
+from tests.running import disagreement, flags, free_port, report
+
+ROOT = Path(__file__).parent.parent
+SGD = {"model.optimizer": "sgd", "model.learning_rate": 0.1}
+JOB = {"vertex.image": "images.example/ours:1", "output_dir": "gs://bucket/run", "data.instance_data": "gs://bucket/in"}
+
+
+def offline(*command, **options):
+    if subprocess.run([ROOT / "tools/offline", "true"], capture_output=True).returncode:
+        pytest.skip("needs network namespaces")
+    done = subprocess.run([ROOT / "tools/offline", *command], capture_output=True, text=True, timeout=400, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def test_two_ray_workers_at_batch_2_give_the_same_model(fit, usual, tiny_base, tmp_path):
+    settings = {**SGD, "data.global_batch_size": 4}
+    asked = flags({**usual, **settings, "output_dir": "run", "trainer.devices": 2})
+    offline(sys.executable, "-m", "lit_dreambooth", "ray", *asked, cwd=tmp_path)
+    assert report(tmp_path / "run")["world_size"] == 2
+    assert disagreement(fit(settings).run, tmp_path / "run", tiny_base()) < 1e-4
+
+
+def test_googles_types_take_the_job_spec_and_fit_takes_its_arguments(command):
+    settings = {**JOB, "vertex.machine_type": "a2-highgpu-2g", "trainer.devices": 2, "trainer.num_nodes": 3}
+    settings |= {"vertex.spot": True, "model.max_grad_norm": None, "data.instance_prompt": "a photo: of sks"}
+    text = command("vertex", *flags(settings), env={"HF_TOKEN": "hf_s3cr3t"}).wait().succeeded().stdout
+    check = (
+        "import sys; from google.cloud.aiplatform_v1.types import CustomJobSpec as S; s = S.from_json(sys.stdin.read());"
+        "print(*((p.replica_count, p.machine_spec.accelerator_type.name, p.machine_spec.accelerator_count) "
+        "for p in s.worker_pool_specs), s.scheduling.strategy.name)"
+    )
+    read = offline(sys.executable, "-c", check, input=text).stdout
+    assert read.strip() == "(1, 'NVIDIA_TESLA_A100', 2) (2, 'NVIDIA_TESLA_A100', 2) SPOT" and "s3cr3t" not in text
+    arguments = json.loads(text)["workerPoolSpecs"][0]["containerSpec"]["args"]
+    config = command("fit", *arguments, "--print_config").wait().stdout
+    assert all(line in config for line in ("max_grad_norm: null", "num_nodes: 3", "'a photo: of sks'"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({"vertex.accelerator_type": "TPU_V3", "trainer.devices": 8}, "It takes 1 x NVIDIA_TESLA_A100"),
+        ({"trainer.devices": 2}, "cannot have 2 x NVIDIA_TESLA_A100"),
+        ({"vertex.machine_type": "n1-standard-64"}, "4 x NVIDIA_TESLA_T4"),
+        ({"vertex.machine_type": "e2-standard-4"}, "has no GPUs"),
+        ({"trainer.accelerator": "cpu"}, "would pay for a GPU"),
+        ({"output_dir": "runs/dog"}, "gs://"),
+        ({"data.instance_data": "photos"}, "cannot see photos"),
+    ],
+)
+def test_a_job_that_cannot_work_is_refused(command, settings, said):
+    result = command("vertex", *flags({**JOB, **settings})).wait()
+    assert (result.status, result.stdout) == (2, "") and said in result.stderr
+
+
+def test_workers_find_each_other_through_cluster_spec(fit, command, usual, tiny_base, tmp_path):
+    cluster = {"workerpool0": [f"127.0.0.1:{free_port()}"], "workerpool1": ["127.0.0.1:2222"]}
+    arguments = flags({**usual, **SGD, "output_dir": tmp_path, "trainer.num_nodes": 2})
+    specs = [json.dumps({"cluster": cluster, "task": {"type": pool, "index": 0}}) for pool in cluster]
+    for worker in [command("fit", *arguments, env={"CLUSTER_SPEC": spec}) for spec in specs]:
+        worker.wait().succeeded()
+    assert report(tmp_path)["world_size"] == 2 and disagreement(fit(SGD).run, tmp_path, tiny_base()) < 1e-4
+
+
+def test_the_dockerfiles_install_step_and_entry_point(tmp_path):
+    """The new environment borrows this one's libraries, so that only our own package is built and installed."""
+    steps = [line.split(" ", 1) for line in re.findall(r"^[A-Z]+ .*", (ROOT / "Dockerfile").read_text(), re.M)]
+    (source := tmp_path / "source").mkdir()
+    for *names, target in (shlex.split(words) for kind, words in steps if kind == "COPY"):
+        for name in names:
+            (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / target)
+    venv, install = tmp_path / "venv", [words for kind, words in steps if kind == "RUN"][-1]
+    env = {**os.environ, "VENV": str(venv), "PATH": f"{venv}/bin:{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    borrow = f'echo {sysconfig.get_path("purelib")} > "$(echo $VENV/lib/*/site-packages)/borrowed.pth" &&'
+    subprocess.run(["sh", "-c", install.replace("&&", f"&& {borrow}", 1)], cwd=source, env=env, check=True)
+    shutil.rmtree(source)
+
+    settings = {"config": "demo", "trainer.max_steps": "2", "data.num_class_images": "2", "output_dir": "run"}
+    env |= {portable.variable(key): value for key, value in {**settings, "samples.prompts": "[]"}.items()}
+    entry = [word for kind, words in steps if kind in ("ENTRYPOINT", "CMD") for word in json.loads(words)]
+    lines = offline(*entry, cwd=tmp_path, env=env).stderr.splitlines()
+    assert "is starting" in lines[0] and lines[1].startswith("Device:   CPU")
+    assert not any("\r" in line or "\x1b" in line or "arning" in line for line in lines)
+    assert report(tmp_path / "run")["steps"] == 2 and list(venv.glob("lib/*/site-packages/lit_dreambooth/demo/base"))

@@ -1,0 +1,147 @@
+"""`sbatch` and SLURM. The jobs run on a real two-node cluster, inside which this file starts itself again."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests import hooks
+from tests.running import disagreement, flags, metrics, report
+from tests.test_resume import wait_for
+
+ROOT = Path(__file__).parent.parent
+INSIDE = "SLURM_CLUSTER_STATE" in os.environ
+on_cluster = pytest.mark.skipif(not INSIDE, reason="test_on_a_real_cluster runs it")
+OURS = [sys.executable, "-m", "lit_dreambooth"]
+SGD = {"model.optimizer": "sgd", "model.learning_rate": 0.1, "trainer.max_steps": 6}
+
+
+@pytest.mark.skipif(INSIDE, reason="this is the cluster")
+def test_on_a_real_cluster():
+    if os.geteuid() != 0 or not shutil.which("slurmctld"):
+        pytest.skip("needs root and Slurm, which `tools/slurm-cluster true` installs")
+    tests = [sys.executable, "-m", "pytest", __file__, "-k", "cluster_", "-p", "no:cacheprovider", "--durations=0"]
+    done = subprocess.run([ROOT / "tools/slurm-cluster", *tests], capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 0 and " skipped" not in done.stdout.splitlines()[-1], done.stdout + done.stderr
+
+
+def slurm(*command):
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True).stdout.strip()
+
+
+def wait_until_idle():
+    wait_for(lambda: not slurm("squeue", "--noheader"))
+
+
+def logs(folder):
+    return "".join(file.read_text() for file in Path(folder).glob("slurm-*.log"))
+
+
+@on_cluster
+def test_cluster_job_is_signalled_requeued_and_preempted(fit, command, usual, tiny_base, tmp_path):
+    run = tmp_path / "a run's folder"
+    settings = {**usual, **SGD, "output_dir": run, "trainer.num_nodes": 2, "slurm.time": "1:00:00"}
+    settings |= hooks.callback(hooks.Gate, folder=str(tmp_path), steps=[2, 4])
+    job = command("sbatch", *flags(settings)).wait().succeeded().stdout.split()[-1]
+    assert "TimeLimit=01:00:00" in slurm("scontrol", "show", "job", job)
+    for step, disturb in [
+        (2, ["scancel", "--signal=USR1", job]),
+        (4, ["sbatch", "-p", "urgent", "-N2", "-o", "/dev/null", "--wrap", "true"]),
+    ]:
+        wait_for(lambda step=step: len(list(tmp_path.glob(f"at-{step}-*"))) == 2 or not slurm("squeue", "-h"))
+        slurm(*disturb)
+    wait_until_idle()
+    assert "Restarts=2" in slurm("scontrol", "show", "job", job), logs(run)
+    assert "resuming from step 2" in logs(run) and "resuming from step 4" in logs(run), logs(run)
+    assert report(run)["world_size"] == 2 and [row["step"] for row in metrics(run)] == [1, 2, 3, 4, 5, 6]
+    assert disagreement(fit(SGD).run, run, tiny_base()) < 1e-4
+
+
+@on_cluster
+def test_cluster_array_tasks_have_their_own_folders_and_seeds(fit, command, usual, tiny_base, tmp_path):
+    command("sbatch", *flags({**usual, "output_dir": tmp_path, "slurm.array": "0-1"})).wait().succeeded()
+    wait_until_idle()
+    for task in (0, 1):
+        assert disagreement(fit({"seed_everything": task}).run, tmp_path / f"task-{task}", tiny_base()) == 0
+
+
+@on_cluster
+def test_cluster_two_steps_of_one_salloc_share_the_nodes(usual, tmp_path):
+    steps = [["srun", "--overlap", *OURS, "fit", *flags({**usual, "output_dir": tmp_path / name})] for name in "ab"]
+    slurm(
+        "salloc",
+        "-N2",
+        "-n2",
+        "sh",
+        "-c",
+        " & ".join(f"{shlex.join(step)} --trainer.num_nodes=2" for step in steps) + "; wait",
+    )
+    assert [report(tmp_path / name)["world_size"] for name in "ab"] == [2, 2]
+
+
+@on_cluster
+def test_cluster_hand_written_script_names_the_line_to_change(usual, tmp_path):
+    script = ROOT / "configs/slurm.sh"
+    path = f"PATH={Path(sys.executable).parent}:{os.environ['PATH']}"
+    options = ["--nodes=2", "--ntasks-per-node=1", "--cpus-per-task=1", f"--output={tmp_path}/slurm-%j.log"]
+    (tmp_path / "job.sh").write_text("".join(line for line in script.open() if "--gpus" not in line))
+    slurm("env", path, "sbatch", *options, tmp_path / "job.sh", *flags({**usual, "output_dir": tmp_path / "run"}))
+    wait_until_idle()
+    assert "#SBATCH --nodes=1" in logs(tmp_path) and not (tmp_path / "run").exists()
+
+
+TASK = {"SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0, "ENVIRONMENT": "BATCH"}
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "fix"),
+    [
+        ({**TASK, "SLURM_STEP_TASKS_PER_NODE": "2"}, {}, "#SBATCH --ntasks-per-node=1"),
+        ({**TASK, "SLURM_STEP_TASKS_PER_NODE": "1"}, {"trainer.devices": 2}, "#SBATCH --ntasks-per-node=2"),
+        ({**TASK, "SLURM_STEP_TASKS_PER_NODE": "2,1"}, {"trainer.devices": 2, "trainer.num_nodes": 2}, "node=2"),
+        ({"SLURM_JOB_ID": 7, "SLURM_JOB_NUM_NODES": 2}, {"trainer.num_nodes": 2}, "Put `srun --nodes=2"),
+        ({"TORCHELASTIC_RUN_ID": 1, "WORLD_SIZE": 4, "LOCAL_WORLD_SIZE": 2}, {}, "--trainer.num_nodes 2"),
+    ],
+)
+def test_an_allocation_that_disagrees_stops_at_once(fit, env, settings, fix):
+    assert fix in fit(settings, status=2, env=env).stderr
+
+
+def test_the_script_follows_the_config_and_quotes_what_it_writes(command, usual, tmp_path):
+    (tmp_path / "job.yaml").write_text(
+        "trainer: {accelerator: auto, devices: 4, num_nodes: 2}\n"
+        "slurm: {partition: gpu, account: 0123x, time: 2:00:00, gpu_type: a100, setup: [echo set up], options: {qos: long}}\n"
+    )
+    prompt, place = 'a "sks" $(touch pwned) dog\'s `toy`; x', tmp_path / "50% done"
+    settings = {
+        "data.instance_prompt": prompt,
+        "output_dir": place,
+        "data.global_batch_size": 4,
+        "config": tmp_path / "job.yaml",
+    }
+    settings["data.class_data"] = "https://127.0.0.1:1/class.tar?signature=s3cr3t"
+    script = (
+        command("sbatch", "--dry_run", *flags({**usual, **settings, "data.class_prompt": None}))
+        .wait()
+        .succeeded()
+        .stdout
+    )
+    wanted = ["nodes=2", "ntasks-per-node=4", "gpus-per-node=a100:4", "partition=gpu", "account=0123x", "time=2:00:00"]
+    wanted += ["qos=long", "requeue", f'output="{tmp_path}/50%% done/slurm-%j.log"']
+    assert {f"#SBATCH --{option}" for option in wanted} <= set(script.splitlines())
+    assert "s3cr3t" not in script and not place.exists()
+
+    (srun := tmp_path / "srun").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    srun.chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    words = subprocess.run(["bash"], input=script, env=env, capture_output=True, text=True).stdout.splitlines()
+    assert words[0] == "set up" and f"--data.instance_prompt={prompt}" in words and f"--output_dir={place}" in words
+
+
+def test_a_time_limit_too_short_to_save_is_refused(command, usual):
+    result = command("sbatch", "--dry_run", *flags({**usual, "slurm.time": 2})).wait()
+    assert result.status == 2 and "slurm.notice_seconds" in result.stderr
