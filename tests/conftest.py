@@ -102,3 +102,13 @@ def fit(command, usual, tmp_path_factory):
         return result
 
     return run
+
+
+@pytest.fixture(scope="session")
+def validating(tmp_path_factory):
+    """Settings that score every second step with a small random CLIP."""
+    from tests.encoders import write_clip
+
+    quick = {"validation.images_per_prompt": 2, "validation.prompts": ["{subject}", "<b>{subject}</b> at sea"]}
+    clip = write_clip(tmp_path_factory.mktemp("clip"))
+    return {**clip, **quick, "validation.every": 2, "validation.max_share": 1, "samples.steps": 2}

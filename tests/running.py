@@ -5,11 +5,13 @@ import json
 import multiprocessing
 import os
 import socket
+import subprocess
 import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -17,6 +19,7 @@ from safetensors.torch import load_file
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.preloaded"])
 PATIENCE = 300
+ROOT = Path(__file__).parent.parent
 
 
 def flags(settings):
@@ -123,3 +126,18 @@ def metrics(run):
 
 def report(run):
     return json.loads((Path(run) / "report.json").read_text())
+
+
+def offline(*command, **options):
+    if subprocess.run([ROOT / "tools/offline", "true"], capture_output=True).returncode:
+        pytest.skip("needs network namespaces")
+    done = subprocess.run([ROOT / "tools/offline", *command], capture_output=True, text=True, timeout=400, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 200
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)

@@ -13,19 +13,10 @@ from pathlib import Path
 import pytest
 
 from lit_dreambooth import portable
-from tests.running import disagreement, flags, free_port, report
+from tests.running import ROOT, disagreement, flags, free_port, offline, report
 
-ROOT = Path(__file__).parent.parent
 SGD = {"model.optimizer": "sgd", "model.learning_rate": 0.1}
 JOB = {"vertex.image": "images.example/ours:1", "output_dir": "gs://bucket/run", "data.instance_data": "gs://bucket/in"}
-
-
-def offline(*command, **options):
-    if subprocess.run([ROOT / "tools/offline", "true"], capture_output=True).returncode:
-        pytest.skip("needs network namespaces")
-    done = subprocess.run([ROOT / "tools/offline", *command], capture_output=True, text=True, timeout=400, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done
 
 
 def test_two_ray_workers_at_batch_2_give_the_same_model(fit, usual, tiny_base, tmp_path):
@@ -41,7 +32,8 @@ def test_googles_types_take_the_job_spec_and_fit_takes_its_arguments(command):
     settings |= {"vertex.spot": True, "model.max_grad_norm": None, "data.instance_prompt": "a photo: of sks"}
     text = command("vertex", *flags(settings), env={"HF_TOKEN": "hf_s3cr3t"}).wait().succeeded().stdout
     check = (
-        "import sys; from google.cloud.aiplatform_v1.types import CustomJobSpec as S; s = S.from_json(sys.stdin.read());"
+        "import sys; from google.cloud.aiplatform_v1.types import CustomJobSpec as S; "
+        "s = S.from_json(sys.stdin.read()); "
         "print(*((p.replica_count, p.machine_spec.accelerator_type.name, p.machine_spec.accelerator_count) "
         "for p in s.worker_pool_specs), s.scheduling.strategy.name)"
     )

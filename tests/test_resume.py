@@ -8,7 +8,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +16,7 @@ import pytest
 from safetensors.torch import load_file
 
 from tests import hooks
-from tests.running import disagreement, flags, metrics, report, weights
+from tests.running import disagreement, flags, metrics, report, wait_for, weights
 
 BUSY = {"checkpoint_every": 1, "model.ema_decay": 0.9, "samples.prompts": ["a thing"], "samples.steps": 1}
 
@@ -156,13 +155,6 @@ def test_the_saved_config_repeats_the_run_from_any_folder(fit, command, mixed_ph
     monkeypatch.chdir(tmp_path)
     command("fit", "--config", first / "config.yaml", "--output_dir", "again").wait().succeeded()
     assert disagreement(first, tmp_path / "again", tiny_base()) == 0
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 200
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def test_two_live_jobs_cannot_share_a_folder(fit, command, usual, tmp_path):

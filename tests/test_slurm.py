@@ -10,10 +10,8 @@ from pathlib import Path
 import pytest
 
 from tests import hooks
-from tests.running import disagreement, flags, metrics, report
-from tests.test_resume import wait_for
+from tests.running import ROOT, disagreement, flags, metrics, report, wait_for
 
-ROOT = Path(__file__).parent.parent
 INSIDE = "SLURM_CLUSTER_STATE" in os.environ
 on_cluster = pytest.mark.skipif(not INSIDE, reason="test_on_a_real_cluster runs it")
 OURS = [sys.executable, "-m", "lit_dreambooth"]
@@ -114,7 +112,8 @@ def test_an_allocation_that_disagrees_stops_at_once(fit, env, settings, fix):
 def test_the_script_follows_the_config_and_quotes_what_it_writes(command, usual, tmp_path):
     (tmp_path / "job.yaml").write_text(
         "trainer: {accelerator: auto, devices: 4, num_nodes: 2}\n"
-        "slurm: {partition: gpu, account: 0123x, time: 2:00:00, gpu_type: a100, setup: [echo set up], options: {qos: long}}\n"
+        "slurm: {partition: gpu, account: 0123x, time: 2:00:00, gpu_type: a100, setup: [echo set up],"
+        " options: {qos: long}}\n"
     )
     prompt, place = 'a "sks" $(touch pwned) dog\'s `toy`; x', tmp_path / "50% done"
     settings = {

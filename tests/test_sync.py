@@ -6,7 +6,6 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,9 +14,8 @@ from safetensors.torch import load_file
 import random_models
 from lit_dreambooth.parallel.cost import Link, Sync, Workload
 from tests import hooks
-from tests.running import disagreement, flags, report
+from tests.running import ROOT, disagreement, flags, report
 
-ROOT = Path(__file__).parent.parent
 SGD = {"model.optimizer": "sgd", "model.learning_rate": 0.02, "model.max_grad_norm": None, "trainer.max_steps": 6}
 MODES = {
     "exact": {"sync": "exact"},

@@ -8,6 +8,7 @@ from lit_dreambooth.callbacks.step_log import Row
 from lit_dreambooth.job import Job
 from lit_dreambooth.run import METRICS
 
+LOG_EVERY = 10
 COLUMNS = {
     "train/loss": "loss",
     "train/instance_loss": "instance_loss",
@@ -55,7 +56,7 @@ class MetricsFile(Callback):
         if not run.is_remote:
             with run.local(METRICS).open("a") as file:
                 file.write(self._padded(self._lines[-1]))
-        if row.step % self.job.config.trainer.log_every_n_steps == 0 or row.step == trainer.max_steps:
+        if row.step % (self.job.config.trainer.log_every_n_steps or LOG_EVERY) == 0 or row.step == trainer.max_steps:
             self._log(row.step, values)
 
     def add(self, step: int, values: dict[str, float]) -> None:

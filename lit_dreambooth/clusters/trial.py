@@ -17,10 +17,10 @@ FOR_SRUN = {signal.SIGTERM: signal.SIGUSR2, signal.SIGINT: signal.SIGUSR2, signa
 
 
 def _in_order(argv: list[str], flags: list[str]) -> list[str]:
-    """The sweep's configs, then what `sbatch` was given, then the trial's own values."""
-    is_config = [word.startswith("--config") or argv[n - 1 : n] == ["--config"] for n, word in enumerate(argv)]
-    configs, values = ([word for word, kind in zip(argv, is_config, strict=True) if kind == k] for k in (True, False))
-    return [*configs, *flags, *values]
+    """The sweep's command up to its last config, then what `sbatch` was given, then the trial's own values."""
+    ends = [n + 1 + (word == "--config") for n, word in enumerate(argv) if word.partition("=")[0] == "--config"]
+    split = max(ends, default=0)
+    return [*argv[:split], *flags, *argv[split:]]
 
 
 def run(argv: list[str]) -> None:
