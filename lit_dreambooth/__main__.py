@@ -16,6 +16,7 @@ COMMANDS = {
     "generate": "Sample images from a run.",
     "evaluate": "Score a run, or any pipeline or LoRA, with the DreamBooth paper's metrics.",
     "export": "Write a run's weights for diffusers, ComfyUI or A1111.",
+    "convert": "Print our config for another trainer's command or settings.",
     "sbatch": "Submit a config, or a W&B sweep, to SLURM.",
     "fetch": "Download the models that a config needs, for nodes with no internet.",
     "ray": "Train on a Ray cluster.",

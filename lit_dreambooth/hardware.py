@@ -44,6 +44,8 @@ def accelerator(asked: Any) -> str:
 
 def devices(kind: str, asked: Any) -> list[torch.device]:
     """This node's."""
+    if kind == "cpu" and isinstance(asked, list):  # A config for GPUs, tried on the CPU.
+        asked = len(asked)
     backend = AcceleratorRegistry.get(kind)
     try:
         found = backend.get_parallel_devices(

@@ -39,7 +39,7 @@ def on_disk(fit):
 def test_a_run_reads_from_a_bucket_writes_to_it_and_resumes(fit, command, packed, on_disk, tmp_path, kind):
     faults = []
     with s3_server(faults=faults) if kind == "s3" else gcs_server() as bucket:
-        for file in packed.iterdir():
+        for file in filter(os.path.isfile, packed.iterdir()):
             storage.write_atomic(f"{bucket}/shards/{file.name}", file.read_bytes())
         settings = {"data.instance_data": f"{bucket}/shards", "output_dir": f"{bucket}/run", "checkpoint_every": 2}
         settings |= {"data.cache": "off"}

@@ -76,7 +76,7 @@ def test_kill_9(fit, undisturbed, changes, tmp_path, moment):
     assert_equal(fit(settings).run, undisturbed)
 
 
-@pytest.mark.parametrize(("share", "name"), [(0.1, "SIGINT"), (0.25, "SIGTERM"), (0.35, "SIGTERM"), (0.8, "SIGINT")])
+@pytest.mark.parametrize(("share", "name"), [(0.1, "SIGINT"), (0.25, "SIGTERM"), (0.35, "SIGTERM"), (0.6, "SIGINT")])
 def test_a_signal_outside_the_steps(fit, undisturbed, changes, tmp_path, share, name):
     settings = {**BUSY, "output_dir": tmp_path / "run", "data.cache_dir": tmp_path / "cache"}
     result = fit(settings, status=75, before=partial(signal_at_change, int(share * changes), name, str(tmp_path / "n")))

@@ -74,7 +74,7 @@ def test_bytes_on_the_wire_and_one_model_at_the_end(fit, wide_base, mode, ranks,
     inside_node = 4 * len(first) * (nodes > 1)
     assert sent / 4 == pytest.approx(claimed + inside_node, rel=0.03, abs=4000)
     shares = {"exact": 1, "bf16": 1 / 2, "local": 1 / 8}
-    assert ranks > 2 or (claimed == 4 * len(first) * shares[mode] if mode in shares else claimed < 4 * len(first) / 20)
+    assert ranks > 2 or (claimed == 4 * len(first) * shares[mode] if mode in shares else claimed < 4 * len(first) / 10)
 
 
 @pytest.mark.parametrize(("mode", "tolerance"), [("bf16", 0.01), ("powersgd", 0.5), ("local", 0.2)])

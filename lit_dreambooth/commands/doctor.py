@@ -125,6 +125,7 @@ def main(argv: list[str]) -> None:
 
     def examine() -> Findings:
         if together:
+            job.strategy.connect(job.model)
             job.strategy.setup_environment()
         return Doctor(job, meant, problems).examine()
 

@@ -19,6 +19,8 @@ from lit_dreambooth.parallel.precision import MixedPrecision
 from lit_dreambooth.parallel.ranks import Ranks
 from lit_dreambooth.tensorfile import Lazy
 
+LONGEST_TIMEOUT = timedelta(days=20)
+"""Sockets count milliseconds in 31 bits."""
 State = dict[str, Any]
 """One parameter's optimizer state: `Lazy` tensors, and plain numbers."""
 
@@ -36,7 +38,7 @@ class Parallel(Strategy):
 
     def configure(self, sync: Sync, timeout: timedelta) -> None:
         # The collectives give up later than the watchdog, which can name the rank.
-        self.sync, self.timeout = sync, timeout + timedelta(minutes=1)
+        self.sync, self.timeout = sync, min(timeout + timedelta(minutes=1), LONGEST_TIMEOUT)
         internals.set_timeout(self, self.timeout)
 
     def setup_environment(self) -> None:

@@ -1,0 +1,142 @@
+"""Tells the given files apart by their content, follows their references, and joins them into one config."""
+
+import re
+import sys
+import tomllib
+from dataclasses import dataclass, field
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import yaml
+
+from lit_dreambooth.convert import diffusers_scripts, environment, kohya, launcher, shell
+from lit_dreambooth.convert.draft import Draft
+from lit_dreambooth.data import captions
+from lit_dreambooth.data.limits import BadSample
+from lit_dreambooth.errors import UserError
+
+KINDS = "a command for diffusers' or kohya's trainers, an accelerate YAML, kohya's TOML files, or a job's variables"
+LARGEST_BYTES = 1_000_000
+
+
+def _text(name: str) -> str:
+    try:
+        with sys.stdin.buffer if name == "-" else open(name, "rb") as file:
+            data = file.read(LARGEST_BYTES + 1)
+        if len(data) > LARGEST_BYTES:
+            raise UserError(f"{name} is too large for a file of settings. Give {KINDS}.")
+        return captions.decode(data, name)
+    except OSError as error:
+        raise UserError(f"Cannot read {name} ({error.strerror}). Give {KINDS}; - reads a pasted command.") from None
+    except BadSample as error:
+        raise UserError(f"{error}. Give {KINDS}.") from None
+
+
+@dataclass
+class Sources:
+    draft: Draft = field(default_factory=Draft)
+    accelerate: dict[str, Any] | None = None
+    launch_flags: dict[str, Any] = field(default_factory=dict)
+    script: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    kohya_settings: dict[str, Any] | None = None
+    data_set: dict[str, Any] | None = None
+    variables: dict[str, str] = field(default_factory=dict)
+    references: list[tuple[str, str, Path]] = field(default_factory=list)
+    """The attribute that a named file would fill, its name, and the folder of the file that names it."""
+
+    def _once(self, attribute: str, value: Any, name: str) -> None:
+        if getattr(self, attribute):
+            raise UserError(f"{name} holds a second set of the same kind of settings. Convert one run at a time.")
+        setattr(self, attribute, value)
+
+    def _refer(self, options: dict[str, Any], option: str, attribute: str, name: str) -> None:
+        if isinstance(target := options.pop(option, None), str):
+            self.references.append((attribute, target, Path(name).parent))
+            self.draft.skip(option, "it names a file whose settings are above")
+
+    def read(self, name: str) -> None:
+        text, suffix = _text(name), Path(name).suffix.lower()
+        try:
+            if suffix in (".yaml", ".yml") or re.search(r"(?m)^(compute_environment|distributed_type):", text):
+                settings = yaml.safe_load(text)
+                if not (
+                    isinstance(settings, dict)
+                    and settings.keys() & {"distributed_type", "num_processes", "compute_environment"}
+                ):
+                    raise UserError(f"{name} is no config of accelerate's. Give {KINDS}.")
+                self._once("accelerate", launcher.flatten(settings), name)
+            elif suffix == ".toml" or re.search(r"(?m)^(\[\[?[\w.]+\]|pretrained_model_name_or_path =)", text):
+                self._read_toml(tomllib.loads(text), name)
+            else:
+                self._read_shell(shell.Script.read(text, name), name)
+        except (yaml.YAMLError, tomllib.TOMLDecodeError) as error:
+            line = re.search(r"line \d+", str(error))  # The message may quote a line with a token in it.
+            raise UserError(
+                f"{name} has a syntax error{f' at {line[0]}' if line else ''}. Check its quotes and brackets."
+            ) from None
+
+    def _read_toml(self, settings: dict[str, Any], name: str) -> None:
+        if "datasets" in settings:
+            return self._once("data_set", settings, name)
+        self._once("kohya_settings", flat := launcher.flatten(settings), name)
+        self._refer(flat, "dataset_config", "data_set", name)
+
+    def _read_shell(self, script: shell.Script, name: str) -> None:
+        known, others = (*diffusers_scripts.DEFAULTS, *kohya.SCRIPTS), []
+        for words in script.commands:
+            files = [PureWindowsPath(word).name for word in words]
+            place = next((n for n, file in enumerate(files) if file in known), None)
+            if place is None or not any(word.startswith("--") for word in words[place:]):
+                others += [file for file in files if file.endswith(".py")]
+                continue
+            self._once("script", files[place], name)
+            self.launch_flags, self.options = shell.options(words[:place]), shell.options(words[place + 1 :])
+            self.launch_flags |= {"accelerate": True} if "accelerate" in files else {}
+            self.launch_flags |= {
+                key: value for key, value in script.variables.items() if key == "CUDA_VISIBLE_DEVICES"
+            }
+            self._refer(self.launch_flags, "config_file", "accelerate", name)
+            self._refer(self.options, "config_file", "kohya_settings", name)
+            self._refer(self.options, "dataset_config", "data_set", name)
+            if unknown := [f"--{key}" for key, value in self.options.items() if re.search(shell.EXPANSION, str(value))]:
+                self.draft.notes.append(
+                    f"Fill in by hand what only the shell knows: the values of {', '.join(unknown)}."
+                )
+        if script.variables.keys() & {"MODEL_NAME", "INSTANCE_PROMPT"} and not others and not self.script:
+            self.variables = script.variables
+        elif not self.script:
+            problem = f"calls {others[0]}, which is not known here" if others else "holds no training command"
+            raise UserError(f"{name} {problem}. The known scripts are {', '.join(known)}.")
+
+    def _follow_references(self) -> None:
+        for attribute, target, folder in self.references:  # Reading one may add another.
+            found = [
+                path
+                for path in (folder / target, Path(target).expanduser(), folder / Path(target).name)
+                if path.is_file()
+            ]
+            if getattr(self, attribute) is None and not found:
+                raise UserError(f"{target} is named, but is not here. Give that file too, or remove the option.")
+            if getattr(self, attribute) is None:
+                self.read(str(found[0]))
+
+    def config(self) -> str:
+        self._follow_references()
+        draft, training = self.draft, {**(self.kohya_settings or {}), **self.options}
+        moved = ("deepspeed", "zero_stage", "offload_optimizer_device", "offload_param_device")
+        launch = {
+            **(self.accelerate or {}),
+            **self.launch_flags,
+            **{name: training.pop(name) for name in moved if name in training},
+        }
+        processes = launcher.convert(launch, draft)
+        if self.script in diffusers_scripts.DEFAULTS:
+            if self.kohya_settings or self.data_set:
+                raise UserError("These files are for two different trainers. Convert one run at a time.")
+            diffusers_scripts.convert(str(self.script), training, draft, processes)
+        elif training or self.data_set:
+            kohya.convert(training, self.data_set, draft, processes, self.script)
+        elif self.variables:
+            environment.convert(self.variables, draft, processes)
+        return draft.text()

@@ -1,0 +1,124 @@
+"""accelerate's YAML and flags, and torchrun's: the devices, the strategy and the precision."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lit_dreambooth.convert.draft import Draft, Options, switch, whole
+
+PRECISIONS = {"no": "32-true", "False": "32-true", "fp16": "16-mixed", "bf16": "bf16-mixed"}
+NOT_NEEDED = {
+    "compute_environment debug downcast_bf16 main_training_function same_network rdzv_backend tpu_env tpu_use_cluster "
+    "tpu_use_sudo enable_cpu_affinity num_cpu_threads_per_process command_file commands tpu_name tpu_zone standalone "
+    "multi_gpu quiet": "it concerns the launcher alone",
+    "machine_rank node_rank main_process_ip main_process_port master_addr master_port rdzv_endpoint rdzv_id": (
+        "srun or torchrun tells each node its place"
+    ),
+    "zero3_init_flag zero3_save_16bit_model deepspeed_multinode_launcher fsdp_auto_wrap_policy fsdp_backward_prefetch "
+    "fsdp_backward_prefetch_policy fsdp_cpu_ram_efficient_loading fsdp_forward_prefetch fsdp_state_dict_type "
+    "fsdp_sync_module_states fsdp_transformer_layer_cls_to_wrap fsdp_use_orig_params fsdp_version fsdp_min_num_params": (
+        "models are loaded, sharded and saved block by block"
+    ),
+    "gradient_accumulation_steps gradient_clipping megatron_lm_gradient_clipping megatron_lm_num_micro_batches": (
+        "the training command's batch and clipping hold"
+    ),
+    "megatron_lm_pp_degree megatron_lm_tp_degree megatron_lm_use_distributed_optimizer": "FSDP takes Megatron-LM's place",
+}
+NOT_SUPPORTED = {"deepspeed_config_file": "DeepSpeed's own JSON is not read. Check trainer.strategy against it"}
+WHY_FSDP = (
+    "Megatron-LM splits only its own language models; it cannot split a UNet, whose skip connections cross every "
+    "pipeline stage. FSDP gives each card its share of the weights, gradients, optimizer and EMA: of SD 1.5's 17 GB, "
+    "4.3 GB on each of four cards. `lit-dreambooth doctor --device_memory 16GB` checks your own."
+)
+
+
+def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """accelerate's YAML with its sections' keys at the top, where its flags have them."""
+    flat = {}
+    for name, value in settings.items():
+        flat |= value if isinstance(value, dict) and value else {str(name): value}
+    return flat
+
+
+def _strategy(given: Options, draft: Draft) -> None:
+    flags = {
+        "use_deepspeed": "DEEPSPEED",
+        "deepspeed": "DEEPSPEED",
+        "use_fsdp": "FSDP",
+        "use_megatron_lm": "MEGATRON_LM",
+    }
+    kinds = [kind for flag, kind in flags.items() if given.get(flag, switch)] + [given.get("distributed_type", str)]
+    source = given.source("distributed_type", *flags)
+    if kinds[0] == "DEEPSPEED":
+        stage, names = given.get("zero_stage", whole), ("offload_optimizer_device", "offload_param_device")
+        offloads = any([given.get(name, str) in ("cpu", "nvme") for name in names])  # noqa: C419
+        name = f"deepspeed_stage_{stage}{'_offload' * offloads}" if stage else "ddp"
+        draft.set("trainer.strategy", name, given.source("distributed_type", "zero_stage", *flags, *names))
+    elif kinds[0] == "FSDP":
+        names = ("fsdp_sharding_strategy", "fsdp_reshard_after_forward")
+        how = " ".join(str(given.get(name, str)) for name in names)
+        name = (
+            "fsdp_offload" if given.get("fsdp_offload_params", switch) else "fsdp_hybrid" if "HYBRID" in how else "fsdp"
+        )
+        draft.set(
+            "trainer.strategy",
+            "ddp" if "NO_SHARD" in how else name,
+            given.source("distributed_type", "fsdp_offload_params", *flags, *names),
+        )
+    elif kinds[0] == "MEGATRON_LM":
+        draft.set("trainer.strategy", "fsdp", f"{source}: see above")
+        draft.notes.append(WHY_FSDP)
+    elif kinds[0] in ("XLA", "TPU"):
+        draft.set("trainer.accelerator", "tpu", source)
+    elif kinds[0] == "MULTI_CPU":
+        draft.set("trainer.accelerator", "cpu", source)
+    elif "distributed_type" in given.given:
+        draft.skip("distributed_type", "several devices train with DDP unless told otherwise")
+    for name in ("fsdp_activation_checkpointing", "megatron_lm_recompute_activations"):
+        if given.get(name, switch):
+            draft.set("model.gradient_checkpointing", True, name)
+
+
+def convert(settings: Mapping[str, Any], draft: Draft) -> int:
+    """Gives the number of processes."""
+    given = Options(draft, settings, {"zero_stage": 2})
+    nodes = given.get("num_machines", whole) or given.get("nnodes", whole) or 1
+    listed = [given.get(name, str) for name in ("gpu_ids", "CUDA_VISIBLE_DEVICES")]
+    ids = [int(word) for word in (listed[0] or listed[1] or "").strip("[]").split(",") if word.strip().isdigit()]
+    processes = given.get("num_processes", whole) or nodes * (given.get("nproc_per_node", whole) or 0)
+    processes = processes or nodes * (max(len(ids), 1) if "multi_gpu" in settings else 1)
+    on_node = max(processes // nodes, 1)
+    if ids or processes > 1:
+        devices = ids[:on_node] if len(ids) >= on_node and ids[:on_node] != list(range(on_node)) else on_node
+        draft.set(
+            "trainer.devices",
+            devices,
+            given.source("num_processes", "nproc_per_node", "gpu_ids", "CUDA_VISIBLE_DEVICES"),
+        )
+    elif "multi_gpu" in settings or "accelerate" in settings:
+        draft.notes.append("No number of processes was given, so the batch is one GPU's. Give accelerate's YAML too.")
+    given.get("accelerate", switch)
+    if nodes > 1:
+        draft.set("trainer.num_nodes", nodes, given.source("num_machines", "nnodes"))
+    if given.get("use_cpu", switch) or given.get("cpu", switch):
+        draft.set("trainer.accelerator", "cpu", given.source("use_cpu", "cpu"))
+    if str(given.get("dynamo_backend", str)).lower() not in ("none", "no", "false"):
+        draft.set("model.compile", True, "dynamo_backend")
+    precision(given, draft)
+    _strategy(given, draft)
+    for name in ("num_machines", "num_processes", "gpu_ids", "use_cpu", "dynamo_backend"):
+        if name in settings and not any(name in source for _, source in draft.values.values()):
+            draft.skip(name, "it is the default here too")
+    given.finish(NOT_NEEDED, NOT_SUPPORTED)
+    return nodes * on_node
+
+
+def precision(given: Options, draft: Draft) -> None:
+    """The trainer's own flag, read later, overrides the launcher's."""
+    if (name := given.get("mixed_precision", str)) in PRECISIONS:
+        draft.set("trainer.precision", PRECISIONS[name], given.source("mixed_precision"))
+    elif name:
+        given.refuse("mixed_precision", "training is in fp32, fp16 or bf16")
+    elif not draft.get("trainer.precision"):
+        draft.set(
+            "trainer.precision", "32-true", "that trainer's default; null takes 16 bits on a GPU, which is faster"
+        )
