@@ -1,4 +1,4 @@
-# SDXL, a LoRA on the UNet.
+# SDXL, a LoRA on the UNet. It fits a 12 GB card.
 # Add your own: --data.instance_data photos/dog --data.instance_prompt "a photo of sks dog"
 # --data.class_prompt "a photo of a dog" keeps other dogs as they were.
 output_dir: runs/sdxl-lora

@@ -27,6 +27,7 @@ from lit_dreambooth.parallel import advice, children, internals, names
 from lit_dreambooth.parallel.cost import Sync
 from lit_dreambooth.parallel.ddp import DDP
 from lit_dreambooth.parallel.precision import MixedPrecision
+from lit_dreambooth.parallel.xla import Chips
 from lit_dreambooth.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -126,10 +127,14 @@ class DreamBoothCLI(LightningCLI):
         options = {**vars(built.trainer), **trainer_overrides}
 
         accelerator = hardware.accelerator(options["accelerator"])
-        devices = hardware.devices(accelerator, options["devices"])
-        world_size = len(devices) * options["num_nodes"]
+        if accelerator == "tpu":
+            strategy = hardware.tpu_strategy(options["strategy"], options["devices"], options["num_nodes"])
+            devices, world_size = [strategy.root_device], 1
+        else:
+            devices = hardware.devices(accelerator, options["devices"])
+            world_size = len(devices) * options["num_nodes"]
+            strategy = hardware.strategy(options["strategy"], devices[0], world_size)
         precision = hardware.precision(options["precision"], devices[0])
-        strategy = hardware.strategy(options["strategy"], devices[0], world_size)
         mode = settings.sync if isinstance(strategy, DDP) and world_size > 1 else "exact"
         strategy.configure(Sync(mode, settings.sync_period, settings.sync_rank), timedelta(seconds=settings.timeout))
 
@@ -138,7 +143,7 @@ class DreamBoothCLI(LightningCLI):
         if not any(isinstance(plugin, ClusterEnvironment) for plugin in plugins):
             plugins.append(LightningEnvironment() if alone else launch.environment(len(devices), options["num_nodes"]))
         options |= {
-            "accelerator": accelerator,
+            "accelerator": Chips() if accelerator == "tpu" else accelerator,
             "strategy": strategy,
             "precision": None,
             "plugins": [MixedPrecision(precision), *plugins],
@@ -155,6 +160,7 @@ class DreamBoothCLI(LightningCLI):
         internals.leave_signals_to_us(trainer)
         internals.watch_children_with(strategy, children.watch)
         built.model.seed, built.model.trainer = config.seed_everything, trainer
+        built.model.cache_root = storage.cache_root(built.data.cache_dir)
         job = Job(config, self.parser.dump, settings, built.model, built.data, trainer)
         job.choose("trainer", {"precision": precision})
         return job
@@ -197,11 +203,12 @@ def fit(argv: Sequence[str]) -> Job:
 
 def train(job: Job) -> Job:
     trainer, device = job.trainer, job.strategy.root_device
-    count = f"{trainer.world_size} x " * (trainer.world_size > 1)
+    devices = trainer.world_size * job.strategy.images_in_pass(1)
+    count = f"{devices} x " * (devices > 1)
     nodes = f" on {trainer.num_nodes} nodes" * (trainer.num_nodes > 1)
     how = f", {job.strategy.label}, sync {job.strategy.sync}" * (job.strategy.label != "one device")
     log.info(f"Device:   {count}{hardware.describe(device)}{nodes}, {job.config.trainer.precision}{how}")
-    preflight.check(job, trainer.world_size)
+    preflight.check(job, trainer.world_size, trainer.num_nodes)
     trainer.callbacks += callbacks.for_job(job)  # type: ignore[attr-defined]
     try:
         trainer.fit(job.model, datamodule=job.data)

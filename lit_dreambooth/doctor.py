@@ -57,8 +57,8 @@ class Doctor:
         found["output"] = {"location": job.run.name, "writable": self._passes(lambda: preflight.check_output(job))}
         has_data = self._passes(job.data.check)
         if self._passes(lambda: preflight.check_model(job)):
-            self._passes(lambda: preflight.check_strategy(job))
-            self._passes(lambda: preflight.check_batch(job, meant.devices))
+            self._passes(lambda: preflight.check_strategy(job, meant.devices // meant.nodes))
+            self._passes(lambda: preflight.check_batch(job, meant.devices, meant.nodes))
             self._passes(lambda: preflight.check_validation(job))
             family = job.model.family
             found["model"] = {"base": job.model.base, "family": family.name}
@@ -96,7 +96,8 @@ class Doctor:
             placement = replace(placement, micro_batch_size=footprint.largest_pass(placement, memory))
         labels = [placement.strategy]
         if placement.devices > 1:
-            labels += [name for name in names.NAMES if "hybrid" not in name or self.meant.nodes > 1]
+            labels += [name for name in names.NAMES if name != "tensor_parallel"]
+            labels = [name for name in labels if "hybrid" not in name or self.meant.nodes > 1 or name == labels[0]]
         peaks = {name: footprint.peak(replace(placement, strategy=name)) for name in labels}
         fits = memory and peaks[placement.strategy] <= memory
         fixes = []
@@ -133,6 +134,7 @@ class Doctor:
         network = model.empty_network(dtype)
         if model.gradient_checkpointing:
             network.recompute_activations()
+        network.quantize(None, device)
         trial.fill_with_noise(network, device)
         count = min(placement.micro_batch_size, placement.images)
         shapes = family.embedding_shapes(tokenizers.length)

@@ -1,6 +1,7 @@
 """The devices, precision and strategy that a config's `trainer` keys come to on this machine."""
 
 import os
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -11,7 +12,10 @@ from lit_dreambooth.errors import UserError
 from lit_dreambooth.parallel import names
 from lit_dreambooth.parallel.precision import DTYPES
 from lit_dreambooth.parallel.strategy import Parallel, SingleDevice
+from lit_dreambooth.parallel.xla import XLA
 
+_PJRT_DEVICE_AT_START = os.environ.get("PJRT_DEVICE")
+"""Importing torch_xla sets it to CPU where it finds no TPU."""
 PRECISION_NAMES = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 
 
@@ -28,12 +32,41 @@ def no_gpu_reason() -> str:
     return f"{torch_build()} sees none. Check nvidia-smi, the driver, and that the job or container was given a GPU"
 
 
+def _check_tpu() -> None:
+    if find_spec("torch_xla") is None:
+        raise UserError(
+            "trainer.accelerator: tpu needs the tpu extra, in an environment of its own: pip install '.[tpu]'."
+        )
+    from torch_xla import runtime
+
+    if runtime.device_type() != "TPU" and _PJRT_DEVICE_AT_START is None:
+        raise UserError("No TPU was found. To train on XLA's CPU device, which is very slow, set PJRT_DEVICE=CPU.")
+
+
+def tpu_strategy(asked: Any, devices: Any, nodes: int) -> Parallel:
+    from torch_xla import runtime
+
+    if asked not in ("auto", "xla", "single_xla") or nodes > 1:
+        raise UserError(
+            "TPUs train on the chips of one machine. Set trainer.strategy to auto, and trainer.num_nodes to 1."
+        )
+    if str(devices) == "1":
+        return XLA(1)
+    runtime.use_spmd()
+    if str(devices) not in ("auto", "-1", str(chips := runtime.global_runtime_device_count())):
+        raise UserError(f"trainer.devices is {devices}, but this machine has {chips} chips. Use 1 or {chips}.")
+    return XLA(chips)
+
+
 def accelerator(asked: Any) -> str:
     """The CPU is never chosen silently: a paid job would run on it a hundred times slower."""
     if asked == "cpu":
         return "cpu"
+    if asked in ("tpu", "xla"):
+        _check_tpu()
+        return "tpu"
     if asked not in ("auto", "gpu", "cuda"):
-        raise UserError(f"trainer.accelerator: {asked} is not supported. Use auto or cuda for GPUs, or cpu.")
+        raise UserError(f"trainer.accelerator: {asked} is not supported. Use auto or cuda for GPUs, tpu, or cpu.")
     if not torch.cuda.is_available():
         raise UserError(
             f"No GPU was found: {no_gpu_reason()}. To train on the CPU, which is very slow for real models, pass "
@@ -68,13 +101,13 @@ def count(asked: Any) -> int:
 def describe(device: torch.device) -> str:
     if device.type == "cuda":
         return f"{torch.cuda.get_device_name(device)}"
-    return "CPU"
+    return f"XLA {os.environ.get('PJRT_DEVICE')}" if device.type == "xla" else "CPU"
 
 
 def precision(asked: Any, device: torch.device) -> str:
     if asked is None:
         if device.type != "cuda":
-            return "32-true"
+            return "bf16-mixed" if device.type == "xla" else "32-true"
         return "bf16-mixed" if torch.cuda.get_device_capability(device)[0] >= 8 or torch.version.hip else "16-mixed"
     name = PRECISION_NAMES.get(str(asked), str(asked))
     if name not in DTYPES:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import torch
 from jsonargparse import Namespace
 from lightning.pytorch import Trainer
 from PIL.Image import Image
@@ -66,7 +67,9 @@ class Job:
     def index(self, ranks: Ranks) -> None:
         """Finds the images, and settles what depends on them. Call on all ranks."""
         family = self.model.family
-        self.data.index(resolution=family.resolution, size_multiple=family.downscale, seed=self.model.seed, ranks=ranks)
+        self.data.index(
+            resolution=family.resolution, size_multiple=family.size_multiple, seed=self.model.seed, ranks=ranks
+        )
         self.choose("data", self.data.resolved())
         self.choose("model", self.model.resolved())
         if self.config.samples.prompts is None:
@@ -122,7 +125,7 @@ class Job:
     @property
     def square(self) -> tuple[int, int]:
         family = self.model.family
-        side = (self.data.resolution or family.resolution) // family.downscale * family.downscale
+        side = (self.data.resolution or family.resolution) // family.size_multiple * family.size_multiple
         return side, side
 
     @cached_property
@@ -134,6 +137,16 @@ class Job:
         return self.painter.paint(
             wanted, Sampler(self.model.family, samples.steps, samples.guidance_scale), self.square
         )
+
+    def prompts_to_paint(self) -> list[str]:
+        validation = self.settings.validation
+        scored = self.subjects(validation.prompts) if validation.every else []
+        return [*self.config.samples.prompts, *(p for one in scored for p in (*one.prompts, one.class_prompt) if p)]
+
+    def embed_prompts(self, prompts: Sequence[str]) -> None:
+        """Call before the denoiser loads, since T5 may not fit beside it."""
+        for prompt in ["", *prompts] if prompts and not self.model.train_text_encoder else ():
+            self.model.frozen.embed_prompt(prompt)
 
     @cached_property
     def scorer(self) -> Scorer:
@@ -169,7 +182,8 @@ class Job:
         """For images of that size, or of the largest bucket."""
         model, dtype = self.model, self.strategy.mixed.dtype
         lora = Lora(advice.LORA_RANK, advice.LORA_RANK) if as_lora else model.lora
-        network = Network(model.family, model.train_text_encoder, lora, dtype)
+        network = Network(model.family, model.train_text_encoder, lora, dtype, bool(model.quantize))
+        network.quantize(None, torch.device("meta"))
         kind = device_type or ("cuda" if self.strategy.root_device.type == "cuda" else "cpu")
         return Footprint.of(
             model.family, network, size or self.data.largest_bucket, model.frozen.tokenizers.length, dtype, kind
@@ -177,7 +191,7 @@ class Job:
 
     def placement(self, devices: int | None = None, nodes: int | None = None) -> Placement:
         devices, nodes = devices or self.trainer.world_size, nodes or self.trainer.num_nodes
-        images = math.ceil(self.data.images_per_step / devices)
+        images = math.ceil(self.data.images_per_step * self.strategy.team_size(devices // nodes) / devices)
         label = self.strategy.label
         return Placement(
             strategy="ddp" if label == Parallel.label and devices > 1 else label,

@@ -10,13 +10,15 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lit_dreambooth import storage
 from lit_dreambooth.checkpoint import Checkpoint
 from lit_dreambooth.data.contract import Pass, Step
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.families import DEFAULT_BASE, open_family
-from lit_dreambooth.families.clip import Tokenizers
 from lit_dreambooth.families.components import build_empty
 from lit_dreambooth.families.contract import Family
+from lit_dreambooth.families.objectives import Timing
+from lit_dreambooth.families.tokens import Tokenizers
 from lit_dreambooth.parallel.strategy import Parallel
 from lit_dreambooth.quality.sampling import Sampler
 from lit_dreambooth.training import state
@@ -36,7 +38,7 @@ class DreamBooth(LightningModule):
     """What is trained, and how.
 
     Args:
-        base: A hub name, a diffusers folder, or one .safetensors file, of SD 1.x, SD 2.x or SDXL.
+        base: A hub name, a diffusers folder, or one .safetensors file. SD 3 and FLUX.1 need a name or a folder.
         base_config: For a single file: a pipeline, by hub name or folder, whose configs and tokenizers fit it. null
             takes those of the original model from the hub.
         prediction_type: What the base predicts; null believes its config, or a single file's marker.
@@ -50,7 +52,14 @@ class DreamBooth(LightningModule):
         prior_loss_weight: The weight of the class images' loss.
         min_snr_gamma: Weigh timesteps by min(SNR, gamma); 5 is usual. null weighs them equally.
         noise_offset: Add this much noise that is the same all over a channel; 0.05 to 0.1 is usual.
-        max_caption_tokens: Read longer captions, such as 150 or 225 tokens; null takes the text encoder's 75.
+        max_caption_tokens: Read longer captions, such as 150 or 225 tokens; null takes CLIP's 75, or T5's usual length.
+        timestep_sampling: How SD 3's and FLUX's timesteps are drawn.
+        logit_mean: Of logit_normal. Above 0 favours noisier timesteps.
+        logit_std: Of logit_normal.
+        timestep_shift: Moves those timesteps toward noise; 1 does not, and null does as the base's sampler.
+        flow_target: Whose error SD 3 and FLUX are trained on.
+        guidance: The guidance scale that FLUX is told in training.
+        quantize: Keep a LoRA's frozen base in 8 bits, which halves its memory.
         optimizer: adamw, adamw8bit, adafactor, prodigy, sgd, or any torch optimizer's class path.
         optimizer_args: More arguments for the optimizer, such as {weight_decay: 0.1, betas: [0.9, 0.99]}.
         learning_rate: null takes a sound value for the family, the method and the optimizer.
@@ -72,7 +81,7 @@ class DreamBooth(LightningModule):
         self,
         base: str = DEFAULT_BASE,
         base_config: str | None = None,
-        prediction_type: Literal["epsilon", "v_prediction"] | None = None,
+        prediction_type: Literal["epsilon", "v_prediction", "flow"] | None = None,
         train_text_encoder: bool = False,
         lora_rank: int | None = None,
         lora_alpha: float | None = None,
@@ -99,6 +108,13 @@ class DreamBooth(LightningModule):
         channels_last: bool | None = None,
         class_image_steps: int = 30,
         class_image_guidance_scale: float | None = None,
+        timestep_sampling: Literal["logit_normal", "uniform"] = "logit_normal",
+        logit_mean: float = 0.0,
+        logit_std: float = 1.0,
+        timestep_shift: float | None = None,
+        flow_target: Literal["velocity", "image"] = "velocity",
+        guidance: float = 1.0,
+        quantize: Literal["int8"] | None = None,
     ) -> None:
         super().__init__()
         self.automatic_optimization = False
@@ -106,7 +122,9 @@ class DreamBooth(LightningModule):
         self.train_text_encoder, self.max_caption_tokens = train_text_encoder, max_caption_tokens
         self.lora_rank, self.lora_alpha, self.lora_targets = lora_rank, lora_alpha, lora_targets
         self.lora_dropout, self.lora_dora, self.lora_init = lora_dropout, lora_dora, lora_init
-        self.prior_loss_weight, self.min_snr_gamma, self.noise_offset = prior_loss_weight, min_snr_gamma, noise_offset
+        self.prior_loss_weight, self.noise_offset, self.guidance = prior_loss_weight, noise_offset, guidance
+        self.timing = Timing(min_snr_gamma, timestep_sampling, logit_mean, logit_std, timestep_shift, flow_target)
+        self.quantize = quantize
         self.optimizer, self.optimizer_args, self.max_grad_norm = optimizer, optimizer_args, max_grad_norm
         self.learning_rate, self.text_encoder_learning_rate = learning_rate, text_encoder_learning_rate
         self.lr_schedule, self.warmup_steps, self.ema_decay = lr_schedule, warmup_steps, ema_decay
@@ -114,7 +132,7 @@ class DreamBooth(LightningModule):
         self.gradient_checkpointing, self.compiles, self.channels_last = gradient_checkpointing, compile, channels_last
         self.class_image_steps, self.class_image_guidance_scale = class_image_steps, class_image_guidance_scale
 
-        self.seed = 0
+        self.seed, self.cache_root = 0, storage.cache_root()
         self.resumes: Checkpoint | None = None
 
     # ---- The loss and the step ----
@@ -131,7 +149,8 @@ class DreamBooth(LightningModule):
         assert text is not None
         if images.text is None and not self.train_text_encoder:
             text = self.frozen.embed(text)
-        error = (self.parallel.forward(self.network, noisy, timesteps, text, images.geometry) - target).square()
+        conditions = self.family.conditions(images.geometry, self.guidance)
+        error = (self.parallel.forward(self.network, noisy, timesteps, text, conditions) - target).square()
         if images.mask is not None:
             error = error * images.mask
         return error.mean(dim=(1, 2, 3)), time_weight
@@ -145,7 +164,7 @@ class DreamBooth(LightningModule):
         """One item is this rank's whole optimizer step, so steps count the same on any number of devices."""
         if self.network.has_dropout:
             torch.manual_seed(
-                int(np.random.SeedSequence([self.seed, step.number, self.global_rank]).generate_state(1)[0])
+                int(np.random.SeedSequence([self.seed, step.number, self.parallel.team]).generate_state(1)[0])
             )
         instance_loss = prior_loss = torch.zeros((), device=self.device)
         for images in step.passes:
@@ -176,7 +195,7 @@ class DreamBooth(LightningModule):
 
     @cached_property
     def family(self) -> Family:
-        return open_family(self.base, self.base_config, self.prediction_type)
+        return open_family(self.base, self.base_config, self.prediction_type, self.max_caption_tokens)
 
     @cached_property
     def optimizer_choice(self) -> Choice:
@@ -186,7 +205,7 @@ class DreamBooth(LightningModule):
     def lora(self) -> Lora | None:
         existing = None
         if self.lora_init:
-            parts = (self.family.denoiser, *self.family.text_encoders)
+            parts = (self.family.denoiser, *self.family.clips)
             existing = ExistingLora(
                 self.lora_init, self.family, {name: build_empty(self.family, name) for name in parts}
             )
@@ -209,7 +228,9 @@ class DreamBooth(LightningModule):
     def frozen(self) -> FrozenBase:
         sampler = Sampler(self.family, self.class_image_steps, self.resolved()["class_image_guidance_scale"])
         tokenizers = Tokenizers(self.family, self.max_caption_tokens)
-        return FrozenBase(self.family, tokenizers, sampler, self.parallel.mixed.dtype, self.train_text_encoder)
+        return FrozenBase(
+            self.family, tokenizers, sampler, self.parallel.mixed.dtype, self.train_text_encoder, bool(self.quantize)
+        )
 
     def resolved(self) -> dict[str, Any]:
         """The values in force for the keys that may be null."""
@@ -232,7 +253,7 @@ class DreamBooth(LightningModule):
         return values
 
     def empty_network(self, dtype: torch.dtype) -> Network:
-        return Network(self.family, self.train_text_encoder, self.lora, dtype)
+        return Network(self.family, self.train_text_encoder, self.lora, dtype, bool(self.quantize))
 
     def configure_model(self) -> None:
         parallel = self.parallel
@@ -240,17 +261,18 @@ class DreamBooth(LightningModule):
         weights = network.initial_weights(self.seed)
         if self.resumes:
             weights |= state.section(self.resumes, "weights", parallel)
+        weights = network.prepare(weights, parallel.root_device)
         if self.gradient_checkpointing:
             network.recompute_activations()
         if self.compiles:
-            network.compile_blocks()
+            network.compile_blocks(self.cache_root / "compiled")
         parallel.load(network, weights, network.blocks(self.family.sharded_blocks))
         if self.channels_last:
             for parameter in network.parameters():
                 if parameter.ndim == 4:
                     parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
         self.network = network
-        self.objective = self.family.objective(self.min_snr_gamma, parallel.root_device)
+        self.objective = self.family.objective(self.timing, parallel.root_device)
 
     def configure_optimizers(self) -> Optimizer:
         values, groups = self.resolved(), []

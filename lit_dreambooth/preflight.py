@@ -9,7 +9,9 @@ from jsonargparse import Namespace
 
 from lit_dreambooth import checkpoint, shipped, storage
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.families.flow import FlowFamily
 from lit_dreambooth.job import Job
+from lit_dreambooth.module import DreamBooth
 from lit_dreambooth.parallel import advice
 from lit_dreambooth.parallel.ddp import DDP
 from lit_dreambooth.parallel.deepspeed import DeepSpeed
@@ -63,7 +65,8 @@ RANGES: list[tuple[str, str, Callable[[float], bool]]] = [
         lambda value: value >= 1,
     ),
     (
-        "checkpoint_every_minutes model.lora_alpha model.min_snr_gamma model.max_grad_norm model.lr_power",
+        "checkpoint_every_minutes model.lora_alpha model.min_snr_gamma model.max_grad_norm model.lr_power "
+        "model.logit_std model.timestep_shift",
         "above 0, or null",
         lambda value: value > 0,
     ),
@@ -96,6 +99,12 @@ def check_model(job: Job) -> None:
     family.source.check_weights(family.models)
     for tokenizer in family.text_encoders.values():
         family.source.tokenizer_files(tokenizer)
+    is_flow, usual = isinstance(family, FlowFamily), DreamBooth().timing
+    for key in ["min_snr_gamma"] if is_flow else [key for key in usual._fields if key != "min_snr_gamma"]:
+        if getattr(model.timing, key) != getattr(usual, key):
+            raise UserError(f"model.{key} is not for the loss of {family.name}. Remove it.")
+    if model.quantize and not model.lora:
+        raise UserError("model.quantize is for the frozen base of a LoRA. Set model.lora_rank, such as 16.")
     values = model.resolved()
     model.optimizer_choice.build([{"params": [torch.zeros(1, requires_grad=True)], "lr": values["learning_rate"]}])
     if model.optimizer_choice.name == "prodigy" and len({v for k, v in values.items() if "learning_rate" in k}) > 1:
@@ -109,8 +118,24 @@ def check_model(job: Job) -> None:
         model.empty_network(torch.float32)
 
 
-def check_strategy(job: Job) -> None:
+def check_tensor_parallel(job: Job, on_node: int) -> None:
+    model, size = job.model, job.strategy.team_size(on_node)
+    if not isinstance(model.family, FlowFamily):
+        raise UserError(
+            f"Tensor parallelism splits a transformer's heads, and {model.family.name} is a UNet. Use fsdp."
+        )
+    heads = model.family.configs[model.family.denoiser]["num_attention_heads"]
+    if size < 1 or heads % size or on_node % size:
+        sizes = ", ".join(str(n) for n in range(1, on_node + 1) if not heads % n and not on_node % n)
+        raise UserError(f"tensor_parallel_size {size} must divide {heads} heads and {on_node} devices. Use {sizes}.")
+    if model.quantize or (model.lora and (model.lora.dora or model.lora.dropout)):
+        raise UserError("Tensor parallelism cannot split a DoRA, a LoRA's dropout or a quantized base. Use fsdp.")
+
+
+def check_strategy(job: Job, on_node: int) -> None:
     strategy, model = job.strategy, job.model
+    if strategy.team_size(on_node) != 1:
+        check_tensor_parallel(job, on_node)
     if job.settings.sync not in ("exact", "auto") and strategy.shards_optimizer:
         raise UserError(
             f"sync: {job.settings.sync} needs whole gradients on each device, which {strategy.label} never has. "
@@ -126,7 +151,9 @@ def check_strategy(job: Job) -> None:
         raise UserError("sync: local would let each rank's prodigy find another rate. Use adamw, or sync: powersgd.")
     if isinstance(strategy, DeepSpeed) and strategy.offload_parameters and strategy.stage != 3:
         raise UserError("DeepSpeed offloads parameters only in stage 3. Use deepspeed_stage_3_offload.")
-    suits = not strategy.shards_optimizer and (elementwise or bool(model.lora))
+    suits = (
+        not isinstance(model.family, FlowFamily) and not strategy.shards_optimizer and (elementwise or bool(model.lora))
+    )
     if model.channels_last and not suits:
         raise UserError(
             f"model.channels_last does not suit {strategy.label} with {model.optimizer_choice.name}. Set it to null."
@@ -136,7 +163,8 @@ def check_strategy(job: Job) -> None:
         model.channels_last = suits and on_tensor_cores
 
 
-def check_batch(job: Job, devices: int) -> None:
+def check_batch(job: Job, devices: int, nodes: int) -> None:
+    devices //= max(job.strategy.team_size(devices // nodes), 1)
     images, steps = job.data.images_per_step, job.config.trainer.max_steps
     if images < devices:
         steps = steps if steps > 0 else None if job.config.trainer.max_epochs else DEFAULT_STEPS
@@ -173,12 +201,12 @@ def check_validation(job: Job) -> None:
                 raise UserError(str(error).replace("data.instance_data", "validation.data")) from error
 
 
-def check(job: Job, devices: int, with_data: bool = True) -> None:
+def check(job: Job, devices: int, nodes: int, with_data: bool = True) -> None:
     if with_data:
         job.data.check()
     check_output(job)
     check_model(job)
-    check_strategy(job)
+    check_strategy(job, devices // nodes)
     check_validation(job)
     if with_data and not checkpoint.steps(job.run):  # A run that goes on keeps its batch, and idle devices do no harm.
-        check_batch(job, devices)
+        check_batch(job, devices, nodes)

@@ -127,11 +127,14 @@ class Trained:
         assert self.saved is not None
         return Card.of(self.job.model.base, self.saved)
 
-    def load(self) -> Job:
-        """Puts the network on the device, so that the job can paint."""
+    def load(self, prompts: Sequence[str]) -> Job:
+        """Puts the network on the device, so that the job can paint those prompts."""
         model, device, dtype = self.job.model, self.job.strategy.root_device, self.job.strategy.mixed.dtype
+        model.frozen.device = device
+        self.job.embed_prompts(prompts)
+        self.job.release_frozen()
         network = nn.Module.to(model.empty_network(dtype).requires_grad_(False), dtype)
-        fill(network, network.initial_weights(model.seed) | dict(self.weights), device)
-        model.network, model.frozen.device = network.to(device), device
+        fill(network, network.prepare(network.initial_weights(model.seed) | dict(self.weights), device), device)
+        model.network = network.to(device)
         self.job.choose_sampling()
         return self.job

@@ -19,8 +19,14 @@ libraries.import_bitsandbytes()
 ROOT = Path(__file__).parent.parent
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that take minutes each")
+
+
+def pytest_collection_modifyitems(config, items):
     for item in items:
+        if item.get_closest_marker("slow") and not config.getoption("slow"):
+            item.add_marker(pytest.mark.skip(reason="takes minutes: add --slow"))
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
@@ -40,7 +46,7 @@ def real_photos():
 
 @pytest.fixture(scope="session")
 def tiny_base(tmp_path_factory):
-    """tiny_base("sd1"), "sd2" or "sdxl": the folder of a 32 px pipeline with random weights."""
+    """tiny_base("sd1"), "sd2", "sdxl", "sd3" or "flux": the folder of a 32 px pipeline with random weights."""
     root = tmp_path_factory.mktemp("bases")
 
     def folder(family="sd1"):

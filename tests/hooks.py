@@ -1,5 +1,6 @@
 """Callbacks and start-up functions that tests put into a run's processes."""
 
+import json
 import os
 import signal
 import sys
@@ -42,7 +43,7 @@ def refuse_connections():
 
     def listen(event, arguments):
         host = {"socket.getaddrinfo": arguments[:1], "socket.connect": arguments[1:2]}.get(event)
-        if host and not any(local in str(host) for local in ("127.0.0.1", "localhost")):
+        if host and not any(local in str(host) for local in ("127.0.0.1", "localhost", "/")):
             print(event, host, file=sys.stderr, flush=True)
             os._exit(99)
 
@@ -72,3 +73,15 @@ class Gate(Callback):
             mark.touch()
             while not signals.received():
                 time.sleep(0.05)
+
+
+class CountCompilations(Callback):
+    """Notes how many graphs XLA has compiled after each step."""
+
+    counts = ()
+
+    def on_train_batch_end(self, trainer, *_):
+        from torch_xla.debug import metrics
+
+        self.counts = [*self.counts, metrics.metric_data("CompileTime")[0]]
+        Path(trainer.default_root_dir, "compilations.json").write_text(json.dumps(self.counts))

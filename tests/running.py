@@ -96,7 +96,7 @@ def weights(folder):
     folder = Path(folder)
     if (lora := folder / "pytorch_lora_weights.safetensors").exists():
         return load_file(lora)
-    files = [*folder.glob("unet/*.safetensors"), *folder.glob("text_encoder*/*.safetensors")]
+    files = [file for part in ("unet", "transformer", "text_encoder*") for file in folder.glob(f"{part}/*.safetensors")]
     return {
         f"{file.parent.name}.{name.removeprefix('text_model.')}": value.float()
         for file in files

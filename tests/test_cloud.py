@@ -88,5 +88,5 @@ def test_the_dockerfiles_install_step_and_entry_point(tmp_path):
     entry = [word for kind, words in steps if kind in ("ENTRYPOINT", "CMD") for word in json.loads(words)]
     lines = offline(*entry, cwd=tmp_path, env=env).stderr.splitlines()
     assert "is starting" in lines[0] and lines[1].startswith("Device:   CPU")
-    assert not any("\r" in line or "\x1b" in line or "arning" in line for line in lines)
+    assert not any("\r" in line or "\x1b" in line or "warning" in line.lower() for line in lines)
     assert report(tmp_path / "run")["steps"] == 2 and list(venv.glob("lib/*/site-packages/lit_dreambooth/demo/base"))

@@ -7,9 +7,8 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
-from huggingface_hub import hf_hub_download
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import save_file
 from torch.nn.functional import cosine_similarity
 from transformers import AutoImageProcessor, AutoModel, AutoTokenizer
 
@@ -89,8 +88,8 @@ def test_a_dog_is_nearest_to_itself_then_to_another_dog_then_to_a_teapot(real_ph
     assert own > other > teapot
 
 
-def test_lpips_equals_torchmetrics_own(real_photos, monkeypatch):
-    """Its network comes from torchvision, so it is given the same VGG-16 built by hand."""
+def test_lpips_equals_torchmetrics_own(real_photos, monkeypatch, tmp_path):
+    """Its network comes from torchvision, so both get a VGG-16 built here, with random weights."""
     from torchmetrics.functional.image import lpips
 
     layers, width = [], 3
@@ -98,8 +97,11 @@ def test_lpips_equals_torchmetrics_own(real_photos, monkeypatch):
         for wider in widths:
             layers, width = [*layers, torch.nn.Conv2d(width, wider, 3, padding=1), torch.nn.ReLU()], wider
         layers.append(torch.nn.MaxPool2d(2))
-    stored, vgg = load_file(hf_hub_download(Lpips.BACKBONE, "model.safetensors")), torch.nn.Sequential(*layers)
-    vgg.load_state_dict({name: stored[f"features.{name}"] for name in vgg.state_dict()})
+    vgg = torch.nn.Sequential(*layers)
+    for convolution in (layer for layer in layers if isinstance(layer, torch.nn.Conv2d)):
+        torch.nn.init.kaiming_normal_(convolution.weight)
+    save_file(vgg.state_dict(prefix="features."), tmp_path / "model.safetensors")
+    monkeypatch.setattr(Lpips, "BACKBONE", str(tmp_path))
     monkeypatch.setattr(lpips, "_get_tv_model_features", lambda *_, **__: vgg)
     images = [image.resize((64, 64)) for image in photos(real_photos, "dog")[:2]]
     pixels = [torch.frombuffer(bytearray(one.tobytes()), dtype=torch.uint8).view(1, 64, 64, 3) / 255 for one in images]

@@ -8,6 +8,8 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
+import time
 from functools import partial
 from pathlib import Path
 
@@ -213,3 +215,26 @@ def test_a_run_stored_by_the_first_release_goes_on(command, tmp_path):
     assert "resuming from step 2" in result.stderr
     expected = json.loads((stored / "losses-of-the-whole-run.json").read_text())
     assert [row["train/loss"] for row in metrics(run)] == pytest.approx(expected, rel=1e-3)
+
+
+def write_slowly_in_the_background():
+    from lit_dreambooth import tensorfile
+    from lit_dreambooth.callbacks import checkpoints
+
+    checkpoints.BACKGROUND_FROM_BYTES, write = 0, tensorfile.write
+
+    def slowly(*arguments):
+        if threading.current_thread() is not threading.main_thread():
+            print("in the background", file=sys.stderr)
+            time.sleep(0.2)  # The next step changes the weights meanwhile.
+        return write(*arguments)
+
+    tensorfile.write = slowly
+
+
+def test_a_checkpoint_written_in_the_background_holds_its_own_step(fit, undisturbed):
+    result = fit(BUSY, before=write_slowly_in_the_background)
+    assert "in the background" in result.stderr
+    for file in undisturbed.glob("checkpoints/step-00000003/*.safetensors"):
+        assert (result.run / file.relative_to(undisturbed)).read_bytes() == file.read_bytes()
+    assert_equal(result.run, undisturbed)

@@ -8,11 +8,13 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests import hooks
 from tests.running import ROOT, disagreement, flags, metrics, report, wait_for
+from tests.wandb_server import wandb_service
 
-INSIDE = "SLURM_CLUSTER_STATE" in os.environ
+INSIDE = "slurm-cluster" in os.environ.get("SLURM_CONF", "")
 on_cluster = pytest.mark.skipif(not INSIDE, reason="test_on_a_real_cluster runs it")
 OURS = [sys.executable, "-m", "lit_dreambooth"]
 SGD = {"model.optimizer": "sgd", "model.learning_rate": 0.1, "trainer.max_steps": 6}
@@ -144,3 +146,33 @@ def test_the_script_follows_the_config_and_quotes_what_it_writes(command, usual,
 def test_a_time_limit_too_short_to_save_is_refused(command, usual):
     result = command("sbatch", "--dry_run", *flags({**usual, "slurm.time": 2})).wait()
     assert result.status == 2 and "slurm.notice_seconds" in result.stderr
+
+
+SWEEP = yaml.safe_load((ROOT / "configs/sweep.yaml").read_text())
+
+
+@on_cluster
+def test_cluster_sweep_trial_on_two_nodes_goes_on_as_itself_and_ends_early(
+    command, usual, validating, tmp_path, monkeypatch
+):
+    """It is requeued at step 2, and so is never ended by the sweep. The next trial is, at step 2."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my.yaml").write_text(yaml.safe_dump(validating))
+    trials = [{"model.lora_rank": 2.0, "model.min_snr_gamma": None}, {"model.lora_rank": 4}]
+    with wandb_service(yaml.safe_dump(SWEEP), trials) as service:
+        env = {**service.environment, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "HOME": tmp_path}
+        for name in ("t1", "t2"):
+            (gate := tmp_path / f"gate-{name}").mkdir()
+            settings = {**usual, "output_dir": tmp_path / "runs", "trainer.num_nodes": 2}
+            settings |= hooks.callback(hooks.Gate, folder=str(gate), steps=[2])
+            submitted = command("sbatch", "--sweep=team/project/s", "--count=1", *flags(settings), env=env).wait()
+            job = submitted.succeeded().stdout.split()[-1]
+            wait_for(lambda gate=gate: len(list(gate.iterdir())) == 2 or not slurm("squeue", "-h"))
+            slurm("scancel", "--signal=USR1", job) if name == "t1" else service.to_stop.add(name)
+            wait_until_idle()
+    said = logs(tmp_path / "runs")
+    assert {name: run["exits"] for name, run in service.runs.items()} == {"t1": [75, 0], "t2": [75]}, said
+    assert said.count("Requeueing") == 1 and report(tmp_path / "runs/trial-t1")["world_size"] == 2
+    assert "lora_rank: 2\n" in (tmp_path / "runs/trial-t1/config.yaml").read_text()
+    assert any(SWEEP["metric"]["name"] in row for row in service.runs["t1"]["history"])
+    assert (tmp_path / "runs/trial-t2/checkpoints/step-00000002/manifest.json").exists()

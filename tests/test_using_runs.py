@@ -1,5 +1,6 @@
 """`export`, `generate` and `evaluate`, and single files as a base."""
 
+import hashlib
 import json
 import shutil
 
@@ -12,9 +13,13 @@ from safetensors.torch import load_file, save_file
 
 import true_size
 from lit_dreambooth import trained
-from lit_dreambooth.export import single_file
+from lit_dreambooth.convert import kohya
+from lit_dreambooth.export import lora, single_file
 from lit_dreambooth.families import open_family
 from lit_dreambooth.run import Run
+from lit_dreambooth.tensorfile import Lazy
+from lit_dreambooth.training.lora import Lora
+from lit_dreambooth.training.network import Network
 from tests import reference
 from tests.running import disagreement, flags, weights
 from tests.test_models import LORA, assert_same, trained_output
@@ -87,6 +92,20 @@ def test_at_true_size_diffusers_recognises_the_single_file(tmp_path, name, kind,
     assert theirs.infer_diffusers_model_type(shapes) == kind
     assert theirs.is_clip_model(shapes) if name == "sd15" else theirs.is_open_clip_sdxl_model(shapes)
     assert sum(key.startswith("model.diffusion_model.") for key in shapes) == count
+
+
+KOHYA_KEYS = {"sd15": (792, "b8973aebfbffa87f"), "sdxl": (2940, "3d4cc30652d7b909")}
+"""How many names, with shapes, sd-scripts 48d368f writes at rank 4, and their digest. Its SDXL file also has the first
+text encoder's last layer, which no gradient reaches."""
+
+
+@pytest.mark.parametrize("name", KOHYA_KEYS)
+def test_the_kohya_files_keys_are_kohyas_own(tmp_path, name):
+    family = open_family(str(true_size.write(name, tmp_path)))
+    network = Network(family, True, Lora(4, 1, (*kohya.UNET_LAYERS, *kohya.TEXT_LAYERS)), torch.float32)
+    tensors = lora.kohya_tensors(family, {key: Lazy.of(weight) for key, weight in network.trained().items()}, 1)
+    lines = sorted(f"{key} {lazy.shape}" for key, lazy in tensors.items())
+    assert (len(lines), hashlib.sha256("\n".join(lines).encode()).hexdigest()[:16]) == KOHYA_KEYS[name]
 
 
 def test_the_kohya_file_the_average_a_step_and_the_card(export, lora_run, tiny_base):

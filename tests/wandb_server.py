@@ -81,6 +81,11 @@ class Service(ThreadingHTTPServer):
             data = {"upsertBucket": {"bucket": {"id": name, "name": name, "displayName": name, "project": project}}}
         elif operation == "RunResumeStatus":
             data = {"model": {**project, "bucket": None}}
+        elif operation == "CreateRunFiles":
+            files = [{"name": name, "uploadUrl": self.environment["WANDB_BASE_URL"]} for name in variables["files"]]
+            data = {"createRunFiles": {"runID": variables["run"], "uploadHeaders": [], "files": files}}
+        elif request["query"].lstrip().startswith("mutation"):
+            return {"errors": [{"message": "The stand-in keeps no artifacts."}]}
         elif "serverInfo" in request["query"]:
             data["serverInfo"] = {"features": []}
         return {"data": data}

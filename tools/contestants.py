@@ -29,7 +29,9 @@ def _make_model(name: str, folder: Path) -> None:
 
     import random_models
 
-    getattr(random_models, name)().save_pretrained(folder)
+    pipeline = getattr(random_models, name)()
+    pipeline.save_pretrained(folder)
+    pipeline.tokenizer.backend_tokenizer.model.save(str(folder / "tokenizer"))  # As kohya's transformers reads it.
     text = folder / "text_encoder" / "model.safetensors"  # With the names that published models have.
     tensors = {f"text_model.{key.removeprefix('text_model.')}": value.clone() for key, value in load_file(text).items()}
     save_file(tensors, text, {"format": "pt"})

@@ -34,9 +34,9 @@ class HeldOut:
         text = self.pipeline.text_encoder(self.tokens).last_hidden_state
         return float((self.pipeline.unet(self.noisy, self.times, text).sample - self.target).square().mean())
 
-    def gain(self, weights: Path) -> float:
-        """Over the base, of a checkpoint's weights.safetensors."""
+    def gain(self, weights: Path, prefix: str = "") -> float:
+        """Over the base, of a checkpoint's weights, or of a component's with its name as the prefix."""
         for name, value in load_file(weights).items():
-            component, name = name.split(".", 1)
+            component, name = (prefix + name).split(".", 1)
             getattr(self.pipeline, component).get_parameter(name).data.copy_(value)
         return self.of_base - self._loss()

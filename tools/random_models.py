@@ -7,12 +7,25 @@ import torch
 from diffusers import (
     AutoencoderKL,
     DDIMScheduler,
+    FlowMatchEulerDiscreteScheduler,
+    FluxPipeline,
+    FluxTransformer2DModel,
+    SD3Transformer2DModel,
+    StableDiffusion3Pipeline,
     StableDiffusionPipeline,
     StableDiffusionXLPipeline,
     UNet2DConditionModel,
 )
 from tokenizers.pre_tokenizers import ByteLevel
-from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection, CLIPTokenizer
+from transformers import (
+    CLIPTextConfig,
+    CLIPTextModel,
+    CLIPTextModelWithProjection,
+    CLIPTokenizer,
+    T5Config,
+    T5EncoderModel,
+    T5Tokenizer,
+)
 
 REAL_VAE = "stabilityai/sd-vae-ft-mse"
 
@@ -110,9 +123,11 @@ def sd_pipeline(
     )
 
 
-def tiny(family: str) -> StableDiffusionPipeline | StableDiffusionXLPipeline:
-    """A 32 px model with the structure of `sd1`, `sd2` or `sdxl`."""
+def tiny(family: str) -> Any:
+    """A 32 px model with the structure of `sd1`, `sd2`, `sdxl`, `sd3` or `flux`."""
     torch.manual_seed(0)
+    if family in ("sd3", "flux"):
+        return tiny_transformer(family)
     words, autoencoder = tokenizer(), vae((8, 8, 8), 32)
     if family == "sd1":
         return sd_pipeline(autoencoder, words, text_config(words, 16, 2, 2), two_level_unet((8, 16), 16))
@@ -137,6 +152,32 @@ def tiny(family: str) -> StableDiffusionPipeline | StableDiffusionXLPipeline:
         unet=unet,
         scheduler=scheduler(),
     )
+
+
+def t5_tokenizer() -> T5Tokenizer:
+    letters = [(letter, -1.0) for letter in "\u2581abcdefghijklmnopqrstuvwxyz0123456789"]
+    return T5Tokenizer(vocab=[("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), *letters], extra_ids=0)
+
+
+def tiny_transformer(family: str) -> StableDiffusion3Pipeline | FluxPipeline:
+    words, letters = tokenizer(), t5_tokenizer()
+    autoencoder = vae(
+        (8, 8, 8), 32, shift_factor=0.06, scaling_factor=1.5, use_quant_conv=False, use_post_quant_conv=False
+    )
+    t5 = T5EncoderModel(T5Config(vocab_size=len(letters), d_model=32, d_kv=8, d_ff=16, num_layers=1, num_heads=2))
+    sizes = {"attention_head_dim": 8, "num_attention_heads": 2, "joint_attention_dim": 32, "pooled_projection_dim": 16}
+    if family == "flux":
+        noise = FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
+        model = FluxTransformer2DModel(
+            in_channels=16, num_layers=1, num_single_layers=2, guidance_embeds=True, axes_dims_rope=(2, 2, 4), **sizes
+        )
+        return FluxPipeline(noise, autoencoder, CLIPTextModel(text_config(words, 16, 2, 2)), words, t5, letters, model)
+    sizes |= {"in_channels": 4, "out_channels": 4, "num_layers": 2, "caption_projection_dim": 16}
+    model = SD3Transformer2DModel(8, pos_embed_max_size=24, qk_norm="rms_norm", dual_attention_layers=(0,), **sizes)
+    model.pos_embed.pos_embed.normal_()  # So that a table that is not read from the file is noticed.
+    first, second = (CLIPTextModelWithProjection(text_config(words, 8, 2, 2)) for _ in range(2))
+    noise = FlowMatchEulerDiscreteScheduler(shift=3.0)
+    return StableDiffusion3Pipeline(model, noise, autoencoder, first, words, second, tokenizer(), t5, letters)
 
 
 def sd15() -> StableDiffusionPipeline:

@@ -5,9 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from accelerate import init_empty_weights
-from diffusers import StableDiffusionXLPipeline, UNet2DConditionModel
+from diffusers import (
+    FlowMatchEulerDiscreteScheduler,
+    FluxPipeline,
+    FluxTransformer2DModel,
+    StableDiffusionXLPipeline,
+    UNet2DConditionModel,
+)
 from torch import nn
-from transformers import CLIPTextModel, CLIPTextModelWithProjection
+from transformers import CLIPTextModel, CLIPTextModelWithProjection, T5Config, T5EncoderModel
 
 import random_models
 
@@ -18,6 +24,16 @@ def _pipeline(name: str) -> Any:
     clip = random_models.text_config(words, 768, 12, 12, vocab_size=49408)
     if name == "sd15":
         return random_models.sd_pipeline(vae, words, clip, UNet2DConditionModel(64, cross_attention_dim=768))
+    if name == "flux":
+        vae = random_models.vae((128, 256, 512, 512), 1024, layers_per_block=2, norm_num_groups=32, latent_channels=16)
+        t5 = T5Config(d_model=4096, d_ff=10240, num_layers=24, num_heads=64, feed_forward_proj="gated-gelu")
+        noise, model = (
+            FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
+            FluxTransformer2DModel(guidance_embeds=True),
+        )
+        return FluxPipeline(
+            noise, vae, CLIPTextModel(clip), words, T5EncoderModel(t5), random_models.t5_tokenizer(), model
+        )
     unet = UNet2DConditionModel(
         sample_size=128,
         block_out_channels=(320, 640, 1280),
@@ -47,7 +63,7 @@ def _write_holes(model: nn.Module, path: Path) -> None:
 
 
 def write(name: str, folder: Path) -> Path:
-    """`sd15` or `sdxl`."""
+    """`sd15`, `sdxl` or `flux`."""
     with init_empty_weights():
         pipeline = _pipeline(name)
     pipeline.save_config(folder)

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -14,8 +15,11 @@ from lit_dreambooth.callbacks.setup import Setup
 from lit_dreambooth.callbacks.step_log import StepLog
 from lit_dreambooth.callbacks.throughput import Throughput
 from lit_dreambooth.job import Job
-from lit_dreambooth.parallel.ranks import stopped_by
+from lit_dreambooth.parallel.memory import host_room
+from lit_dreambooth.parallel.ranks import Ranks, stopped_by
 from lit_dreambooth.training import state
+
+BACKGROUND_FROM_BYTES = 100_000_000
 
 
 class Checkpoints(Callback):
@@ -33,6 +37,8 @@ class Checkpoints(Callback):
         self.protected: list[int] = []
         """Steps that are never pruned."""
         self._saved_step = 0
+        self._thread = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
         self._votes: deque[Callable[[], list[list[float]]]] = deque()
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -60,10 +66,10 @@ class Checkpoints(Callback):
         self.save()
 
     def save(self, required: bool = True) -> None:
-        """Call on all ranks. A state whose loss is NaN never replaces a good one."""
+        """Call on all ranks. One that is not `required` may be written in the background, or be left out for NaN."""
         job, ranks, step = self.job, self.job.strategy.ranks, self.job.trainer.global_step
         if step == self._saved_step:
-            return
+            return ranks.first(self._wait) if required else None
         with self.steps.paused("Saving"):
             while self._votes:
                 self._votes.popleft()()
@@ -77,6 +83,30 @@ class Checkpoints(Callback):
             was_auto = job.settings.sync == "auto" and ranks.size > 1 and not job.strategy.shards_optimizer
             facts = {**self.run_setup.facts, "speed": self.speed.figures(), "sync_was_auto": was_auto}
             facts |= {"prompts": job.data.prompts, "seconds": job.seconds}
-            state.save(job.run, step, job.model.network, job.strategy, facts, self.run_setup.folder_is_shared)
-            ranks.first(lambda: checkpoint.prune(job.run, step, job.settings.keep_checkpoints, self.protected))
+            ranks.first(self._wait)
+            snapshot = state.Snapshot.of(job.model.network, job.strategy, facts, self.run_setup.folder_is_shared)
+            protected = list(self.protected)
+
+            def write(writers: Ranks) -> None:
+                snapshot.write(job.run, step, writers)
+                writers.first(lambda: checkpoint.prune(job.run, step, job.settings.keep_checkpoints, protected))
+
+            if required or not ranks.first(lambda: self._suits_background(snapshot)):
+                write(ranks)
+            elif ranks.rank == 0:
+                snapshot.copy_to_host()
+                self._writing = self._thread.submit(write, Ranks())
             self._saved_at, self._saved_step = time.monotonic(), step
+
+    def _suits_background(self, snapshot: state.Snapshot) -> bool:
+        """Rank 0 holds all of it, it is slow to write, and the host has ample room for a copy."""
+        is_slow = snapshot.size >= BACKGROUND_FROM_BYTES or self.job.run.is_remote
+        return is_slow and not (snapshot.together or snapshot.facts["replicas"]) and snapshot.size < host_room() / 3
+
+    def _wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._thread.shutdown()  # The last good state still gets to its file.

@@ -66,6 +66,7 @@ class Setup(Callback):
         frozen = job.model.frozen
         frozen.device = job.strategy.root_device
         job.data.prepare(base=frozen, ranks=ranks, first_step=first_step, last_step=max(first_step, trainer.max_steps))
+        job.embed_prompts(job.prompts_to_paint())
         job.release_frozen()
         self.facts["data"] = job.data.fingerprint
         self._compare_class_images(saved)
@@ -139,14 +140,21 @@ class Setup(Callback):
             log.info(f"The ranks' own states of sync: {saved.manifest['sync']['mode']} are merged into their mean.")
 
     def _choose_pass_size(self) -> None:
-        job, ranks = self.job, self.job.strategy.ranks
+        job, strategy, ranks = self.job, self.job.strategy, self.job.strategy.ranks
         placement = job.placement()
         if job.data.micro_batch_size is None:
             size = placement.images
-            if size > 1:
+            if strategy.root_device.type == "xla":  # Each size is padded to and compiled, so a small one is best.
+                size = 1
+            elif size > 1:
                 size = job.footprint().largest_pass(placement, min(ranks.share(job.device_memory)))
             job.choose("data", {"micro_batch_size": size})
-        job.data.layout = Layout(ranks.rank, ranks.size, job.config.data.micro_batch_size, job.strategy.equal_passes)
+        job.data.layout = Layout(
+            strategy.team,
+            strategy.teams,
+            strategy.images_in_pass(job.config.data.micro_batch_size),
+            strategy.equal_passes,
+        )
 
     def _summarise(self, first_step: int) -> None:
         job, model, data = self.job, self.job.model, self.job.data

@@ -91,5 +91,6 @@ class StepLog(Callback):
             self.seconds_per_step += (times[0] - self.seconds_per_step) / self._rows
             computing = max(times[0] - times[1] - times[2], 0.0)
             self.job.spend({"Training": computing, "Communication": times[1], "Waiting for data": times[2]})
+            team = self.job.strategy.team_size()
             for reader in self.readers:
-                reader(Row(step, sum(instance), sum(prior), sum(norm) / len(norm), rate, *times))
+                reader(Row(step, sum(instance) / team, sum(prior) / team, sum(norm) / len(norm), rate, *times))

@@ -24,6 +24,7 @@ from lit_dreambooth.quality.metrics import HeldOutLoss
 from lit_dreambooth.quality.scoring import SCORE, score
 from lit_dreambooth.quality.subjects import Subject
 from lit_dreambooth.run import LORAS, SAMPLES
+from lit_dreambooth.training.network import eager
 from lit_dreambooth.training.painter import seeds_for
 
 log = logging.getLogger(__name__)
@@ -64,7 +65,7 @@ class Validation(Callback):
         """Its step 0 is the fixed images and noise. The seed is no run's own, so that runs can be compared."""
         job, family = self.job, self.job.model.family
         data = job.held_out()
-        data.index(resolution=family.resolution, size_multiple=family.downscale, seed=0, ranks=job.strategy.ranks)
+        data.index(resolution=family.resolution, size_multiple=family.size_multiple, seed=0, ranks=job.strategy.ranks)
         data.prepare(base=job.model.frozen, ranks=job.strategy.ranks, first_step=0, last_step=1)
         data.layout = job.data.layout
         job.release_frozen()
@@ -116,7 +117,8 @@ class Validation(Callback):
         loss = HeldOutLoss(process_group=ranks.group, sync_on_compute=ranks.size > 1)
         model.network.eval()
         for images in data.load_step(0).to(model.device).passes:
-            loss.update(model.errors(images)[0], images.weights)
+            with eager():
+                loss.update(model.errors(images)[0], images.weights)
         model.network.train()
         self.job.release_frozen()
         return float(loss.compute())

@@ -1,5 +1,6 @@
 """One W&B run for the job, however many ranks and restarts it has."""
 
+import logging
 import os
 import secrets
 import sys
@@ -15,6 +16,8 @@ from lit_dreambooth import storage
 from lit_dreambooth.errors import Stopped, UserError
 from lit_dreambooth.job import Job
 from lit_dreambooth.run import CONFIG, MODEL
+
+log = logging.getLogger(__name__)
 
 RUN_ID = "wandb-run-id.txt"
 
@@ -83,6 +86,9 @@ class WandbRun(Callback):
         self._finish(75 if isinstance(exception, Stopped) else 1)  # A sweep counts 0 as a finished trial.
 
     def _finish(self, status: int) -> None:
-        if self._run:
-            self._run.finish(status)
-        self._run = None
+        run, self._run = self._run, None
+        try:
+            if run:
+                run.finish(status)
+        except Exception as error:  # The run's own folder has everything.
+            log.warning(f"W&B did not finish ({error!r}). `wandb sync` sends what is left.")

@@ -98,6 +98,8 @@ def main(argv: list[str]) -> None:
     children.follow_parent()
     parsed, problems = cli.DreamBoothCLI(rest, "doctor"), []
     asked = parsed.config.trainer
+    if asked.accelerator in ("tpu", "xla"):
+        raise UserError("doctor has no predictions for TPUs. Run `fit` with a small trainer.max_steps.")
     kind, at_hand = "cpu" if asked.accelerator == "cpu" else "cuda", True
     try:
         hardware.accelerator(asked.accelerator)

@@ -51,7 +51,7 @@ def main(argv: list[str]) -> None:
     job.index(OneRank())
     subjects = job.subjects(templates or job.settings.validation.prompts)
     prompts = [prompt for subject in subjects for prompt in (*subject.prompts, subject.class_prompt) if prompt]
-    images = opened.load().paint(seeds_for(prompts, IMAGES_PER_PROMPT))
+    images = opened.load(prompts).paint(seeds_for(prompts, IMAGES_PER_PROMPT))
     values, encoders = job.scorer.measure(subjects, images), job.scorer.encoder_names
     if own.grid:
         write_atomic(own.grid, grid.grid(Path(own.run).name, images))

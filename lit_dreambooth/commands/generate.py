@@ -28,9 +28,9 @@ def main(argv: list[str]) -> None:
     out.check_writable()
     opened = trained.Trained.open(own, rest, "generate")
     family = opened.job.model.family
-    if any(side % family.downscale for side in own.size or ()):
-        raise UserError(f"--size must be multiples of {family.downscale}.")
-    job, seeds = opened.load(), range(own.seed, own.seed + own.count)
+    if any(side % family.size_multiple for side in own.size or ()):
+        raise UserError(f"--size must be multiples of {family.size_multiple}.")
+    job, seeds = opened.load([own.negative_prompt, *own.prompt]), range(own.seed, own.seed + own.count)
     guidance = job.config.samples.guidance_scale if own.guidance_scale is None else own.guidance_scale
     sampler = Sampler(family, own.steps or job.config.samples.steps, guidance)
     painted = job.painter.paint(dict.fromkeys(own.prompt, seeds), sampler, own.size or job.square, own.negative_prompt)

@@ -11,6 +11,8 @@ from lit_dreambooth.errors import UserError
 def main(argv: list[str]) -> None:
     parsed = cli.DreamBoothCLI(argv, "vertex")
     asked, values = parsed.config.trainer, parsed.changed(leave_out=("slurm.", "vertex."))
+    if asked.accelerator in ("tpu", "xla"):
+        raise UserError("The Dockerfile's image is for GPUs. Train on a TPU VM, or set trainer.accelerator to auto.")
     nodes, gpus = asked.num_nodes, 0 if asked.accelerator == "cpu" else hardware.count(asked.devices)
     job = parsed.job_elsewhere()
     spec = job_spec(job.settings.vertex, nodes, gpus, values)

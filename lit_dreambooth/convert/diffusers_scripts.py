@@ -40,17 +40,18 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     | {"num_train_epochs": 100},
 }
 NOT_NEEDED = {
-    "enable_xformers_memory_efficient_attention set_grads_to_none pre_compute_text_embeddings cache_latents foreach_ema "
-    "dataloader_num_workers sample_batch_size prior_generation_precision": "the tuned path does this by itself",
+    "enable_xformers_memory_efficient_attention set_grads_to_none pre_compute_text_embeddings cache_latents "
+    "foreach_ema dataloader_num_workers sample_batch_size "
+    "prior_generation_precision": "the tuned path does this by itself",
     "resume_from_checkpoint": "the same command resumes",
     "local_rank logging_dir": "the run's folder and its ranks are managed for you",
-    "output_kohya_format upcast_before_saving skip_save_text_encoder": "weights are saved whole, in fp32, in both formats",
+    "output_kohya_format upcast_before_saving skip_save_text_encoder": "all is saved in fp32, in both formats",
     "pretrained_vae_model_name_or_path": "the base's own VAE runs in fp32, so it cannot overflow",
     "validation_scheduler": "grids use the base's own sampler",
     "allow_tf32": "trainer.precision bf16-mixed is faster still",
     "image_column image_interpolation_mode": "images are found by their files, and scaled with Lanczos",
     "lr_warmup_steps": "that script ignores it under the constant schedule",
-    "class_data_dir class_prompt num_class_images prior_loss_weight": "that script ignores it without --with_prior_preservation",
+    "class_data_dir class_prompt num_class_images prior_loss_weight": "--with_prior_preservation is not given",
     "num_train_epochs": "--max_train_steps overrides it",
     "text_encoder_lr adam_weight_decay_text_encoder": "it has no effect of its own here",
     "lr_num_cycles lr_power logit_mean logit_std mode_scale prodigy_beta3 prodigy_decouple prodigy_use_bias_correction "
@@ -58,13 +59,14 @@ NOT_NEEDED = {
 }
 NOT_SUPPORTED = {
     "push_to_hub hub_model_id": "upload the run's model folder with `hf upload`",
-    "dataset_name dataset_config_name cache_dir max_train_samples": "hub data sets are not read. Save the images to a folder",
+    "dataset_name dataset_config_name cache_dir max_train_samples": "save the data set to a folder first",
     "revision variant non_ema_revision tokenizer_name": "download that version, and give its folder as model.base",
     "validation_epochs": "grids come every so many steps: set samples.every",
     "offload_ema": "trainer.strategy fsdp_offload keeps the average on the host",
     "lora_blocks": "name the layers in model.lora_targets",
     "do_edm_style_training dream_training dream_detail_preservation input_perturbation": "that loss is not implemented",
-    "text_encoder_use_attention_mask tokenizer_max_length class_labels_conditioning validation_images": "it is for DeepFloyd IF",
+    "text_encoder_use_attention_mask tokenizer_max_length class_labels_conditioning "
+    "validation_images": "it is for DeepFloyd IF",
 }
 
 

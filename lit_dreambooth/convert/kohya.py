@@ -24,8 +24,9 @@ NOT_NEEDED = {
     "no_half_vae": "the VAE always runs in fp32",
     "v2 tokenizer_cache_dir": "it is read from the base",
     "resume save_state save_state_on_train_end": "every checkpoint can be resumed, by the same command",
-    "output_name save_model_as save_precision use_safetensors no_metadata training_comment": "see `lit-dreambooth export`",
-    "logging_dir log_prefix log_config log_with sample_sampler sample_at_first": "the run's folder has curves and grids",
+    "output_name save_model_as save_precision use_safetensors no_metadata "
+    "training_comment": "see `lit-dreambooth export`",
+    "logging_dir log_prefix log_config log_with sample_sampler sample_at_first": "the run's folder has these",
     "masked_loss": "masks are used where there are any",
     "max_train_steps": "max_train_epochs overrides it",
     "lr_warmup_steps lr_scheduler_num_cycles lr_scheduler_power prior_loss_weight text_encoder_lr learning_rate_te "
@@ -36,13 +37,16 @@ NOT_SUPPORTED = {
     "clip_skip": "text encoders are read where diffusers' pipelines read them",
     "vae": "the base's own VAE is used",
     "full_fp16 full_bf16": "trained weights stay in fp32, since an update is smaller than 16 bits can hold",
-    "save_every_n_epochs save_last_n_epochs save_last_n_steps save_n_epoch_ratio": "set checkpoint_every and keep_checkpoints",
+    "save_every_n_epochs save_last_n_epochs save_last_n_steps "
+    "save_n_epoch_ratio": "set checkpoint_every and keep_checkpoints",
     "sample_every_n_epochs sample_prompts": "set samples.every and samples.prompts",
     "learning_rate_te2 block_lr": "there is one rate for the denoiser, and one for the text encoders",
     "fused_backward_pass fused_optimizer_groups blocks_to_swap": "`lit-dreambooth doctor` names settings that fit",
-    "multires_noise_iterations multires_noise_discount adaptive_noise_scale ip_noise_gamma noise_offset_random_strength "
+    "multires_noise_iterations multires_noise_discount adaptive_noise_scale ip_noise_gamma "
+    "noise_offset_random_strength "
     "zero_terminal_snr min_timestep max_timestep loss_type huber_c huber_schedule debiased_estimation_loss "
-    "v_pred_like_loss scale_v_pred_loss_like_noise_pred scale_weight_norms weighted_captions": "that loss is not implemented",
+    "v_pred_like_loss scale_v_pred_loss_like_noise_pred scale_weight_norms "
+    "weighted_captions": "that loss is not implemented",
     **kohya_data.NOT_SUPPORTED,
 }
 
@@ -75,7 +79,8 @@ def _method(given: Options, draft: Draft, script: str | None) -> None:
         if stop is not None and stop > 0:
             given.refuse("stop_text_encoder_training", "the text encoder trains for all steps, or for none")
         trains_text = (stop is None or stop > 0) if is_sd else bool(given.get("train_text_encoder", switch))
-        source = f"{given.source('train_text_encoder', 'stop_text_encoder_training')}, for {script or ('train_db.py' if is_sd else 'sdxl_train.py')}"
+        script = script or ("train_db.py" if is_sd else "sdxl_train.py")
+        source = given.source("train_text_encoder", "stop_text_encoder_training") + f", for {script}"
     draft.set("model.train_text_encoder", trains_text, source)
     if not module:
         return

@@ -16,8 +16,9 @@ NOT_NEEDED = {
 }
 NOT_SUPPORTED = {
     "color_aug face_crop_aug_range": "the only augmentations are flips and crops",
-    "caption_suffix caption_separator keep_tokens_separator secondary_separator enable_wildcard caption_tag_dropout_rate "
-    "caption_dropout_every_n_epochs token_warmup_min token_warmup_step": "captions take a trigger, dropout and shuffling only",
+    "caption_suffix caption_separator keep_tokens_separator secondary_separator enable_wildcard "
+    "caption_tag_dropout_rate caption_dropout_every_n_epochs token_warmup_min "
+    "token_warmup_step": "captions take a trigger, dropout and shuffling only",
     "in_json metadata_file": "write the captions as .txt files or metadata.jsonl",
     "validation_split validation_seed": "put held-out images in a folder, and set validation.data",
 }

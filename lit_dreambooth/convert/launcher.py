@@ -15,13 +15,12 @@ NOT_NEEDED = {
     ),
     "zero3_init_flag zero3_save_16bit_model deepspeed_multinode_launcher fsdp_auto_wrap_policy fsdp_backward_prefetch "
     "fsdp_backward_prefetch_policy fsdp_cpu_ram_efficient_loading fsdp_forward_prefetch fsdp_state_dict_type "
-    "fsdp_sync_module_states fsdp_transformer_layer_cls_to_wrap fsdp_use_orig_params fsdp_version fsdp_min_num_params": (
-        "models are loaded, sharded and saved block by block"
-    ),
+    "fsdp_sync_module_states fsdp_transformer_layer_cls_to_wrap fsdp_use_orig_params fsdp_version "
+    "fsdp_min_num_params": ("models are loaded, sharded and saved block by block"),
     "gradient_accumulation_steps gradient_clipping megatron_lm_gradient_clipping megatron_lm_num_micro_batches": (
         "the training command's batch and clipping hold"
     ),
-    "megatron_lm_pp_degree megatron_lm_tp_degree megatron_lm_use_distributed_optimizer": "FSDP takes Megatron-LM's place",
+    "megatron_lm_pp_degree megatron_lm_tp_degree megatron_lm_use_distributed_optimizer": "FSDP takes its place",
 }
 NOT_SUPPORTED = {"deepspeed_config_file": "DeepSpeed's own JSON is not read. Check trainer.strategy against it"}
 WHY_FSDP = (

@@ -35,7 +35,7 @@ class Card:
     def metadata(self) -> dict[str, str]:
         return {
             "modelspec.trigger_phrase": "; ".join(self.prompts),
-            "modelspec.prediction_type": "v" if self.settings["model.prediction_type"] == "v_prediction" else "epsilon",
+            "modelspec.prediction_type": self.settings["model.prediction_type"].removesuffix("_prediction"),
             "ss_sd_model_name": self._base_name,
             "ss_steps": str(self.step),
             "lit_dreambooth": json.dumps({"release": __version__, "settings": self.settings}),

@@ -6,8 +6,10 @@ from functools import partial
 import torch
 
 from lit_dreambooth import tensorfile
+from lit_dreambooth.export import fused
 from lit_dreambooth.export.card import Card
 from lit_dreambooth.families.contract import Family
+from lit_dreambooth.families.flow import FlowFamily
 from lit_dreambooth.families.lora_files import DIFFUSERS_FILE, DIFFUSERS_PARTS, KOHYA_PARTS, MAGNITUDE, UP, Layer
 from lit_dreambooth.run import Run
 from lit_dreambooth.tensorfile import Lazy
@@ -29,6 +31,9 @@ def diffusers_tensors(trained: Mapping[str, Lazy], alpha: float) -> dict[str, La
 
 def kohya_tensors(family: Family, trained: Mapping[str, Lazy], alpha: float) -> dict[str, Lazy]:
     tensors = {}
+    if isinstance(family, FlowFamily):
+        tensors = fused.lora(family, trained, alpha)
+        trained = {name: lazy for name, lazy in trained.items() if not name.startswith(family.denoiser)}
     for name, lazy in trained.items():
         layer, part = Layer.of(name)
         if part == MAGNITUDE:  # One for each output, with the weight's number of axes.
@@ -50,4 +55,5 @@ def write_kohya(run: Run, name: str, family: Family, trained: Mapping[str, Lazy]
 def write(run: Run, folder: str, family: Family, trained: Mapping[str, Lazy], alpha: float, card: Card) -> None:
     with run.create(f"{folder}/{DIFFUSERS_FILE}") as file:
         tensorfile.write(file, diffusers_tensors(trained, alpha))
-    write_kohya(run, f"{folder}/{KOHYA_FILE}", family, trained, alpha, card)
+    if not (isinstance(family, FlowFamily) and card.settings["model.lora_dora"]):
+        write_kohya(run, f"{folder}/{KOHYA_FILE}", family, trained, alpha, card)

@@ -9,7 +9,7 @@ import torch
 
 from lit_dreambooth import tensorfile
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.families.components import base_weights, build_empty, shapes_of, stored_name
+from lit_dreambooth.families.components import base_weights, build_empty, shapes_of, stored_buffers, stored_name
 from lit_dreambooth.families.contract import Family
 from lit_dreambooth.families.single_file import SingleFile
 from lit_dreambooth.run import Run
@@ -20,7 +20,8 @@ CHECKER = {"safety_checker": "config.json", "feature_extractor": "preprocessor_c
 
 def component_weights(family: Family, component: str, trained: Mapping[str, Lazy]) -> dict[str, Lazy]:
     """By their names in files. A component that was trained is fp32 throughout."""
-    weights = base_weights(family, component, shapes_of(build_empty(family, component)))
+    model = build_empty(family, component)
+    weights = base_weights(family, component, shapes_of(model) | stored_buffers(model))
     changed = {name: lazy for name in weights if (lazy := trained.get(f"{component}.{name}"))}
     if changed:
         weights = {name: changed.get(name, lazy).to(torch.float32) for name, lazy in weights.items()}

@@ -26,6 +26,8 @@ def build_empty(family: Family, component: str) -> nn.Module:
 
             kind = getattr(transformers, class_name)
             model = kind(kind.config_class.from_dict(family.configs[component]))
+            if component == family.t5:  # One table under two names, which the meta device would untie.
+                model.encoder.embed_tokens = model.shared
         else:
             import diffusers
 
@@ -35,7 +37,7 @@ def build_empty(family: Family, component: str) -> nn.Module:
 
 def stored_name(component: str, name: str) -> str:
     """A parameter's or module's name in files. They keep the `text_model.` level that transformers 5 dropped."""
-    if component.startswith("text_encoder") and not name.startswith(("text_model.", "text_projection")):
+    if component.startswith("text_encoder") and name.startswith(("embeddings.", "encoder.layers.", "final_layer_norm")):
         return f"text_model.{name}"
     return name
 
@@ -63,6 +65,12 @@ def base_weights(family: Family, component: str, shapes: Mapping[str, torch.Size
 
 def shapes_of(model: nn.Module) -> dict[str, torch.Size]:
     return {name: parameter.shape for name, parameter in model.named_parameters()}
+
+
+def stored_buffers(model: nn.Module) -> dict[str, torch.Size]:
+    """Such as SD 3's table of positions."""
+    stored = model.state_dict().keys()
+    return {name: buffer.shape for name, buffer in model.named_buffers() if name in stored}
 
 
 def fill(model: nn.Module, weights: Mapping[str, Lazy], device: torch.device) -> None:

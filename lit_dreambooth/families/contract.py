@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.families.objectives import PREDICTION_TYPES, Diffusion
+from lit_dreambooth.families.objectives import Diffusion, FlowMatching, Timing
 from lit_dreambooth.families.source import Source
 
 Text = dict[str, Tensor]
@@ -19,7 +19,7 @@ Text = dict[str, Tensor]
 class Family(ABC):
     pipelines: ClassVar[tuple[str, ...]]
     """diffusers' pipeline classes that hold this family; the first is the one we export."""
-    text_encoders: ClassVar[dict[str, str]]
+    tokenizer_of: ClassVar[dict[str, str]]
     """Each text encoder's folder, with its tokenizer's."""
     kohya_prefixes: ClassVar[dict[str, str]]
     kohya_uses_original_names: ClassVar[bool]
@@ -27,6 +27,16 @@ class Family(ABC):
     guidance_scale: ClassVar[float]
 
     denoiser: ClassVar[str] = "unet"
+    predictions: ClassVar[tuple[str, ...]] = ("epsilon", "v_prediction")
+    t5: ClassVar[str] = ""
+    """The text encoder that never trains."""
+    t5_tokens: ClassVar[int] = 0
+    patch: ClassVar[int] = 1
+    """Latent cells along one side of what the denoiser takes as one."""
+    packing: ClassVar[int] = 1
+    """The denoiser's input channels for each of a latent's."""
+    guides_itself: ClassVar[bool] = False
+    """Whether the denoiser is told the guidance scale, and needs no pass with the negative prompt."""
     lora_learning_rate: ClassVar[float] = 1e-4
     lora_targets: ClassVar[tuple[str, ...]] = ("to_q", "to_k", "to_v", "to_out.0")
     text_lora_targets: ClassVar[tuple[str, ...]] = ("q_proj", "k_proj", "v_proj", "out_proj")
@@ -41,11 +51,6 @@ class Family(ABC):
     @abstractmethod
     def name(self) -> str: ...
 
-    @property
-    @abstractmethod
-    def original_prefixes(self) -> dict[str, str]:
-        """Where each component lies in a single file."""
-
     @abstractmethod
     def embed(self, encoders: Mapping[str, nn.Module], tokens: Text) -> Text: ...
 
@@ -54,8 +59,18 @@ class Family(ABC):
         """Of what `embed` gives for one caption."""
 
     @abstractmethod
-    def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, text: Text, geometry: Tensor) -> Tensor:
-        """`geometry` holds each image's original size, crop corner and final size."""
+    def predict(
+        self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, text: Text, conditions: Tensor
+    ) -> Tensor: ...
+
+    def conditions(self, geometry: Tensor, guidance: float) -> Tensor:
+        """What `predict` is told of each image. `geometry` holds its original size, crop corner and final size."""
+        return geometry
+
+    @property
+    def original_prefixes(self) -> dict[str, str]:
+        """Where each component of a UNet family lies in a single file."""
+        return {}
 
     def unused(self, component: str) -> tuple[str, ...]:
         """Prefixes of the component's parameters that get no gradient."""
@@ -68,25 +83,27 @@ class Family(ABC):
 
     # ---- The rest follows from the base's configs ----
 
-    def __init__(self, source: Source, prediction_type: str | None = None) -> None:
-        self.source = source
+    def __init__(self, source: Source, prediction_type: str | None = None, caption_tokens: int | None = None) -> None:
+        self.source, self.t5_length = source, caption_tokens or self.t5_tokens
+        self.text_encoders = {
+            name: words
+            for name, words in self.tokenizer_of.items()
+            if name != self.t5 or (source.index.get(name) or [None])[0]
+        }
+        self.clips = [name for name in self.text_encoders if name != self.t5]
         self.models = (self.denoiser, *self.text_encoders, "vae")
         self.configs = {component: source.config(component) for component in self.models}
         self.scheduler_config = source.config("scheduler")
-        self.scheduler_config["prediction_type"] = prediction_type or self.scheduler_config.get(
-            "prediction_type", "epsilon"
-        )
-        if self.prediction_type not in PREDICTION_TYPES:
+        self.prediction_type = prediction_type or self.scheduler_config.get("prediction_type", self.predictions[0])
+        if self.prediction_type != "flow":
+            self.scheduler_config["prediction_type"] = self.prediction_type
+        if self.prediction_type not in self.predictions:
             raise UserError(
                 f"model.base predicts '{self.prediction_type}', which cannot be trained here. "
-                f"If that is wrong, set model.prediction_type to {' or '.join(PREDICTION_TYPES)}."
+                f"If that is wrong, set model.prediction_type to {' or '.join(self.predictions)}."
             )
-        if self.configs[self.denoiser].get("in_channels", 4) != self.latent_channels:
+        if self.configs[self.denoiser].get("in_channels", 4) != self.packing * self.latent_channels:
             raise UserError("model.base is an inpainting or image-to-image model. Use a text-to-image one.")
-
-    @property
-    def prediction_type(self) -> str:
-        return str(self.scheduler_config["prediction_type"])
 
     @property
     def latent_channels(self) -> int:
@@ -97,6 +114,10 @@ class Family(ABC):
         return int(2 ** (len(self.configs["vae"]["block_out_channels"]) - 1))
 
     @property
+    def size_multiple(self) -> int:
+        return self.downscale * self.patch
+
+    @property
     def resolution(self) -> int:
         size = self.configs[self.denoiser].get("sample_size") or 64
         return int(size if isinstance(size, int) else size[0]) * self.downscale
@@ -105,12 +126,22 @@ class Family(ABC):
     def latent_scale(self) -> float:
         return float(self.configs["vae"].get("scaling_factor", 0.18215))
 
+    @cached_property
+    def latent_shift(self) -> float:
+        return float(self.configs["vae"].get("shift_factor") or 0.0)
+
     def draw_latents(self, moments: Tensor, draw: Tensor) -> Tensor:
         mean, log_variance = moments.chunk(2, dim=1)
-        return (mean + (0.5 * log_variance.clamp(-30, 20)).exp() * draw) * self.latent_scale
+        return (mean + (0.5 * log_variance.clamp(-30, 20)).exp() * draw - self.latent_shift) * self.latent_scale
 
-    def objective(self, min_snr_gamma: float | None, device: torch.device) -> Diffusion:
-        return Diffusion(self.scheduler_config, min_snr_gamma, device)
+    def objective(self, timing: Timing, device: torch.device) -> Diffusion | FlowMatching:
+        return Diffusion(self.scheduler_config, timing.min_snr_gamma, device)
+
+    def start_sampling(self, steps: int, cells: int, device: torch.device) -> Any:
+        """A sampler that is set for a latent of so many cells."""
+        scheduler = self.scheduler()
+        scheduler.set_timesteps(steps, device=device)
+        return scheduler
 
     def scheduler(self) -> Any:
         """A new sampler of the base's own kind."""

@@ -36,7 +36,7 @@ class Layer:
 
     def kohya_name(self, family: Family, original: bool | None = None) -> str:
         path = stored_name(self.component, self.path)
-        if self.component == family.denoiser and (family.kohya_uses_original_names if original is None else original):
+        if self.component == "unet" and (family.kohya_uses_original_names if original is None else original):
             path = original_names.rename(path, original_names.unet_pairs(family.configs[self.component])) or path
         return f"{family.kohya_prefixes[self.component]}_{path.replace('.', '_')}"
 

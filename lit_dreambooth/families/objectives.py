@@ -1,11 +1,21 @@
 """What the denoiser is given, and what it is asked to predict."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-PREDICTION_TYPES = ("epsilon", "v_prediction")
+
+class Timing(NamedTuple):
+    """How timesteps are drawn and weighed. The module's arguments of the same names say what each means."""
+
+    min_snr_gamma: float | None
+    timestep_sampling: str
+    logit_mean: float
+    logit_std: float
+    timestep_shift: float | None
+    flow_target: str
 
 
 class Exercise(NamedTuple):
@@ -36,3 +46,20 @@ class Diffusion:
         alpha, sigma = signal.sqrt(), (1 - signal).sqrt()
         target = alpha * noise - sigma * latents if self.predicts_velocity else noise
         return Exercise(alpha * latents + sigma * noise, timesteps, target, self.weights[timesteps])
+
+
+class FlowMatching:
+    """Rectified flow, as in Esser et al. (arXiv 2403.03206): a straight line from the image at 0 to noise at 1."""
+
+    def __init__(self, timing: Timing, usual_shift: Callable[[int], float]) -> None:
+        self.timing, self.usual_shift = timing, usual_shift
+
+    def exercise(self, latents: Tensor, noise: Tensor, time_draw: Tensor) -> Exercise:
+        timing, time = self.timing, time_draw
+        if timing.timestep_sampling == "logit_normal":
+            time = torch.sigmoid(timing.logit_mean + timing.logit_std * torch.special.ndtri(time_draw))
+        shift = timing.timestep_shift or self.usual_shift(latents[0, 0].numel())
+        time = shift * time / (1 + (shift - 1) * time)
+        # The error of the image that a velocity points to is the velocity's own, times the time.
+        weight = time.square() if timing.flow_target == "image" else torch.ones_like(time)
+        return Exercise(latents.lerp(noise, time.view(-1, 1, 1, 1)), 1000 * time, noise - latents, weight)

@@ -6,13 +6,13 @@ from typing import ClassVar
 from torch import Tensor, nn
 
 from lit_dreambooth.families import original_names
-from lit_dreambooth.families.clip import join_windows
 from lit_dreambooth.families.contract import Family, Text
+from lit_dreambooth.families.tokens import join_windows
 
 
 class StableDiffusion(Family):
     pipelines = ("StableDiffusionPipeline", "StableDiffusionImg2ImgPipeline")
-    text_encoders: ClassVar = {"text_encoder": "tokenizer"}
+    tokenizer_of: ClassVar = {"text_encoder": "tokenizer"}
     kohya_prefixes: ClassVar = {"unet": "lora_unet", "text_encoder": "lora_te"}
     kohya_uses_original_names = False
     full_learning_rate = 2e-6
@@ -34,5 +34,5 @@ class StableDiffusion(Family):
     def embedding_shapes(self, tokens: int) -> dict[str, tuple[int, ...]]:
         return {"states": (tokens, self.configs["text_encoder"]["hidden_size"])}
 
-    def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, text: Text, geometry: Tensor) -> Tensor:
+    def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, text: Text, conditions: Tensor) -> Tensor:
         return denoiser(noisy, timesteps, text["states"], return_dict=False)[0]

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from lit_dreambooth.families import original_names
-from lit_dreambooth.families.clip import join_windows
 from lit_dreambooth.families.contract import Family, Text
+from lit_dreambooth.families.tokens import join_windows
 
 
 class StableDiffusionXL(Family):
     pipelines = ("StableDiffusionXLPipeline",)
-    text_encoders: ClassVar = {"text_encoder": "tokenizer", "text_encoder_2": "tokenizer_2"}
+    tokenizer_of: ClassVar = {"text_encoder": "tokenizer", "text_encoder_2": "tokenizer_2"}
     kohya_prefixes: ClassVar = {"unet": "lora_unet", "text_encoder": "lora_te1", "text_encoder_2": "lora_te2"}
     kohya_uses_original_names = True
     full_learning_rate = 5e-6
@@ -44,8 +44,8 @@ class StableDiffusionXL(Family):
         width = sum(self.configs[name]["hidden_size"] for name in self.text_encoders)
         return {"states": (tokens, width), "pooled": (self.configs["text_encoder_2"]["projection_dim"],)}
 
-    def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, text: Text, geometry: Tensor) -> Tensor:
-        added = {"text_embeds": text["pooled"], "time_ids": geometry}
+    def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, text: Text, conditions: Tensor) -> Tensor:
+        added = {"text_embeds": text["pooled"], "time_ids": conditions}
         return denoiser(noisy, timesteps, text["states"], added_cond_kwargs=added, return_dict=False)[0]
 
     def unused(self, component: str) -> tuple[str, ...]:

@@ -26,6 +26,10 @@ class SingleFile(Source):
         if not self.path.is_file():
             raise UserError(f"model.base: the file {name} does not exist. Give {KINDS}.")
         self.tensors, self.metadata = read_weights(self.path)
+        if any("double_blocks." in key or "joint_blocks." in key for key in self.tensors):
+            raise UserError(
+                f"model.base: {name} is an SD 3 or FLUX file. Give that model's diffusers folder or hub name."
+            )
         if not any(key.startswith(original_names.UNET) for key in self.tensors):
             raise UserError(
                 f"model.base: {name} is no pipeline: it holds no UNet. Give {KINDS} of a whole model. "

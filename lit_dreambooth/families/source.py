@@ -20,6 +20,7 @@ TOKENIZER_FILES = (
     "merges.txt",
     "special_tokens_map.json",
     "added_tokens.json",
+    "spiece.model",
 )
 WEIGHT_FILES = (
     "diffusion_pytorch_model.safetensors",

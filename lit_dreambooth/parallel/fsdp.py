@@ -1,8 +1,9 @@
 """FSDP2: weights, gradients and optimizer state are split over the ranks, and gathered a block at a time."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -11,11 +12,21 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.optim import Optimizer
 
-from lit_dreambooth.parallel import internals
+from lit_dreambooth.parallel import internals, tensor
 from lit_dreambooth.parallel.sharded import Sharded
+from lit_dreambooth.parallel.strategy import State
 from lit_dreambooth.tensorfile import Lazy
+
+
+def _local(sharded: Any) -> Tensor:
+    return sharded.detach().to_local()
+
+
+def _shard_of(whole: Tensor, like: Any) -> Tensor:
+    return _local(distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None))
 
 
 class FSDP(Sharded, ModelParallelStrategy):
@@ -24,24 +35,36 @@ class FSDP(Sharded, ModelParallelStrategy):
     Args:
         hybrid: Shard inside each node, and keep a copy on every node, so that only gradients cross between nodes.
         cpu_offload: Keep the shards, and step the optimizer, on the host.
+        tensor_parallel_size: So many devices of a node work on the same images, each on some of a transformer's
+            heads. auto takes all of them.
         process_group_backend: null is NCCL on GPUs and gloo on the CPU.
     """
 
     def __init__(
-        self, hybrid: bool = False, cpu_offload: bool = False, process_group_backend: str | None = None
+        self,
+        hybrid: bool = False,
+        cpu_offload: bool = False,
+        tensor_parallel_size: int | Literal["auto"] = 1,
+        process_group_backend: str | None = None,
     ) -> None:
         ModelParallelStrategy.__init__(self, tensor_parallel_size=1, process_group_backend=process_group_backend)
-        self.hybrid, self.cpu_offload = hybrid, cpu_offload
+        self.hybrid, self.cpu_offload, self.tensor_parallel_size = hybrid, cpu_offload, tensor_parallel_size
         self.label = "fsdp" + "_hybrid" * hybrid + "_offload" * cpu_offload
+        self.label += "_tensor_parallel" * (tensor_parallel_size != 1)
+        self._partial: list[str] = []
+
+    def team_size(self, on_node: int | None = None) -> int:
+        size = self.tensor_parallel_size
+        return (on_node or self.num_processes) if size == "auto" else size
 
     def setup_environment(self) -> None:
         internals.set_data_parallel_size(self, self.num_nodes * self.num_processes)
         super().setup_environment()
-        if self.hybrid and self.num_nodes > 1:
-            shape, names = (self.num_nodes, self.num_processes), ("copies", "shards")
-            self._mesh = init_device_mesh(self.root_device.type, shape, mesh_dim_names=names)
-        else:
-            self._mesh = init_device_mesh(self.root_device.type, (self.world_size,), mesh_dim_names=("shards",))
+        copies, team = self.num_nodes if self.hybrid else 1, self.team_size()
+        sizes = {"copies": copies, "shards": self.world_size // copies // team, "heads": team}
+        names = tuple(name for name, size in sizes.items() if size > 1 or name == "shards")
+        self._mesh = init_device_mesh(self.root_device.type, tuple(sizes[n] for n in names), mesh_dim_names=names)
+        self._data_mesh = self._mesh[tuple(name for name in names if name != "heads")]
 
     def tensor_init_context(self, empty_init: bool | None = None) -> Any:
         return nullcontext()
@@ -53,35 +76,31 @@ class FSDP(Sharded, ModelParallelStrategy):
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
         self.setup_optimizers(trainer)
-        if isinstance(self.optimizer, torch.optim.SGD):  # Its fused kernel takes no sharded tensors.
-            for options in (self.optimizer.defaults, *self.optimizer.param_groups):
-                options["fused"] = False
+        # The optimizer steps plain views of this rank's shards. Its kernels then need no sharding rules, which
+        # fused SGD lacks, and no common mesh.
+        self._shards: dict[Tensor, Tensor] = {}
+        for group in self.optimizer.param_groups:
+            self._shards |= {weight: nn.Parameter(_local(weight)) for weight in group["params"]}
+            group["params"] = [self._shards[weight] for weight in group["params"]]
 
     def load(self, network: nn.Module, weights: Mapping[str, Lazy], blocks: list[nn.Module]) -> None:
-        device = self.root_device
+        device, names = self.root_device, {module: name for name, module in network.named_modules()}
+        for block in blocks if self.team_size() > 1 else ():
+            if names[block].startswith("transformer."):
+                self._partial += [f"{names[block]}.{name}" for name in tensor.split(block, self._mesh["heads"])]
         casting = MixedPrecisionPolicy(self.mixed.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if self.cpu_offload else OffloadPolicy()
         buffers = dict(network.named_buffers())
         for block in (*blocks, network):
-            fully_shard(block, mesh=self._mesh, mp_policy=casting, offload_policy=offload)
+            fully_shard(block, mesh=self._data_mesh, mp_policy=casting, offload_policy=offload)
         network.to_empty(device="cpu" if self.cpu_offload else device)
         for name, buffer in buffers.items():
             owner, _, attribute = name.rpartition(".")
             setattr(network.get_submodule(owner), attribute, buffer.to(device))
         for name, parameter in network.named_parameters():
-            self._local(parameter).copy_(self._shard_of(weights[name].load()))
+            _local(parameter).copy_(_shard_of(weights[name].load(), parameter))
         self._network: Any = network
         self.mixed.start_scaling(device)
-
-    @staticmethod
-    def _local(tensor: Tensor) -> Tensor:
-        assert isinstance(tensor, DTensor)
-        return tensor.detach().to_local()  # type: ignore[attr-defined]
-
-    def _shard_of(self, whole: Tensor) -> Tensor:
-        rows = -(-len(whole) // self._mesh["shards"].size())
-        start = rows * self._mesh.get_local_rank("shards")
-        return whole[start : start + rows]
 
     def forward(self, network: nn.Module, *inputs: Any) -> Tensor:
         output = network(*inputs)
@@ -92,25 +111,53 @@ class FSDP(Sharded, ModelParallelStrategy):
     @contextmanager
     def one_pass(self, last: bool) -> Iterator[None]:
         # Inside a shard group every pass reduces, or each rank would hold whole gradients.
-        self._network.set_requires_all_reduce(last or self._mesh.ndim == 1)
+        self._network.set_requires_all_reduce(last or self._data_mesh.ndim == 1)
         yield
 
     @property
     def loss_factor(self) -> float:
-        return self.world_size
+        return self._data_mesh.size()
+
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        for weight, shard in self._shards.items():
+            shard.data, shard.grad, weight.grad = _local(weight), _local(weight.grad), None
+        partial = [self._shards.get(self._network.get_parameter(name)) for name in self._partial]
+        for gradient in (shard.grad for shard in partial if shard is not None and shard.grad is not None):
+            dist.all_reduce(total := gradient.to(self.root_device), group=self._mesh.get_group("heads"))
+            gradient.copy_(total)
+        return super().optimizer_step(optimizer, closure, model, **kwargs)
+
+    def _copies(self, weight: Any) -> int:
+        """How many ranks hold each of its values."""
+        pairs = zip(weight.device_mesh.shape, weight.placements, strict=True)
+        return self.world_size // math.prod(size for size, placement in pairs if not placement.is_replicate())
 
     def gradient_norm(self, gradients: list[Tensor]) -> Tensor:
-        mine = nn.utils.get_total_norm([self._local(gradient) for gradient in gradients])
-        square = mine.square().to(self.root_device)
-        dist.all_reduce(square, group=self._mesh.get_group("shards"))
+        by_copies: dict[int, list[Tensor]] = {}
+        for weight, gradient in zip(self._shards, gradients, strict=True):
+            by_copies.setdefault(self._copies(weight), []).append(gradient)
+        squares = [nn.utils.get_total_norm(some).square() / copies for copies, some in by_copies.items()]
+        dist.all_reduce(square := torch.stack(squares).sum().to(self.root_device))
         return square.sqrt()
 
-    def whole(self, tensor: Tensor) -> Lazy:
-        if not isinstance(tensor, DTensor):
-            return Lazy.of(tensor)
-        return Lazy(tuple(tensor.shape), tensor.dtype, lambda: tensor.detach().to(self.root_device).full_tensor())  # type: ignore[attr-defined]
+    def _whole(self, shard: Tensor, like: Any) -> Lazy:
+        def gather() -> Tensor:
+            mine = shard.detach().to(self.root_device)
+            layout = {"shape": like.shape, "stride": like.stride()}
+            return DTensor.from_local(mine, like.device_mesh, like.placements, **layout).full_tensor()
 
-    def place(self, whole: Tensor, like: Tensor) -> Tensor:
-        placed = torch.empty_like(like, dtype=whole.dtype)
-        self._local(placed).copy_(self._shard_of(whole))
-        return placed
+        return Lazy(tuple(like.shape), shard.dtype, gather)
+
+    def get_weight(self, parameter: nn.Parameter) -> Lazy:
+        return self._whole(_local(parameter), parameter)
+
+    def get_state(self, parameter: nn.Parameter) -> State:
+        state = super().get_state(self._shards[parameter])
+        spread = {key: value for key, value in state.items() if isinstance(value, Lazy) and value.shape}
+        return state | {key: self._whole(value.load(), parameter) for key, value in spread.items()}
+
+    def set_states(self, states: Mapping[Any, State]) -> None:
+        for parameter, state in states.items():
+            spread = {key: value for key, value in state.items() if isinstance(value, Lazy) and value.shape}
+            mine = {key: Lazy.of(_shard_of(value.load(), parameter)) for key, value in spread.items()}
+            super().set_states({self._shards[parameter]: state | mine})

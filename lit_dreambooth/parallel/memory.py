@@ -4,6 +4,7 @@ import math
 import resource
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from lit_dreambooth.families.components import build_empty
 from lit_dreambooth.families.contract import Family
 
 RESERVED_BYTES = {"cuda": 0.9e9, "cpu": 0.62e9}
@@ -26,11 +28,24 @@ def capacity(device: torch.device, ranks_on_node: int) -> int:
     """The device's size, and not what is free just now, so that a resume chooses as the first run did."""
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
-    total = psutil.virtual_memory().total
-    limit = Path("/sys/fs/cgroup/memory.max")
-    if limit.is_file() and (text := limit.read_text().strip()).isdigit():
-        total = min(total, int(text))
-    return int(total // ranks_on_node)
+    return min(psutil.virtual_memory().total, _job_limit()) // ranks_on_node
+
+
+def _job_limit() -> int:
+    """The least limit of this process's control groups, as containers and SLURM set them."""
+    limits, root = [sys.maxsize], Path("/sys/fs/cgroup")
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            group = Path(line.partition(":/")[2])
+            for folder in (group, *group.parents):
+                files = root / folder / "memory.max", root / "memory" / folder / "memory.limit_in_bytes"
+                texts = [file.read_text().strip() for file in files if file.is_file()]
+                limits += [int(text) for text in texts if text.isdigit()]
+    return min(limits)
+
+
+def host_room() -> int:
+    return min(psutil.virtual_memory().available, _job_limit() - psutil.Process().memory_info().rss)
 
 
 def peak_so_far(device: torch.device) -> int:
@@ -49,15 +64,21 @@ class _FlashAttention(torch.autograd.Function):
         context.save_for_backward(query, key, value, output := torch.empty_like(query))
         return output
 
+    @staticmethod
+    def backward(context: Any, *_: Tensor) -> tuple[Tensor, ...]:
+        return tuple(map(torch.empty_like, context.saved_tensors[:3]))
 
-class _AsOnDevice(TorchFunctionMode):
+
+class AsOnDevice(TorchFunctionMode):
+    """Keeps for the backward pass what a GPU would."""
+
     def __init__(self, norms_in_fp32: bool) -> None:
         super().__init__()
         self.norms_in_fp32 = norms_in_fp32
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if func is functional.scaled_dot_product_attention:
-            return _FlashAttention.apply(*args[:3])
+            return _FlashAttention.apply(*(args[:3] or [(kwargs or {})[name] for name in ("query", "key", "value")]))
         if self.norms_in_fp32 and func in (functional.group_norm, functional.layer_norm):  # As CUDA's autocast does.
             return func(args[0].float(), args[1]).to(args[0].dtype)
         return func(*args, **(kwargs or {}))
@@ -68,30 +89,30 @@ def _activations(
 ) -> tuple[int, int]:
     """Bytes kept for one image's backward pass: as it is, and with gradient checkpointing."""
     nn.Module.to(denoiser, "meta", dtype)
-    kept = {parameter.untyped_storage()._cdata: parameter for parameter in denoiser.parameters()}
+    kept = {tensor.untyped_storage()._cdata: tensor for tensor in (*denoiser.parameters(), *denoiser.buffers())}
     total, inputs, inside = [0], [0], []
 
     def keep(tensor: Tensor) -> Tensor:
         if (storage := tensor.untyped_storage())._cdata not in kept:
-            kept[storage._cdata] = tensor  # type: ignore[assignment]
+            kept[storage._cdata] = tensor
             total[0] += storage.nbytes()
         return tensor
 
-    def enter(_block: nn.Module, args: tuple) -> None:
+    def enter(_block: nn.Module, args: tuple, kwargs: dict) -> None:
         inside.append(-total[0])
-        inputs[0] += args[0].nbytes
+        inputs[0] += (args[0] if args else kwargs["hidden_states"]).nbytes
 
     def leave(*_: object) -> None:
         inside[-1] += total[0]
 
     for block in denoiser.modules():
         if type(block).__name__ in family.repeated_blocks:
-            block.register_forward_pre_hook(enter)
+            block.register_forward_pre_hook(enter, with_kwargs=True)
             block.register_forward_hook(leave)
     with torch.device("meta"), torch.enable_grad():
         text = {name: torch.empty(1, *shape, dtype=dtype) for name, shape in family.embedding_shapes(tokens).items()}
         shape = (1, family.latent_channels, size[1] // family.downscale, size[0] // family.downscale)
-        with torch.autograd.graph.saved_tensors_hooks(keep, lambda t: t), _AsOnDevice(on_gpu and dtype.itemsize == 2):
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda t: t), AsOnDevice(on_gpu and dtype.itemsize == 2):
             family.predict(denoiser, torch.empty(shape, dtype=dtype), torch.empty(1), text, torch.empty(1, 6))
     working = max(inside)  # The gradients in flight, while the largest block runs backward.
     return total[0] + working // 2, total[0] - sum(inside) + inputs[0] + 3 * working // 2
@@ -125,8 +146,10 @@ class Footprint:
     image_bytes: int
     checkpointed_image_bytes: int
     helper_bytes: int
-    """The frozen text encoders and the VAE."""
+    """The frozen text encoders and the VAE, which are done with before the network loads."""
     decode_bytes: int
+    buffer_bytes: int
+    """No strategy shards them, and a quantized base is among them."""
 
     @classmethod
     def of(
@@ -149,15 +172,15 @@ class Footprint:
         text_kept = helpers = 0
         for name in family.text_encoders:
             config = family.configs[name]
-            width, layers = config["hidden_size"], config["num_hidden_layers"]
-            if hasattr(network, name):
-                text_kept += 20 * layers * tokens * width * dtype.itemsize
-            else:
-                helpers += (12 * layers * width + config.get("vocab_size", 49408)) * width * dtype.itemsize
+            if not hasattr(network, name):
+                helpers += dtype.itemsize * sum(weight.numel() for weight in build_empty(family, name).parameters())
+            elif name != family.t5:
+                text_kept += 20 * config["num_hidden_layers"] * tokens * config["hidden_size"] * dtype.itemsize
         channels = family.configs["vae"]["block_out_channels"]
         helpers += 4 * 140 * sum(width**2 for width in channels)
+        buffers = sum(buffer.nbytes for buffer in network.buffers())
         decode = 4 * 10 * channels[0] * size[0] * size[1]
-        sizes = (frozen, largest, plain + text_kept, checkpointed + text_kept, helpers, decode)
+        sizes = (frozen, largest, plain + text_kept, checkpointed + text_kept, helpers, decode, buffers)
         return cls(device_type, dtype.itemsize, trained, *sizes)
 
     @property
@@ -193,7 +216,7 @@ class Footprint:
                 resting += (4 + extra) * trained
             else:  # The gradients grow as the activations go.
                 passing = max(passing, 4 * trained) + min(passing, 4 * trained) / 2
-        peak = resting + max(passing, self.helper_bytes, self.decode_bytes)
+        peak = max(resting + self.buffer_bytes + max(passing, self.decode_bytes), self.helper_bytes + self.decode_bytes)
         return int(RESERVED_BYTES[self.device_type] + SLACK[self.device_type] * peak)
 
     def largest_pass(self, placement: Placement, memory: int) -> int:

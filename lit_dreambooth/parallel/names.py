@@ -16,6 +16,7 @@ NAMES: dict[str, tuple[type[Parallel], dict[str, Any]]] = {
     "fsdp": (FSDP, {}),
     "fsdp_hybrid": (FSDP, {"hybrid": True}),
     "fsdp_offload": (FSDP, {"cpu_offload": True}),
+    "tensor_parallel": (FSDP, {"tensor_parallel_size": "auto"}),
     "deepspeed_stage_1": (DeepSpeed, {"stage": 1}),
     "deepspeed_stage_1_offload": (DeepSpeed, {"stage": 1, "offload_optimizer": True}),
     "deepspeed_stage_2": (DeepSpeed, {"stage": 2}),
@@ -58,6 +59,7 @@ def for_lightning_class(class_path: str, arguments: dict[str, Any]) -> dict[str,
     kind = LIGHTNING_CLASSES.get(class_path.rpartition(".")[2])
     if kind is None:
         raise UserError(f"trainer.strategy: {class_path} is not supported. Choose from auto, {', '.join(NAMES)}.")
+    arguments = {key: value for key, value in arguments.items() if key != "data_parallel_size"}  # It follows.
     known = list(inspect.signature(kind).parameters)
     arguments = {key: value for key, value in arguments.items() if (key, value) != ("gradient_as_bucket_view", True)}
     if others := sorted(set(arguments) - set(known)):

@@ -55,6 +55,21 @@ class Parallel(Strategy):
         assert isinstance(self.precision_plugin, MixedPrecision)
         return self.precision_plugin
 
+    def team_size(self, on_node: int | None = None) -> int:
+        """Neighbouring ranks that work on the same images, on nodes of that many devices or on this job's."""
+        return 1
+
+    def images_in_pass(self, on_each_device: int) -> int:
+        return on_each_device
+
+    @property
+    def team(self) -> int:
+        return self.ranks.rank // self.team_size()
+
+    @property
+    def teams(self) -> int:
+        return self.ranks.size // self.team_size()
+
     # ---- Loading ----
 
     def load(self, network: nn.Module, weights: Mapping[str, Lazy], blocks: list[nn.Module]) -> None:
@@ -97,7 +112,8 @@ class Parallel(Strategy):
                 vars(optimizer).update(grad_scale=divisor.to(home), found_inf=overflow.to(home, torch.float32))
                 super().optimizer_step(optimizer, closure, model)
             elif not overflow:
-                torch._foreach_div_(gradients, divisor.item())
+                for gradient in gradients:
+                    gradient.div_(divisor.to(gradient.device))
                 super().optimizer_step(optimizer, closure, model)
             self.mixed.update_scale(overflow)
             self.clear_gradients(optimizer)
@@ -136,25 +152,18 @@ class Parallel(Strategy):
         """Equal for two runs whose ranks can take over each other's state."""
         return []
 
-    def whole(self, tensor: Tensor) -> Lazy:
-        return Lazy.of(tensor)
-
-    def place(self, whole: Tensor, like: Tensor) -> Tensor:
-        """A whole tensor, laid out as a parameter is."""
-        return torch.empty_like(like, dtype=whole.dtype).copy_(whole)
-
     def get_weight(self, parameter: nn.Parameter) -> Lazy:
-        return self.whole(parameter)
+        return Lazy.of(parameter)
 
-    def get_state(self, parameter: nn.Parameter) -> State:
+    def get_state(self, parameter: Any) -> State:
         state = self.optimizer.state.get(parameter, {})
-        return {key: self.whole(value) if isinstance(value, Tensor) else value for key, value in state.items()}
+        return {key: Lazy.of(value) if isinstance(value, Tensor) else value for key, value in state.items()}
 
-    def set_states(self, states: Mapping[nn.Parameter, State]) -> None:
+    def set_states(self, states: Mapping[Any, State]) -> None:
         for parameter, state in states.items():
             for key, value in state.items():
                 if isinstance(value, Lazy) and value.shape == tuple(parameter.shape):
-                    value = self.place(value.load(), parameter)
+                    value = torch.empty_like(parameter, dtype=value.dtype).copy_(value.load())  # In its memory format.
                 elif isinstance(value, Lazy):
                     on_host = key == "step" and not self.optimizer.defaults.get("fused")  # As torch keeps it.
                     value = value.load().to("cpu" if on_host else parameter.device)

@@ -35,25 +35,29 @@ class Sampler:
     ) -> Tensor:
         """Latents for each seed. `text` holds each one's negative prompt, which may be `blank`, then its prompt."""
         family, count, (width, height) = self.family, len(seeds), size
-        scheduler = family.scheduler()
-        scheduler.set_timesteps(self.steps, device=device)
+        shape = (1, family.latent_channels, height // family.downscale, width // family.downscale)
+        home = torch.device("cpu") if device.type == "xla" else device  # XLA would compile each of a sampler's steps.
+        scheduler = family.start_sampling(self.steps, shape[2] * shape[3], home)
         generators = [torch.Generator().manual_seed(seed) for seed in seeds]
         extra = {"generator": generators} if "generator" in inspect.signature(scheduler.step).parameters else {}
-        shape = (1, family.latent_channels, height // family.downscale, width // family.downscale)
-        latents = torch.cat([torch.randn(shape, generator=generator) for generator in generators]).to(device)
-        latents = latents * scheduler.init_noise_sigma
+        latents = torch.cat([torch.randn(shape, generator=generator) for generator in generators]).to(home)
+        latents = latents * getattr(scheduler, "init_noise_sigma", 1.0)
+        scaled = getattr(scheduler, "scale_model_input", lambda latents, _: latents)
 
-        text = {name: value.to(device) for name, value in text.items()}
-        geometry = torch.tensor([height, width, 0.0, 0.0, height, width], device=device).expand(2 * count, -1)
+        halves = 1 if family.guides_itself else 2
+        text = {name: value[-halves * count :].to(device) for name, value in text.items()}
+        geometry = torch.tensor([height, width, 0.0, 0.0, height, width], device=device).expand(halves * count, -1)
+        conditions = family.conditions(geometry, self.guidance_scale)
         heard = torch.arange(2 * count, device=device) >= count if blank and family.blank_is_zeros else None
         for timestep in scheduler.timesteps:
-            noisy = scheduler.scale_model_input(latents.repeat(2, 1, 1, 1), timestep)
-            unprompted, prompted = network(noisy, timestep.expand(2 * count), text, geometry, heard).chunk(2)
-            guided = unprompted + self.guidance_scale * (prompted - unprompted)
+            noisy = scaled(latents.repeat(halves, 1, 1, 1), timestep).to(device)
+            timesteps = timestep.expand(halves * count).to(device)
+            outputs = network(noisy, timesteps, text, conditions, heard).to(home).chunk(halves)
+            guided = outputs[0] + self.guidance_scale * (outputs[-1] - outputs[0])
             latents = scheduler.step(guided, timestep, latents, **extra).prev_sample
         if not latents.isfinite().all():
             raise RunError(
                 "Sampling gave NaN. If the model is untrained, it overflows: set trainer.precision to bf16-mixed or "
                 "32-true. Otherwise lower model.learning_rate."
             )
-        return latents
+        return latents.to(device)

@@ -19,7 +19,7 @@ SCORE = "score"
 
 
 def score(values: Mapping[str, float], base: Mapping[str, float]) -> float:
-    """`base` holds the untrained model's values. docs/quality.md gives the reasons."""
+    """`base` holds the untrained model's values. docs/sweeps.md gives the reasons."""
     copying = max(0.0, values["copy"] - values["copy_of_photos"])
     drift = max(0.0, values["pres"] - base["pres"]) if "pres" in values and "pres" in base else 0.0
     return values["dino"] + PROMPT_WEIGHT * values["clip_t"] - COPY_WEIGHT * copying - drift

@@ -1,14 +1,20 @@
 """The models that training runs through: the denoiser, and the text encoders if they train."""
 
-from collections.abc import Iterable
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from lit_dreambooth.families.components import base_weights, build_empty
+from lit_dreambooth.families.components import base_weights, build_empty, stored_buffers
 from lit_dreambooth.families.contract import Family, Text
 from lit_dreambooth.tensorfile import Lazy
 from lit_dreambooth.training.lora import Lora
+from lit_dreambooth.training.quantized import Int8Linear
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
@@ -16,26 +22,40 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     return torch.autocast(device.type, dtype if mixed else None, enabled=mixed, cache_enabled=False)
 
 
+def eager() -> AbstractContextManager[object]:
+    """For sampling, whose few passes would not repay compiling them."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
 class Network(nn.Module):
     """Built with no weights. Trained parameters are fp32, and frozen ones have the type that is computed in."""
 
-    def __init__(self, family: Family, train_text: bool, lora: Lora | None, dtype: torch.dtype) -> None:
+    def __init__(
+        self, family: Family, train_text: bool, lora: Lora | None, dtype: torch.dtype, quantized: bool = False
+    ) -> None:
         super().__init__()
-        self.family, self.lora, self.compute_dtype = family, lora, dtype
+        self.family, self.lora, self.compute_dtype, self.quantized = family, lora, dtype, quantized
         self.encoders = tuple(family.text_encoders) if train_text else ()
         for component in (family.denoiser, *self.encoders):
             self.add_module(component, build_empty(family, component))
         if lora:
-            lora.add_to(family, dict(self.named_children()))
+            lora.add_to(family, {name: model for name, model in self.named_children() if name != family.t5})
         for component, model in self.named_children():
             for name, parameter in model.named_parameters():
                 trains = (lora is None or ".lora_" in name) and not name.startswith(family.unused(component))
+                trains = trains and component != family.t5
                 parameter.data = torch.empty_like(parameter, dtype=torch.float32 if trains else dtype)
                 parameter.requires_grad_(trains)
         self.train()
 
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.family.t5 in self.encoders:  # It is frozen, and has dropout.
+            self.get_submodule(self.family.t5).eval()
+        return self
+
     def forward(
-        self, noisy: Tensor, timesteps: Tensor, text: Text, geometry: Tensor, heard: Tensor | None = None
+        self, noisy: Tensor, timesteps: Tensor, text: Text, conditions: Tensor, heard: Tensor | None = None
     ) -> Tensor:
         """`text` holds token ids if the encoders are here, and else embeddings. `heard` is 0 where text is ignored."""
         with autocast(noisy.device, self.compute_dtype):
@@ -43,7 +63,7 @@ class Network(nn.Module):
                 text = self.family.embed({name: self.get_submodule(name) for name in self.encoders}, text)
             if heard is not None:
                 text = {name: value * heard.view(-1, *[1] * (value.ndim - 1)) for name, value in text.items()}
-            return self.family.predict(self.denoiser, noisy, timesteps, text, geometry).float()
+            return self.family.predict(self.denoiser, noisy, timesteps, text, conditions).float()
 
     @property
     def denoiser(self) -> nn.Module:
@@ -68,17 +88,45 @@ class Network(nn.Module):
             weights |= {name: self.lora.initial(name, shapes, weights, seed) for name in shapes if name not in weights}
         return weights
 
+    def prepare(self, weights: dict[str, Lazy], device: torch.device) -> dict[str, Lazy]:
+        """Loads all that is no parameter, and gives the weights that are left to load."""
+        for name, lazy in base_weights(self.family, self.family.denoiser, stored_buffers(self.denoiser)).items():
+            self.denoiser.get_buffer(name).copy_(lazy.load())
+        self.quantize(weights, device)
+        return {name: weights[name] for name, _ in self.named_parameters()}
+
+    def quantize(self, weights: Mapping[str, Lazy] | None, device: torch.device) -> None:
+        """Puts the frozen linear layers of the denoiser's blocks in 8 bits. With no weights, they are noise."""
+        blocks = self.blocks(self.family.repeated_blocks) if self.quantized else []
+        layers = {layer for block in blocks for layer in block.modules() if isinstance(layer, nn.Linear)}
+        for path, layer in list(self.named_modules()):
+            if layer in layers and ".lora_" not in path:
+                values = {
+                    name: weights[f"{path}.{name}"].load().to(device)
+                    if weights
+                    else 0.02 * torch.randn_like(empty, device=device)
+                    for name, empty in layer.named_parameters()
+                }
+                self.set_submodule(path, Int8Linear(values["weight"], values.get("bias"), self.compute_dtype))
+
     def recompute_activations(self) -> None:
         self.denoiser.enable_gradient_checkpointing()  # type: ignore[operator]
 
-    def compile_blocks(self) -> None:
-        """Blocks of one class share their compiled code, and one graph with symbolic sizes serves every bucket."""
-        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+    def compile_blocks(self, cache: Path) -> None:
+        """Equal blocks share their compiled code, and one graph with symbolic sizes serves every bucket."""
+        from torch._dynamo import config
+        from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+        from torch.fx.experimental import _config as shapes
+
+        if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)  # torch's own place is lost with a job's node.
+        config.recompile_limit = max(config.recompile_limit, 128)  # It counts over all blocks of a class.
+        shapes.use_duck_shape = False  # Or a square bucket's graph would serve squares alone.
         for block in self.blocks(self.family.repeated_blocks):
-            block.compile()
+            block.compile(dynamic=True)
 
     @property
     def has_dropout(self) -> bool:
-        configs = (self.family.configs[name] for name, _ in self.named_children())
+        configs = (self.family.configs[name] for name, _ in self.named_children() if name != self.family.t5)
         in_base = any(config.get("dropout") or config.get("attention_dropout") for config in configs)
         return in_base or bool(self.lora and self.lora.dropout)

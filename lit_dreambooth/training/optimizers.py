@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any, Literal
@@ -81,7 +82,8 @@ class Choice:
     def build(self, groups: list[dict[str, Any]]) -> Optimizer:
         kind: Any = self.load_class()
         try:
-            return kind(groups, lr=groups[0]["lr"], **self.arguments)
+            with redirect_stdout(None):  # Prodigy prints.
+                return kind(groups, lr=groups[0]["lr"], **self.arguments)
         except (TypeError, ValueError) as error:
             known = [name for name in inspect.signature(kind).parameters if name not in ("params", "lr")]
             raise UserError(f"model.optimizer_args: {error}. {self.name} takes {', '.join(known)}.") from error

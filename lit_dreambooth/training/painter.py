@@ -11,7 +11,7 @@ from lit_dreambooth.families.contract import Text
 from lit_dreambooth.parallel.strategy import Parallel
 from lit_dreambooth.quality.sampling import Sampler, images_at_once
 from lit_dreambooth.training.frozen import FrozenBase
-from lit_dreambooth.training.network import Network
+from lit_dreambooth.training.network import Network, eager
 
 # Class images take the seeds from 0 up; a grid must not show the very images that were trained on.
 FIRST_SEED = 1_000_000
@@ -27,21 +27,22 @@ class Painter:
     def __init__(self, network: Network, frozen: FrozenBase, strategy: Parallel, release: Callable[[], None]) -> None:
         """`release` frees the frozen models that training does not need."""
         self.network, self.frozen, self.strategy, self.release = network, frozen, strategy, release
-        self._text: dict[str, Text] = {}
+
+    def _text(self, prompt: str) -> Text:
+        return self.frozen.tokenize([prompt]) if self.network.encoders else self.frozen.embed_prompt(prompt)
 
     def paint(
         self, wanted: Mapping[str, Sequence[int]], sampler: Sampler, size: tuple[int, int], negative: str = ""
     ) -> dict[str, list[Image]]:
         """An image for each prompt's seeds. Call on all ranks; all get every image."""
-        for prompt in (negative, *wanted):  # Frozen text encoders are needed only once for a prompt.
-            if prompt not in self._text:
-                tokens = self.frozen.tokenize([prompt])
-                self._text[prompt] = tokens if self.network.encoders else self.frozen.embed(tokens)
+        for prompt in (negative, *wanted):
+            self._text(prompt)
         self.release()
         self.network.eval()
         try:
             pairs = [(prompt, seed) for prompt, seeds in wanted.items() for seed in seeds]
-            images = iter(self._in_rounds(pairs, sampler, size, negative))
+            with eager():
+                images = iter(self._in_rounds(pairs, sampler, size, negative))
         finally:
             self.network.train()
             self.release()
@@ -52,19 +53,19 @@ class Painter:
     ) -> list[Image]:
         """A sharded network needs all ranks in each round, so spare ones repeat another's work."""
         strategy, ranks = self.strategy, self.strategy.ranks
-        at_once = min(images_at_once(size), -(-len(pairs) // ranks.size))
+        at_once = min(images_at_once(size), -(-len(pairs) // strategy.teams))
         batches = [pairs[start : start + at_once] for start in range(0, len(pairs), at_once)]
         network = partial(strategy.forward, self.network)
         images: list[Image] = []
         with progress(len(pairs), "Sampling", "images") as shown:
-            for first in range(0, len(batches), ranks.size):
-                spare, made = first + ranks.rank >= len(batches), []
+            for first in range(0, len(batches), strategy.teams):
+                spare, made = first + strategy.team >= len(batches), []
                 if not spare or strategy.equal_passes:
-                    prompts, seeds = zip(*batches[min(first + ranks.rank, len(batches) - 1)], strict=True)
-                    rows = [self._text[prompt] for prompt in (negative,) * len(prompts) + prompts]
+                    prompts, seeds = zip(*batches[min(first + strategy.team, len(batches) - 1)], strict=True)
+                    rows = [self._text(prompt) for prompt in (negative,) * len(prompts) + prompts]
                     both = {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
                     latents = sampler.sample(network, both, seeds, size, strategy.root_device, blank=not negative)
-                    made = [] if spare else self.frozen.decode(latents)
+                    made = [] if spare or ranks.rank % strategy.team_size() else self.frozen.decode(latents)
                 for theirs in ranks.gather(made):
                     images += theirs
                     shown.update(len(theirs))

@@ -1,5 +1,8 @@
 """A run's live state, into a checkpoint and out of one, under any strategy."""
 
+import math
+from copy import deepcopy
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -7,6 +10,7 @@ from torch import Tensor
 
 from lit_dreambooth import checkpoint, tensorfile
 from lit_dreambooth.checkpoint import Checkpoint
+from lit_dreambooth.parallel.ranks import Ranks
 from lit_dreambooth.parallel.strategy import Parallel, State
 from lit_dreambooth.run import Run
 from lit_dreambooth.tensorfile import Lazy
@@ -55,28 +59,44 @@ def _write(run: Run, relative: str, tensors: dict[str, Lazy], writes: bool, toge
             left[name].load()
 
 
-def save(run: Run, step: int, network: Network, strategy: Parallel, facts: dict[str, Any], shared: bool) -> None:
-    """Call on all ranks. Unless the folder is `shared` by all, only rank 0's replica can be kept."""
-    ranks = strategy.ranks
-    if not shared:
-        strategy.settle()
-    sections, optimizer = _collect(network, strategy)
-    ranks.first(lambda: checkpoint.remove(run, step))
-    files: dict[str, dict[str, int]] = {}
-    for section, tensors in sections.items():
-        replica = strategy.replica_of(section)
-        name = checkpoint.file_name(section, replica)
-        writes = ranks.rank == (replica if shared else 0)
-        relative = f"{checkpoint.folder_of(step)}/{name}"
-        written = ranks.each(partial(_write, run, relative, tensors, writes, strategy.shards_optimizer))
-        files |= {checkpoint.file_name(section, rank): facts for rank, facts in enumerate(written) if facts}
-    facts = {
-        **facts,
-        "optimizer": optimizer,
-        "replicas": strategy.replicas if shared else [],
-        "sync": vars(strategy.sync),
-    }
-    ranks.first(lambda: checkpoint.commit(run, step, files, facts))
+@dataclass
+class Snapshot:
+    """What goes into one checkpoint."""
+
+    sections: dict[str, dict[str, Lazy]]
+    replicas: dict[str, int]
+    """For each section, the rank that writes the copy which this one holds."""
+    facts: dict[str, Any]
+    together: bool
+
+    @classmethod
+    def of(cls, network: Network, strategy: Parallel, facts: dict[str, Any], shared: bool) -> "Snapshot":
+        """Call on all ranks. Unless the folder is `shared` by all, only rank 0's replica can be kept."""
+        if not shared:
+            strategy.settle()
+        sections, optimizer = _collect(network, strategy)
+        layout = {"replicas": strategy.replicas if shared else [], "sync": vars(strategy.sync)}
+        replicas = {section: strategy.replica_of(section) if shared else 0 for section in sections}
+        return cls(sections, replicas, deepcopy({**facts, "optimizer": optimizer, **layout}), strategy.shards_optimizer)
+
+    @property
+    def size(self) -> int:
+        return sum(math.prod(t.shape) * t.dtype.itemsize for some in self.sections.values() for t in some.values())
+
+    def copy_to_host(self) -> None:
+        """So that training can go on while it is written."""
+        for tensors in self.sections.values():
+            tensors |= {name: Lazy.of(lazy.load().to("cpu", copy=True)) for name, lazy in tensors.items()}
+
+    def write(self, run: Run, step: int, ranks: Ranks) -> None:
+        ranks.first(lambda: checkpoint.remove(run, step))
+        files: dict[str, dict[str, int]] = {}
+        for section, tensors in self.sections.items():
+            replica = self.replicas[section]
+            relative = f"{checkpoint.folder_of(step)}/{checkpoint.file_name(section, replica)}"
+            written = ranks.each(partial(_write, run, relative, tensors, ranks.rank == replica, self.together))
+            files |= {checkpoint.file_name(section, rank): facts for rank, facts in enumerate(written) if facts}
+        ranks.first(lambda: checkpoint.commit(run, step, files, self.facts))
 
 
 def is_merged(saved: Checkpoint, strategy: Parallel) -> bool:

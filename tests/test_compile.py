@@ -1,0 +1,73 @@
+"""`model.compile` trains the same model, and a block's graphs serve every bucket."""
+
+import json
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from tests import hooks
+from tests.running import disagreement
+
+# Case 3's buckets over 8, with a multiple of 16 for a side.
+SIZES = [(64, 232), (72, 216), (72, 224), (80, 192), (80, 200), (88, 176), (88, 184), (96, 160), (96, 168), (104, 152)]
+SIZES += [(112, 144), (120, 136), (128, 128), (136, 120), (144, 112), (152, 104), (160, 96), (168, 96), (176, 88)]
+SIZES += [(184, 88), (192, 80)]
+SGD = {"model.optimizer": "sgd", "model.learning_rate": 0.1, "model.max_caption_tokens": 24}
+
+
+class CountGraphs(hooks.Callback):
+    """Compiles through the whole of torch's front end and autograd, but generates no kernels."""
+
+    def setup(self, trainer, module, stage):
+        self.graphs, self.running, compile = Counter(), [], torch.compile
+
+        def backend(graph, inputs):
+            self.graphs[self.running[-1]] += 1
+            return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+        def counted(call, **options):
+            compiled = compile(call, backend=backend, fullgraph=True, **options)
+            return lambda *args, **kwargs: self.running.append(id(call.__self__)) or compiled(*args, **kwargs)
+
+        torch.compile = counted
+
+    def on_train_end(self, trainer, module):
+        with open(f"{trainer.default_root_dir}/graphs.json", "w") as file:
+            json.dump(list(self.graphs.values()), file)
+
+
+@pytest.fixture(scope="module")
+def many_buckets(tmp_path_factory):
+    folder, rng = tmp_path_factory.mktemp("buckets"), np.random.default_rng(0)
+    for number, (width, height) in enumerate([*SIZES, *SIZES[10:13]]):
+        Image.fromarray(rng.integers(0, 256, (height, width, 3), dtype=np.uint8)).save(folder / f"{number}.png")
+    sizes = {"data.resolution": 128, "data.bucket_step": 8, "data.min_bucket_size": 64, "data.max_bucket_size": 256}
+    steps = {"data.global_batch_size": 8, "trainer.max_steps": 3, "data.class_prompt": None}
+    return {"data.instance_data": folder, "data.instance_prompt": "a thing", **sizes, **steps}
+
+
+@pytest.mark.parametrize("family", ["sdxl", "flux"])
+def test_21_buckets_compile_a_block_at_most_3_times(fit, tiny_base, many_buckets, family):
+    settings = {**SGD, **many_buckets, "model.base": tiny_base(family)}
+    compiled = fit({**settings, "model.compile": True, **hooks.callback(CountGraphs)})
+    assert "in 21 buckets" in compiled.stderr
+    assert 1 <= max(json.loads((compiled.run / "graphs.json").read_text())) <= 3
+    assert disagreement(fit(settings).run, compiled.run, tiny_base(family)) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["sd1", "sdxl", "sd3", "flux"])
+def test_generated_kernels_give_the_same_model_and_outlive_the_run(fit, tiny_base, tmp_path, family):
+    if not shutil.which("g++"):
+        pytest.skip("needs a C++ compiler")
+    settings = {**SGD, "model.base": tiny_base(family), "data.cache_dir": tmp_path, "data.bucket_step": 8}
+    settings |= {"data.micro_batch_size": 1, "model.lora_rank": 2, "model.gradient_checkpointing": True}
+    first = fit({**settings, "model.compile": True}).run
+    assert disagreement(fit(settings).run, first) < 1e-4
+    kernels = set(tmp_path.glob("compiled/**/*.so"))
+    assert disagreement(fit({**settings, "model.compile": True}).run, first) == 0
+    assert kernels and kernels == set(tmp_path.glob("compiled/**/*.so"))

@@ -1,0 +1,122 @@
+"""The package's shape and promises: layers, option names, recipes and installation."""
+
+import ast
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+
+import config_reference
+import peak_memory
+import true_size
+from lit_dreambooth import cli
+from tests.running import ROOT, flags, report
+
+PACKAGE = ROOT / "lit_dreambooth"
+LAYERS = [
+    "__main__",
+    "commands",
+    "doctor trained",
+    "cli",
+    "preflight arguments portable hardware libraries",
+    "callbacks",
+    "clusters convert",
+    "job",
+    "module datamodule",
+    "training",
+    "export",
+    "quality",
+    "settings",
+    "parallel",
+    "families",
+    "data",
+    "checkpoint",
+    "run",
+    "lease console tensorfile signals",
+    "storage",
+    "errors shipped __init__ __version__",
+]
+
+
+def imports(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("lit_dreambooth"):
+            yield from (f"{node.module}.{alias.name}".split(".")[1] for alias in node.names)
+
+
+def test_imports_only_go_down():
+    depth = {name: number for number, names in enumerate(LAYERS) for name in names.split()}
+    for file in PACKAGE.rglob("*.py"):
+        own = file.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        assert not [other for other in imports(file) if other != own and depth[other] <= depth[own]], file
+
+
+def test_no_released_key_has_gone():
+    keys = set(cli.DreamBoothCLI([]).parser.get_defaults().keys())
+    assert set((ROOT / "tests/stored/keys.txt").read_text().split()) <= keys
+
+
+def test_the_config_reference_is_up_to_date():
+    assert config_reference.PAGE.read_text() == config_reference.page()
+
+
+@pytest.mark.parametrize(
+    "file", sorted(set(ROOT.glob("configs/*.yaml")) - {ROOT / "configs/sweep.yaml"}), ids=lambda file: file.stem
+)
+def test_every_shipped_config_passes_doctor_on_a_small_model(command, usual, tiny_base, tmp_path, file):
+    family = next(
+        (name for name in ("sdxl", "sd3", "flux") if name in file.stem), "flux" if "tensor" in file.stem else "sd1"
+    )
+    small = {
+        **usual,
+        "model.base": tiny_base(family),
+        "data.resolution": 32,
+        "output_dir": tmp_path,
+        "validation.every": None,
+    }
+    small |= {"validation.patience": None, "device_count": 2, "step_seconds": 1}
+    assert "Memory:" in command("doctor", "--config", file.stem, *flags(small)).wait().succeeded().stdout
+
+
+@pytest.mark.parametrize(
+    ("model", "config", "devices", "card"),
+    [
+        ("sd15", "sd15-full-12gb", 1, 12),
+        ("sd15", "sd15-captions-4x16gb", 4, 16),
+        pytest.param("sdxl", "sdxl-lora", 1, 12, marks=pytest.mark.slow),
+        pytest.param("sdxl", "sdxl-full-24gb", 1, 24, marks=pytest.mark.slow),
+        pytest.param("flux", "flux-lora", 1, 24, marks=pytest.mark.slow),
+    ],
+)
+def test_recipes_fit_their_cards_at_true_size(tmp_path, model, config, devices, card):
+    job = cli.DreamBoothCLI([f"--config={config}", f"--model.base={true_size.write(model, tmp_path)}"]).job_elsewhere()
+    stages = peak_memory.stages(job, devices, card * 2**30)
+    assert max(stages.values()) < card * 2**30, stages
+    predicted = job.footprint("cuda", job.square).peak(job.placement(devices, 1))
+    assert predicted == pytest.approx(max(stages.values()), rel=0.2)
+
+
+def test_installed_from_a_git_url_it_trains_with_a_shipped_config(tmp_path):
+    """pip builds a wheel on the way. The libraries are this environment's own."""
+    source = tmp_path / "source"
+    for name in ("lit_dreambooth", "configs"):
+        shutil.copytree(ROOT / name, source / name)
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, source)
+    commit = "git init -q && git add -A && git -c user.name=test -c user.email=test@example.com commit -qm all"
+    subprocess.run(commit, shell=True, cwd=source, check=True)
+    site = tmp_path / "site"
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, f"git+file://{source}"],
+        check=True,
+    )
+    shutil.rmtree(source)
+    assert sum(file.stat().st_size for file in site.glob("lit_dreambooth/demo/base/**/*.*")) < 8e6
+    env = {**os.environ, "PYTHONPATH": f"{site}:{sysconfig.get_path('purelib')}"}
+    short = flags({"trainer.max_steps": 2, "data.num_class_images": 2, "samples.images_per_prompt": 1})
+    command = [sys.executable, "-S", site / "bin/lit-dreambooth", "fit", "--config", "configs/demo.yaml", *short]
+    subprocess.run(command, cwd=tmp_path, env=env, check=True)
+    assert report(tmp_path / "runs/demo")["steps"] == 2

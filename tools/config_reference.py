@@ -1,0 +1,56 @@
+"""Writes docs/config.md from the text that `lit-dreambooth fit --help` shows."""
+
+import json
+import re
+from pathlib import Path
+
+from lit_dreambooth import preflight
+from lit_dreambooth.cli import DreamBoothCLI
+
+PAGE = Path(__file__).parent.parent / "docs" / "config.md"
+HEAD = """# Config reference
+
+A setting comes from the last of these that has it: its default, the environment, each `--config FILE`, and each
+`--key value`, the last two in the order given. The variable for `data.instance_data` is
+`LIT_DREAMBOOTH_DATA__INSTANCE_DATA`. A shipped config can be named from any folder: `--config sd15-lora`. Values
+chosen for a `null` are printed at the start and written to the run's `config.yaml`.
+
+Exit status: 0 done; 2 bad input or config; 75 stopped by a signal, with nothing lost; 1 any other failure.
+`LIT_DREAMBOOTH_DEBUG=1` shows tracebacks and the libraries' own messages.
+
+`python tools/config_reference.py` writes this page.
+"""
+TRAINER = """
+## trainer
+
+These are Lightning's own keys. Those not named here, such as `logger`, `callbacks` and `max_time`, work as there.
+
+| key | default | meaning |
+|---|---|---|
+| `accelerator` | `auto` | `auto` or `cuda` for GPUs, `tpu`, or `cpu`, which must be asked for. |
+| `devices` | `1` | On each node: a number, a list of GPUs, or `auto` for all. |
+| `num_nodes` | `1` | |
+| `strategy` | `auto` | See [scaling](scaling.md). `auto` is DDP on several devices. |
+| `precision` | `null` | `32-true`, `bf16-mixed` or `16-mixed`; null takes 16 bits on a GPU, and 32 on the CPU. |
+| `max_steps` | `800` | Optimizer steps, whatever the number of devices. |
+| `max_epochs` | `null` | Passes over the instance images, rounded up to a whole step. |
+"""
+
+
+def page() -> str:
+    parser = DreamBoothCLI([]).parser
+    defaults, sections = parser.get_defaults(), {}
+    helps = {action.dest: action.help for action in parser._actions} | {"seed_everything": "The seed."}
+    for key, default in defaults.items():
+        section, _, name = key.rpartition(".")
+        if section != "trainer" and key != "config":
+            text = re.sub(r"\s+", " ", helps[key] or "").replace("%%", "%").replace("|", "\\|")
+            sections.setdefault(section or "The run", []).append(f"| `{name}` | `{json.dumps(default)}` | {text} |")
+    table = "\n\n| key | default | meaning |\n|---|---|---|\n"
+    parts = [f"\n## {section}{table}" + "\n".join(rows) + "\n" for section, rows in sections.items()]
+    refused = ", ".join(f"`{key}`" for key in preflight.REFUSED_TRAINER_KEYS)
+    return "".join([HEAD, *parts, TRAINER, f"\nThese are refused, with the key to use instead: {refused}.\n"])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
