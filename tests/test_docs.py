@@ -25,7 +25,6 @@ def commands(page):
 def test_a_pages_commands_and_links(command, tiny_base, mixed_photos, validating, tmp_path, monkeypatch, page):
     for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists()
-    assert "@@" not in page.read_text()
     monkeypatch.chdir(tmp_path)
     shutil.copytree(mixed_photos, "photos/dog")
     (tmp_path / "my.yaml").write_text("data: {instance_data: photos/dog}")

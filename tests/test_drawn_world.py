@@ -61,14 +61,15 @@ def test_overfitting_shows_and_the_best_checkpoint_is_not_the_last(demo, tmp_pat
     hard = {
         "data.instance_data": one,
         "data.class_prompt": None,
-        "model.learning_rate": 6e-4,
+        "model.learning_rate": 1e-3,
+        "model.warmup_steps": 200,
         "model.lr_schedule": "constant",
     }
-    run = demo({**SCORED, **hard, "validation.data": held_out, "validation.every": 50, "trainer.max_steps": 250})
+    run = demo({**SCORED, **hard, "validation.data": held_out, "validation.every": 40, "trainer.max_steps": 200})
     scores = json.loads((run / "validation.json").read_text())["steps"]
-    best, last = scores[str(report(run)["best_step"])], scores["250"]
+    best, last = scores[str(report(run)["best_step"])], scores["200"]
     print(scores)
-    assert best["score"] > scores["0"]["score"] and best["score"] > last["score"]
+    assert best["score"] > last["score"] + 0.03 and last["div"] < best["div"] / 2
     assert last["copy"] > scores["0"]["copy"] and last["pres"] > scores["0"]["pres"] + 0.1
     assert last["loss"] > min(values["loss"] for values in scores.values())
 

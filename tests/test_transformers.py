@@ -159,7 +159,9 @@ def test_ranks_give_the_model_of_one_process(train, alone, tiny_base, family, re
     assert max(abs(a - b) for a, b in zip(*grids, strict=True)) <= 3
 
 
-def test_a_quantized_base_trains_nearly_the_same_lora(alone):
+def test_a_quantized_base_trains_nearly_the_same_lora(alone, train):
+    dora = {**SGD, **LORA, "model.lora_dora": True}
+    assert 0 < disagreement(train("sd3", dora).run, train("sd3", {**dora, "model.quantize": "int8"}).run) < 0.05
     assert 0 < disagreement(alone("flux", "lora"), alone("flux", "int8")) < 0.05
 
 

@@ -7,6 +7,7 @@ It uses a GPU where there is one. At SD 1.5's size a CPU needs 19 GiB, and nothi
 """
 
 import argparse
+import os
 import statistics
 import sys
 from pathlib import Path
@@ -51,6 +52,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, help=f"timed in each run, after {WARM_UP} more (default: 4; GPU: 100)")
     parser.add_argument("--rounds", type=int, default=2, help="every other one is in reverse order")
     args = parser.parse_args()
+    # For all contestants. On a CPU, faulting in fresh pages otherwise takes a third of a step, and varies widely.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     work = args.work.absolute()
     base = model_folder(work, args.model)
 

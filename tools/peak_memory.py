@@ -21,7 +21,7 @@ import true_size
 from lit_dreambooth import cli
 from lit_dreambooth.families.components import build_empty
 from lit_dreambooth.job import Job
-from lit_dreambooth.parallel.memory import RESERVED_BYTES, SLACK, AsOnDevice
+from lit_dreambooth.parallel.memory import RESERVED_BYTES, SLACK
 from lit_dreambooth.quality.sampling import images_at_once
 from lit_dreambooth.training.frozen import TILE_CELLS
 from lit_dreambooth.training.network import Network
@@ -30,12 +30,20 @@ ENCODERS_BYTES = 4 * (22e6 + 151e6 + 15e6) + 0.6e9
 """DINO ViT-S/16, CLIP ViT-B/32 and VGG-16's features in fp32, with LPIPS's activations."""
 
 
+class Tracker(MemTracker):
+    def _track_module_params_and_buffers(self, module: nn.Module, install_grad_hooks: bool = True) -> tuple[int, int]:
+        """It cannot hook frozen weights. The hooks only label gradients, which count without them."""
+        return super()._track_module_params_and_buffers(module, install_grad_hooks=False)
+
+
 def _size(module: nn.Module) -> int:
     return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
 
 
 def _faked(module: nn.Module) -> nn.Module:
     for owner in module.modules():
+        if isinstance(owner, nn.GroupNorm | nn.LayerNorm):  # CUDA's autocast runs them in fp32, and the CPU's does not.
+            owner.float().register_forward_pre_hook(lambda _, inputs: (inputs[0].float(),))
         for name, weight in list(owner.named_parameters(recurse=False)):
             setattr(owner, name, nn.Parameter(torch.empty(weight.shape, dtype=weight.dtype), weight.requires_grad))
         for name, buffer in list(owner.named_buffers(recurse=False)):
@@ -45,9 +53,9 @@ def _faked(module: nn.Module) -> nn.Module:
 
 def _beyond(module: nn.Module, work: Callable[[], object]) -> int:
     """The most bytes that the work holds at once, beside the module's own."""
-    tracker = MemTracker()
+    tracker = Tracker()
     tracker.track_external(module)
-    with tracker, AsOnDevice(norms_in_fp32=True):
+    with tracker:
         work()
     return sum(device["Total"] for device in tracker.get_tracker_snapshot("peak").values()) - _size(module)
 

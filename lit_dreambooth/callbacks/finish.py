@@ -59,7 +59,7 @@ class Finish(Callback):
             "version": REPORT_VERSION,
             "release": __version__,
             "steps": job.trainer.global_step,
-            "max_steps": job.trainer.max_steps,
+            "stopped_by_patience": job.settings.validation.patience if self.scores.is_stale else None,
             "world_size": ranks.size,
             "strategy": job.strategy.label,
             "global_batch_size": job.data.global_batch_size,

@@ -122,9 +122,12 @@ class Setup(Callback):
         run, wanted = self.job.run, self.job.trainer.max_steps
         report = self.job.strategy.ranks.first(lambda: json.loads((run.exists(MODEL) and run.read(REPORT)) or "{}"))
         done = report.get("steps")
-        if done and report["max_steps"] >= wanted and done >= (saved.step if saved else 0):
+        patience = self.job.settings.validation.patience
+        is_stale = patience and report.get("stopped_by_patience") == patience
+        if done and (done >= wanted or is_stale) and done >= (saved.step if saved else 0):
+            key = "trainer.max_steps" if done >= wanted else "validation.patience"
             raise AlreadyFinished(
-                f"The run in {run.name} is already finished, at step {done}. Raise trainer.max_steps to train on."
+                f"The run in {run.name} is already finished, at step {done}. Raise {key} to train on."
             )
         if done and not saved:
             raise self._refuse(f"{run.name} holds a model of step {done}, but its checkpoints folder is gone")

@@ -106,8 +106,12 @@ class Validation(Callback):
         self._has_skipped |= not fits
         return fits
 
+    @property
+    def is_stale(self) -> bool:
+        return bool(self.settings.patience and self.history.since_best >= self.settings.patience)
+
     def _stop_if_stale(self) -> None:
-        if self.settings.every and self.settings.patience and self.history.since_best >= self.settings.patience:
+        if self.is_stale:
             log.info(f"Stopping early: val/score was best at step {self.history.best:,}.")
             self.job.trainer.should_stop = True
 

@@ -107,12 +107,14 @@ def main(argv: list[str]) -> None:
         at_hand = False
         if not (own.device_memory or own.device_count or own.step_seconds):
             problems.append(f"{error} For GPUs elsewhere, give --device_memory, --device_count and --step_seconds.")
-    on_node = (
-        len(hardware.devices(kind, asked.devices))
-        if at_hand and not own.device_count
-        else hardware.count(asked.devices)
-    )
-    count = own.device_count or on_node * asked.num_nodes
+    count = own.device_count
+    if count is None:
+        on_node = (
+            len(hardware.devices(kind, asked.devices))
+            if at_hand
+            else hardware.count(1 if problems and asked.devices == "auto" else asked.devices)
+        )
+        count = on_node * asked.num_nodes
     if count % asked.num_nodes:
         raise UserError(f"--device_count {count} does not divide over trainer.num_nodes {asked.num_nodes}.")
     meant = Hardware(kind, count, asked.num_nodes, at_hand, own.device_memory, own.link_speed, own.step_seconds)

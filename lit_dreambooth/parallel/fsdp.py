@@ -90,13 +90,14 @@ class FSDP(Sharded, ModelParallelStrategy):
                 self._partial += [f"{names[block]}.{name}" for name in tensor.split(block, self._mesh["heads"])]
         casting = MixedPrecisionPolicy(self.mixed.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if self.cpu_offload else OffloadPolicy()
-        buffers = dict(network.named_buffers())
+        buffers = [(owner, *pair) for owner in network.modules() for pair in owner.named_buffers(recurse=False)]
         for block in (*blocks, network):
             fully_shard(block, mesh=self._data_mesh, mp_policy=casting, offload_policy=offload)
+        for owner, name, _ in buffers:  # `to_empty` would make a second, empty copy of a quantized base.
+            setattr(owner, name, None)
         network.to_empty(device="cpu" if self.cpu_offload else device)
-        for name, buffer in buffers.items():
-            owner, _, attribute = name.rpartition(".")
-            setattr(network.get_submodule(owner), attribute, buffer.to(device))
+        for owner, name, buffer in buffers:
+            setattr(owner, name, buffer.to(device))
         for name, parameter in network.named_parameters():
             _local(parameter).copy_(_shard_of(weights[name].load(), parameter))
         self._network: Any = network

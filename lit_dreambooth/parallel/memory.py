@@ -64,12 +64,8 @@ class _FlashAttention(torch.autograd.Function):
         context.save_for_backward(query, key, value, output := torch.empty_like(query))
         return output
 
-    @staticmethod
-    def backward(context: Any, *_: Tensor) -> tuple[Tensor, ...]:
-        return tuple(map(torch.empty_like, context.saved_tensors[:3]))
 
-
-class AsOnDevice(TorchFunctionMode):
+class _AsOnDevice(TorchFunctionMode):
     """Keeps for the backward pass what a GPU would."""
 
     def __init__(self, norms_in_fp32: bool) -> None:
@@ -112,7 +108,7 @@ def _activations(
     with torch.device("meta"), torch.enable_grad():
         text = {name: torch.empty(1, *shape, dtype=dtype) for name, shape in family.embedding_shapes(tokens).items()}
         shape = (1, family.latent_channels, size[1] // family.downscale, size[0] // family.downscale)
-        with torch.autograd.graph.saved_tensors_hooks(keep, lambda t: t), AsOnDevice(on_gpu and dtype.itemsize == 2):
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda t: t), _AsOnDevice(on_gpu and dtype.itemsize == 2):
             family.predict(denoiser, torch.empty(shape, dtype=dtype), torch.empty(1), text, torch.empty(1, 6))
     working = max(inside)  # The gradients in flight, while the largest block runs backward.
     return total[0] + working // 2, total[0] - sum(inside) + inputs[0] + 3 * working // 2
