@@ -63,7 +63,7 @@ def test_two_gpus_over_nccl_give_the_model_of_one(on_gpu, tiny_base, strategy):
 
 
 @pytest.mark.skipif(not XLA_PYTHON, reason="needs XLA_PYTHON, the Python of an environment with the tpu extra")
-@pytest.mark.parametrize("chips", [1, 2])
+@pytest.mark.parametrize("chips", [2, 1])
 def test_xlas_cpu_device_trains_the_same_model_with_a_bounded_set_of_graphs(fit, usual, tiny_base, tmp_path, chips):
     settings = {"model.lr_schedule": "cosine", "trainer.max_steps": 14, "data.micro_batch_size": 1}
     xla = {

@@ -97,7 +97,7 @@ def test_on_another_world_size_the_ranks_own_states_are_merged(fit, tiny_base, m
 
 @pytest.mark.parametrize(
     ("ratio", "expected"),
-    [(0.1, Sync("exact")), (0.3, Sync("bf16")), (1, Sync("powersgd")), (7, Sync("local", 32)), (99, Sync("local", 64))],
+    [(0.1, Sync("exact")), (0.3, Sync("bf16")), (1, Sync("powersgd")), (7, Sync("local", 32)), (99, Sync("local", 32))],
 )
 def test_auto_takes_the_most_exact_mode_that_is_fast_enough(ratio, expected):
     """`ratio` is an exact exchange's time over the compute's."""

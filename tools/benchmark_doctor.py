@@ -32,7 +32,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
     args = parser.parse_args()
     work = args.work.absolute()
-    task = Task(model_folder(work, "small"), *photo_folders(work, None), work / "out", 384, 7, train_text_encoder=True)
+    task = Task(model_folder(work, "small"), *photo_folders(work, None), work / "out", 256, 7, train_text_encoder=True)
     for name in args.only:
         rate, settings = CASES[name]
         start = [*(on_two_hosts(rate) if rate else on_one_core()), sys.executable, "-m", "lit_dreambooth"]

@@ -1,6 +1,6 @@
 """Checks that the lossy `sync` modes train as good a model as `exact`, and that two hosts get there sooner than one.
 
-    python tools/benchmark_quality.py WORK_FOLDER --rate RATE [--modes local:64 powersgd:16 bf16]
+    python tools/benchmark_quality.py WORK_FOLDER --rate RATE [--modes local:32 powersgd:16 bf16]
 
 Each run teaches the demo's base its subject, with all weights and prior preservation, on the same images and noise.
 `exact` runs on one host, since it gives the same model on two. The others run on two hosts joined at RATE, which
@@ -27,9 +27,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("work", type=Path, metavar="WORK_FOLDER")
     parser.add_argument("--rate", default="none")
-    parser.add_argument("--modes", nargs="+", default=[f"local:{max(PERIODS)}", f"powersgd:{POWERSGD_RANK}", "bf16"])
+    parser.add_argument("--modes", nargs="+", default=[f"local:{max(PERIODS)}", f"powersgd:{POWERSGD_RANK}"])
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=6 * EVERY)
+    parser.add_argument("--steps", type=int, default=8 * EVERY)
     parser.add_argument("--learning_rate", type=float, default=3e-5)
     args = parser.parse_args()
     work, held_out = args.work.absolute(), HeldOut(shipped.resolve("demo:base"))

@@ -38,7 +38,7 @@ def plot(speeds: dict[str, float], rate: str, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("work", type=Path, metavar="WORK_FOLDER")
-    parser.add_argument("--script", type=Path, required=True)
+    parser.add_argument("--script", type=Path, help="without it, only the unthrottled link is timed")
     parser.add_argument("--photos", type=Path, help="a folder of photos (default: five drawn ones)")
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
@@ -57,12 +57,18 @@ def main() -> None:
         print(*(line for line in timing.log.splitlines() if line.startswith("sync:")), end="\n" * (sync == "auto"))
         return (4 if rate else 2) / statistics.mean(timing.steps(WARM_UP))
 
+    one, two = ours(None, 3, resolution=512), ours("none", 3, resolution=512)
+    print(
+        f"Unthrottled at 512 px, exact: {one:.2f} images/s on 1 host, {two:.2f} on 2: {two / one:.2f} times", flush=True
+    )
+    if not args.script:
+        return
     speeds = {"diffusers, 1 host": script(None, 16)}
     gradient_bytes = sum(file.stat().st_size for part in ("unet", "text_encoder") for file in base.glob(f"{part}/*"))
     rate = f"{gradient_bytes * 8 / PAYLOAD_SHARE / (7 * 2 / speeds['diffusers, 1 host']) / 1e6:.0f}mbit"
     speeds["diffusers, 2 hosts"] = script(rate, 4)
     speeds["ours, 1 host"] = ours(None, 32)
-    for sync, steps in (("exact", 3), ("bf16", 4), ("powersgd", 12), ("auto", 2 * max(PERIODS))):  # Whole periods.
+    for sync, steps in (("exact", 3), ("bf16", 4), ("powersgd", 12), ("auto", 4 * max(PERIODS))):  # Whole periods.
         speeds[f"ours, 2 hosts, {sync}"] = ours(rate, steps, sync)
     chosen = json.loads((task.out / "report.json").read_text())
 
@@ -74,8 +80,6 @@ def main() -> None:
     print(f"auto chose {chosen['sync']}, period {chosen.get('sync_period')}", flush=True)
     if args.plot:
         plot(speeds, rate, args.plot)
-    one, two = ours(None, 8, resolution=512), ours("none", 8, resolution=512)
-    print(f"Unthrottled at 512 px, exact: {one:.2f} images/s on 1 host, {two:.2f} on 2: {two / one:.2f} times")
 
 
 if __name__ == "__main__":

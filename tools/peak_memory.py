@@ -31,9 +31,12 @@ ENCODERS_BYTES = 4 * (22e6 + 151e6 + 15e6) + 0.6e9
 
 
 class Tracker(MemTracker):
-    def _track_module_params_and_buffers(self, module: nn.Module, install_grad_hooks: bool = True) -> tuple[int, int]:
-        """It cannot hook frozen weights. The hooks only label gradients, which count without them."""
-        return super()._track_module_params_and_buffers(module, install_grad_hooks=False)
+    """Without its figures for each module, which cannot hook frozen weights and take minutes at these sizes."""
+
+    def _pre_fw_hook(self, *_: object) -> None:
+        pass
+
+    _post_fw_hook = _pre_bw_hook = _post_bw_hook = _pre_fw_hook
 
 
 def _size(module: nn.Module) -> int:

@@ -107,7 +107,8 @@ class Options:
         try:
             return None if value is None else kind(value)
         except (ValueError, TypeError):
-            wanted = {switch: "true or false", number: "a number", whole: "a whole number"}.get(kind, "a value")
+            kinds: dict[Any, str] = {switch: "true or false", number: "a number", whole: "a whole number"}
+            wanted = kinds.get(kind, "a value")
             found = "has no value" if value is True else f"is {value!r}"
             raise UserError(f"{self.prefix}{name} {found}, but takes {wanted}. Write it out in the file.") from None
 

@@ -32,7 +32,7 @@ WHY_FSDP = (
 
 def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
     """accelerate's YAML with its sections' keys at the top, where its flags have them."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in settings.items():
         flat |= value if isinstance(value, dict) and value else {str(name): value}
     return flat

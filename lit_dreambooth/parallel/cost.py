@@ -8,9 +8,9 @@ from typing import Literal
 Mode = Literal["exact", "bf16", "powersgd", "local", "auto"]
 Shape = tuple[int, ...]
 
-# `auto` goes no further than what tools/benchmark_quality.py has passed: see docs/scaling.md.
+# `auto` goes no further than what tools/benchmark_quality.py has passed: see docs/performance.md.
 POWERSGD_RANK = 16
-PERIODS = (4, 8, 16, 32, 64)
+PERIODS = (4, 8, 16, 32)
 TARGET_SHARE = 0.1
 TOLERATED_SHARE = 0.15
 

@@ -22,7 +22,7 @@ class Chips(XLAAccelerator):
     """Lightning's counts TPUs on the PCI bus, and so refuses XLA's CPU device."""
 
     @staticmethod
-    def is_available() -> bool:
+    def is_available() -> bool:  # type: ignore[override]
         return True
 
     @staticmethod
@@ -76,7 +76,8 @@ class XLA(Parallel, SingleDeviceXLAStrategy):
         most = self.lightning_module.trainer.datamodule.layout.micro_batch_size  # type: ignore[attr-defined]
         count = min(most, self.chips * math.ceil(batch.images / self.chips))
         batch.passes = [padded(images, count) for images in batch.passes]
-        for images in batch.to(self.root_device, non_blocking=False).passes if self._mesh else ():
+        batch.to(self.root_device, non_blocking=False)
+        for images in batch.passes if self._mesh else ():
             for tensor in (images.noise, images.latent_draw, *(images.text or images.tokens or {}).values()):
                 self._xla.distributed.spmd.mark_sharding(tensor, self._mesh, ("images", *[None] * (tensor.ndim - 1)))
         return batch
