@@ -1,5 +1,6 @@
 """What the user sees: log lines and progress on standard error, free of secrets and of libraries' noise."""
 
+import io
 import logging
 import os
 import sys
@@ -26,6 +27,8 @@ class _Handler(logging.Handler):
 
 def start() -> None:
     """Route our log to standard error. LIT_DREAMBOOTH_DEBUG=1 leaves the libraries' own messages on."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A caption must not crash a terminal that is not UTF-8.
     log.handlers = [_Handler()]
     log.propagate = False
     set_rank(int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or os.environ.get("LOCAL_RANK") or 0))

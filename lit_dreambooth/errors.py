@@ -12,6 +12,6 @@ class RunError(Exception):
 class Stopped(Exception):
     """A signal stopped the run, and what it had done is saved. The command exits 75."""
 
-    def __init__(self, message: str, signal: int = 0) -> None:
+    def __init__(self, message: str = "", signal: int = 0) -> None:
         super().__init__(message)
         self.signal = signal

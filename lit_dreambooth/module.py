@@ -171,8 +171,8 @@ class DreamBooth(LightningModule):
             with self.parallel.one_pass(last=images is step.passes[-1]):
                 losses = self.losses(images)
                 self.manual_backward(losses.sum() * self.parallel.loss_factor)
-            instance_loss = instance_loss + torch.where(images.is_prior, 0.0, losses.detach()).sum()
-            prior_loss = prior_loss + torch.where(images.is_prior, losses.detach(), 0.0).sum()
+                instance_loss = instance_loss + torch.where(images.is_prior, 0.0, losses.detach()).sum()
+                prior_loss = prior_loss + torch.where(images.is_prior, losses.detach(), 0.0).sum()
 
         rate = schedule_factor(
             self.lr_schedule, step.number, self.warmup_steps, self.trainer.max_steps, self.lr_cycles, self.lr_power

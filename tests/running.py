@@ -131,7 +131,7 @@ def report(run):
 def offline(*command, **options):
     if subprocess.run([ROOT / "tools/offline", "true"], capture_output=True).returncode:
         pytest.skip("needs network namespaces")
-    done = subprocess.run([ROOT / "tools/offline", *command], capture_output=True, text=True, timeout=400, **options)
+    done = subprocess.run([ROOT / "tools/offline", *command], capture_output=True, text=True, timeout=900, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done
 

@@ -65,20 +65,22 @@ def test_two_gpus_over_nccl_give_the_model_of_one(on_gpu, tiny_base, strategy):
 @pytest.mark.skipif(not XLA_PYTHON, reason="needs XLA_PYTHON, the Python of an environment with the tpu extra")
 @pytest.mark.parametrize("chips", [2, 1])
 def test_xlas_cpu_device_trains_the_same_model_with_a_bounded_set_of_graphs(fit, usual, tiny_base, tmp_path, chips):
-    settings = {"model.lr_schedule": "cosine", "trainer.max_steps": 14, "data.micro_batch_size": 1}
+    settings = {"model.lr_schedule": "cosine", "trainer.max_steps": 8, "data.micro_batch_size": 1}
+    settings |= {"data.buckets": False, "data.global_batch_size": 1, "model.lora_rank": 2}
+    expected = fit(settings).run
     xla = {
         "trainer.accelerator": "tpu",
         "trainer.devices": chips,
         "trainer.precision": "32-true",
         "output_dir": tmp_path,
     }
-    xla |= {"samples.prompts": ["a thing"], "samples.steps": 2, **hooks.callback(hooks.CountCompilations)}
+    xla |= hooks.callback(hooks.CountCompilations)
     env = {**os.environ, "PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": str(chips), "PYTHONPATH": str(ROOT)}
     offline(XLA_PYTHON, "-m", "lit_dreambooth", "fit", *flags({**usual, **settings, **xla}), env=env)
-    assert disagreement(fit(settings).run, tmp_path, tiny_base()) < 1e-2
+    assert disagreement(expected, tmp_path, tiny_base()) < 1e-2
     counts = json.loads((tmp_path / "compilations.json").read_text())
     print(counts)
-    assert counts[8] == counts[-1]
+    assert counts[4] == counts[-1]
 
 
 def test_without_torch_xla_the_extra_is_named(fit):

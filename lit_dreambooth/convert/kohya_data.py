@@ -4,11 +4,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from lit_dreambooth.convert.draft import Draft, Options, number, switch, whole
+from lit_dreambooth.convert.draft import Draft, Options, number, switch, text, whole
 from lit_dreambooth.errors import UserError
 
 DEFAULTS = {"min_bucket_reso": 256, "max_bucket_reso": 1024, "bucket_reso_steps": 64, "train_batch_size": 1}
-OF_A_SUBSET = ("image_dir", "num_repeats", "class_tokens", "is_reg", "conditioning_data_dir")
+OF_A_SUBSET: dict[str, Any] = {"num_repeats": whole, "is_reg": switch}
+OF_A_SUBSET |= dict.fromkeys(("image_dir", "class_tokens", "conditioning_data_dir"), text)
 NOT_NEEDED = {
     "caption_extension caption_extention": ".txt and .caption files are both read",
     "cache_info debug_dataset resize_interpolation": "`lit-dreambooth inspect` shows what is read",
@@ -33,7 +34,8 @@ def merge(data_set: Mapping[str, Any], draft: Draft) -> tuple[dict[str, Any], li
             for subset in one["subsets"]:
                 settings = {**data_set.get("general", {}), **one, **subset}
                 settings["train_batch_size"] = settings.pop("batch_size", None)
-                subsets.append({name: settings.pop(name) for name in OF_A_SUBSET if name in settings})
+                own = Options(draft, {name: settings.pop(name) for name in OF_A_SUBSET if name in settings}, {})
+                subsets.append({name: own.get(name, OF_A_SUBSET[name]) for name in own.given})
                 for name, value in settings.items():
                     if name != "subsets" and value is not None and shared.setdefault(name, value) != value:
                         draft.skip(f"{name} {value}", "one value holds for all data sets: the first", matters=True)
