@@ -105,11 +105,12 @@ class Job:
             self.scorer.load()
         return [self.model.base, *(self.scorer.encoders if self.settings.validation.every else ())]
 
+    @cached_property
+    def _trained_shapes(self) -> list[torch.Size]:
+        return [weight.shape for weight in self.model.empty_network(self.strategy.mixed.dtype).trained().values()]
+
     def checkpoint_bytes(self) -> float:
-        weights = sum(
-            weight.numel() for weight in self.model.empty_network(self.strategy.mixed.dtype).trained().values()
-        )
-        return weights * (4 + self._state_bytes)
+        return sum(map(math.prod, self._trained_shapes)) * (4 + self._state_bytes)
 
     # ---- Images ----
 
@@ -174,7 +175,7 @@ class Job:
 
     @property
     def _state_bytes(self) -> float:
-        return self.model.optimizer_choice.kind.state_bytes + 4 * bool(self.model.ema_decay)
+        return self.model.optimizer_choice.state_bytes(self._trained_shapes) + 4 * bool(self.model.ema_decay)
 
     def footprint(
         self, device_type: str | None = None, size: tuple[int, int] | None = None, as_lora: bool = False
@@ -212,7 +213,9 @@ class Job:
         self, footprint: Footprint, placement: Placement, room: int, size: tuple[int, int] | None = None
     ) -> list[tuple[str, int]]:
         lora = None if self.model.lora else self.footprint(footprint.device_type, size, as_lora=True)
-        return advice.memory_fixes(footprint, lora, placement, self.model.optimizer_choice.kind.state_bytes, room)
+        return advice.memory_fixes(
+            footprint, lora, placement, self.model.optimizer_choice.state_bytes(self._trained_shapes), room
+        )
 
     # ---- Speed ----
 

@@ -69,6 +69,7 @@ class Service(ThreadingHTTPServer):
         )
         project = {"id": "p", "name": "project", "entity": {"id": "e", "name": "team"}}
         data = {"viewer": {"id": "v", "entity": "team", "username": "user", "flags": "{}", "teams": {"edges": []}}}
+        data["project"] = None
         if operation == "SweepWithRuns":
             data = {"project": {"sweep": {"config": self.sweep, "runs": {"edges": []}}}}
         elif operation == "CreateAgent":

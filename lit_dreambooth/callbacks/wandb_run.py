@@ -4,7 +4,8 @@ import logging
 import os
 import secrets
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import yaml
@@ -20,6 +21,15 @@ from lit_dreambooth.run import CONFIG, MODEL
 log = logging.getLogger(__name__)
 
 RUN_ID = "wandb-run-id.txt"
+
+
+@contextmanager
+def _only_warning(task: str) -> Iterator[None]:
+    """A fault of the service must not end the training."""
+    try:
+        yield
+    except Exception as error:
+        log.warning(f"W&B did not {task} ({type(error).__name__}). The run's own folder has everything.")
 
 
 class WandbRun(Callback):
@@ -68,7 +78,8 @@ class WandbRun(Callback):
         import wandb
 
         rows = [[step, prompt, wandb.Image(image)] for prompt, theirs in images.items() for image in theirs]
-        self._run.log({kind: wandb.Table(["step", "prompt", "image"], rows), "trainer/global_step": step})
+        with _only_warning("take the images"):
+            self._run.log({kind: wandb.Table(["step", "prompt", "image"], rows), "trainer/global_step": step})
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._run and self.job.settings.wandb.log_model:
@@ -79,7 +90,8 @@ class WandbRun(Callback):
                 artifact.add_reference(f"{folder.name}/{MODEL}", checksum=False)
             else:
                 artifact.add_dir(str(folder.local(MODEL)), skip_cache=True, policy="immutable")
-            self._run.log_artifact(artifact)
+            with _only_warning("take the model"):
+                self._run.log_artifact(artifact)
         self._finish(0)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
@@ -87,8 +99,6 @@ class WandbRun(Callback):
 
     def _finish(self, status: int) -> None:
         run, self._run = self._run, None
-        try:
-            if run:
+        if run:
+            with _only_warning("finish"):
                 run.finish(status)
-        except Exception as error:  # The run's own folder has everything.
-            log.warning(f"W&B did not finish ({error!r}). `wandb sync` sends what is left.")

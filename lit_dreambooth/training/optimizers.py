@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -31,9 +31,8 @@ class Kind:
 KINDS = {
     "adamw": Kind("torch.optim.AdamW", {"fused": True}, elementwise=True, normalises=True),
     "adamw8bit": Kind("bitsandbytes.optim.AdamW8bit", state_bytes=2.1, normalises=True),
-    # Adafactor factors a tensor's last two axes, which saves only a third of a 3 x 3 kernel.
     "adafactor": Kind(
-        "transformers.optimization.Adafactor", {"scale_parameter": False, "relative_step": False}, 1.8, normalises=True
+        "transformers.optimization.Adafactor", {"scale_parameter": False, "relative_step": False}, normalises=True
     ),
     "prodigy": Kind(
         "prodigyopt.Prodigy",
@@ -66,6 +65,14 @@ class Choice:
         self.arguments = {**self.kind.arguments, **given}
         if self.arguments.get("momentum") and self.kind is KINDS["sgd"]:
             self.arguments["fused"] = False  # A skipped first step would leave the fused kernel's buffer unset.
+
+    def state_bytes(self, shapes: Sequence[Sequence[int]]) -> float:
+        """For each trained weight, on average."""
+        if self.kind is not KINDS["adafactor"]:
+            return self.kind.state_bytes
+        # It keeps sums along a tensor's last two axes: next to nothing for a matrix, two thirds of a 3 x 3 kernel.
+        kept = sum(math.prod(shape[:-2]) * sum(shape[-2:]) for shape in shapes)
+        return 4 * kept / sum(map(math.prod, shapes))
 
     def load_class(self) -> type[Optimizer]:
         owner, _, name = self.kind.class_path.rpartition(".")
