@@ -1,6 +1,7 @@
 """Runs that read from and write to real local S3, GCS and HTTP servers."""
 
 import os
+import re
 import shutil
 import tarfile
 import time
@@ -41,12 +42,13 @@ def test_a_run_reads_from_a_bucket_writes_to_it_and_resumes(fit, command, packed
     with s3_server(faults=faults) if kind == "s3" else gcs_server() as bucket:
         for file in filter(os.path.isfile, packed.iterdir()):
             storage.write_atomic(f"{bucket}/shards/{file.name}", file.read_bytes())
-        settings = {"data.instance_data": f"{bucket}/shards", "output_dir": f"{bucket}/run", "checkpoint_every": 2}
+        settings = {"data.instance_data": f"{bucket}/shards", "output_dir": f"{bucket}/run", "checkpoint_every": 1}
         settings |= {"data.cache": "off"}
         faults += [None, None, "drop", 503] * (kind == "s3")
         fit({**settings, **hooks.callback(hooks.SignalAt, step=4, name="SIGKILL")}, status=-9, before=quick_and_local)
         assert not faults
-        assert "resuming from step 2" in fit(settings, before=quick_and_local).stderr
+        # The kill may come while step 3's checkpoint is being uploaded.
+        assert re.search("resuming from step [23]", fit(settings, before=quick_and_local).stderr)
 
         run = Run(f"{bucket}/run")
         assert run.read("metrics.csv") == (on_disk / "metrics.csv").read_bytes()

@@ -28,6 +28,7 @@ def main() -> None:
     parser.add_argument("work", type=Path, metavar="WORK_FOLDER")
     parser.add_argument("--rate", default="none")
     parser.add_argument("--modes", nargs="+", default=[f"local:{max(PERIODS)}", f"powersgd:{POWERSGD_RANK}"])
+    parser.add_argument("--batch", type=int, default=2, help="instance images in a step, over both hosts")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=8 * EVERY)
     parser.add_argument("--learning_rate", type=float, default=3e-5)
@@ -55,7 +56,7 @@ def main() -> None:
             "data.instance_data": photos,
             "data.class_prompt": "a ball",
             "data.num_class_images": 64,
-            "data.global_batch_size": 2,
+            "data.global_batch_size": args.batch,
             "data.cache_dir": work / "cache",
             "trainer.accelerator": "cpu",
             "trainer.num_nodes": 1 if mode == "exact" else 2,
@@ -69,7 +70,7 @@ def main() -> None:
     count = args.steps // EVERY
     print(f"The base's held-out loss is {held_out.of_base:.4f}. Gains after {count * EVERY} steps:")
     for mode in ("exact", *args.modes):
-        more = 2 * EVERY * mode.startswith("local")  # So that it can pass the one host's final quality.
+        more = EVERY * mode.startswith("local")  # So that it can pass the one host's final quality.
         curves = np.array([curve(mode, seed, args.steps + more) for seed in range(args.seeds)])
         seconds, gains = curves.mean(axis=0).T
         if mode == "exact":

@@ -3,17 +3,18 @@
 import argparse
 import io
 import json
+import os
 import sys
 from pathlib import Path
 
-from lit_dreambooth import cli, families
+from lit_dreambooth import cli, families, shipped
 from lit_dreambooth.data import preview
 from lit_dreambooth.data.ranks import OneRank
 from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.storage import redact, write_atomic
 
-GEOMETRY_WITHOUT_MODEL = (512, 64)
+GEOMETRY_WITHOUT_MODEL = (512, 8)
 MOST_SKIPS_SHOWN = 50
 
 
@@ -82,7 +83,7 @@ def main(argv: list[str]) -> None:
     data = cli.build_data(config)
     data.check(need_captions=False)
     resolution, multiple = GEOMETRY_WITHOUT_MODEL
-    if config.model.base and data.resolution is None:
+    if data.resolution is None or os.path.isdir(shipped.resolve(config.model.base)):
         resolution, multiple = families.native_geometry(config.model.base)
     data.index(resolution=resolution, size_multiple=multiple, seed=0, ranks=OneRank(), strict=False)
     (_print_json if own.json else _print_text)(data)

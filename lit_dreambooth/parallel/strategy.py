@@ -165,7 +165,7 @@ class Parallel(Strategy):
                 if isinstance(value, Lazy) and value.shape == tuple(parameter.shape):
                     value = torch.empty_like(parameter, dtype=value.dtype).copy_(value.load())  # In its memory format.
                 elif isinstance(value, Lazy):
-                    on_host = key == "step" and not self.optimizer.defaults.get("fused")  # As torch keeps it.
+                    on_host = key == "step" and not any(map(self.optimizer.defaults.get, ("fused", "capturable")))
                     value = value.load().to("cpu" if on_host else parameter.device)
                 self.optimizer.state[parameter][key] = value
 

@@ -70,6 +70,8 @@ class XLA(Parallel, SingleDeviceXLAStrategy):
         super().setup(trainer)
         for options in (self.optimizer.defaults, *self.optimizer.param_groups):
             options |= {"fused": False} if options.get("fused") else {}  # XLA fuses by itself.
+            if "capturable" in options:  # With its step count on the host, Adam would need a new graph in every step.
+                options["capturable"] = True
 
     def batch_to_device(self, batch: Step, device: torch.device | None = None, dataloader_idx: int = 0) -> Step:
         assert self.lightning_module is not None

@@ -17,7 +17,7 @@ from lit_dreambooth.tensorfile import Lazy
 from lit_dreambooth.training import ema
 from lit_dreambooth.training.network import Network
 
-SET_BY_THIS_RUN = ("params", "lr", "full_lr", "fused", "foreach", "name")
+SET_BY_THIS_RUN = ("params", "lr", "full_lr", "fused", "foreach", "capturable", "name")
 
 
 def _collect(network: Network, strategy: Parallel) -> tuple[dict[str, dict[str, Lazy]], dict[str, Any]]:

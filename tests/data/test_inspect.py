@@ -45,7 +45,7 @@ def test_table_and_sheet(folder, tmp_path, capsys):
     pixels = np.asarray(Image.open(tmp_path / "sheet.png")).astype(int)
     red, green, blue = ((np.abs(pixels - 255 * np.eye(3)[channel]).sum(-1) < 9).sum() for channel in range(3))
     assert (green, blue) == (0, 240 * 60)
-    assert red > 150 * 240
+    assert red == 186 * 240  # The bucket of `fit`, 224 x 288.
 
 
 @pytest.mark.skipif(not PHOTOS.is_dir(), reason="the DreamBooth photos are not beside the checkout")
