@@ -70,7 +70,7 @@ class XLA(Parallel, SingleDeviceXLAStrategy):
         super().setup(trainer)
         for options in (self.optimizer.defaults, *self.optimizer.param_groups):
             options |= {"fused": False} if options.get("fused") else {}  # XLA fuses by itself.
-            if "capturable" in options:  # With its step count on the host, Adam would need a new graph in every step.
+            if "capturable" in options:  # Keeps Adam's step count on the device.
                 options["capturable"] = True
 
     def batch_to_device(self, batch: Step, device: torch.device | None = None, dataloader_idx: int = 0) -> Step:
@@ -90,15 +90,8 @@ class XLA(Parallel, SingleDeviceXLAStrategy):
         self._xla.sync()  # A graph for each pass, and not for each mixture of buckets in a step.
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        rates = [group["lr"] for group in optimizer.param_groups]
-        for group in optimizer.param_groups:  # As a number, a scheduled rate would be compiled into each step's graph.
-            group["lr"] = (
-                torch.tensor([group["lr"]]).to(self.root_device)[0] if group.get("capturable") else group["lr"]
-            )
         norm = super().optimizer_step(optimizer, closure, model, **kwargs)
         self._xla.sync()
-        for group, rate in zip(optimizer.param_groups, rates, strict=True):
-            group["lr"] = rate
         return norm
 
     def clear_gradients(self, optimizer: Optimizer) -> None:
