@@ -139,10 +139,13 @@ class Job:
             wanted, Sampler(self.model.family, samples.steps, samples.guidance_scale), self.square
         )
 
-    def prompts_to_paint(self) -> list[str]:
+    @cached_property
+    def scored_subjects(self) -> list[subjects.Subject]:
         validation = self.settings.validation
-        scored = self.subjects(validation.prompts) if validation.every else []
-        return [*self.config.samples.prompts, *(p for one in scored for p in (*one.prompts, one.class_prompt) if p)]
+        return self.subjects(validation.prompts) if validation.every else []
+
+    def prompts_to_paint(self) -> list[str]:
+        return [*self.config.samples.prompts, *subjects.prompts_of(self.scored_subjects)]
 
     def embed_prompts(self, prompts: Sequence[str]) -> None:
         """Call before the denoiser loads, since T5 may not fit beside it."""

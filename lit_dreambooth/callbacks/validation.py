@@ -3,7 +3,6 @@
 import logging
 import time
 from contextlib import suppress
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -22,7 +21,7 @@ from lit_dreambooth.quality import grid
 from lit_dreambooth.quality.history import History
 from lit_dreambooth.quality.metrics import HeldOutLoss
 from lit_dreambooth.quality.scoring import SCORE, score
-from lit_dreambooth.quality.subjects import Subject
+from lit_dreambooth.quality.subjects import prompts_of
 from lit_dreambooth.run import LORAS, SAMPLES
 from lit_dreambooth.training.network import eager
 from lit_dreambooth.training.painter import seeds_for
@@ -37,10 +36,6 @@ class Validation(Callback):
         self._held_out: DreamBoothDataModule | None = None
         self._last_seconds, self._has_skipped = 0.0, False
 
-    @cached_property
-    def subjects(self) -> list[Subject]:
-        return self.job.subjects(self.settings.prompts)
-
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         job = self.job
         self.history = job.strategy.ranks.first(lambda: History.read(job.run))
@@ -48,7 +43,7 @@ class Validation(Callback):
         if self.settings.every:
             protocol = {
                 "encoders": job.scorer.encoder_names,
-                "prompts": [[*subject.prompts, subject.class_prompt] for subject in self.subjects],
+                "prompts": [[*subject.prompts, subject.class_prompt] for subject in job.scored_subjects],
                 "images_per_prompt": self.settings.images_per_prompt,
                 "sampling": [job.config.samples.steps, job.config.samples.guidance_scale],
             }
@@ -132,9 +127,8 @@ class Validation(Callback):
         with self.steps.paused("Validating"):
             ranks.each(job.scorer.load)
             started = time.monotonic()
-            prompts = [prompt for one in self.subjects for prompt in (*one.prompts, one.class_prompt) if prompt]
-            images = job.paint(seeds_for(prompts, self.settings.images_per_prompt))
-            values = job.scorer.measure(self.subjects, images, ranks.rank, ranks.size, ranks.group)
+            images = job.paint(seeds_for(prompts_of(job.scored_subjects), self.settings.images_per_prompt))
+            values = job.scorer.measure(job.scored_subjects, images, ranks.rank, ranks.size, ranks.group)
             if self._held_out:
                 values["loss"] = self._loss(self._held_out)
             values[SCORE] = score(values, history.steps.get(0, values))

@@ -11,6 +11,7 @@ from lit_dreambooth.data.limits import BadSample
 from lit_dreambooth.data.ranks import OneRank
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.quality import grid
+from lit_dreambooth.quality.subjects import prompts_of
 from lit_dreambooth.storage import write_atomic
 from lit_dreambooth.training.painter import seeds_for
 
@@ -50,7 +51,7 @@ def main(argv: list[str]) -> None:
     job.scorer.check()
     job.index(OneRank())
     subjects = job.subjects(templates or job.settings.validation.prompts)
-    prompts = [prompt for subject in subjects for prompt in (*subject.prompts, subject.class_prompt) if prompt]
+    prompts = prompts_of(subjects)
     images = opened.load(prompts).paint(seeds_for(prompts, IMAGES_PER_PROMPT))
     values, encoders = job.scorer.measure(subjects, images), job.scorer.encoder_names
     if own.grid:

@@ -27,6 +27,11 @@ class Subject:
     class_prompt: str | None
 
 
+def prompts_of(subjects: Sequence[Subject]) -> list[str]:
+    """All that must be sampled to score them."""
+    return [prompt for one in subjects for prompt in (*one.prompts, one.class_prompt) if prompt]
+
+
 def fill_prompts(templates: Sequence[str], subject_prompt: str) -> list[str]:
     """`{subject}` becomes the subject's words: "sks dog" for the prompt "a photo of sks dog"."""
     words = re.sub(r"^(an? )?((photo|photograph|picture|image) of (an? |the )?)?", "", subject_prompt, flags=re.I)
