@@ -15,6 +15,7 @@ from lit_dreambooth.families.contract import Family, Text
 from lit_dreambooth.tensorfile import Lazy
 from lit_dreambooth.training.lora import Lora
 from lit_dreambooth.training.quantized import Int8Linear
+from lit_dreambooth.training.upsampling import fold_upsamplers
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
@@ -40,6 +41,7 @@ class Network(nn.Module):
             self.add_module(component, build_empty(family, component))
         if lora:
             lora.add_to(family, {name: model for name, model in self.named_children() if name != family.t5})
+        fold_upsamplers(self.denoiser)
         for component, model in self.named_children():
             for name, parameter in model.named_parameters():
                 trains = (lora is None or ".lora_" in name) and not name.startswith(family.unused(component))
