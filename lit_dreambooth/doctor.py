@@ -16,6 +16,7 @@ from lit_dreambooth.job import Job
 from lit_dreambooth.parallel import advice, link, names, trial
 from lit_dreambooth.parallel.cost import TOLERATED_SHARE, Link, Sync, Workload, sharded_bytes
 from lit_dreambooth.parallel.memory import Footprint, Placement
+from lit_dreambooth.training.network import Network
 
 Findings = dict[str, Any]
 
@@ -33,6 +34,8 @@ class Hardware:
     memory: int | None = None
     link: Link | None = None
     step_seconds: float | None = None
+    started: bool = False
+    """Whether all of its ranks are running, and this is one."""
 
 
 class Doctor:
@@ -128,27 +131,67 @@ class Doctor:
             links["inside a node"] = link.measure(ranks, device, group=dist.new_subgroups(on_node)[0])
         return links
 
-    def _time_passes(self, placement: Placement, size: tuple[int, int]) -> float:
-        model, device = self.job.model, self.job.strategy.root_device
-        family, dtype, tokenizers = model.family, self.job.strategy.mixed.dtype, model.frozen.tokenizers
-        network = model.empty_network(dtype)
+    def _empty_network(self) -> Network:
+        model, strategy = self.job.model, self.job.strategy
+        network = model.empty_network(strategy.mixed.dtype)
         if model.gradient_checkpointing:
             network.recompute_activations()
-        network.quantize(None, device)
-        trial.fill_with_noise(network, device)
-        count = min(placement.micro_batch_size, placement.images)
+        network.quantize(None, strategy.root_device)
+        return network
+
+    def _inputs(self, count: int, size: tuple[int, int]) -> tuple[Any, ...]:
+        """Noise, as the network takes it for a pass of so many images."""
+        model, device = self.job.model, self.job.strategy.root_device
+        family, dtype, tokenizers = model.family, self.job.strategy.mixed.dtype, model.frozen.tokenizers
         shapes = family.embedding_shapes(tokenizers.length)
         text = {name: torch.randn(count, *shape, dtype=dtype) for name, shape in shapes.items()}
-        text = {
-            name: value.to(device) for name, value in (tokenizers([""] * count) if network.encoders else text).items()
-        }
+        text = tokenizers([""] * count) if model.train_text_encoder else text
         shape = (count, family.latent_channels, size[1] // family.downscale, size[0] // family.downscale)
-        inputs = torch.randn(shape, device=device), torch.full((count,), 500, device=device)
+        return (
+            torch.randn(shape, device=device),
+            torch.full((count,), 500, device=device),
+            {name: value.to(device) for name, value in text.items()},
+            torch.zeros(count, 6, device=device),
+        )
 
-        def one_pass() -> None:
-            network(*inputs, text, torch.zeros(count, 6, device=device)).square().mean().backward()
+    def _time_passes(self, placement: Placement, size: tuple[int, int]) -> float:
+        network, device = self._empty_network(), self.job.strategy.root_device
+        trial.fill_with_noise(network, device)
+        inputs = self._inputs(count := min(placement.micro_batch_size, placement.images), size)
+        seconds = trial.typical_seconds(lambda: network(*inputs).square().mean().backward(), device)
+        return seconds * placement.images / count
 
-        return trial.typical_seconds(one_pass, device) * placement.images / count
+    def _time_sharded_step(self, placement: Placement, size: tuple[int, int]) -> float:
+        """Whole steps on noise. Their many small exchanges and copies cost far more than their bytes would say."""
+        model, strategy = self.job.model, self.job.strategy
+        model.network = network = self._empty_network()
+        strategy.load(network, trial.noise_weights(network), network.blocks(model.family.sharded_blocks))
+        strategy.setup(self.job.trainer)
+        passes = [
+            self._inputs(len(rows), size) for rows in torch.arange(placement.images).split(placement.micro_batch_size)
+        ]
+
+        def step() -> None:
+            for inputs in passes:
+                with strategy.one_pass(last=inputs is passes[-1]):
+                    strategy.backward(strategy.forward(network, *inputs).square().mean(), None)
+            strategy.optimizer_step(strategy.optimizer, lambda: None, max_norm=model.max_grad_norm)
+
+        return trial.typical_seconds(step, strategy.root_device, strategy.ranks)
+
+    def _sharded_seconds(
+        self, footprint: Footprint, placement: Placement, size: tuple[int, int], work: Workload, slowest: Link | None
+    ) -> float:
+        meant = self.meant
+        # A rank that ran out of memory inside an exchange would leave the others waiting.
+        is_safe = not self.problems and footprint.peak(placement) <= advice.USABLE_SHARE * self.job.device_memory
+        if meant.started and not (meant.link or meant.step_seconds) and all(self.job.strategy.ranks.share(is_safe)):
+            return max(self._time_sharded_step(placement, size), work.compute_seconds)
+        self.notes.append(f"No step of {placement.strategy} was timed, so its speed is the best case for its bytes.")
+        passes = math.ceil(placement.images / placement.micro_batch_size)
+        sizes = footprint.trained, footprint.frozen, footprint.element_bytes
+        sent = sharded_bytes(placement.strategy, meant.devices, meant.nodes, passes, *sizes)
+        return work.compute_seconds + (sent / slowest.bytes_per_second if slowest else 0.0)
 
     def _workload(self, footprint: Footprint, placement: Placement, size: tuple[int, int]) -> Workload | None:
         job, meant, shapes = self.job, self.meant, footprint.trained_shapes
@@ -184,6 +227,8 @@ class Doctor:
             share = 1 - work.compute_seconds / seconds
             return {"seconds_per_step": seconds, "images_per_second": images / seconds, "communication_share": share}
 
+        if meant.devices == 1 and job.strategy.shards_optimizer:
+            return found | figures(self._sharded_seconds(footprint, placement, size, work, None))
         if meant.devices == 1:
             return found | figures(work.compute_seconds)
         if slowest is None:
@@ -199,10 +244,7 @@ class Doctor:
             self.notes.append("PowerSGD's own arithmetic is not counted, since it cannot be timed here.")
         seconds = work.step_seconds(asked, slowest)
         if job.strategy.shards_optimizer:
-            passes = math.ceil(placement.images / placement.micro_batch_size)
-            sizes = footprint.trained, footprint.frozen, footprint.element_bytes
-            sent = sharded_bytes(placement.strategy, meant.devices, meant.nodes, passes, *sizes)
-            seconds = work.compute_seconds + sent / slowest.bytes_per_second
+            seconds = self._sharded_seconds(footprint, placement, size, work, slowest)
         found |= figures(seconds)
         found["pays"] = images / seconds >= advice.PAYING_EFFICIENCY * meant.devices * one_device
         if found["communication_share"] > TOLERATED_SHARE:

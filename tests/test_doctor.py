@@ -35,6 +35,20 @@ def test_two_ranks_time_their_link_and_step(doctor):
     assert found["data"]["cache_bytes"] > 0 and found["output"]["writable"] and found["memory"]["fits"]
 
 
+@pytest.mark.parametrize(
+    ("strategy", "ranks"), [("fsdp", 2), ("deepspeed_stage_2", 2), ("deepspeed_stage_3", 2), ("fsdp_offload", 1)]
+)
+def test_a_sharded_step_is_timed_whole(doctor, strategy, ranks):
+    settings = {"trainer.strategy": strategy, "model.train_text_encoder": True, "data.micro_batch_size": 1}
+    found = doctor(settings, ranks=ranks)
+    assert found["speed"]["seconds_per_step"] > 0 and not any("best case" in note for note in found["notes"])
+
+
+def test_a_sharded_speed_from_bytes_alone_says_so(doctor):
+    found = doctor({"trainer.strategy": "fsdp", "device_count": 2, "link_speed": "1gbit", "step_seconds": 1})
+    assert found["speed"]["seconds_per_step"] > 1 and any("best case" in note for note in found["notes"])
+
+
 def test_all_problems_are_named_at_once(doctor):
     found = doctor(
         {"data.instance_data": "nowhere", "model.optimizer": "prodigy", "trainer.strategy": "fsdp"}, status=2

@@ -117,9 +117,9 @@ def main(argv: list[str]) -> None:
         count = on_node * asked.num_nodes
     if count % asked.num_nodes:
         raise UserError(f"--device_count {count} does not divide over trainer.num_nodes {asked.num_nodes}.")
-    meant = Hardware(kind, count, asked.num_nodes, at_hand, own.device_memory, own.link_speed, own.step_seconds)
-
     together = at_hand and not own.device_count and (asked.num_nodes == 1 or launch.is_launched())
+    given = own.device_memory, own.link_speed, own.step_seconds
+    meant = Hardware(kind, count, asked.num_nodes, at_hand, *given, started=together)
     if together:
         job = parsed.job()
     else:

@@ -1,27 +1,50 @@
 """Times a device's share of a step from shapes alone, so that `doctor` needs no weights and little memory."""
 
 import math
-import time
+import statistics
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lit_dreambooth.parallel.clock import timed
 from lit_dreambooth.parallel.cost import Shape
 from lit_dreambooth.parallel.powersgd import PowerSGD
+from lit_dreambooth.parallel.ranks import Ranks
+from lit_dreambooth.tensorfile import Lazy
 
 SECONDS = 3.0
 SAMPLED_WEIGHTS = 50_000_000
 
 
-def typical_seconds(work: Callable[[], object], device: torch.device) -> float:
-    """The median of a few calls. The first warms up, and counts only if there is no time for another."""
-    started, times = time.monotonic(), [timed(work, device)]
-    while times[0] < 10 * SECONDS and (len(times) < 3 or (time.monotonic() - started < SECONDS and len(times) < 20)):
-        times.append(timed(work, device))
-    return sorted(times[1:] or times)[(len(times) - 1) // 2]
+def typical_seconds(work: Callable[[], object], device: torch.device, ranks: Ranks | None = None) -> float:
+    """The median of a few calls. The first warms up, and counts only if there is no time for another.
+
+    `ranks` that work together make equally many calls.
+    """
+    times: list[float] = []
+    while not times or (times[0] < 10 * SECONDS and (len(times) < 4 or (sum(times) < SECONDS and len(times) < 20))):
+        times.append(max((ranks or Ranks()).share(timed(work, device))))
+    return statistics.median(times[1:] or times)
+
+
+def _is_gain(name: str, empty: Tensor) -> bool:
+    """A norm's gain near 0 would give denormal numbers, which are slow on a CPU."""
+    return empty.ndim == 1 and name.endswith(".weight")
+
+
+def noise_weights(network: nn.Module) -> dict[str, Lazy]:
+    """For a strategy to load in place of the base's."""
+
+    def draw(is_gain: bool, shape: Shape) -> Tensor:
+        return torch.ones(shape) if is_gain else torch.empty(shape).uniform_(-0.03, 0.03)
+
+    return {
+        name: Lazy(tuple(empty.shape), torch.float32, partial(draw, _is_gain(name, empty), tuple(empty.shape)))
+        for name, empty in network.named_parameters()
+    }
 
 
 def fill_with_noise(network: nn.Module, device: torch.device) -> None:
@@ -31,9 +54,9 @@ def fill_with_noise(network: nn.Module, device: torch.device) -> None:
     buffers = {dtype: noise.to(dtype) for dtype in {parameter.dtype for parameter in network.parameters()}}
     for name, empty in list(network.named_parameters()):
         owner, _, attribute = name.rpartition(".")
-        # A norm's gain near 0 would give denormal numbers, which are slow on a CPU.
-        is_gain = empty.ndim == 1 and attribute == "weight"
-        value = torch.ones_like(empty, device=device) if is_gain else buffers[empty.dtype][: empty.numel()]
+        value = (
+            torch.ones_like(empty, device=device) if _is_gain(name, empty) else buffers[empty.dtype][: empty.numel()]
+        )
         parameter = nn.Parameter(value.view(empty.shape), empty.requires_grad)
         if parameter.requires_grad:
             parameter.register_post_accumulate_grad_hook(lambda done: setattr(done, "grad", None))

@@ -26,6 +26,7 @@ class Encoder:
         self._model: Any = None
         self._tokenizer: Any = None
         self._known: dict[int, tuple[Image.Image, Tensor]] = {}
+        self._prompts: dict[str, Tensor] = {}
 
     def _open(self, load: Callable[..., T]) -> T:
         """Asks the hub only for what is not here yet: a node may have no internet."""
@@ -64,9 +65,9 @@ class Encoder:
             self._tokenizer = self._open(AutoTokenizer.from_pretrained) if hasattr(model, "text_model") else None
             self._model = model
 
-    def release(self) -> None:
-        """Frees the device for training."""
-        self._known.clear()
+    def release(self, keep: Sequence[Image.Image] = ()) -> None:
+        """Frees the device for training, and forgets all images but those to `keep`."""
+        self._known = {id(image): self._known[id(image)] for image in keep if id(image) in self._known}
         if self._model is not None:
             self._model.cpu()
 
@@ -90,13 +91,16 @@ class Encoder:
 
     @torch.no_grad()
     def texts(self, prompts: Sequence[str]) -> Tensor:
-        model, distinct = self.load(), list(dict.fromkeys(prompts))
-        length = model.config.text_config.max_position_embeddings  # SigLIP was trained on padded text alone.
-        tokens = self._tokenizer(
-            distinct, padding="max_length", max_length=length, truncation=True, return_tensors="pt"
-        )
-        features = model.get_text_features(input_ids=tokens.input_ids.to(self.device)).pooler_output
-        return nn.functional.normalize(features, dim=1).cpu()[[distinct.index(prompt) for prompt in prompts]]
+        for prompt in prompts:
+            if prompt not in self._prompts:
+                model = self.load()
+                length = model.config.text_config.max_position_embeddings  # SigLIP was trained on padded text alone.
+                tokens = self._tokenizer(
+                    prompt, padding="max_length", max_length=length, truncation=True, return_tensors="pt"
+                )
+                features = model.get_text_features(input_ids=tokens.input_ids.to(self.device)).pooler_output
+                self._prompts[prompt] = nn.functional.normalize(features[0], dim=0).cpu()
+        return torch.stack([self._prompts[prompt] for prompt in prompts])
 
     def distances(self, images: Sequence[Image.Image]) -> Tensor:
         """Of each pair: 1 minus the cosine."""

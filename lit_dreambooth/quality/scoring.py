@@ -81,5 +81,5 @@ class Scorer:
         values = {name: float(metric.compute()) for name, metric in metrics.items()}
         values["copy_of_photos"] = sum(self._nearness(subject.photos) for subject in subjects) / len(subjects)
         for encoder in self.encoders.values():
-            encoder.release()
+            encoder.release(keep=[photo for subject in subjects for photo in subject.photos])
         return {name: value for name, value in values.items() if not math.isnan(value)}
