@@ -182,13 +182,13 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def out_of_memory_advice(job: Job) -> str:
-    footprint, placement = job.footprint(), job.placement()
+    footprint, placement, memory = job.sizing.footprint(), job.sizing.placement(), job.sizing.device_memory
     # What ran out was evidently too much, whatever the prediction says.
-    size = int(min(job.device_memory, (footprint.peak(placement) - 1) / advice.USABLE_SHARE))
-    lines = advice.memory_lines(job.memory_fixes(footprint, placement, size))
+    size = int(min(memory, (footprint.peak(placement) - 1) / advice.USABLE_SHARE))
+    lines = advice.memory_lines(job.sizing.memory_fixes(footprint, placement, size))
     return "\n  ".join(
         [
-            f"Out of memory on {hardware.describe(job.strategy.root_device)} ({console.gigabytes(job.device_memory)}); "
+            f"Out of memory on {hardware.describe(job.strategy.root_device)} ({console.gigabytes(memory)}); "
             f"this run needs about {console.gigabytes(footprint.peak(placement))} of it to itself. Add one of:",
             *lines,
         ]

@@ -71,8 +71,8 @@ class Doctor:
                 cache = job.data.cache_bytes(job.model.frozen, job.trainer.max_steps)
                 found["data"] = {"summary": job.data.summary(), "cache_bytes": cache}
                 self.notes += job.data.warnings()
-            footprint = job.footprint(meant.kind, size=size)
-            placement = job.placement(meant.devices, meant.nodes)
+            footprint = job.sizing.footprint(meant.kind, size=size)
+            placement = job.sizing.placement(meant.devices, meant.nodes)
             found["memory"], placement = self._memory(footprint, placement, size)
             found["links"] = links = self._links()
             slowest = meant.link or min(links.values(), key=lambda one: one.bytes_per_second, default=None)
@@ -105,7 +105,7 @@ class Doctor:
         fits = memory and peaks[placement.strategy] <= memory
         fixes = []
         if memory and not fits:
-            fixes = job.memory_fixes(footprint, placement, memory, size)
+            fixes = job.sizing.memory_fixes(footprint, placement, memory, size)
             self.settings += [flags for flags, _ in fixes[:1]]
             if not fixes:
                 self.problems.append(advice.memory_lines([])[0])
@@ -184,7 +184,7 @@ class Doctor:
     ) -> float:
         meant = self.meant
         # A rank that ran out of memory inside an exchange would leave the others waiting.
-        is_safe = not self.problems and footprint.peak(placement) <= advice.USABLE_SHARE * self.job.device_memory
+        is_safe = not self.problems and footprint.peak(placement) <= advice.USABLE_SHARE * self.job.sizing.device_memory
         if meant.started and not (meant.link or meant.step_seconds) and all(self.job.strategy.ranks.share(is_safe)):
             return max(self._time_sharded_step(placement, size), work.compute_seconds)
         self.notes.append(f"No step of {placement.strategy} was timed, so its speed is the best case for its bytes.")
@@ -248,7 +248,7 @@ class Doctor:
         found |= figures(seconds)
         found["pays"] = images / seconds >= advice.PAYING_EFFICIENCY * meant.devices * one_device
         if found["communication_share"] > TOLERATED_SHARE:
-            fixes = job.speed_fixes(work, slowest, one_device, meant.nodes)
+            fixes = job.sizing.speed_fixes(work, slowest, one_device, meant.nodes)
             found["fixes"] = [fix.line(images / seconds) for fix in fixes if fix.helps(images / seconds)]
             shards = job.strategy.shards_optimizer or any("trainer.strategy" in flags for flags in self.settings)
             if not shards and job.settings.sync != "auto":

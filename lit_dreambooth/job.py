@@ -1,13 +1,11 @@
 """A parsed config with the objects built from it. Building them loads no weights."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import torch
 from jsonargparse import Namespace
 from lightning.pytorch import Trainer
 from PIL.Image import Image
@@ -17,17 +15,14 @@ from lit_dreambooth.data.contract import Ranks
 from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.export import pipeline
 from lit_dreambooth.module import DreamBooth
-from lit_dreambooth.parallel import advice, internals, memory
-from lit_dreambooth.parallel.cost import Link, Workload
-from lit_dreambooth.parallel.memory import Footprint, Placement
+from lit_dreambooth.parallel import internals
 from lit_dreambooth.parallel.strategy import Parallel
 from lit_dreambooth.quality import report, subjects
 from lit_dreambooth.quality.sampling import Sampler
 from lit_dreambooth.quality.scoring import Scorer
 from lit_dreambooth.run import REPORT_PAGE, Run
 from lit_dreambooth.settings import DEFAULT_STEPS, Settings
-from lit_dreambooth.training.lora import Lora
-from lit_dreambooth.training.network import Network
+from lit_dreambooth.sizing import Sizing
 from lit_dreambooth.training.painter import Painter
 
 
@@ -57,6 +52,10 @@ class Job:
     @cached_property
     def run(self) -> Run:
         return Run(self.settings.output_dir)
+
+    @cached_property
+    def sizing(self) -> Sizing:
+        return Sizing(self.model, self.data, self.config)
 
     def choose(self, prefix: str, values: dict[str, Any]) -> None:
         for name, value in values.items():
@@ -104,13 +103,6 @@ class Job:
         if self.settings.validation.every:
             self.scorer.load()
         return [self.model.base, *(self.scorer.encoders if self.settings.validation.every else ())]
-
-    @cached_property
-    def _trained_shapes(self) -> list[torch.Size]:
-        return [weight.shape for weight in self.model.empty_network(self.strategy.mixed.dtype).trained().values()]
-
-    def checkpoint_bytes(self) -> float:
-        return sum(map(math.prod, self._trained_shapes)) * (4 + self._state_bytes)
 
     # ---- Images ----
 
@@ -173,71 +165,3 @@ class Job:
 
     def write_report_page(self) -> None:
         self.run.write(REPORT_PAGE, report.build(self.run, self.trainer.global_step, self._photos, self.seconds))
-
-    # ---- Memory ----
-
-    @property
-    def _state_bytes(self) -> float:
-        return self.model.optimizer_choice.state_bytes(self._trained_shapes) + 4 * bool(self.model.ema_decay)
-
-    def footprint(
-        self, device_type: str | None = None, size: tuple[int, int] | None = None, as_lora: bool = False
-    ) -> Footprint:
-        """For images of that size, or of the largest bucket."""
-        model, dtype = self.model, self.strategy.mixed.dtype
-        lora = Lora(advice.LORA_RANK, advice.LORA_RANK) if as_lora else model.lora
-        network = Network(model.family, model.train_text_encoder, lora, dtype, bool(model.quantize))
-        network.quantize(None, torch.device("meta"))
-        kind = device_type or ("cuda" if self.strategy.root_device.type == "cuda" else "cpu")
-        return Footprint.of(
-            model.family, network, size or self.data.largest_bucket, model.frozen.tokenizers.length, dtype, kind
-        )
-
-    def placement(self, devices: int | None = None, nodes: int | None = None) -> Placement:
-        devices, nodes = devices or self.trainer.world_size, nodes or self.trainer.num_nodes
-        images = math.ceil(self.data.images_per_step * self.strategy.team_size(devices // nodes) / devices)
-        label = self.strategy.label
-        return Placement(
-            strategy="ddp" if label == Parallel.label and devices > 1 else label,
-            devices=devices,
-            devices_per_node=devices // nodes,
-            images=images,
-            micro_batch_size=self.config.data.micro_batch_size or images,
-            state_bytes=self._state_bytes,
-            checkpointing=self.model.gradient_checkpointing,
-            sync=self.settings.sync if devices > 1 else "exact",
-        )
-
-    @property
-    def device_memory(self) -> int:
-        return memory.capacity(self.strategy.root_device, self.trainer.num_devices)
-
-    def memory_fixes(
-        self, footprint: Footprint, placement: Placement, room: int, size: tuple[int, int] | None = None
-    ) -> list[tuple[str, int]]:
-        lora = None if self.model.lora else self.footprint(footprint.device_type, size, as_lora=True)
-        return advice.memory_fixes(
-            footprint, lora, placement, self.model.optimizer_choice.state_bytes(self._trained_shapes), room
-        )
-
-    # ---- Speed ----
-
-    def speed_fixes(self, work: Workload, link: Link, one_device: float, nodes: int) -> list[advice.Fix]:
-        return advice.speed_fixes(
-            work,
-            link,
-            images=self.data.images_per_step,
-            batch=self.data.global_batch_size,
-            nodes=nodes,
-            one_device=one_device,
-            lora_shapes=self._lora_shapes(),
-            can_sync=not self.strategy.shards_optimizer,
-        )
-
-    def _lora_shapes(self) -> list[tuple[int, ...]] | None:
-        """What a LoRA would exchange, unless one is trained already."""
-        if self.model.lora:
-            return None
-        lora = Lora(advice.LORA_RANK, advice.LORA_RANK)
-        network = Network(self.model.family, self.model.train_text_encoder, lora, self.strategy.mixed.dtype)
-        return [tuple(parameter.shape) for parameter in network.trained().values()]

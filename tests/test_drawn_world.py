@@ -2,6 +2,7 @@
 
 import json
 import os
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -18,8 +19,11 @@ from tests.wandb_server import wandb_service
 NEW_SETTINGS = [setting for setting in world.SETTINGS if setting not in world.SUBJECT_SETTINGS]
 
 
-def draw(run, prompts):
-    pipeline, generator = reference.load(run / "model"), torch.Generator().manual_seed(0)
+def draw(run, prompts, lora=False):
+    pipeline = reference.load(ROOT / "lit_dreambooth/demo/base" if lora else run / "model")
+    if lora:
+        pipeline.load_lora_weights(run / "model")
+    generator = torch.Generator().manual_seed(0)
     return pipeline(prompts, num_inference_steps=10, guidance_scale=2, generator=generator).images
 
 
@@ -100,10 +104,12 @@ def sweep(folder):
 
 
 @pytest.mark.slow
-def test_a_sweep_by_wandbs_agent_beats_a_poor_start(command, tmp_path):
+def test_a_sweep_by_wandbs_agent_beats_a_poor_start_by_more_than_seeds_differ(command, tmp_path):
+    """DINOv2 hardly tells 32 px drawings apart, so likeness is judged by a CLIP of the drawn world."""
+    judges = encoders.write_drawn_clip(tmp_path / "clip") | {"validation.text_image_encoder": encoders.SIGLIP}
     config = yaml.safe_load((ROOT / "configs/demo.yaml").read_text()) | {"output_dir": "runs"}
-    (tmp_path / "my.yaml").write_text(yaml.safe_dump(config | SCORED | {"trainer.max_steps": 100}))
-    command("fetch", "--config", tmp_path / "my.yaml", "--validation.every=1").wait().succeeded()
+    (tmp_path / "my.yaml").write_text(yaml.safe_dump(config | SCORED | judges | {"validation.every": 300}))
+    command("fetch", "--config", tmp_path / "my.yaml").wait().succeeded()
     env = {
         **os.environ,
         "PYTHONPATH": f"{ROOT}:{ROOT}/tools",
@@ -111,7 +117,19 @@ def test_a_sweep_by_wandbs_agent_beats_a_poor_start(command, tmp_path):
     }
     done = offline(sys.executable, "-c", f"from tests.test_drawn_world import sweep; sweep({str(tmp_path)!r})", env=env)
     exits, scores = zip(*json.loads(done.stdout.splitlines()[-1]), strict=True)
-    print(scores)
-    assert exits == ([0],) * 6 and max(scores) > scores[0] + 0.1
-    caches = [report(tmp_path / f"runs/trial-t{n}")["data"]["cache"]["encoded_images"] for n in range(1, 7)]
-    assert caches[1:] == [0] * 5
+    assert exits == ([0],) * 6
+    runs = [tmp_path / f"runs/trial-t{number}" for number in range(1, 7)]
+    assert [report(run)["data"]["cache"]["encoded_images"] for run in runs[1:]] == [0] * 5
+
+    best, again = runs[scores.index(max(scores))], []
+    for seed in range(1, 5):
+        settings = {"seed_everything": seed, "output_dir": tmp_path / f"seed-{seed}", "wandb.project": None}
+        command("fit", "--config", best / "config.yaml", *flags(settings)).wait().succeeded()
+        again.append(json.loads((settings["output_dir"] / "validation.json").read_text())["steps"]["300"]["score"])
+    print(f"Trials: {scores}. The best with other seeds: {again}.")
+    assert min(again) > scores[0] + 3 * statistics.stdev(again)
+    for run, subjects in ((runs[0], range(2)), (best, range(8, 13))):  # The pictures agree with the score.
+        assert (
+            sum(map(world.shows_subject, draw(run, ["a sks ball on grass", "a sks ball in snow"] * 6, lora=True)))
+            in subjects
+        )

@@ -25,6 +25,7 @@ LAYERS = [
     "callbacks",
     "clusters convert portable",
     "job",
+    "sizing",
     "module datamodule",
     "training",
     "export",
@@ -95,7 +96,7 @@ def test_recipes_fit_their_cards_at_true_size(tmp_path, model, config, devices, 
     job = cli.DreamBoothCLI([f"--config={config}", f"--model.base={true_size.write(model, tmp_path)}"]).job_elsewhere()
     stages = peak_memory.stages(job, devices, card * 2**30)
     assert max(stages.values()) < card * 2**30, stages
-    predicted = job.footprint("cuda", job.square).peak(job.placement(devices, 1))
+    predicted = job.sizing.footprint("cuda", job.square).peak(job.sizing.placement(devices, 1))
     assert predicted == pytest.approx(max(stages.values()), rel=0.2)
 
 

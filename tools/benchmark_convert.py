@@ -22,6 +22,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path, metavar="WORK_FOLDER")
     parser.add_argument("--script", type=Path, required=True)
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(8))
     args = parser.parse_args()
     work, base, rng = args.work.absolute(), shipped.resolve("demo:base"), np.random.default_rng(0)
     photos = world.write_folder(work / "photos", world.subject_pictures(32, seed=2))
@@ -34,7 +35,7 @@ def main() -> None:
     options |= {"learning_rate": 1e-4, "lr_scheduler": "linear", "lr_warmup_steps": 20, "max_train_steps": 200}
     ours, held_out = [sys.executable, "-m", "lit_dreambooth"], HeldOut(base)
     losses: dict[str, list[float]] = {"the script": [], "converted": []}
-    for seed in range(3):
+    for seed in args.seeds:
         theirs = [sys.executable, str(args.script), *flags({**options, "seed": seed})]
         config = subprocess.check_output([*ours, "convert", "-"], input=shlex.join(theirs).encode())
         (work / "converted.yaml").write_bytes(config)
@@ -46,7 +47,9 @@ def main() -> None:
             losses[name].append(held_out.of_base - gain)
     print(f"The base's held-out loss is {held_out.of_base:.4f}.")
     for name, values in losses.items():
-        print(f"| {name} | {np.mean(values):.4f} | {', '.join(f'{value:.4f}' for value in values)} |")
+        print(
+            f"| {name} | {np.mean(values):.4f} | {np.std(values, ddof=1):.4f} | {', '.join(f'{value:.4f}' for value in values)} |"
+        )
 
 
 if __name__ == "__main__":

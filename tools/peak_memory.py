@@ -66,8 +66,8 @@ def _beyond(module: nn.Module, work: Callable[[], object]) -> int:
 def stages(job: Job, devices: int, card: float = math.inf) -> dict[str, float]:
     """Bytes of the card in each stage, with CUDA's context and the allocator's gaps."""
     model, dtype = job.model, torch.bfloat16
-    family, side, footprint = model.family, job.square[0], job.footprint("cuda", job.square)
-    placement = job.placement(devices, 1)
+    family, side, footprint = model.family, job.square[0], job.sizing.footprint("cuda", job.square)
+    placement = job.sizing.placement(devices, 1)
     network = Network(family, False, model.lora, dtype, bool(model.quantize))
     network.quantize(None, torch.device("meta"))
     if model.gradient_checkpointing:

@@ -144,13 +144,13 @@ class Setup(Callback):
 
     def _choose_pass_size(self) -> None:
         job, strategy, ranks = self.job, self.job.strategy, self.job.strategy.ranks
-        placement = job.placement()
+        placement = job.sizing.placement()
         if job.data.micro_batch_size is None:
             size = placement.images
             if strategy.root_device.type == "xla":  # Each size is padded to and compiled, so a small one is best.
                 size = 1
             elif size > 1:
-                size = job.footprint().largest_pass(placement, min(ranks.share(job.device_memory)))
+                size = job.sizing.footprint().largest_pass(placement, min(ranks.share(job.sizing.device_memory)))
             job.choose("data", {"micro_batch_size": size})
         job.data.layout = Layout(
             strategy.team,
@@ -161,10 +161,9 @@ class Setup(Callback):
 
     def _summarise(self, first_step: int) -> None:
         job, model, data = self.job, self.job.model, self.job.data
-        network = model.empty_network(job.strategy.mixed.dtype)
-        trained = sum(parameter.numel() for parameter in network.trained().values())
+        trained = job.sizing.trained_weights
         method = f"a rank-{model.lora.rank} {'DoRA' if model.lora.dora else 'LoRA'} on" if model.lora else "all of"
-        parts = " and ".join(name for name, _ in network.named_children())
+        parts = " and ".join(dict.fromkeys(name.partition(".")[0] for name in job.sizing.trained_shapes))
         steps, batch = job.trainer.max_steps, data.global_batch_size
         epochs = steps * batch / data.images_per_epoch
         chosen = ", ".join(f"{key} {value}" for key, value in job.chosen.items() if "bucket" not in key)

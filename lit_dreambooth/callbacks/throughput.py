@@ -67,8 +67,7 @@ class Throughput:
             job.trainer.world_size,
             job.data.images_per_step,
         )
-        shapes = [tuple(getattr(p, "ds_shape", p.shape)) for p in job.model.network.trained().values()]
-        work = Workload(shapes, devices, compute)
+        work = Workload(list(job.sizing.trained_shapes.values()), devices, compute)
         link = strategy.link if isinstance(strategy, DDP) else None
         if link and strategy.sync.mode == "local":  # These few steps need not hold a whole period.
             exchange = work.exchange_seconds(strategy.sync, link)
@@ -82,7 +81,7 @@ class Throughput:
         )
         if now >= advice.PAYING_EFFICIENCY * devices * one_device:
             return
-        fixes = job.speed_fixes(work, link, one_device, job.trainer.num_nodes)
+        fixes = job.sizing.speed_fixes(work, link, one_device, job.trainer.num_nodes)
         self._advice = [fix.line(now) for fix in fixes if fix.helps(now)]
         if data > 0.1 * seconds:
             self._advice.insert(

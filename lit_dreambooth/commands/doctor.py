@@ -125,7 +125,7 @@ def main(argv: list[str]) -> None:
     else:
         job = parsed.job(alone=True, devices=1, num_nodes=1) if at_hand else parsed.job_elsewhere()
     if at_hand and not meant.memory:
-        meant = replace(meant, memory=job.device_memory)
+        meant = replace(meant, memory=job.sizing.device_memory)
 
     def examine() -> Findings:
         if together:

@@ -28,7 +28,7 @@ def main(argv: list[str]) -> None:
     checkpoint_bytes = 12 * 2.6e9  # SDXL's, for a dry run far from the model.
     try:
         preflight.check(job, nodes * on_node, nodes, with_data=not own.sweep)
-        checkpoint_bytes = job.checkpoint_bytes()
+        checkpoint_bytes = job.sizing.checkpoint_bytes()
     except UserError as error:
         if not own.dry_run:
             raise

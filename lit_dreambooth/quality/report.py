@@ -45,6 +45,11 @@ def _picture(image: Image.Image, most: int, text: str) -> str:
     return f'<img alt="{escape(text)}" src="data:image/jpeg;base64,{base64.b64encode(data.getvalue()).decode()}">'
 
 
+def _number(value: float) -> str:
+    """Short enough for the margin beside an axis."""
+    return f"{value:.1e}" if 0 < abs(value) < 0.01 else f"{value:.3g}"
+
+
 def _curve(title: str, points: Sequence[tuple[float, float]]) -> str:
     steps, values = zip(*points, strict=True)
     low, high = min(values), max(values)
@@ -52,7 +57,7 @@ def _curve(title: str, points: Sequence[tuple[float, float]]) -> str:
         (50 + 220 * (step - steps[0]) / (steps[-1] - steps[0] or 1), 130 - 100 * (value - low) / (high - low or 1))
         for step, value in points
     ]
-    labels = [(50, 14, title), (0, 34, f"{high:.4g}"), (0, 134, f"{low:.4g}"), (50, 150, f"step {steps[0]:.0f}")]
+    labels = [(50, 14, title), (0, 34, _number(high)), (0, 134, _number(low)), (50, 150, f"step {steps[0]:.0f}")]
     return (
         '<svg width="285" height="160" role="img"><path d="M50 24V136H274" fill="none" stroke="#bbb"/>'
         f'<polyline points="{" ".join(f"{x:.1f},{y:.1f}" for x, y in places)}" fill="none" stroke="#2f6fdb" '

@@ -1,0 +1,99 @@
+"""A job's sizes, from its configs alone, and the settings that would make it fit or make it faster."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from jsonargparse import Namespace
+
+from lit_dreambooth.datamodule import DreamBoothDataModule
+from lit_dreambooth.module import DreamBooth
+from lit_dreambooth.parallel import advice, memory
+from lit_dreambooth.parallel.cost import Link, Shape, Workload
+from lit_dreambooth.parallel.memory import Footprint, Placement
+from lit_dreambooth.parallel.strategy import Parallel
+from lit_dreambooth.training.lora import Lora
+from lit_dreambooth.training.network import Network
+
+ADVISED_LORA = Lora(advice.LORA_RANK, advice.LORA_RANK)
+
+
+@dataclass
+class Sizing:
+    model: DreamBooth
+    data: DreamBoothDataModule
+    config: Namespace
+
+    def _network(self, lora: Lora | None) -> Network:
+        model = self.model
+        return Network(model.family, model.train_text_encoder, lora, model.parallel.mixed.dtype, bool(model.quantize))
+
+    def _shapes(self, lora: Lora | None) -> dict[str, Shape]:
+        return {name: tuple(weight.shape) for name, weight in self._network(lora).trained().items()}
+
+    @cached_property
+    def trained_shapes(self) -> dict[str, Shape]:
+        return self._shapes(self.model.lora)
+
+    @property
+    def trained_weights(self) -> int:
+        return sum(map(math.prod, self.trained_shapes.values()))
+
+    @property
+    def _optimizer_bytes(self) -> float:
+        return self.model.optimizer_choice.state_bytes(list(self.trained_shapes.values()))
+
+    @property
+    def _state_bytes(self) -> float:
+        return self._optimizer_bytes + 4 * bool(self.model.ema_decay)
+
+    def checkpoint_bytes(self) -> float:
+        return self.trained_weights * (4 + self._state_bytes)
+
+    def footprint(
+        self, device_type: str | None = None, size: tuple[int, int] | None = None, lora: Lora | None = None
+    ) -> Footprint:
+        """For images of that size, or of the largest bucket; with that LoRA, or as configured."""
+        model, network = self.model, self._network(lora or self.model.lora)
+        network.quantize(None, torch.device("meta"))
+        kind = device_type or ("cuda" if model.parallel.root_device.type == "cuda" else "cpu")
+        size, tokens = size or self.data.largest_bucket, model.frozen.tokenizers.length
+        return Footprint.of(model.family, network, size, tokens, model.parallel.mixed.dtype, kind)
+
+    def placement(self, devices: int | None = None, nodes: int | None = None) -> Placement:
+        trainer, strategy = self.model.trainer, self.model.parallel
+        devices, nodes = devices or trainer.world_size, nodes or trainer.num_nodes
+        images = math.ceil(self.data.images_per_step * strategy.team_size(devices // nodes) / devices)
+        return Placement(
+            strategy="ddp" if strategy.label == Parallel.label and devices > 1 else strategy.label,
+            devices=devices,
+            devices_per_node=devices // nodes,
+            images=images,
+            micro_batch_size=self.config.data.micro_batch_size or images,
+            state_bytes=self._state_bytes,
+            checkpointing=self.model.gradient_checkpointing,
+            sync=self.config.sync if devices > 1 else "exact",
+        )
+
+    @property
+    def device_memory(self) -> int:
+        return memory.capacity(self.model.parallel.root_device, self.model.trainer.num_devices)
+
+    def memory_fixes(
+        self, footprint: Footprint, placement: Placement, room: int, size: tuple[int, int] | None = None
+    ) -> list[tuple[str, int]]:
+        lora = None if self.model.lora else self.footprint(footprint.device_type, size, ADVISED_LORA)
+        return advice.memory_fixes(footprint, lora, placement, self._optimizer_bytes, room)
+
+    def speed_fixes(self, work: Workload, link: Link, one_device: float, nodes: int) -> list[advice.Fix]:
+        return advice.speed_fixes(
+            work,
+            link,
+            images=self.data.images_per_step,
+            batch=self.data.global_batch_size,
+            nodes=nodes,
+            one_device=one_device,
+            lora_shapes=None if self.model.lora else list(self._shapes(ADVISED_LORA).values()),
+            can_sync=not self.model.parallel.shards_optimizer,
+        )
