@@ -47,9 +47,8 @@ def main() -> None:
             losses[name].append(held_out.of_base - gain)
     print(f"The base's held-out loss is {held_out.of_base:.4f}.")
     for name, values in losses.items():
-        print(
-            f"| {name} | {np.mean(values):.4f} | {np.std(values, ddof=1):.4f} | {', '.join(f'{value:.4f}' for value in values)} |"
-        )
+        each = ", ".join(f"{value:.4f}" for value in values)
+        print(f"| {name} | {np.mean(values):.4f} | {np.std(values, ddof=1):.4f} | {each} |")
 
 
 if __name__ == "__main__":

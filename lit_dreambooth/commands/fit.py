@@ -1,10 +1,9 @@
 """`lit-dreambooth fit`."""
 
-import gc
 import os
 import sys
 
-from lit_dreambooth import __version__, console, signals
+from lit_dreambooth import __version__, console, libraries, signals
 from lit_dreambooth.clusters import trial
 
 
@@ -15,12 +14,12 @@ def main(argv: list[str]) -> None:
         console.log.info(f"lit-dreambooth {__version__} is starting.")  # A job's log shows life before the imports end.
     signals.install()  # Before the slow imports, so that an early signal ends the run as a late one does.
 
-    import torch.distributed as dist
+    with libraries.uncollected():
+        import torch.distributed as dist
 
-    from lit_dreambooth import cli
-    from lit_dreambooth.parallel import children
+        from lit_dreambooth import cli
+        from lit_dreambooth.parallel import children
 
-    gc.freeze()  # The libraries' million objects would be searched in every full collection.
     try:
         cli.fit(argv)
         if dist.is_initialized():
