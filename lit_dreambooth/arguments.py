@@ -70,8 +70,8 @@ def at_least(low: int) -> Callable[[str], int]:
 def _check_syntax(path: Path) -> None:
     """jsonargparse's own message does not say which file it means."""
     try:
-        if path.is_file():
-            yaml.compose(path.read_text(encoding="utf-8"))
+        if path.is_file() and yaml.compose(path.read_text(encoding="utf-8")) is None:
+            raise UserError(f"The config {path} is empty. Write its keys, or leave it out.")
     except UnicodeDecodeError:
         raise UserError(f"The config {path} is not in UTF-8. Save it as UTF-8.") from None
     except yaml.YAMLError as error:

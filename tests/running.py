@@ -128,10 +128,12 @@ def report(run):
     return json.loads((Path(run) / "report.json").read_text())
 
 
-def offline(*command, **options):
+def offline(*command, timeout=900, **options):
     if subprocess.run([ROOT / "tools/offline", "true"], capture_output=True).returncode:
         pytest.skip("needs network namespaces")
-    done = subprocess.run([ROOT / "tools/offline", *command], capture_output=True, text=True, timeout=900, **options)
+    done = subprocess.run(
+        [ROOT / "tools/offline", *command], capture_output=True, text=True, timeout=timeout, **options
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done
 

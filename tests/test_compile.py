@@ -61,9 +61,10 @@ def test_21_buckets_compile_a_block_at_most_3_times(fit, tiny_base, many_buckets
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["sd1", "sdxl", "sd3", "flux"])
-def test_generated_kernels_give_the_same_model_and_outlive_the_run(fit, tiny_base, tmp_path, family):
+def test_generated_kernels_give_the_same_model_and_outlive_the_run(fit, tiny_base, tmp_path, monkeypatch, family):
     if not shutil.which("g++"):
         pytest.skip("needs a C++ compiler")
+    monkeypatch.setattr("tests.running.PATIENCE", 1800)  # A UNet has about a hundred kernels for g++.
     settings = {**SGD, "model.base": tiny_base(family), "data.cache_dir": tmp_path, "data.bucket_step": 8}
     settings |= {"data.micro_batch_size": 1, "model.lora_rank": 2, "model.gradient_checkpointing": True}
     first = fit({**settings, "model.compile": True}).run

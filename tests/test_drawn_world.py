@@ -115,7 +115,8 @@ def test_a_sweep_by_wandbs_agent_beats_a_poor_start_by_more_than_seeds_differ(co
         "PYTHONPATH": f"{ROOT}:{ROOT}/tools",
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
     }
-    done = offline(sys.executable, "-c", f"from tests.test_drawn_world import sweep; sweep({str(tmp_path)!r})", env=env)
+    code = f"from tests.test_drawn_world import sweep; sweep({str(tmp_path)!r})"
+    done = offline(sys.executable, "-c", code, env=env, timeout=1800)
     exits, scores = zip(*json.loads(done.stdout.splitlines()[-1]), strict=True)
     assert exits == ([0],) * 6
     runs = [tmp_path / f"runs/trial-t{number}" for number in range(1, 7)]

@@ -32,6 +32,7 @@ def forbid_weights():
         ({"config": "typo.yaml"}, "Unknown key data.instance_promt", "data.instance_prompt?"),
         ({"config": "missing.yaml"}, "does not exist", "demo"),
         ({"config": "broken.yaml"}, "broken.yaml", "line"),
+        ({"config": "blank.yaml"}, "blank.yaml is empty", "leave it out"),
         ({"data.global_batch_size": "many"}, "data.global_batch_size", "int"),
         ({"model.learning_rate": -1}, "model.learning_rate is -1", "at least 0"),
         ({"model.base": "empty"}, "model_index.json", "diffusers folder"),
@@ -68,6 +69,7 @@ def test_bad_input(fit, tiny_base, tmp_path, monkeypatch, settings, cause, fix):
     (tmp_path / "empty").mkdir()
     (tmp_path / "typo.yaml").write_text("data:\n  instance_promt: a dog\n")
     (tmp_path / "broken.yaml").write_text("data:\n  instance_prompt: 'a dog\n")
+    (tmp_path / "blank.yaml").write_text("# Nothing yet.\n")
     os.truncate(shutil.copytree(tiny_base(), tmp_path / "cut") / "unet/diffusion_pytorch_model.safetensors", 100_000)
     result = fit(settings, status=2, before=forbid_weights)
     error = result.stderr[result.stderr.index("error: ") :]

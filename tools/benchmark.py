@@ -16,11 +16,9 @@ import timed_steps
 from contestants import Task, model_folder, photo_folders
 from timed_steps import Timing
 
-WARM_UP = 3
 
-
-def table(results: dict[str, list[Timing]]) -> None:
-    steps = {name: [step for run in runs for step in run.steps(WARM_UP)] for name, runs in results.items()}
+def table(results: dict[str, list[Timing]], warm_up: int) -> None:
+    steps = {name: [step for run in runs for step in run.steps(warm_up)] for name, runs in results.items()}
     figures = {
         name: (
             statistics.median(steps[name]),
@@ -49,7 +47,8 @@ def main() -> None:
     parser.add_argument("--precision", choices=["no", "bf16", "fp16"], help="default: bf16 on a GPU")
     parser.add_argument("--lora_rank", type=int, help="train a LoRA")
     parser.add_argument("--compile", action="store_true", help="also time this package with model.compile")
-    parser.add_argument("--steps", type=int, help=f"timed in each run, after {WARM_UP} more (default: 4; GPU: 100)")
+    parser.add_argument("--steps", type=int, help="timed in each run (default: 4; GPU: 100)")
+    parser.add_argument("--warm_up", type=int, default=3, help="steps before those")
     parser.add_argument("--rounds", type=int, default=2, help="every other one is in reverse order")
     args = parser.parse_args()
     # For all contestants. On a CPU, faulting in fresh pages otherwise takes a third of a step, and varies widely.
@@ -60,7 +59,7 @@ def main() -> None:
     import torch
 
     on_gpu = torch.cuda.is_available()
-    steps = WARM_UP + (args.steps or (100 if on_gpu else 4))
+    steps = args.warm_up + (args.steps or (100 if on_gpu else 4))
     precision = args.precision or ("bf16" if on_gpu else "no")
     folders = photo_folders(work, args.photos)
     task = Task(base, *folders, work / "out", args.resolution, steps, args.batch, precision, on_gpu, args.lora_rank)
@@ -80,7 +79,7 @@ def main() -> None:
             results[name].append(timing := contestants[name]())
             print(f"{name}: {', '.join(f'{step:.3g}' for step in timing.steps(1)[:12])} s", flush=True)
     task.fresh()
-    table(results)
+    table(results, args.warm_up)
 
 
 if __name__ == "__main__":
