@@ -22,6 +22,7 @@ from lit_dreambooth.families.tokens import Tokenizers
 from lit_dreambooth.parallel.strategy import Parallel
 from lit_dreambooth.quality.sampling import Sampler
 from lit_dreambooth.training import state
+from lit_dreambooth.training.compiling import compile_blocks
 from lit_dreambooth.training.ema import MovingAverage
 from lit_dreambooth.training.frozen import FrozenBase
 from lit_dreambooth.training.lora import ExistingLora, Lora
@@ -265,7 +266,7 @@ class DreamBooth(LightningModule):
         if self.gradient_checkpointing:
             network.recompute_activations()
         if self.compiles:
-            network.compile_blocks(self.cache_root / "compiled")
+            compile_blocks(network.blocks(self.family.repeated_blocks), self.cache_root / "compiled")
         parallel.load(network, weights, network.blocks(self.family.sharded_blocks))
         if self.channels_last:
             for parameter in network.parameters():

@@ -1,5 +1,6 @@
 """`model.compile` trains the same model, and a block's graphs serve every bucket."""
 
+import copy
 import json
 import shutil
 from collections import Counter
@@ -7,8 +8,10 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from diffusers.models.attention import BasicTransformerBlock
 from PIL import Image
 
+from lit_dreambooth.training.compiling import compile_blocks
 from tests import hooks
 from tests.running import disagreement
 
@@ -17,6 +20,7 @@ SIZES = [(64, 232), (72, 216), (72, 224), (80, 192), (80, 200), (88, 176), (88, 
 SIZES += [(112, 144), (120, 136), (128, 128), (136, 120), (144, 112), (152, 104), (160, 96), (168, 96), (176, 88)]
 SIZES += [(184, 88), (192, 80)]
 SGD = {"model.optimizer": "sgd", "model.learning_rate": 0.1, "model.max_caption_tokens": 24}
+needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 
 
 class CountGraphs(hooks.Callback):
@@ -59,11 +63,23 @@ def test_21_buckets_compile_a_block_at_most_3_times(fit, tiny_base, many_buckets
     assert disagreement(fit(settings).run, compiled.run, tiny_base(family)) < 1e-4
 
 
+@needs_compiler
+def test_a_generated_block_gives_a_transposed_sequence_its_gradient(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("torch._inductor.config.compile_threads", 1)
+    torch.manual_seed(0)
+    plain = BasicTransformerBlock(16, 2, 8, cross_attention_dim=12).requires_grad_(False)
+    compile_blocks([compiled := copy.deepcopy(plain)], tmp_path)
+    pixels, text = torch.randn(1, 16, 15, requires_grad=True), torch.randn(1, 7, 12)
+    outputs = (block(pixels.transpose(1, 2), encoder_hidden_states=text) for block in (compiled, plain))
+    torch.testing.assert_close(*(torch.autograd.grad(output.sin().sum(), pixels) for output in outputs))
+    assert list(tmp_path.glob("**/*.so"))
+
+
+@needs_compiler
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["sd1", "sdxl", "sd3", "flux"])
 def test_generated_kernels_give_the_same_model_and_outlive_the_run(fit, tiny_base, tmp_path, monkeypatch, family):
-    if not shutil.which("g++"):
-        pytest.skip("needs a C++ compiler")
     monkeypatch.setattr("tests.running.PATIENCE", 1800)  # A UNet has about a hundred kernels for g++.
     settings = {**SGD, "model.base": tiny_base(family), "data.cache_dir": tmp_path, "data.bucket_step": 8}
     settings |= {"data.micro_batch_size": 1, "model.lora_rank": 2, "model.gradient_checkpointing": True}

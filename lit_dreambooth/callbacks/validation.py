@@ -23,7 +23,7 @@ from lit_dreambooth.quality.metrics import HeldOutLoss
 from lit_dreambooth.quality.scoring import SCORE, score
 from lit_dreambooth.quality.subjects import prompts_of
 from lit_dreambooth.run import LORAS, SAMPLES
-from lit_dreambooth.training.network import eager
+from lit_dreambooth.training.compiling import eager
 from lit_dreambooth.training.painter import seeds_for
 
 log = logging.getLogger(__name__)

@@ -1,10 +1,6 @@
 """The models that training runs through: the denoiser, and the text encoders if they train."""
 
-import os
-import sys
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
 from typing import Self
 
 import torch
@@ -21,11 +17,6 @@ from lit_dreambooth.training.upsampling import fold_upsamplers
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     mixed = dtype != torch.float32
     return torch.autocast(device.type, dtype if mixed else None, enabled=mixed, cache_enabled=False)
-
-
-def eager() -> AbstractContextManager[object]:
-    """For sampling, whose few passes would not repay compiling them."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 class Network(nn.Module):
@@ -113,19 +104,6 @@ class Network(nn.Module):
 
     def recompute_activations(self) -> None:
         self.denoiser.enable_gradient_checkpointing()  # type: ignore[operator]
-
-    def compile_blocks(self, cache: Path) -> None:
-        """Equal blocks share their compiled code, and one graph with symbolic sizes serves every bucket."""
-        from torch._dynamo import config
-        from torch._inductor.runtime.cache_dir_utils import default_cache_dir
-        from torch.fx.experimental import _config as shapes
-
-        if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
-            os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)  # torch's own place is lost with a job's node.
-        config.recompile_limit = max(config.recompile_limit, 128)  # It counts over all blocks of a class.
-        shapes.use_duck_shape = False  # Or a square bucket's graph would serve squares alone.
-        for block in self.blocks(self.family.repeated_blocks):
-            block.compile(dynamic=True)
 
     @property
     def has_dropout(self) -> bool:

@@ -10,8 +10,9 @@ from lit_dreambooth.console import progress
 from lit_dreambooth.families.contract import Text
 from lit_dreambooth.parallel.strategy import Parallel
 from lit_dreambooth.quality.sampling import Sampler, images_at_once
+from lit_dreambooth.training.compiling import eager
 from lit_dreambooth.training.frozen import FrozenBase
-from lit_dreambooth.training.network import Network, eager
+from lit_dreambooth.training.network import Network
 
 # Class images take the seeds from 0 up; a grid must not show the very images that were trained on.
 FIRST_SEED = 1_000_000
