@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from diffusers.models.attention import BasicTransformerBlock
+from peft import LoraConfig, inject_adapter_in_model
 from PIL import Image
 
 from lit_dreambooth.training.compiling import compile_blocks
@@ -69,10 +70,12 @@ def test_a_generated_block_gives_a_transposed_sequence_its_gradient(tmp_path, mo
     monkeypatch.setattr("torch._inductor.config.compile_threads", 1)
     torch.manual_seed(0)
     plain = BasicTransformerBlock(16, 2, 8, cross_attention_dim=12).requires_grad_(False)
+    inject_adapter_in_model(LoraConfig(r=2, target_modules=["to_q", "to_k", "to_v", "to_out.0"]), plain)
     compile_blocks([compiled := copy.deepcopy(plain)], tmp_path)
-    pixels, text = torch.randn(1, 16, 15, requires_grad=True), torch.randn(1, 7, 12)
-    outputs = (block(pixels.transpose(1, 2), encoder_hidden_states=text) for block in (compiled, plain))
-    torch.testing.assert_close(*(torch.autograd.grad(output.sin().sum(), pixels) for output in outputs))
+    pixels, text = torch.randn(1, 16, 5, 3, requires_grad=True), torch.randn(1, 7, 12)
+    sequence = pixels.permute(0, 2, 3, 1).reshape(1, 15, 16)
+    outputs = (block(sequence, encoder_hidden_states=text) for block in (compiled, plain))
+    torch.testing.assert_close(*(torch.autograd.grad(output.sin().sum(), sequence) for output in outputs))
     assert list(tmp_path.glob("**/*.so"))
 
 

@@ -17,7 +17,7 @@ def eager() -> AbstractContextManager[object]:
 
 
 def _with_contiguous_sequences(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """SD 1.x and SD 3 pass on transposed ones, for which torch 2.13's CPU kernels give wrong gradients."""
+    """SD 1.x and SD 3 pass on transposed ones, for which torch 2.13's CPU kernels give a LoRA wrong gradients."""
 
     def plain(value: Any) -> Any:
         return value.contiguous() if isinstance(value, Tensor) and value.ndim == 3 else value
