@@ -30,9 +30,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path, metavar="WORK_FOLDER")
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--model", default="small", help="small or sd15, with random weights; or a diffusers folder")
+    parser.add_argument("--resolution", type=int, default=256)
     args = parser.parse_args()
     work = args.work.absolute()
-    task = Task(model_folder(work, "small"), *photo_folders(work, None), work / "out", 256, 7, train_text_encoder=True)
+    folders = model_folder(work, args.model), *photo_folders(work, None), work / "out"
+    task = Task(*folders, args.resolution, 7, train_text_encoder=True)
     for name in args.only:
         rate, settings = CASES[name]
         start = [*(on_two_hosts(rate) if rate else on_one_core()), sys.executable, "-m", "lit_dreambooth"]

@@ -22,6 +22,8 @@ RESERVED_BYTES = {"cuda": 0.9e9, "cpu": 0.62e9}
 """What a process takes before any tensor: CUDA's context and workspaces, or Python and its libraries."""
 SLACK = {"cuda": 1.05, "cpu": 1.15}
 """The allocator's gaps."""
+SHARDED_CPU_SLACK = {"deepspeed_stage_3": 1.9, "deepspeed": 1.45, "fsdp": 1.45}
+"""Whole weights and gradients come and go between the activations, and malloc keeps the gaps. Fitted to CPU runs."""
 
 
 def capacity(device: torch.device, ranks_on_node: int) -> int:
@@ -213,7 +215,11 @@ class Footprint:
             else:  # The gradients grow as the activations go.
                 passing = max(passing, 4 * trained) + min(passing, 4 * trained) / 2
         peak = max(resting + self.buffer_bytes + max(passing, self.decode_bytes), self.helper_bytes + self.decode_bytes)
-        return int(RESERVED_BYTES[self.device_type] + SLACK[self.device_type] * peak)
+        return int(RESERVED_BYTES[self.device_type] + self._slack(name) * peak)
+
+    def _slack(self, strategy: str) -> float:
+        sharded = SHARDED_CPU_SLACK if self.device_type == "cpu" else {}
+        return next((slack for kind, slack in sharded.items() if strategy.startswith(kind)), SLACK[self.device_type])
 
     def largest_pass(self, placement: Placement, memory: int) -> int:
         """The most images that fit in a pass, with room to spare; 1 if none do."""
