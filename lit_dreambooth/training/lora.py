@@ -73,6 +73,8 @@ class Lora:
     def add_to(self, family: Family, models: Mapping[str, nn.Module]) -> None:
         from peft import LoraConfig, inject_adapter_in_model
 
+        from lit_dreambooth.training.lora_layer import make_lean
+
         unmatched = set(self.targets or ())
         for component, model in models.items():
             layers = adaptable_layers(component, model)
@@ -91,6 +93,7 @@ class Lora:
                 init_lora_weights=False,
             )
             inject_adapter_in_model(config, model, low_cpu_mem_usage=True)
+            make_lean(model)
         if unmatched:
             raise UserError(
                 f"model.lora_targets: no linear or convolution layer is named {', '.join(sorted(unmatched))}. Give the "
