@@ -26,14 +26,8 @@ class Checkpoints(Callback):
     def __init__(
         self, job: Job, setup: Setup, steps: StepLog, metrics: MetricsFile, nans: NanWatch, speed: Throughput
     ) -> None:
-        self.job, self.run_setup, self.steps, self.metrics, self.nans, self.speed = (
-            job,
-            setup,
-            steps,
-            metrics,
-            nans,
-            speed,
-        )
+        self.job, self.run_setup, self.steps = job, setup, steps
+        self.metrics, self.nans, self.speed = metrics, nans, speed
         self.protected: list[int] = []
         """Steps that are never pruned."""
         self._saved_step = 0

@@ -33,8 +33,8 @@ class Finish(Callback):
         speed: Throughput,
         bar: ProgressBar,
     ) -> None:
-        self.scores = scores
-        self.job, self.checkpoints, self.grids, self.speed, self.bar = job, checkpoints, grids, speed, bar
+        self.job, self.checkpoints, self.grids = job, checkpoints, grids
+        self.scores, self.speed, self.bar = scores, speed, bar
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_step >= trainer.max_steps:  # It was stopped after its last checkpoint: no loop will run.

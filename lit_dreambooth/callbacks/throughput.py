@@ -62,11 +62,8 @@ class Throughput:
     def _explain(self) -> None:
         job, strategy = self.job, self.job.strategy
         seconds, exchange, data, alone = map(self._mean, TIMES)
-        compute, devices, images = (
-            max(seconds - exchange - data, 1e-9),
-            job.trainer.world_size,
-            job.data.images_per_step,
-        )
+        compute = max(seconds - exchange - data, 1e-9)
+        devices, images = job.trainer.world_size, job.data.images_per_step
         work = Workload(list(job.sizing.trained_shapes.values()), devices, compute)
         link = strategy.link if isinstance(strategy, DDP) else None
         if link and strategy.sync.mode == "local":  # These few steps need not hold a whole period.

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -157,7 +158,7 @@ class DDP(Parallel, DDPStrategy):
         if workload.choose(self.link).mode == "powersgd":  # Only then is its arithmetic worth its memory to time.
             trial = PowerSGD(trained, Sync().rank)
             compress = min(timed(lambda: trial.exchange(1.0, lambda _: None, 1), device) for _ in range(2))
-            workload = Workload(**{**vars(workload), "compress_seconds": max(self.ranks.share(compress))})
+            workload = replace(workload, compress_seconds=max(self.ranks.share(compress)))
         self.optimizer.zero_grad(set_to_none=True)
         self.sync = workload.choose(self.link)
         why = f"a step computes for {workload.compute_seconds:.3g} s and the link carries {self.link}, so exchanging"

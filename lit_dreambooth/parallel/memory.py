@@ -5,7 +5,7 @@ import resource
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -224,7 +224,4 @@ class Footprint:
     def largest_pass(self, placement: Placement, memory: int) -> int:
         """The most images that fit in a pass, with room to spare; 1 if none do."""
         sizes = range(placement.images, 1, -1)
-        fitting = (
-            n for n in sizes if self.peak(Placement(**{**vars(placement), "micro_batch_size": n})) < 0.9 * memory
-        )
-        return next(fitting, 1)
+        return next((n for n in sizes if self.peak(replace(placement, micro_batch_size=n)) < 0.9 * memory), 1)
