@@ -118,7 +118,7 @@ def test_a_sweep_by_wandbs_agent_beats_a_poor_start_by_more_than_seeds_differ(co
     code = f"from tests.test_drawn_world import sweep; sweep({str(tmp_path)!r})"
     done = offline(sys.executable, "-c", code, env=env, timeout=1800)
     exits, scores = zip(*json.loads(done.stdout.splitlines()[-1]), strict=True)
-    assert exits == ([0],) * 6
+    assert exits == ([0],) * 6 and max(scores) > scores[0] + 0.1
     runs = [tmp_path / f"runs/trial-t{number}" for number in range(1, 7)]
     assert [report(run)["data"]["cache"]["encoded_images"] for run in runs[1:]] == [0] * 5
 
