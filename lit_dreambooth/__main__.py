@@ -39,9 +39,9 @@ def run(argv: Sequence[str]) -> int:
         print(__version__ if "--version" in argv else USAGE, file=sys.stdout if argv else sys.stderr)
         return 0 if argv else 2
 
-    from lit_dreambooth import console
     from lit_dreambooth.arguments import early
     from lit_dreambooth.commands import flags
+    from lit_dreambooth.process import console
 
     console.start()
     try:

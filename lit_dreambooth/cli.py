@@ -15,23 +15,25 @@ from lightning.fabric.plugins.environments import ClusterEnvironment, LightningE
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from lit_dreambooth import callbacks, console, hardware, libraries, portable, preflight, storage
+from lit_dreambooth import callbacks, portable, preflight, storage
 from lit_dreambooth.arguments import overrides
 from lit_dreambooth.arguments.parser import Parser
 from lit_dreambooth.arguments.reader import Reader, flag_text
 from lit_dreambooth.callbacks.setup import AlreadyFinished
-from lit_dreambooth.clusters import launch, slurm
+from lit_dreambooth.clusters import hardware, launch, slurm
 from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.errors import RunError, Stopped, UserError
 from lit_dreambooth.job import Job
 from lit_dreambooth.module import DreamBooth
-from lit_dreambooth.parallel import advice, children, internals, names
+from lit_dreambooth.parallel import children, internals, names
 from lit_dreambooth.parallel.cost import Sync
 from lit_dreambooth.parallel.ddp import DDP
 from lit_dreambooth.parallel.precision import MixedPrecision
-from lit_dreambooth.parallel.xla import Chips
+from lit_dreambooth.parallel.xla import SpmdAccelerator
 from lit_dreambooth.portable import saved_config
+from lit_dreambooth.process import console, libraries
 from lit_dreambooth.settings import Settings
+from lit_dreambooth.sizing import advice
 
 log = logging.getLogger(__name__)
 
@@ -166,7 +168,7 @@ class DreamBoothCLI(LightningCLI):
         if not any(isinstance(plugin, ClusterEnvironment) for plugin in plugins):
             plugins.append(LightningEnvironment() if alone else launch.environment(len(devices), options["num_nodes"]))
         options |= {
-            "accelerator": Chips() if accelerator == "tpu" else accelerator,
+            "accelerator": SpmdAccelerator() if accelerator == "tpu" else accelerator,
             "strategy": strategy,
             "precision": None,
             "plugins": [MixedPrecision(precision), *plugins],

@@ -9,24 +9,24 @@ import numpy as np
 from lightning.pytorch import LightningDataModule
 from PIL import ImageColor
 
-from lit_dreambooth.console import gigabytes
 from lit_dreambooth.data import sources
 from lit_dreambooth.data.buckets import Buckets, Views
 from lit_dreambooth.data.cache import Cache
-from lit_dreambooth.data.contract import Base, Layout, Ranks, Step
+from lit_dreambooth.data.contract import Base, Layout, RankGroup, Step
 from lit_dreambooth.data.filling import Filled, Filler, latent_bytes
 from lit_dreambooth.data.index import Skip, name_of
 from lit_dreambooth.data.keys import DataKeys
 from lit_dreambooth.data.keys import Subject as Subject
 from lit_dreambooth.data.limits import MAX_EPOCH_IMAGES
 from lit_dreambooth.data.loader import Loader
-from lit_dreambooth.data.ranks import each
+from lit_dreambooth.data.ranks import run_on_all
 from lit_dreambooth.data.remarks import MASKS_ARE_OFF, NAMES_IN_A_WARNING, Remarks
 from lit_dreambooth.data.samples import Part, Samples
 from lit_dreambooth.data.steps import Options, Steps
 from lit_dreambooth.data.survey import Survey, Truncation
 from lit_dreambooth.data.words import counted
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.process.console import gigabytes
 from lit_dreambooth.storage import cache_root, redact
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class DreamBoothDataModule(DataKeys, LightningDataModule):
 
     # The index
 
-    def index(self, *, resolution: int, size_multiple: int, seed: int, ranks: Ranks, strict: bool = True) -> None:
+    def index(self, *, resolution: int, size_multiple: int, seed: int, ranks: RankGroup, strict: bool = True) -> None:
         """Find and check every image. With `strict` off, what would stop a run is left in `problems`."""
         self.resolution, self._seed = self.resolution or resolution, seed
         self._buckets = Buckets.choose(
@@ -64,7 +64,7 @@ class DreamBoothDataModule(DataKeys, LightningDataModule):
             self.buckets,
         )
         self.store = Cache(cache_root(self.cache_dir), int(self.cache_limit_gb * 1e9))
-        each(ranks, self.store.create)
+        run_on_all(ranks, self.store.create)
         subjects, parts = self._subjects(), []
         for key, one in subjects.items():
             reading = self._reading(one.mask_data)
@@ -232,7 +232,7 @@ class DreamBoothDataModule(DataKeys, LightningDataModule):
             background, self.masks, self.caption_dropout, self.shuffle_tags, self.keep_tags, self.max_skipped_share
         )
 
-    def prepare(self, *, base: Base, ranks: Ranks, first_step: int, last_step: int) -> None:
+    def prepare(self, *, base: Base, ranks: RankGroup, first_step: int, last_step: int) -> None:
         """Generate the class images that are missing, and encode what those steps reach."""
         self.first_step, self.last_step = first_step, last_step
         if self.class_images_lacking:
@@ -247,7 +247,7 @@ class DreamBoothDataModule(DataKeys, LightningDataModule):
         if len(set(ranks.gather(self.fingerprint))) > 1:
             raise UserError("The ranks see different class images. Give every node the same data.class_data.")
         for group in self._classes:
-            each(ranks, partial(group.compare_with, base, self._buckets.square))
+            run_on_all(ranks, partial(group.compare_with, base, self._buckets.square))
         for warning in self.warnings():
             log.warning(warning)
         self._truncation = Truncation(base)

@@ -9,13 +9,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lit_dreambooth import gpu, hardware, preflight
+from lit_dreambooth import preflight
+from lit_dreambooth.clusters import hardware
 from lit_dreambooth.data.ranks import OneRank
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.job import Job
-from lit_dreambooth.parallel import advice, link, names, trial
+from lit_dreambooth.parallel import link, names
 from lit_dreambooth.parallel.cost import TOLERATED_SHARE, Link, Sync, Workload, sharded_bytes
-from lit_dreambooth.parallel.memory import Footprint, Placement
+from lit_dreambooth.process import gpu
+from lit_dreambooth.sizing import advice, trial
+from lit_dreambooth.sizing.memory import Footprint, Placement
 from lit_dreambooth.training.network import Network
 
 Findings = dict[str, Any]

@@ -17,8 +17,7 @@ from lightning.pytorch import Trainer
 from PIL.Image import Image
 
 from lit_dreambooth import datamodule, module
-from lit_dreambooth.checkpoint import Checkpoint
-from lit_dreambooth.data.contract import Ranks
+from lit_dreambooth.data.contract import RankGroup
 from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.export import pipeline
 from lit_dreambooth.families.components import fill
@@ -30,12 +29,13 @@ from lit_dreambooth.quality import report, subjects
 from lit_dreambooth.quality.sampling import Sampler
 from lit_dreambooth.quality.scoring import Scorer
 from lit_dreambooth.run import REPORT_PAGE, Run, names
+from lit_dreambooth.run.checkpoint import Checkpoint
 from lit_dreambooth.settings import DEFAULT_STEPS, Settings
 from lit_dreambooth.sizing import Sizing
-from lit_dreambooth.tensorfile import Lazy
+from lit_dreambooth.storage.tensorfile import Lazy
+from lit_dreambooth.training.generation import ImageGenerator
 from lit_dreambooth.training.lora import Lora
 from lit_dreambooth.training.network import Network
-from lit_dreambooth.training.painter import Painter
 
 NOT_TRAINING_KEYS = frozenset(
     {"output_dir", "timeout", "checkpoint_every", "checkpoint_every_minutes", "keep_checkpoints", "config_version"}
@@ -83,7 +83,7 @@ class Job:
                 self.chosen[f"{prefix}.{name}"] = value
             self.config[f"{prefix}.{name}"] = value
 
-    def index(self, ranks: Ranks) -> None:
+    def index(self, ranks: RankGroup) -> None:
         """Finds the images, and settles what depends on them. Call on all ranks."""
         family = self.model.family
         self.data.index(
@@ -213,8 +213,8 @@ class Job:
         return side, side
 
     @cached_property
-    def painter(self) -> Painter:
-        return Painter(self.model.network, self.model.frozen, self.strategy, self.release_frozen)
+    def painter(self) -> ImageGenerator:
+        return ImageGenerator(self.model.network, self.model.frozen, self.strategy, self.release_frozen)
 
     def load_network(self, weights: Mapping[str, Lazy]) -> Network:
         """Gives a network to sample from, whole on the device, with those weights in place of the first ones."""
@@ -227,11 +227,13 @@ class Job:
     def paint(self, wanted: Mapping[str, Sequence[int]], network: Network | None = None) -> dict[str, list[Image]]:
         """Samples from that network, or from the module's own."""
         samples = self.config.samples
-        painter = Painter(network, self.model.frozen, self.strategy, self.release_frozen) if network else self.painter
-        return painter.paint(wanted, Sampler(self.model.family, samples.steps, samples.guidance_scale), self.square)
+        painter = (
+            ImageGenerator(network, self.model.frozen, self.strategy, self.release_frozen) if network else self.painter
+        )
+        return painter.generate(wanted, Sampler(self.model.family, samples.steps, samples.guidance_scale), self.square)
 
     @cached_property
-    def scored_subjects(self) -> list[subjects.Subject]:
+    def scored_subjects(self) -> list[subjects.ScoredSubject]:
         validation = self.settings.validation
         return self.subjects(validation.prompts) if validation.every else []
 
@@ -256,7 +258,7 @@ class Job:
     def scorer(self) -> Scorer:
         return Scorer(self.settings.validation, self.strategy.root_device)
 
-    def subjects(self, templates: Sequence[str] | None, words: str | None = None) -> list[subjects.Subject]:
+    def subjects(self, templates: Sequence[str] | None, words: str | None = None) -> list[subjects.ScoredSubject]:
         """`words` name the subject of images that have captions alone."""
         data = self.data
         class_prompt = self.settings.validation.class_prompt

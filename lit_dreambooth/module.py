@@ -11,23 +11,23 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lit_dreambooth import storage
-from lit_dreambooth.checkpoint import Checkpoint
-from lit_dreambooth.data.contract import Pass, Step
+from lit_dreambooth.data.contract import MicroBatch, Step
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.families import DEFAULT_BASE, open_family
 from lit_dreambooth.families.components import build_empty
 from lit_dreambooth.families.contract import Family
-from lit_dreambooth.families.objectives import Timing
+from lit_dreambooth.families.objectives import TimestepSettings
 from lit_dreambooth.families.tokens import Tokenizers
 from lit_dreambooth.parallel.strategy import Parallel
 from lit_dreambooth.quality.sampling import Sampler
+from lit_dreambooth.run.checkpoint import Checkpoint
 from lit_dreambooth.training import state
 from lit_dreambooth.training.compiling import compile_blocks
 from lit_dreambooth.training.ema import MovingAverage
 from lit_dreambooth.training.frozen import FrozenBase
 from lit_dreambooth.training.lora import ExistingLora, Lora
 from lit_dreambooth.training.network import Network
-from lit_dreambooth.training.optimizers import Choice, Schedule, is_well_known, schedule_factor
+from lit_dreambooth.training.optimizers import OptimizerSpec, Schedule, is_well_known, schedule_factor
 
 NOT_TRAINING_KEYS = frozenset(
     {"base", "base_config", "vae", "text_encoders", "lora_init", "gradient_checkpointing", "compile", "channels_last"}
@@ -140,7 +140,9 @@ class DreamBooth(LightningModule):
         self.lora_rank, self.lora_alpha, self.lora_targets = lora_rank, lora_alpha, lora_targets
         self.lora_dropout, self.lora_dora, self.lora_init = lora_dropout, lora_dora, lora_init
         self.prior_loss_weight, self.noise_offset, self.guidance = prior_loss_weight, noise_offset, guidance
-        self.timing = Timing(min_snr_gamma, timestep_sampling, logit_mean, logit_std, timestep_shift, flow_target)
+        self.timing = TimestepSettings(
+            min_snr_gamma, timestep_sampling, logit_mean, logit_std, timestep_shift, flow_target
+        )
         self.quantize = quantize
         self.optimizer, self.optimizer_args, self.max_grad_norm = optimizer, optimizer_args, max_grad_norm
         self.learning_rate, self.text_encoder_learning_rate = learning_rate, text_encoder_learning_rate
@@ -154,13 +156,13 @@ class DreamBooth(LightningModule):
 
     # ---- The loss and the step ----
 
-    def errors(self, images: Pass, noise_offset: float = 0.0) -> tuple[Tensor, Tensor]:
+    def errors(self, images: MicroBatch, noise_offset: float = 0.0) -> tuple[Tensor, Tensor]:
         """Each image's mean squared error, and its timestep's weight."""
         moments = self.frozen.moments(images.pixels) if images.pixels is not None else images.moments
         assert moments is not None
         latents = self.family.draw_latents(moments, images.latent_draw)
         noise = images.noise + noise_offset * images.offset_draw if noise_offset else images.noise
-        noisy, timesteps, target, time_weight = self.objective.exercise(latents, noise, images.time_draw)
+        noisy, timesteps, target, time_weight = self.objective.add_noise(latents, noise, images.time_draw)
 
         text = images.text or images.tokens
         assert text is not None
@@ -172,7 +174,7 @@ class DreamBooth(LightningModule):
             error = error * images.mask
         return error.mean(dim=(1, 2, 3)), time_weight
 
-    def losses(self, images: Pass) -> Tensor:
+    def losses(self, images: MicroBatch) -> Tensor:
         """Each image's share of the step's loss. Over a step they add up to mean(instance) + weight * mean(class)."""
         errors, time_weight = self.errors(images, self.noise_offset)
         return errors * time_weight * torch.where(images.is_prior, self.prior_loss_weight, 1.0) * images.weights
@@ -180,10 +182,10 @@ class DreamBooth(LightningModule):
     def training_step(self, step: Step) -> dict[str, Any]:
         """One item is this rank's whole optimizer step, so steps count the same on any number of devices."""
         if self.network.has_dropout:
-            _seed_torch(self.seed, step.number, self.parallel.team)
+            _seed_torch(self.seed, step.number, self.parallel.dp_rank)
         instance_loss = prior_loss = torch.zeros((), device=self.device)
-        for images in step.passes:
-            with self.parallel.one_pass(last=images is step.passes[-1]):
+        for images in step.micro_batches:
+            with self.parallel.one_pass(last=images is step.micro_batches[-1]):
                 losses = self.losses(images)
                 self.manual_backward(losses.sum() * self.parallel.loss_factor)
                 instance_loss = instance_loss + torch.where(images.is_prior, 0.0, losses.detach()).sum()
@@ -206,7 +208,7 @@ class DreamBooth(LightningModule):
 
     def rehearse(self, step: Step) -> None:
         """A step's passes, with no exchange and no update, to time them."""
-        for images in step.passes:
+        for images in step.micro_batches:
             self.losses(images).sum().backward()
 
     # ---- Building. Nothing loads weights before `configure_model`. ----
@@ -218,8 +220,8 @@ class DreamBooth(LightningModule):
         )
 
     @cached_property
-    def optimizer_choice(self) -> Choice:
-        return Choice(self.optimizer, self.optimizer_args)
+    def optimizer_choice(self) -> OptimizerSpec:
+        return OptimizerSpec(self.optimizer, self.optimizer_args)
 
     @cached_property
     def lora(self) -> Lora | None:

@@ -9,7 +9,7 @@ DEFAULT_STEPS = 800
 
 
 @dataclass
-class Samples:
+class SampleSettings:
     """The sample grids, made before and after training from the same seeds.
 
     Args:
@@ -28,7 +28,7 @@ class Samples:
 
 
 @dataclass
-class Validation:
+class ValidationSettings:
     """Scores while training. Sampling follows samples.steps and samples.guidance_scale.
 
     Args:
@@ -161,8 +161,8 @@ class Settings:
     checkpoint_every: int | None = 100
     checkpoint_every_minutes: float | None = None
     keep_checkpoints: int = 2
-    samples: Samples = field(default_factory=Samples)
-    validation: Validation = field(default_factory=Validation)
+    samples: SampleSettings = field(default_factory=SampleSettings)
+    validation: ValidationSettings = field(default_factory=ValidationSettings)
     wandb: Wandb = field(default_factory=Wandb)
     slurm: Slurm = field(default_factory=Slurm)
     vertex: Vertex = field(default_factory=Vertex)

@@ -7,8 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from lit_dreambooth import checkpoint, cli, storage
-from lit_dreambooth.checkpoint import Checkpoint
+from lit_dreambooth import cli, storage
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.export.card import Card
 from lit_dreambooth.families.existing_lora import find_files
@@ -16,8 +15,9 @@ from lit_dreambooth.families.source import read_weights
 from lit_dreambooth.job import Job
 from lit_dreambooth.portable import saved_config
 from lit_dreambooth.quality.history import History
-from lit_dreambooth.run import CONFIG, Run
-from lit_dreambooth.tensorfile import Lazy
+from lit_dreambooth.run import CONFIG, Run, checkpoint
+from lit_dreambooth.run.checkpoint import Checkpoint
+from lit_dreambooth.storage.tensorfile import Lazy
 
 log = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ import pytest
 import torch
 from PIL import Image
 
-from lit_dreambooth import libraries
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.families.source import Source
+from lit_dreambooth.families.source import ModelSource
+from lit_dreambooth.process import libraries
 from tests.running import Started, flags
 
 libraries.import_bitsandbytes()
@@ -65,7 +65,7 @@ def served():
 
     def fetch(name):
         try:
-            Source(name).weight_files("")
+            ModelSource(name).weight_files("")
         except UserError as error:
             pytest.skip(f"needs {name} from the hub: {error}")
         return name

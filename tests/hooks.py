@@ -12,10 +12,10 @@ from pathlib import Path
 import torch
 from lightning.pytorch import Callback
 
-from lit_dreambooth import signals
 from lit_dreambooth.callbacks.rank_watch import RankWatch
 from lit_dreambooth.callbacks.throughput import Throughput
 from lit_dreambooth.parallel import ddp
+from lit_dreambooth.process import signals
 
 
 class SignalAt(Callback):
@@ -39,7 +39,9 @@ class Record(Callback):
     def on_train_batch_start(self, trainer, module, step, *_):
         if trainer.global_step == 0:
             weights = {name: value.detach() for name, value in module.network.trained().items()}
-            torch.save(([vars(one) for one in step.passes], weights), f"{trainer.default_root_dir}/first-step.pt")
+            torch.save(
+                ([vars(one) for one in step.micro_batches], weights), f"{trainer.default_root_dir}/first-step.pt"
+            )
 
 
 def refuse_connections():

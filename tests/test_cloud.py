@@ -13,8 +13,9 @@ from pathlib import Path
 
 import pytest
 
-from lit_dreambooth import console, portable
+from lit_dreambooth import portable
 from lit_dreambooth.clusters.vertex import job_spec
+from lit_dreambooth.process import console
 from lit_dreambooth.settings import Vertex
 from tests.running import ROOT, disagreement, flags, free_port, offline, report
 

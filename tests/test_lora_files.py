@@ -19,7 +19,7 @@ from lit_dreambooth.families.components import build_empty
 from lit_dreambooth.families.existing_lora import ExistingLora
 from lit_dreambooth.module import DreamBooth
 from lit_dreambooth.run import Run
-from lit_dreambooth.tensorfile import Lazy
+from lit_dreambooth.storage.tensorfile import Lazy
 from lit_dreambooth.training.lora import Lora
 from lit_dreambooth.training.network import Network
 from tests import reference

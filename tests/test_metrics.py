@@ -16,8 +16,8 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from lit_dreambooth.quality.encoders import Encoder, Lpips
 from lit_dreambooth.quality.metrics import Diversity, Likeness
 from lit_dreambooth.quality.scoring import Scorer, score
-from lit_dreambooth.quality.subjects import Subject
-from lit_dreambooth.settings import Validation
+from lit_dreambooth.quality.subjects import ScoredSubject
+from lit_dreambooth.settings import ValidationSettings
 from tests.encoders import DINO, SIGLIP
 from tests.running import FORKS, free_port
 
@@ -30,14 +30,14 @@ def task(folder):
     """Other photos stand for generated ones, in unequal numbers, so that a mean of the ranks' means would be wrong."""
     dog, other, teapot = (photos(folder, name) for name in ("dog", "dog2", "teapot"))
     images = {"a photo of a dog": dog[3:], "a teapot on a table": teapot[:3], "a dog": other[:2]}
-    return Subject(dog[:3], [], list(images)[:2], "a dog"), images
+    return ScoredSubject(dog[:3], [], list(images)[:2], "a dog"), images
 
 
 def measure(folder, rank, size, port, out):
     if size > 1:
         dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=size)
     subject, images = task(folder)
-    scorer = Scorer(Validation(image_encoder=DINO, text_image_encoder=SIGLIP, diversity_encoder=DINO), "cpu")
+    scorer = Scorer(ValidationSettings(image_encoder=DINO, text_image_encoder=SIGLIP, diversity_encoder=DINO), "cpu")
     (out / f"{rank}.json").write_text(json.dumps(scorer.measure([subject], images, rank, size)))
     os._exit(0)
 

@@ -10,15 +10,14 @@ import torch
 from safetensors.torch import load_file
 
 import twin
-from lit_dreambooth import checkpoint
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.module import DreamBooth
 from lit_dreambooth.parallel import link
 from lit_dreambooth.parallel.cost import Link
-from lit_dreambooth.run import Run
+from lit_dreambooth.run import Run, checkpoint
 from lit_dreambooth.training.network import Network
 from lit_dreambooth.training.optimizer_trial import Trial
-from lit_dreambooth.training.optimizers import Choice
+from lit_dreambooth.training.optimizers import OptimizerSpec
 from tests import hooks, odd_optimizers
 from tests.running import flags, metrics, report, weights
 from tests.twins import ON_GPU, needs_twin
@@ -34,7 +33,7 @@ ALL_SHAPES = LORA_SHAPES | {"unet.b": (320,), "unet.c": (320, 320, 3, 3)}
 
 
 def try_out(name, arguments=None, shapes=ALL_SHAPES, text_share=1):
-    choice = Choice(name, arguments)
+    choice = OptimizerSpec(name, arguments)
     rate = choice.kind.rate(1e-4)
     Trial(choice, shapes, {"unet": rate, "text_encoder": rate * text_share}, 0.9, torch.device("cpu")).check()
 

@@ -21,7 +21,7 @@ LAYERS = [
     "commands",
     "doctor trained",
     "cli",
-    "preflight arguments hardware libraries",
+    "preflight arguments",
     "callbacks",
     "clusters convert portable",
     "job",
@@ -34,11 +34,11 @@ LAYERS = [
     "parallel",
     "families",
     "data",
-    "checkpoint",
     "run",
-    "lease console tensorfile signals",
+    "process",
     "storage",
-    "errors gpu shipped __init__ __version__",
+    "__init__ __version__",
+    "errors _moved",
 ]
 
 

@@ -8,9 +8,9 @@ import tarfile
 import pytest
 from safetensors.torch import load
 
-from lit_dreambooth import lease, storage
+from lit_dreambooth import storage
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.run import Run
+from lit_dreambooth.run import Run, lease
 from tests import hooks
 from tests.data.servers import gcs_server, http_server, s3_server
 from tests.running import disagreement, report, wait_for, weights

@@ -221,8 +221,8 @@ def test_a_run_stored_by_the_first_release_goes_on(command, tmp_path):
 
 
 def write_slowly_in_the_background():
-    from lit_dreambooth import tensorfile
     from lit_dreambooth.callbacks import checkpoints
+    from lit_dreambooth.storage import tensorfile
 
     checkpoints.BACKGROUND_FROM_BYTES, write = 0, tensorfile.write
 

@@ -13,13 +13,14 @@ import pytest
 import yaml
 from jsonargparse import Namespace
 
-from lit_dreambooth import checkpoint, cli, portable, preflight
+from lit_dreambooth import cli, portable, preflight
 from lit_dreambooth.callbacks.comparison import Comparison
 from lit_dreambooth.commands import export
 from lit_dreambooth.data.ranks import OneRank
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.job import ADJUSTABLE_KEYS
 from lit_dreambooth.portable import saved_config
+from lit_dreambooth.run import checkpoint
 from tests import hooks
 from tests.running import contents, disagreement, flags, metrics
 

@@ -9,12 +9,12 @@ import shutil
 import pytest
 import yaml
 
-from lit_dreambooth import checkpoint, cli
+from lit_dreambooth import cli
 from lit_dreambooth.callbacks.comparison import Comparison
 from lit_dreambooth.commands import export
 from lit_dreambooth.data.ranks import OneRank
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.run import Run
+from lit_dreambooth.run import Run, checkpoint
 from tests.running import ROOT, contents, flags, metrics, weights
 
 STORED = ROOT / "tests/stored"

@@ -17,7 +17,7 @@ from lit_dreambooth.convert import kohya
 from lit_dreambooth.export import lora, single_file
 from lit_dreambooth.families import open_family
 from lit_dreambooth.run import Run
-from lit_dreambooth.tensorfile import Lazy
+from lit_dreambooth.storage.tensorfile import Lazy
 from lit_dreambooth.training.lora import Lora
 from lit_dreambooth.training.network import Network
 from tests import reference

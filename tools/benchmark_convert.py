@@ -14,7 +14,7 @@ import numpy as np
 
 import drawn_world as world
 from held_out import HeldOut
-from lit_dreambooth import shipped
+from lit_dreambooth.storage import shipped
 from timed_steps import flags
 
 

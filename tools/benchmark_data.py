@@ -117,7 +117,7 @@ def measure_latents(work: Path, sizes: list[int]) -> None:
         data = prepared(source, FullSizeBase(), steps=(0, steps), global_batch_size=batch, **keys)
         for _ in range(3):
             started = time.perf_counter()
-            count = sum(len(one.keys) for step in islice(data.train_dataloader(), steps) for one in step.passes)
+            count = sum(len(one.keys) for step in islice(data.train_dataloader(), steps) for one in step.micro_batches)
             rates.append(count / (time.perf_counter() - started))
         data.teardown("fit")
         print(f"latents, batch {batch}: {', '.join(f'{rate:,.0f}' for rate in rates)} samples/s on one core")

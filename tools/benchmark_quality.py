@@ -16,8 +16,8 @@ import numpy as np
 import drawn_world as world
 import timed_steps
 from held_out import HeldOut
-from lit_dreambooth import shipped
 from lit_dreambooth.parallel.cost import PERIODS, POWERSGD_RANK
+from lit_dreambooth.storage import shipped
 from timed_steps import flags, on_one_core, on_two_hosts
 
 EVERY = max(PERIODS)

@@ -21,8 +21,8 @@ import true_size
 from lit_dreambooth import cli
 from lit_dreambooth.families.components import build_empty
 from lit_dreambooth.job import Job
-from lit_dreambooth.parallel.memory import RESERVED_BYTES, SLACK
 from lit_dreambooth.quality.sampling import images_at_once
+from lit_dreambooth.sizing.memory import RESERVED_BYTES, SLACK
 from lit_dreambooth.training.frozen import TILE_CELLS
 from lit_dreambooth.training.network import Network
 

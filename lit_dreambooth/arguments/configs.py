@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from lit_dreambooth import shipped
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.storage import shipped
 
 CONFIG_VARIABLE = "LIT_DREAMBOOTH_CONFIG"
 TEXT_KEYS = ("prompt", "trigger", "_dir", "_data", "name", "base")

@@ -9,7 +9,7 @@ import yaml
 from yaml.reader import Reader
 
 from lit_dreambooth.arguments import sizes
-from lit_dreambooth.arguments.sizes import MAX_BYTES, TooLarge
+from lit_dreambooth.arguments.sizes import MAX_BYTES, ConfigTooLarge
 from lit_dreambooth.data import captions
 from lit_dreambooth.data.limits import BadSample
 from lit_dreambooth.errors import UserError
@@ -31,7 +31,7 @@ def compose(text: str) -> yaml.Node | None:
             raise
         # libyaml looks ahead along a line of brackets, and meets its own, higher limit first.
         problem = f"passes the limit of {sizes.MAX_DEPTH} levels of nesting"
-        raise TooLarge(problem=problem, problem_mark=error.problem_mark) from None
+        raise ConfigTooLarge(problem=problem, problem_mark=error.problem_mark) from None
     node: yaml.Node | None = yaml.compose(text, Loader=LOADER)
     return node
 
@@ -88,7 +88,7 @@ def _fix_for(error: yaml.MarkedYAMLError, line: str) -> str:
 
 
 def _describe(error: yaml.MarkedYAMLError, lines: list[str]) -> str:
-    if isinstance(error, TooLarge) and error.problem_mark:
+    if isinstance(error, ConfigTooLarge) and error.problem_mark:
         key = error.context or _key_on(lines[error.problem_mark.line])
         return f"line {error.problem_mark.line + 1}: {key} {error.problem}. Make it smaller."
     # A quote or bracket that is left open is noticed far below the line that opened it.

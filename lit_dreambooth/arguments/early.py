@@ -9,12 +9,12 @@ import yaml
 from lit_dreambooth import ranges
 from lit_dreambooth.arguments import documents, nodes, scalars
 from lit_dreambooth.arguments.layers import Layers
-from lit_dreambooth.arguments.sizes import TooLarge
-from lit_dreambooth.arguments.sources import Source
+from lit_dreambooth.arguments.sizes import ConfigTooLarge
+from lit_dreambooth.arguments.sources import ConfigSource
 from lit_dreambooth.errors import UserError
 
 
-def _check_number(key: str, node: yaml.Node, allowed: ranges.Range | None, source: Source) -> None:
+def _check_number(key: str, node: yaml.Node, allowed: ranges.Range | None, source: ConfigSource) -> None:
     if allowed and isinstance(node, yaml.ScalarNode):
         try:
             ranges.check(key, scalars.number(node.value), allowed)
@@ -22,20 +22,20 @@ def _check_number(key: str, node: yaml.Node, allowed: ranges.Range | None, sourc
             source.refuse(node, str(error))
 
 
-def _check_subjects(subjects: yaml.SequenceNode, source: Source) -> None:
+def _check_subjects(subjects: yaml.SequenceNode, source: ConfigSource) -> None:
     for number, subject in enumerate(subjects.value):
         if isinstance(subject, yaml.MappingNode):
             for name, node in {name.value: node for name, node in nodes.pairs(subject, source)}.items():
                 _check_number(f"data.subjects[{number}].{name}", node, ranges.LIMITS.get(f"data.{name}"), source)
 
 
-def _check_value(key: str, node: yaml.Node, source: Source) -> None:
+def _check_value(key: str, node: yaml.Node, source: ConfigSource) -> None:
     _check_number(key, node, ranges.LIMITS.get(key), source)
     if not source.is_file and isinstance(node, yaml.ScalarNode):
         with suppress(yaml.YAMLError, UnicodeError):  # It may be a text, which need not be YAML.
             try:
                 node = documents.compose(node.value) or node
-            except TooLarge as error:
+            except ConfigTooLarge as error:
                 source.refuse(node, f"{key} {error.problem}. Make it smaller.")
     if key == "data.subjects" and isinstance(node, yaml.SequenceNode):
         _check_subjects(node, source)

@@ -9,12 +9,12 @@ from typing import Any
 
 import yaml
 
-from lit_dreambooth import shipped
 from lit_dreambooth.arguments import documents, nodes, scalars
 from lit_dreambooth.arguments.configs import CONFIG_VARIABLE, find_config
 from lit_dreambooth.arguments.sizes import MAX_TEXT_CHARACTERS
-from lit_dreambooth.arguments.sources import COMMAND_LINE, Entry, Source
+from lit_dreambooth.arguments.sources import COMMAND_LINE, ConfigSource, SourceEntry
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.storage import shipped
 
 SECTIONS = ("trainer", "model", "data", "samples", "validation", "wandb", "slurm", "vertex")
 VARIABLE_PREFIX = "LIT_DREAMBOOTH_"
@@ -36,14 +36,14 @@ def _is_saved(root: yaml.Node) -> bool:
     return "config_version" in values and (os.path.isabs(output_dir) or "://" in output_dir)
 
 
-def open_file(path: str) -> tuple[yaml.Node, Source]:
+def open_file(path: str) -> tuple[yaml.Node, ConfigSource]:
     text = documents.read_text(path)
     root = documents.compose_file(path, text)
     lines = documents.lines_of(text)
     if _is_saved(root):
-        return root, Source("saved", path, lines)
+        return root, ConfigSource("saved", path, lines)
     is_shipped = Path(path).resolve().parent == shipped.configs_folder().resolve()
-    return root, Source("recipe" if is_shipped else "file", path, lines)
+    return root, ConfigSource("recipe" if is_shipped else "file", path, lines)
 
 
 class Layers:
@@ -55,18 +55,18 @@ class Layers:
         self._opened = 0
         self._depth = 0
 
-    def entries(self, argv: Sequence[str]) -> list[Entry]:
+    def entries(self, argv: Sequence[str]) -> list[SourceEntry]:
         return [*self._variables(), *self._flags(argv)]
 
-    def _variables(self) -> Iterator[Entry]:
+    def _variables(self) -> Iterator[SourceEntry]:
         # The config comes first, and a section before its keys, which are to win.
         for variable in sorted(os.environ, key=lambda name: (name != CONFIG_VARIABLE, name)):
             if variable.startswith(VARIABLE_PREFIX):
                 key = variable.removeprefix(VARIABLE_PREFIX).replace("__", ".").lower()
                 value = documents.scalar(os.environ[variable])
-                yield from self._key(key, value, value, Source("variable", variable))
+                yield from self._key(key, value, value, ConfigSource("variable", variable))
 
-    def _flags(self, argv: Sequence[str]) -> Iterator[Entry]:
+    def _flags(self, argv: Sequence[str]) -> Iterator[SourceEntry]:
         waiting = deque(argv)
         while waiting:
             argument = waiting.popleft()
@@ -74,15 +74,15 @@ class Layers:
             key = {"-c": "config", "-h": "help"}.get(flag, flag.removeprefix("--"))
             name = documents.scalar(argument)
             if not FLAG.fullmatch(argument):
-                yield Entry("", name, None, COMMAND_LINE)
+                yield SourceEntry("", name, None, COMMAND_LINE)
             elif equals:
                 yield from self._key(key, name, documents.scalar(text), COMMAND_LINE)
             elif waiting and not FLAG.fullmatch(waiting[0]):
                 yield from self._key(key, name, documents.scalar(waiting.popleft()), COMMAND_LINE)
             else:
-                yield Entry(key, name, None, COMMAND_LINE)
+                yield SourceEntry(key, name, None, COMMAND_LINE)
 
-    def _key(self, key: str, name: yaml.Node, node: yaml.Node, source: Source) -> Iterator[Entry]:
+    def _key(self, key: str, name: yaml.Node, node: yaml.Node, source: ConfigSource) -> Iterator[SourceEntry]:
         if not source.is_file and len(node.value) > MAX_TEXT_CHARACTERS and not str(node.value).startswith(("[", "{")):
             source.refuse(node, f"{key} passes the limit of {MAX_TEXT_CHARACTERS:,} characters in a text. Shorten it.")
         if key == "config":
@@ -90,13 +90,13 @@ class Layers:
         elif key in SECTIONS:
             yield from self._section(key, nodes.unfolded(key, node, source), source)
         elif not key.endswith("$schema"):  # Editors read that one.
-            yield Entry(key, name, node, source)
+            yield SourceEntry(key, name, node, source)
 
-    def _keys(self, node: yaml.MappingNode, prefix: str, source: Source) -> Iterator[Entry]:
+    def _keys(self, node: yaml.MappingNode, prefix: str, source: ConfigSource) -> Iterator[SourceEntry]:
         for name, value in nodes.plain_keys(node, source):
             yield from self._key(prefix + name.value, name, value, source)
 
-    def _config(self, node: yaml.Node, source: Source) -> Iterator[Entry]:
+    def _config(self, node: yaml.Node, source: ConfigSource) -> Iterator[SourceEntry]:
         if isinstance(node, yaml.MappingNode):
             yield from self._keys(node, "", source)
         elif isinstance(node, yaml.SequenceNode):
@@ -110,7 +110,7 @@ class Layers:
                 source.refuse(node, str(error))
             yield from self._file(path, "")
 
-    def _section(self, section: str, node: yaml.Node, source: Source) -> Iterator[Entry]:
+    def _section(self, section: str, node: yaml.Node, source: ConfigSource) -> Iterator[SourceEntry]:
         is_word = isinstance(node, yaml.ScalarNode)
         if isinstance(node, yaml.MappingNode):
             yield from self._keys(node, f"{section}.", source)
@@ -122,7 +122,7 @@ class Layers:
             fix = in_a_file if source.is_file else f"Set one as --{section}.KEY VALUE, or name a file of them."
             source.refuse(node, f"{section} is {found}, but must hold keys. {fix}")
 
-    def _file(self, path: str, prefix: str) -> Iterator[Entry]:
+    def _file(self, path: str, prefix: str) -> Iterator[SourceEntry]:
         if not (self.reads_pipes or os.path.isfile(path)):
             return
         self._opened += 1
@@ -139,4 +139,4 @@ class Layers:
         self._depth -= 1
         if self.corrections and not prefix and (corrected := self.corrections(path)):
             node = documents.compose_file(path, documents.dump(corrected))
-            yield from self._config(node, Source("saved", path))
+            yield from self._config(node, ConfigSource("saved", path))

@@ -9,14 +9,14 @@ import yaml
 from yaml.constructor import SafeConstructor
 
 from lit_dreambooth.arguments import documents
-from lit_dreambooth.arguments.sizes import TooLarge
-from lit_dreambooth.arguments.sources import Source
+from lit_dreambooth.arguments.sizes import ConfigTooLarge
+from lit_dreambooth.arguments.sources import ConfigSource
 
 Pair = tuple[yaml.ScalarNode, yaml.Node]
 OWN_CLASSES = ("Samples", "Validation", "Wandb", "Slurm", "Vertex", "Subject")
 
 
-def pairs(node: yaml.MappingNode, source: Source) -> list[Pair]:
+def pairs(node: yaml.MappingNode, source: ConfigSource) -> list[Pair]:
     """Gives a mapping's keys and values in order, repeated keys too, with YAML's `<<` merged in."""
     own = [pair for pair in node.value if pair[0].value != "<<"]
     merged = yaml.MappingNode(node.tag, [pair for pair in node.value if pair[0].value == "<<"], node.start_mark)
@@ -32,7 +32,7 @@ def pairs(node: yaml.MappingNode, source: Source) -> list[Pair]:
     return [*inherited.values(), *own]
 
 
-def plain_keys(node: yaml.MappingNode, source: Source) -> list[Pair]:
+def plain_keys(node: yaml.MappingNode, source: ConfigSource) -> list[Pair]:
     """Lightning also lets a section or a subject name its own class, and have its keys under init_args."""
     found = pairs(node, source)
     by_name = {name.value: value for name, value in found}
@@ -51,7 +51,7 @@ def _move_to(node: yaml.Node, place: yaml.Node) -> None:
                 _move_to(part, place)
 
 
-def unfolded(key: str, node: yaml.Node, source: Source) -> yaml.Node:
+def unfolded(key: str, node: yaml.Node, source: ConfigSource) -> yaml.Node:
     """A flag's value is one text, in which a list or a mapping is still to be found."""
     if not (isinstance(node, yaml.ScalarNode) and node.value.lstrip().startswith(("[", "{"))):
         return node
@@ -62,7 +62,7 @@ def unfolded(key: str, node: yaml.Node, source: Source) -> yaml.Node:
             text = json.dumps(ast.literal_eval(text), ensure_ascii=False)
     try:
         inside = documents.compose(text) or node
-    except TooLarge as error:
+    except ConfigTooLarge as error:
         source.refuse(node, f"{key} {error.problem}. Make it smaller.")
     except (yaml.YAMLError, UnicodeError) as error:
         problem = getattr(error, "problem", None) or "it holds characters that are no text"

@@ -15,7 +15,7 @@ from lit_dreambooth.arguments import documents, nodes, scalars
 from lit_dreambooth.arguments.layers import SECTIONS, Corrections, Layers
 from lit_dreambooth.arguments.parser import Parser
 from lit_dreambooth.arguments.scalars import Allowed
-from lit_dreambooth.arguments.sources import Entry, Setting
+from lit_dreambooth.arguments.sources import Setting, SourceEntry
 from lit_dreambooth.arguments.values import Places, Values, note_repeat
 from lit_dreambooth.errors import UserError
 
@@ -33,7 +33,7 @@ def _unquoted(node: yaml.Node) -> yaml.Node:
     return documents.scalar(node.value[1:-1], quoted=True) if is_quoted_null else node
 
 
-def _whole(value: Any, entry: Entry) -> Any:
+def _whole(value: Any, entry: SourceEntry) -> Any:
     """`wandb agent` writes 8 as 8.0, and a class's argument may have to be whole."""
     is_padded = entry.source.kind == "flag" and entry.node is not None and str(entry.node.value).endswith(".0")
     return int(value) if is_padded and isinstance(value, float) else value
@@ -122,7 +122,7 @@ class Reader:
             fix = f"Give a config as --config FILE, and a key as --key value. See `{self.parser.prog} --help`."
         raise UserError(f"The argument {word[:60]!r} belongs to no flag. {fix}")
 
-    def _add(self, entry: Entry) -> None:
+    def _add(self, entry: SourceEntry) -> None:
         key = entry.key.removesuffix("+")
         owner = next((known for known in self.hints if key.startswith((f"{known}.", f"{known}:"))), "")
         is_request = key in ("help", "print_config") or key.endswith(".help")
@@ -142,13 +142,13 @@ class Reader:
         else:
             entry.source.refuse(entry.name, self.parser.unknown_key(key[:200]))
 
-    def _note_variable(self, entry: Entry) -> None:
+    def _note_variable(self, entry: SourceEntry) -> None:
         """Some variables with our prefix are no keys, so only one that looks like a key is pointed out."""
         if "." in entry.key or entry.key.startswith(SECTIONS):
             unknown = self.parser.unknown_key(entry.key)
             entry.source.warn(entry.name, f"{unknown} The variable is ignored. In its name, a dot is written as __.")
 
-    def _note(self, entry: Entry, value: Any) -> None:
+    def _note(self, entry: SourceEntry, value: Any) -> None:
         setting = Setting(entry.key, value, entry.name, entry.source)
         earlier = self._last.get(entry.key)
         if earlier and earlier.source is entry.source and earlier.value != value and not entry.key.endswith("+"):
@@ -157,7 +157,7 @@ class Reader:
         self._places[entry.key.removesuffix("+")] = (entry.source, entry.name)
         self.settings.append(setting)
 
-    def _set(self, key: str, entry: Entry) -> None:
+    def _set(self, key: str, entry: SourceEntry) -> None:
         allowed = Allowed.of(self.hints[key])
         node = entry.node
         if node is None:
@@ -190,7 +190,7 @@ class Reader:
     def _pass_on(self, key: str, value: Any) -> None:
         self._flags.append(f"--{key}={value if isinstance(value, str) else documents.dump(value)}")
 
-    def _in_place_of_null(self, key: str, entry: Entry, allowed: Allowed) -> Any:
+    def _in_place_of_null(self, key: str, entry: SourceEntry, allowed: Allowed) -> Any:
         if key in NEVER_NULL:
             entry.source.refuse(entry.name, f"{key} is null, but must be {allowed}. Give it a value, or leave it out.")
         if "none" in allowed.choices:
@@ -203,7 +203,7 @@ class Reader:
             entry.source.warn(entry.name, f"{key} cannot be null, so it takes its default, {value}.")
         return value
 
-    def _set_inside(self, owner: str, entry: Entry, node: yaml.Node) -> None:
+    def _set_inside(self, owner: str, entry: SourceEntry, node: yaml.Node) -> None:
         """Sets a key such as model.optimizer_args.eps. In a list of subjects, that is a key of the last one."""
         allowed = Allowed.of(self.hints[owner])
         values = Values(entry.source, self._places)

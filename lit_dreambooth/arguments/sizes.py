@@ -14,7 +14,7 @@ MAX_ITEMS = 10_000
 MAX_TEXT_CHARACTERS = 100_000
 
 
-class TooLarge(yaml.MarkedYAMLError):
+class ConfigTooLarge(yaml.MarkedYAMLError):
     """The YAML is valid as far as it was read, but beyond a limit. Its `context` is the key."""
 
 
@@ -87,7 +87,7 @@ def check(events: Iterable[yaml.Event]) -> None:
             total.characters += size.characters
             if limit := _passed_limit(event, size, total, opened):
                 key = ".".join(owner.key for owner in opened if owner.key)[:60]
-                raise TooLarge(key, problem=f"passes the limit of {limit}", problem_mark=mark)
+                raise ConfigTooLarge(key, problem=f"passes the limit of {limit}", problem_mark=mark)
             if isinstance(event, yaml.CollectionStartEvent):
                 opened.append(_Open(event.anchor, isinstance(event, yaml.SequenceStartEvent), size))
             elif opened:

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class ConfigSource:
     """A config file, a variable, or the command line. A recipe is a shipped config, and a saved one is a run's."""
 
     kind: Literal["file", "recipe", "saved", "variable", "flag"]
@@ -50,18 +50,18 @@ class Source:
         log.warning(self.says(node, message))
 
 
-COMMAND_LINE = Source("flag", "the command line")
+COMMAND_LINE = ConfigSource("flag", "the command line")
 
 
 @dataclass(frozen=True)
-class Entry:
+class SourceEntry:
     """One key as it was typed, before its type is known."""
 
     key: str
     name: yaml.Node
     node: yaml.Node | None
     """None for a flag with no value."""
-    source: Source
+    source: ConfigSource
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Setting:
     key: str
     value: Any
     name: yaml.Node
-    source: Source
+    source: ConfigSource
 
     @property
     def place(self) -> str:

@@ -5,7 +5,7 @@ import re
 
 import yaml
 
-from lit_dreambooth.arguments.sources import Source
+from lit_dreambooth.arguments.sources import ConfigSource
 
 PATH_KEY = re.compile(r"(_dir|_data|\.data|\.base|\.base_config|\.vae|\.lora_init|_encoder|\.text_encoders\[\d+\])$")
 WORDS_KEY = re.compile(r"(prompt|prompts\[\d+\]|trigger|background)$")
@@ -13,7 +13,7 @@ VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([^}]*)\}|(\([^)]*\)))", re.ASCII)
 CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
 
 
-def note_comment(key: str, node: yaml.ScalarNode, source: Source) -> None:
+def note_comment(key: str, node: yaml.ScalarNode, source: ConfigSource) -> None:
     """`a #1 dog` ends at the #, which a person who wrote no space after it hardly meant as a comment."""
     if node.style or not WORDS_KEY.search(key):
         return
@@ -27,7 +27,7 @@ def _exists(path: str) -> bool:
     return os.path.exists(os.path.expanduser(path))
 
 
-def _with_variables(key: str, node: yaml.Node, source: Source) -> str:
+def _with_variables(key: str, node: yaml.Node, source: ConfigSource) -> str:
     path: str = node.value
     if not VARIABLE.search(path) or path.startswith(("http://", "https://")):
         return path
@@ -50,7 +50,7 @@ def _with_variables(key: str, node: yaml.Node, source: Source) -> str:
     return VARIABLE.sub(value_of, path)
 
 
-def _path(key: str, node: yaml.Node, source: Source) -> str:
+def _path(key: str, node: yaml.Node, source: ConfigSource) -> str:
     if key == "output_dir" and not node.value.strip():
         source.refuse(node, "output_dir is empty. Name the run's folder, such as runs/dog.")
     if re.search(r"[\x00-\x1f]", node.value) and not _exists(node.value):
@@ -59,7 +59,7 @@ def _path(key: str, node: yaml.Node, source: Source) -> str:
     return _with_variables(key, node, source)
 
 
-def meant(key: str, node: yaml.Node, source: Source) -> str:
+def meant(key: str, node: yaml.Node, source: ConfigSource) -> str:
     text: str = node.value
     if source.kind == "saved" and not text.startswith("$"):
         return text

@@ -10,7 +10,7 @@ import yaml
 
 from lit_dreambooth.arguments import documents, layers, nodes, scalars, texts
 from lit_dreambooth.arguments.scalars import Allowed
-from lit_dreambooth.arguments.sources import Source
+from lit_dreambooth.arguments.sources import ConfigSource
 
 PRECISIONS = {
     "32-true": ("fp32", "float32", "float", "no"),
@@ -22,10 +22,10 @@ COMMA_SEPARATED = ("model.lora_targets", "wandb.tags")
 """These lists' items hold no commas, so `a,b` is two of them."""
 STANDARD_TAGS = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|timestamp|value|merge|yaml|seq|map)")
 
-Places = dict[str, tuple[Source, yaml.Node]]
+Places = dict[str, tuple[ConfigSource, yaml.Node]]
 
 
-def note_repeat(key: str, earlier: yaml.Node, later: yaml.Node, source: Source) -> None:
+def note_repeat(key: str, earlier: yaml.Node, later: yaml.Node, source: ConfigSource) -> None:
     if source.is_file:
         line = earlier.start_mark.line + 1
         source.warn(later, f"{key} is set again, and replaces its value of line {line}. Remove one of the two.")
@@ -41,7 +41,7 @@ def _is_one_text(node: yaml.Node, allowed: Allowed) -> bool:
 class Values:
     """Reads the nodes of one source, and notes in `places` where each value stands."""
 
-    def __init__(self, source: Source, places: Places) -> None:
+    def __init__(self, source: ConfigSource, places: Places) -> None:
         self.source = source
         self.places = places
 

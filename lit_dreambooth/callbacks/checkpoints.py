@@ -8,15 +8,16 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lit_dreambooth import checkpoint, signals
 from lit_dreambooth.callbacks.metrics_file import MetricsFile
 from lit_dreambooth.callbacks.nan_watch import NanWatch
 from lit_dreambooth.callbacks.setup import Setup
 from lit_dreambooth.callbacks.step_log import StepLog
 from lit_dreambooth.callbacks.throughput import Throughput
 from lit_dreambooth.job import Job
-from lit_dreambooth.parallel.memory import host_room
 from lit_dreambooth.parallel.ranks import Ranks, stopped_by
+from lit_dreambooth.process import signals
+from lit_dreambooth.run import checkpoint
+from lit_dreambooth.sizing.memory import host_room
 from lit_dreambooth.training import state
 
 BACKGROUND_FROM_BYTES = 100_000_000

@@ -6,12 +6,12 @@ import logging
 from typing import Any
 
 from lit_dreambooth import portable, storage
-from lit_dreambooth.checkpoint import Checkpoint
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.families.existing_lora import find_files
 from lit_dreambooth.families.source import file_digest
 from lit_dreambooth.job import ADJUSTABLE_KEYS, Job
 from lit_dreambooth.portable import saved_config
+from lit_dreambooth.run.checkpoint import Checkpoint
 from lit_dreambooth.run.record import UNKNOWN
 from lit_dreambooth.training.optimizers import schedule_factor
 

@@ -11,12 +11,12 @@ from lit_dreambooth.callbacks.progress import ProgressBar
 from lit_dreambooth.callbacks.samples import COMPARISON, SampleGrids
 from lit_dreambooth.callbacks.throughput import Throughput
 from lit_dreambooth.callbacks.validation import Validation
-from lit_dreambooth.checkpoint import Checkpoint
 from lit_dreambooth.export import lora, pipeline
 from lit_dreambooth.export.card import Card
 from lit_dreambooth.job import Job
-from lit_dreambooth.parallel.memory import peak_so_far
 from lit_dreambooth.run import CARD, EMA_MODEL, MODEL, REPORT, REPORT_PAGE
+from lit_dreambooth.run.checkpoint import Checkpoint
+from lit_dreambooth.sizing.memory import peak_so_far
 
 log = logging.getLogger(__name__)
 

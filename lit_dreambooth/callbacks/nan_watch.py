@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_dreambooth import checkpoint
 from lit_dreambooth.callbacks.step_log import Row
 from lit_dreambooth.errors import RunError
 from lit_dreambooth.job import Job
-from lit_dreambooth.tensorfile import Lazy
+from lit_dreambooth.run import checkpoint
+from lit_dreambooth.storage.tensorfile import Lazy
 
 LASTING_LOSS = 5
 # fp16 finds its loss scale by halving it after each overflow, which can take 16 steps.

@@ -5,8 +5,8 @@ from collections import deque
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lit_dreambooth.callbacks.step_log import Row
-from lit_dreambooth.console import Progress
 from lit_dreambooth.job import Job
+from lit_dreambooth.process.console import Progress
 
 
 class ProgressBar(Callback):

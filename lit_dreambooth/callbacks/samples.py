@@ -9,16 +9,16 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lit_dreambooth.callbacks import side_files
 from lit_dreambooth.callbacks.step_log import StepLog
-from lit_dreambooth.checkpoint import Checkpoint
 from lit_dreambooth.errors import Stopped
 from lit_dreambooth.job import Job
 from lit_dreambooth.parallel.strategy import SingleDevice
 from lit_dreambooth.quality import grid
 from lit_dreambooth.quality.subjects import prompts_of
+from lit_dreambooth.run.checkpoint import Checkpoint
 from lit_dreambooth.run.names import COMPARISON as COMPARISON
 from lit_dreambooth.run.names import grid_file, grid_of
-from lit_dreambooth.tensorfile import Lazy
-from lit_dreambooth.training.painter import seeds_for
+from lit_dreambooth.storage.tensorfile import Lazy
+from lit_dreambooth.training.generation import seeds_for
 
 log = logging.getLogger(__name__)
 

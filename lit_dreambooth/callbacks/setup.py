@@ -7,17 +7,17 @@ from typing import Any
 import psutil
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lit_dreambooth import __version__, checkpoint, storage
+from lit_dreambooth import __version__, storage
 from lit_dreambooth.callbacks import side_files
 from lit_dreambooth.callbacks.comparison import Comparison
-from lit_dreambooth.checkpoint import Checkpoint
 from lit_dreambooth.data.contract import Layout
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.job import Job
 from lit_dreambooth.parallel import internals
 from lit_dreambooth.parallel.cost import Sync
 from lit_dreambooth.portable import saved_config
-from lit_dreambooth.run import CONFIG, MODEL
+from lit_dreambooth.run import CONFIG, MODEL, checkpoint
+from lit_dreambooth.run.checkpoint import Checkpoint
 from lit_dreambooth.training import state
 
 log = logging.getLogger(__name__)
@@ -149,8 +149,8 @@ class Setup(Callback):
                 size = job.sizing.footprint().largest_pass(placement, min(ranks.share(job.sizing.device_memory)))
             job.choose("data", {"micro_batch_size": size})
         job.data.layout = Layout(
-            strategy.team,
-            strategy.teams,
+            strategy.dp_rank,
+            strategy.dp_size,
             strategy.images_in_pass(job.config.data.micro_batch_size),
             strategy.equal_passes,
         )

@@ -4,12 +4,11 @@ import json
 import re
 from typing import Any
 
-from lit_dreambooth import checkpoint
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.portable import saved_config
 from lit_dreambooth.quality import grid
 from lit_dreambooth.quality.history import History
-from lit_dreambooth.run import Run, names, recognition
+from lit_dreambooth.run import Run, checkpoint, names, recognition
 
 
 def read_report(run: Run) -> dict[str, Any]:

@@ -9,9 +9,9 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lit_dreambooth import gpu
 from lit_dreambooth.job import Job
 from lit_dreambooth.parallel import clock
+from lit_dreambooth.process import gpu
 
 STEPS_AHEAD = 2
 """How many steps the host may queue on a GPU before it reads the figures of an earlier one."""
@@ -97,6 +97,6 @@ class StepLog(Callback):
             self.seconds_per_step += (times[0] - self.seconds_per_step) / self._rows
             computing = max(times[0] - times[1] - times[2], 0.0)
             self.job.spend({"Training": computing, "Communication": times[1], "Waiting for data": times[2]})
-            team = self.job.strategy.team_size()
+            tp_size = self.job.strategy.tp_size()
             for reader in self.readers:
-                reader(Row(step, sum(instance) / team, sum(prior) / team, sum(norm) / len(norm), rate, *times))
+                reader(Row(step, sum(instance) / tp_size, sum(prior) / tp_size, sum(norm) / len(norm), rate, *times))

@@ -6,9 +6,9 @@ from typing import Any
 
 from lit_dreambooth.callbacks.step_log import Row
 from lit_dreambooth.job import Job
-from lit_dreambooth.parallel import advice
 from lit_dreambooth.parallel.cost import Link, Workload
 from lit_dreambooth.parallel.ddp import DDP
+from lit_dreambooth.sizing import advice
 
 log = logging.getLogger(__name__)
 

@@ -10,11 +10,9 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lit_dreambooth import checkpoint
 from lit_dreambooth.callbacks.checkpoints import Checkpoints
 from lit_dreambooth.callbacks.metrics_file import MetricsFile
 from lit_dreambooth.callbacks.step_log import StepLog
-from lit_dreambooth.checkpoint import Checkpoint
 from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.errors import Stopped
 from lit_dreambooth.export import lora
@@ -25,11 +23,12 @@ from lit_dreambooth.quality.history import History
 from lit_dreambooth.quality.metrics import HeldOutLoss
 from lit_dreambooth.quality.scoring import SCORE, score
 from lit_dreambooth.quality.subjects import prompts_of
-from lit_dreambooth.run import VALIDATION
+from lit_dreambooth.run import VALIDATION, checkpoint
+from lit_dreambooth.run.checkpoint import Checkpoint
 from lit_dreambooth.run.names import grid_file, lora_folder
 from lit_dreambooth.training.compiling import eager
 from lit_dreambooth.training.eval_weights import evaluating
-from lit_dreambooth.training.painter import seeds_for
+from lit_dreambooth.training.generation import seeds_for
 
 log = logging.getLogger(__name__)
 
@@ -166,7 +165,7 @@ class Validation(Callback):
         model, ranks = self.job.model, self.job.strategy.ranks
         loss = HeldOutLoss(process_group=ranks.group, sync_on_compute=ranks.size > 1)
         with evaluating(model.network, self.job.strategy), eager():
-            for images in data.load_step(0).to(model.device).passes:
+            for images in data.load_step(0).to(model.device).micro_batches:
                 loss.update(model.errors(images)[0], images.weights)
         self.job.release_frozen()
         return float(loss.compute())

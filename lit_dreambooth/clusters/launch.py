@@ -36,7 +36,7 @@ def environment(on_node: int, nodes: int) -> ClusterEnvironment:
     if "SLURM_JOB_ID" in os.environ:
         slurm.check_allocation(on_node, nodes)
         if slurm.is_task():
-            return slurm.Step()
+            return slurm.JobStep()
     vertex.join_cluster(nodes)
     if nodes > 1 and not ({"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys() and "NODE_RANK" in os.environ):
         raise UserError(

@@ -80,7 +80,7 @@ def check_allocation(on_node: int, nodes: int) -> None:
         raise UserError("\n  ".join([f"{given}, but {wanted}. Change the config, or use:", *lines]))
 
 
-class Step(SLURMEnvironment):
+class JobStep(SLURMEnvironment):
     """The tasks of one srun, which `check_allocation` has passed."""
 
     def __init__(self) -> None:

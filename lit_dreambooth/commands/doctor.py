@@ -8,15 +8,15 @@ from dataclasses import replace
 
 import torch.distributed as dist
 
-from lit_dreambooth import cli, hardware, storage
+from lit_dreambooth import cli, storage
 from lit_dreambooth.arguments import OwnFlags
-from lit_dreambooth.clusters import launch
+from lit_dreambooth.clusters import hardware, launch
 from lit_dreambooth.commands.flags import TYPES
-from lit_dreambooth.console import gigabytes, stdout_kept_clean
 from lit_dreambooth.doctor import Doctor, Findings, Hardware
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.parallel import children
 from lit_dreambooth.parallel.cost import Link
+from lit_dreambooth.process.console import gigabytes, stdout_kept_clean
 
 PREFIXES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 

@@ -6,7 +6,7 @@ import posixpath
 import re
 from pathlib import Path
 
-from lit_dreambooth import checkpoint, trained
+from lit_dreambooth import trained
 from lit_dreambooth.arguments import OwnFlags
 from lit_dreambooth.callbacks.side_files import read_report
 from lit_dreambooth.data import captions
@@ -17,8 +17,8 @@ from lit_dreambooth.quality import grid
 from lit_dreambooth.quality.history import History
 from lit_dreambooth.quality.scoring import SCORE, score
 from lit_dreambooth.quality.subjects import prompts_of
-from lit_dreambooth.run import Run, names, recognition
-from lit_dreambooth.training.painter import seeds_for
+from lit_dreambooth.run import Run, checkpoint, names, recognition
+from lit_dreambooth.training.generation import seeds_for
 
 IMAGES_PER_PROMPT = 4
 

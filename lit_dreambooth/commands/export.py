@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from lit_dreambooth import shipped, storage, tensorfile, trained
+from lit_dreambooth import storage, trained
 from lit_dreambooth.arguments import OwnFlags
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.export import lora, merge, pipeline, single_file
@@ -16,7 +16,8 @@ from lit_dreambooth.export.card import DORA_NOTE
 from lit_dreambooth.job import Job
 from lit_dreambooth.run import CARD, Run, names, recognition
 from lit_dreambooth.run.record import RECORD
-from lit_dreambooth.tensorfile import Lazy
+from lit_dreambooth.storage import shipped, tensorfile
+from lit_dreambooth.storage.tensorfile import Lazy
 
 log = logging.getLogger(__name__)
 

@@ -3,8 +3,9 @@
 import os
 import sys
 
-from lit_dreambooth import __version__, console, libraries, signals
+from lit_dreambooth import __version__
 from lit_dreambooth.clusters import trial
+from lit_dreambooth.process import console, libraries, signals
 
 
 def main(argv: list[str]) -> None:

@@ -49,7 +49,9 @@ def main(argv: list[str]) -> None:
     job, seeds = opened.load([own.negative_prompt, *own.prompt]), range(own.seed, own.seed + own.count)
     guidance = job.config.samples.guidance_scale if own.guidance_scale is None else own.guidance_scale
     sampler = Sampler(family, own.steps or job.config.samples.steps, guidance)
-    painted = job.painter.paint(dict.fromkeys(own.prompt, seeds), sampler, own.size or job.square, own.negative_prompt)
+    painted = job.painter.generate(
+        dict.fromkeys(own.prompt, seeds), sampler, own.size or job.square, own.negative_prompt
+    )
     taken = {name.lower() for name in out.names()}
     for prompt, images in painted.items():
         words = "-".join(re.findall(r"\w+", prompt.lower()))[:48] or "image"

@@ -7,7 +7,7 @@ import logging
 import os
 import sys
 
-from lit_dreambooth import cli, families, shipped
+from lit_dreambooth import cli, families
 from lit_dreambooth.commands.flags import TYPES
 from lit_dreambooth.data import files, preview
 from lit_dreambooth.data.limits import MAX_FILE_BYTES, BadSample, check_size
@@ -16,7 +16,7 @@ from lit_dreambooth.data.ranks import OneRank
 from lit_dreambooth.data.remarks import NAMES_KEPT
 from lit_dreambooth.datamodule import DreamBoothDataModule, Subject
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.storage import cache_root, is_url, redact, write_atomic
+from lit_dreambooth.storage import cache_root, is_url, redact, shipped, write_atomic
 
 log = logging.getLogger(__name__)
 

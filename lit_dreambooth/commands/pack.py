@@ -5,12 +5,12 @@ import logging
 import re
 
 from lit_dreambooth.commands.flags import TYPES
-from lit_dreambooth.console import gigabytes
 from lit_dreambooth.data import files, packing, sources, text
 from lit_dreambooth.data.index import Index
 from lit_dreambooth.data.reading import Reading
 from lit_dreambooth.data.words import counted
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.process.console import gigabytes
 from lit_dreambooth.storage import redact
 
 log = logging.getLogger(__name__)

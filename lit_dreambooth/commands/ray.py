@@ -1,9 +1,10 @@
 """`lit-dreambooth ray`: `fit` on a Ray cluster."""
 
-from lit_dreambooth import cli, console, hardware, portable
+from lit_dreambooth import cli, portable
 from lit_dreambooth.arguments import OwnFlags
-from lit_dreambooth.clusters import ray
+from lit_dreambooth.clusters import hardware, ray
 from lit_dreambooth.commands.flags import TYPES
+from lit_dreambooth.process import console
 
 
 def _fit(argv: list[str]) -> None:

@@ -4,8 +4,9 @@ import os
 import subprocess
 from pathlib import Path
 
-from lit_dreambooth import cli, hardware, portable, preflight
+from lit_dreambooth import cli, portable, preflight
 from lit_dreambooth.arguments import OwnFlags
+from lit_dreambooth.clusters import hardware
 from lit_dreambooth.clusters.sbatch import Script, notice_seconds
 from lit_dreambooth.commands.flags import TYPES
 from lit_dreambooth.errors import UserError

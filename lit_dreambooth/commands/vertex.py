@@ -3,9 +3,11 @@
 import json
 import os
 
-from lit_dreambooth import cli, hardware, portable, shipped, storage
+from lit_dreambooth import cli, portable, storage
+from lit_dreambooth.clusters import hardware
 from lit_dreambooth.clusters.vertex import job_spec
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.storage import shipped
 
 
 def main(argv: list[str]) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lit_dreambooth.convert import launcher
-from lit_dreambooth.convert.draft import Draft, Options, number, switch, text, whole
+from lit_dreambooth.convert.draft import Draft, ForeignOptions, number, switch, text, whole
 
 COMMON = {
     "output_dir": "dreambooth-model",
@@ -70,7 +70,7 @@ NOT_SUPPORTED = {
 }
 
 
-def _data(given: Options, draft: Draft, processes: int) -> None:
+def _data(given: ForeignOptions, draft: Draft, processes: int) -> None:
     draft.set(
         "data.instance_data",
         given.get("instance_data_dir") or given.get("train_data_dir"),
@@ -98,7 +98,7 @@ def _data(given: Options, draft: Draft, processes: int) -> None:
     )
 
 
-def _optimizer(given: Options, draft: Draft) -> None:
+def _optimizer(given: ForeignOptions, draft: Draft) -> None:
     is_prodigy = str(given.get("optimizer")).lower() == "prodigy"
     name = "prodigy" if is_prodigy else "adamw8bit" if given.get("use_8bit_adam", switch) else "adamw"
     draft.set("model.optimizer", name, given.source("optimizer", "use_8bit_adam"))
@@ -129,7 +129,7 @@ def _optimizer(given: Options, draft: Draft) -> None:
         given.copy("model.lr_power", "lr_power", number)
 
 
-def _flow(given: Options, draft: Draft, is_flux: bool) -> None:
+def _flow(given: ForeignOptions, draft: Draft, is_flux: bool) -> None:
     scheme = given.get("weighting_scheme")
     draft.set(
         "model.timestep_sampling",
@@ -151,7 +151,7 @@ def _flow(given: Options, draft: Draft, is_flux: bool) -> None:
 
 
 def convert(script: str, settings: Mapping[str, Any], draft: Draft, processes: int) -> None:
-    given = Options(draft, settings, COMMON | DEFAULTS[script], "--")
+    given = ForeignOptions(draft, settings, COMMON | DEFAULTS[script], "--")
     given.copy("seed_everything", "seed", whole)
     given.copy("output_dir", "output_dir")
     given.copy("checkpoint_every", "checkpointing_steps", whole)

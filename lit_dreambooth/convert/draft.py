@@ -93,7 +93,7 @@ def text(value: Any) -> str:
     return " ".join(value) if isinstance(value, list) else str(value)
 
 
-class Options:
+class ForeignOptions:
     """What the user gave, over the other trainer's defaults. What no one asks for is accounted for by `finish`."""
 
     def __init__(self, draft: Draft, given: Mapping[str, Any], defaults: Mapping[str, Any], prefix: str = "") -> None:

@@ -69,7 +69,7 @@ class Sources:
             elif suffix == ".toml" or re.search(r"(?m)^(\[\[?[\w.]+\]|pretrained_model_name_or_path =)", text):
                 self._read_toml(tomllib.loads(text), name)
             else:
-                self._read_shell(shell.Script.read(text, name), name)
+                self._read_shell(shell.ShellScript.read(text, name), name)
         except (yaml.YAMLError, tomllib.TOMLDecodeError) as error:
             line = re.search(r"line \d+", str(error))  # The message may quote a line with a token in it.
             raise UserError(
@@ -82,7 +82,7 @@ class Sources:
         self._once("kohya_settings", flat := launcher.flatten(settings), name)
         self._refer(flat, "dataset_config", "data_set", name)
 
-    def _read_shell(self, script: shell.Script, name: str) -> None:
+    def _read_shell(self, script: shell.ShellScript, name: str) -> None:
         known, others = (*diffusers_scripts.DEFAULTS, *kohya.SCRIPTS), []
         for words in script.commands:
             files = [PureWindowsPath(word).name for word in words]

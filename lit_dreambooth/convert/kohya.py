@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lit_dreambooth.convert import kohya_data, launcher
-from lit_dreambooth.convert.draft import Draft, Options, number, switch, whole
+from lit_dreambooth.convert.draft import Draft, ForeignOptions, number, switch, whole
 
 SCRIPTS = ("train_db.py", "train_network.py", "fine_tune.py", "sdxl_train.py", "sdxl_train_network.py")
 DEFAULTS = {"learning_rate": 2e-6, "max_train_steps": 1600, "max_grad_norm": 1.0, "lr_scheduler": "constant"}
@@ -63,7 +63,7 @@ def _pairs(words: Any) -> dict[str, Any]:
     return found
 
 
-def _method(given: Options, draft: Draft, script: str | None) -> None:
+def _method(given: ForeignOptions, draft: Draft, script: str | None) -> None:
     module = given.get("network_module")
     if module:
         trains_text = not given.get("network_train_unet_only", switch)
@@ -97,7 +97,7 @@ def _method(given: Options, draft: Draft, script: str | None) -> None:
         draft.skip(f"network_args {name}", "every layer has one rank, alpha and rate", matters=True)
 
 
-def _optimizer(given: Options, draft: Draft, processes: int, steps: int | None) -> None:
+def _optimizer(given: ForeignOptions, draft: Draft, processes: int, steps: int | None) -> None:
     name = "adamw8bit" if given.get("use_8bit_adam", switch) else given.get("optimizer_type").lower() or "adamw"
     arguments = given.get("optimizer_args", _pairs) or {}
     if name not in OPTIMIZERS:
@@ -139,7 +139,7 @@ def convert(
     settings: Mapping[str, Any], data_set: Mapping[str, Any] | None, draft: Draft, processes: int, script: str | None
 ) -> None:
     shared, subsets = kohya_data.merge(data_set, draft) if data_set else ({}, [])
-    given = Options(draft, {**settings, **shared}, DEFAULTS)
+    given = ForeignOptions(draft, {**settings, **shared}, DEFAULTS)
     given.copy("seed_everything", "seed", whole)
     given.copy("output_dir", "output_dir")
     given.copy("checkpoint_every", "save_every_n_steps", whole)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from lit_dreambooth.convert.draft import Draft, Options, number, switch, text, whole
+from lit_dreambooth.convert.draft import Draft, ForeignOptions, number, switch, text, whole
 from lit_dreambooth.errors import UserError
 
 DEFAULTS = {"min_bucket_reso": 256, "max_bucket_reso": 1024, "bucket_reso_steps": 64, "train_batch_size": 1}
@@ -34,7 +34,7 @@ def merge(data_set: Mapping[str, Any], draft: Draft) -> tuple[dict[str, Any], li
             for subset in one["subsets"]:
                 settings = {**data_set.get("general", {}), **one, **subset}
                 settings["train_batch_size"] = settings.pop("batch_size", None)
-                own = Options(draft, {name: settings.pop(name) for name in OF_A_SUBSET if name in settings}, {})
+                own = ForeignOptions(draft, {name: settings.pop(name) for name in OF_A_SUBSET if name in settings}, {})
                 subsets.append({name: own.get(name, OF_A_SUBSET[name]) for name in own.given})
                 for name, value in settings.items():
                     if name != "subsets" and value is not None and shared.setdefault(name, value) != value:
@@ -46,7 +46,7 @@ def merge(data_set: Mapping[str, Any], draft: Draft) -> tuple[dict[str, Any], li
     return shared, subsets
 
 
-def _sources(given: Options, subsets: list[dict[str, Any]], draft: Draft) -> None:
+def _sources(given: ForeignOptions, subsets: list[dict[str, Any]], draft: Draft) -> None:
     names = {"image_dir": "instance_data", "class_tokens": "instance_prompt", "num_repeats": "repeats"}
     names["conditioning_data_dir"] = "mask_data"
     subjects = [
@@ -81,7 +81,7 @@ def _side(resolution: Any) -> int:
     return round((sides[0] * sides[-1]) ** 0.5)
 
 
-def convert(given: Options, subsets: list[dict[str, Any]], draft: Draft, processes: int) -> float:
+def convert(given: ForeignOptions, subsets: list[dict[str, Any]], draft: Draft, processes: int) -> float:
     """Gives how many of our steps stand for one of kohya's."""
     _sources(given, subsets, draft)
     given.copy("data.resolution", "resolution", _side)

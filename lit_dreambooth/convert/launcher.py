@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lit_dreambooth.convert.draft import Draft, Options, switch, whole
+from lit_dreambooth.convert.draft import Draft, ForeignOptions, switch, whole
 
 PRECISIONS = {"no": "32-true", "False": "32-true", "fp16": "16-mixed", "bf16": "bf16-mixed"}
 NOT_NEEDED = {
@@ -38,7 +38,7 @@ def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def _strategy(given: Options, draft: Draft) -> None:
+def _strategy(given: ForeignOptions, draft: Draft) -> None:
     flags = {
         "use_deepspeed": "DEEPSPEED",
         "deepspeed": "DEEPSPEED",
@@ -79,7 +79,7 @@ def _strategy(given: Options, draft: Draft) -> None:
 
 def convert(settings: Mapping[str, Any], draft: Draft) -> int:
     """Gives the number of processes."""
-    given = Options(draft, settings, {"zero_stage": 2})
+    given = ForeignOptions(draft, settings, {"zero_stage": 2})
     nodes = given.get("num_machines", whole) or given.get("nnodes", whole) or 1
     listed = [given.get(name, str) for name in ("gpu_ids", "CUDA_VISIBLE_DEVICES")]
     ids = [int(word) for word in (listed[0] or listed[1] or "").strip("[]").split(",") if word.strip().isdigit()]
@@ -111,7 +111,7 @@ def convert(settings: Mapping[str, Any], draft: Draft) -> int:
     return nodes * on_node
 
 
-def precision(given: Options, draft: Draft) -> None:
+def precision(given: ForeignOptions, draft: Draft) -> None:
     """The trainer's own flag, read later, overrides the launcher's."""
     if (name := given.get("mixed_precision", str)) in PRECISIONS:
         draft.set("trainer.precision", PRECISIONS[name], given.source("mixed_precision"))

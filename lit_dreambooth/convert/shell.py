@@ -18,7 +18,7 @@ TYPOGRAPHY = str.maketrans({"\u201c": '"', "\u201d": '"', "\u00a0": " "})
 
 
 @dataclass
-class Script:
+class ShellScript:
     variables: dict[str, str] = field(default_factory=dict)
     commands: list[list[str]] = field(default_factory=list)
 
@@ -55,7 +55,7 @@ class Script:
                 words = []
 
     @classmethod
-    def read(cls, text: str, name: str) -> "Script":
+    def read(cls, text: str, name: str) -> "ShellScript":
         script = cls()
         text = "\n".join(text.translate(TYPOGRAPHY).splitlines())
         text = re.sub(r"(?m)^```.*$|^[!$] ?(?=accelerate|python|torchrun)|^%env ", "", text)

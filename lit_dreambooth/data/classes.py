@@ -12,18 +12,18 @@ from typing import NamedTuple
 import numpy as np
 from PIL import PngImagePlugin
 
-from lit_dreambooth.console import progress
 from lit_dreambooth.data import files, images, remarks, sources
 from lit_dreambooth.data.cache import Cache
-from lit_dreambooth.data.contract import Base, Ranks
+from lit_dreambooth.data.contract import Base, RankGroup
 from lit_dreambooth.data.index import name_of
 from lit_dreambooth.data.limits import BadSample
-from lit_dreambooth.data.ranks import each, rounds, share_of, sharing
+from lit_dreambooth.data.ranks import rounds, run_on_all, share_of, sharing
 from lit_dreambooth.data.reading import Reading
 from lit_dreambooth.data.samples import GENERATED
 from lit_dreambooth.data.sources import Source
 from lit_dreambooth.data.words import counted
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.process.console import progress
 from lit_dreambooth.storage import is_url, redact, write_atomic
 
 MOST_AT_ONCE = 8
@@ -90,10 +90,10 @@ class ClassSet:
                 raise
             return None
 
-    def open(self, reading: Reading, cache: Cache, ranks: Ranks) -> None:
+    def open(self, reading: Reading, cache: Cache, ranks: RankGroup) -> None:
         if self.location is None:
             return
-        found = each(ranks, lambda: self.find(reading))
+        found = run_on_all(ranks, lambda: self.find(reading))
         nearest = root = files.normalize(self.location)
         while not is_url(root) and not os.path.exists(nearest):
             nearest = os.path.dirname(nearest)
@@ -103,7 +103,7 @@ class ClassSet:
             self.given = self._without_surplus(sources.open_source(root, "data.class_data", reading, cache, ranks))
             if len(set(ranks.gather(len(self.given.index)))) > 1 and self._takes_images:
                 self.given = None  # Nodes were stopped at different points of filling their own copies.
-        self._generated = each(ranks, lambda: _generated_in(self.given, cache) if self.given else [])
+        self._generated = run_on_all(ranks, lambda: _generated_in(self.given, cache) if self.given else [])
 
     def _key(self, base: Base, size: tuple[int, int]) -> str:
         return name_of(base.generation_key(), self.prompt, size)[:12]
@@ -137,11 +137,13 @@ class ClassSet:
             replace(index, rows=np.delete(index.rows, surplus)), source.shards, np.delete(source.groups, surplus)
         )
 
-    def complete(self, base: Base, size: tuple[int, int], reading: Reading, cache: Cache, ranks: Ranks) -> list[Source]:
+    def complete(
+        self, base: Base, size: tuple[int, int], reading: Reading, cache: Cache, ranks: RankGroup
+    ) -> list[Source]:
         given = [self.given] if self.given else []
         if not self.lacking:
             return given
-        key = each(ranks, lambda: self._key(base, size))
+        key = run_on_all(ranks, lambda: self._key(base, size))
         in_place = self._takes_images and self.location is not None
         folder = Path(files.normalize(self.location)) if in_place and self.location else cache.class_images / key
 
@@ -153,13 +155,13 @@ class ClassSet:
         numbers = list(islice(free, self.lacking))
         paths = {number: folder / name(number) for number in numbers}
         if not in_place:
-            each(ranks, lambda: _remove_damaged(paths.values()))
+            run_on_all(ranks, lambda: _remove_damaged(paths.values()))
         self._generate(base, size, paths, ranks)
         if in_place:
             return [self._without_surplus(sources.open_folder(str(folder), reading, cache, ranks))]
         return [*given, sources.open_folder(str(folder), Reading(), cache, ranks, set(map(name, numbers)))]
 
-    def _generate(self, base: Base, size: tuple[int, int], paths: dict[int, Path], ranks: Ranks) -> None:
+    def _generate(self, base: Base, size: tuple[int, int], paths: dict[int, Path], ranks: RankGroup) -> None:
         """An image's number is its seed. Batches are fixed too, since a batch's size changes the rounding."""
         missing = sorted(set().union(*ranks.gather([number for number, path in paths.items() if not path.exists()])))
         if not missing:

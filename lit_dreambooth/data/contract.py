@@ -57,7 +57,7 @@ class Base(Protocol):
         """One image of (width, height) for each seed, from the untrained model."""
 
 
-class Ranks(Protocol):
+class RankGroup(Protocol):
     """The processes that share the work before training. They may not share a file system."""
 
     @property
@@ -86,7 +86,7 @@ class Layout:
 
 
 @dataclass(eq=False)
-class Pass:
+class MicroBatch:
     """Images of one shape that go through the model together. Every tensor is batch first."""
 
     keys: list[str]
@@ -123,10 +123,10 @@ class Step:
     It is no dataclass or dict, because Lightning's precision plugins cast the floats that they find in those.
     """
 
-    def __init__(self, number: int, passes: list[Pass], images: int) -> None:
+    def __init__(self, number: int, micro_batches: list[MicroBatch], images: int) -> None:
         self.number = number
         """Counted from 0."""
-        self.passes = passes
+        self.micro_batches = micro_batches
         self.images = images
         """Images that train in this step over all ranks, class images included."""
 
@@ -136,6 +136,6 @@ class Step:
                 return {name: move(tensor) for name, tensor in value.items()}
             return value.to(device, non_blocking=non_blocking) if isinstance(value, Tensor) else value
 
-        for one in self.passes:
+        for one in self.micro_batches:
             vars(one).update({name: move(value) for name, value in vars(one).items()})
         return self

@@ -9,10 +9,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
-from lit_dreambooth import shipped
 from lit_dreambooth.data.limits import MAX_LISTING_BYTES, BadSample
 from lit_dreambooth.errors import RunError, UserError
-from lit_dreambooth.storage import filesystem, is_http, is_transient, is_url, redact, retrying
+from lit_dreambooth.storage import filesystem, is_http, is_transient, is_url, redact, retrying, shipped
 
 T = TypeVar("T")
 

@@ -7,15 +7,15 @@ from typing import Literal, TypeVar
 
 import numpy as np
 
-from lit_dreambooth.console import gigabytes, progress
-from lit_dreambooth.data.contract import Base, Ranks
+from lit_dreambooth.data.contract import Base, RankGroup
 from lit_dreambooth.data.encodings import serialize
 from lit_dreambooth.data.plan import Slot
-from lit_dreambooth.data.ranks import each, rounds, share_of, sharing
+from lit_dreambooth.data.ranks import rounds, run_on_all, share_of, sharing
 from lit_dreambooth.data.samples import Samples
 from lit_dreambooth.data.steps import Item, Steps
 from lit_dreambooth.data.threads import Pool, cores
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.process.console import gigabytes, progress
 
 T = TypeVar("T")
 Mode = Literal["ahead", "during", "off"]
@@ -41,7 +41,7 @@ class Filled:
 
 
 class Filler:
-    def __init__(self, steps: Steps, ranks: Ranks, first_step: int, last_step: int, required: bool) -> None:
+    def __init__(self, steps: Steps, ranks: RankGroup, first_step: int, last_step: int, required: bool) -> None:
         self.steps, self.ranks, self.required = steps, ranks, required
         self.reached = [stream.reach(first_step, last_step) for stream in steps.streams]
         self.uses = (last_step - first_step) * steps.batch * len(steps.streams)
@@ -85,7 +85,9 @@ class Filler:
                     missing[name] = job
             return missing
 
-        missing = {name: job for theirs in self.ranks.gather(each(self.ranks, look)) for name, job in theirs.items()}
+        missing = {
+            name: job for theirs in self.ranks.gather(run_on_all(self.ranks, look)) for name, job in theirs.items()
+        }
         mode: Mode = "ahead" if len(missing) <= most else "during" if self.uses > count else "off"
         incoming = size * len(missing) // max(count, 1) if mode == "ahead" else size
         if mode == "off" or (not self.required and self.incoming + incoming > 0.9 * self.free):
@@ -144,21 +146,21 @@ class Filler:
 
     def fill(self) -> Filled:
         steps, ranks, base, filled = self.steps, self.ranks, self.steps.base, Filled()
-        image_key = each(ranks, base.image_key)
+        image_key = run_on_all(ranks, base.image_key)
         count = sum(int(reached.sum()) for reached in self.reached)
         size = sum(int(latent_bytes(base, s) @ r.sum(axis=1)) for s, r in zip(steps.sets, self.reached, strict=True))
         filled.latents, pictures = self._choose(count, size, self._images(image_key))
         steps.image_key = None if filled.latents == "off" else image_key
         texts: list[tuple[str, str]] = []
         if not base.trains_text and not steps.options.shuffle_tags:
-            text_key, one = each(ranks, base.text_key), base.caption_bytes + _ENTRY_OVERHEAD
+            text_key, one = run_on_all(ranks, base.text_key), base.caption_bytes + _ENTRY_OVERHEAD
             captions = self._captions(most=self.room // one)
             named = ((steps.text_name(caption, text_key), caption) for caption in captions)
             filled.text, texts = self._choose(len(captions), len(captions) * one, named)
             steps.text_key = None if filled.text == "off" else text_key
         if self.incoming:
             first = sharing(ranks, steps.cache.root)[0] == ranks.rank
-            each(ranks, lambda: steps.cache.make_room(self.incoming) if first else None)
+            run_on_all(ranks, lambda: steps.cache.make_room(self.incoming) if first else None)
         self._share("Encoding images", "images", pictures, self._encode_images)
         self._share("Encoding captions", "captions", texts, self._encode_captions)
         for theirs in ranks.gather(steps.lost):

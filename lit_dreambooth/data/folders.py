@@ -126,7 +126,7 @@ class _Companions:
         return sorted(name for name in names if not is_side_file(self.prefix + name))
 
 
-class Folder:
+class ImageFolder:
     """Iterate over it for the entries. `skipped` and `remarks` are whole once that has ended."""
 
     def __init__(self, root: str, reading: Reading) -> None:

@@ -10,7 +10,7 @@ from PIL import ImageColor
 from lit_dreambooth.data import captions, files, sources, text
 from lit_dreambooth.data.cache import Cache
 from lit_dreambooth.data.classes import ClassSet
-from lit_dreambooth.data.folders import Folder
+from lit_dreambooth.data.folders import ImageFolder
 from lit_dreambooth.data.limits import MAX_REPEATS, BadSample
 from lit_dreambooth.data.names import kohya_name
 from lit_dreambooth.data.reading import READING_VERSION, Reading
@@ -240,7 +240,7 @@ class DataKeys:
             is_kohya = self.kohya_folders and kohya_name(files.split(found.root)[1])
             named = subject.instance_prompt or subject.trigger or is_kohya
             if need_captions and found.is_folder and not named:
-                entries = Folder(found.root, reading)
+                entries = ImageFolder(found.root, reading)
                 if not any(one.sidecars or one.listed or (self.kohya_folders and one.prompt) for one in entries):
                     problem = (
                         f"The images in {redact(found.root)} have no captions, and there is no prompt. "

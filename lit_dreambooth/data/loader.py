@@ -10,11 +10,11 @@ from typing import Self
 
 from torch import Tensor
 
-from lit_dreambooth import gpu
-from lit_dreambooth.data.contract import Layout, Pass, Step
+from lit_dreambooth.data.contract import Layout, MicroBatch, Step
 from lit_dreambooth.data.steps import Item, Steps
 from lit_dreambooth.data.survey import Truncation
 from lit_dreambooth.data.threads import REQUESTS_AT_ONCE, Pool
+from lit_dreambooth.process import gpu
 
 
 class _LateStep(Step):
@@ -24,8 +24,8 @@ class _LateStep(Step):
         self.number, self.images, self._load = number, images, load
 
     @cached_property
-    def passes(self) -> list[Pass]:  # type: ignore[override]
-        return self._load().passes
+    def micro_batches(self) -> list[MicroBatch]:  # type: ignore[override]
+        return self._load().micro_batches
 
 
 def _pin(step: Step, device: int) -> Step:
@@ -36,7 +36,7 @@ def _pin(step: Step, device: int) -> Step:
 
     # A new thread starts on device 0, and would open a context there.
     with gpu.backend().device(device):
-        for one in step.passes:
+        for one in step.micro_batches:
             vars(one).update({name: pin(value) for name, value in vars(one).items()})
     return step
 
@@ -82,7 +82,7 @@ class Loader:
         if not isinstance(step, Step):
             self._steps.encode(step)
             step = self._finish(number, step)
-        self._truncation.check(pair for one in step.passes for pair in zip(one.keys, one.captions, strict=True))
+        self._truncation.check(pair for one in step.micro_batches for pair in zip(one.keys, one.captions, strict=True))
         self._ahead.popleft()
         self._next += 1
         self._read_ahead()

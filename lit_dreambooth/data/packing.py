@@ -10,22 +10,22 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from lit_dreambooth.console import progress
 from lit_dreambooth.data import files, shards
 from lit_dreambooth.data.cache import Cache
 from lit_dreambooth.data.destination import PARTS_FOLDER as PARTS_FOLDER
 from lit_dreambooth.data.destination import UNFINISHED_NAME as UNFINISHED_NAME
 from lit_dreambooth.data.destination import Destination
-from lit_dreambooth.data.folders import Entry, File, Folder
+from lit_dreambooth.data.folders import Entry, File, ImageFolder
 from lit_dreambooth.data.index import VERSION, Index, name_of, read_cached_index
-from lit_dreambooth.data.ranks import each, rounds, sharing
+from lit_dreambooth.data.ranks import rounds, run_on_all, sharing
 from lit_dreambooth.data.reading import Reading
 from lit_dreambooth.data.threads import REQUESTS_AT_ONCE, Pool, cores
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.process.console import progress
 from lit_dreambooth.storage import atomic_file, is_http, is_url, redact, write_atomic
 
 if TYPE_CHECKING:
-    from lit_dreambooth.data.contract import Ranks
+    from lit_dreambooth.data.contract import RankGroup
 
 SHARD_SAMPLES = 1000
 SHARD_BYTES = 2**30
@@ -51,7 +51,7 @@ def _with_info(entry: Entry) -> Entry:
 
 
 def _chunks(
-    folder: Folder, most: int, ends_shard: Callable[[Entry], bool], only: Collection[str] | None
+    folder: ImageFolder, most: int, ends_shard: Callable[[Entry], bool], only: Collection[str] | None
 ) -> Iterator[Chunk]:
     def chunk(entries: list[Entry]) -> Chunk:
         facts = [
@@ -90,7 +90,7 @@ def _readers(root: str, workers: int | None = None) -> Pool:
     return Pool(workers or (REQUESTS_AT_ONCE if is_url(root) else min(cores(), 16)))
 
 
-def _whole(parts: list[Index], folder: Folder) -> Index:
+def _whole(parts: list[Index], folder: ImageFolder) -> Index:
     index = Index.join(parts)
     index.skipped += folder.skipped
     index.remarks.update(folder.remarks)
@@ -102,7 +102,7 @@ def _whole(parts: list[Index], folder: Folder) -> Index:
     return index
 
 
-def _cached_chunks(folder: Folder, only: Collection[str] | None) -> Iterator[Chunk]:
+def _cached_chunks(folder: ImageFolder, only: Collection[str] | None) -> Iterator[Chunk]:
     # Names decide where shards end, so that adding a photo redoes one shard and not all after it.
     return _chunks(folder, SHARD_SAMPLES, lambda one: zlib.crc32(one.key.encode()) % _MEAN_CACHED_SHARD == 0, only)
 
@@ -132,13 +132,13 @@ def remake_cached_shard(path: Path, root: str, reading: Reading, only: Collectio
     """Writes a damaged shard of the cache again from the folder `root`, unless its files have changed since."""
     with suppress(OSError), _readers(root) as readers:
         path.with_suffix(".index").unlink(missing_ok=True)
-        chunk = next((one for one in _cached_chunks(Folder(root, reading), only) if one.name == path.stem), None)
+        chunk = next((one for one in _cached_chunks(ImageFolder(root, reading), only) if one.name == path.stem), None)
         if chunk is not None:
             _store(chunk, reading, path.parent, readers)
 
 
 def pack_into_cache(
-    root: str, reading: Reading, cache: Cache, ranks: Ranks, only: Collection[str] | None = None
+    root: str, reading: Reading, cache: Cache, ranks: RankGroup, only: Collection[str] | None = None
 ) -> tuple[Index, Path]:
     """The folder's index, and where its shards are. `only` limits it to the images with those keys."""
     home = cache.packs / name_of(redact(root))
@@ -149,7 +149,7 @@ def pack_into_cache(
         return _store(chunk, reading, home, readers) if part is None else part
 
     def look() -> tuple[Index | None, int]:
-        folder = Folder(root, reading)
+        folder = ImageFolder(root, reading)
         counts = {}
         parts = []
         for chunk in chunks(folder):
@@ -162,7 +162,7 @@ def pack_into_cache(
         parts = [part for part in parts if (home / part.shards[0]["name"]).exists()]
         return _whole(parts, folder) if len(parts) == len(counts) else None, sum(counts.values())
 
-    index, total = each(ranks, look)
+    index, total = run_on_all(ranks, look)
     if all(ranks.gather(index is not None)):
         assert index is not None
         return index, home
@@ -175,15 +175,15 @@ def pack_into_cache(
             return part
 
         def finish() -> Index:
-            folder = Folder(root, reading)
+            folder = ImageFolder(root, reading)
             return _whole([made(one, readers) if ranks.size > 1 else make(one) for one in chunks(folder)], folder)
 
         if ranks.size > 1:
-            numbered = enumerate(chunks(Folder(root, reading)))
+            numbered = enumerate(chunks(ImageFolder(root, reading)))
             mine = (chunk for number, chunk in numbered if peers[number % len(peers)] == ranks.rank)
             for rank, count in rounds(ranks, writer.poll(lambda one: (ranks.rank, len(made(one, readers))), mine)):
                 shown.update(count if rank in peers else 0)
-        return each(ranks, finish), home
+        return run_on_all(ranks, finish), home
 
 
 def pack(
@@ -198,10 +198,10 @@ def pack(
     real = (lambda path: path) if is_url(root) or is_url(destination) else os.path.realpath
     if f"{real(destination)}/".startswith(f"{real(root)}/") or is_http(destination):
         raise UserError(f"Cannot write to {redact(destination)}. Give a folder or a bucket outside the source.")
-    target = Destination(destination, lambda: {shards.member_stem(entry.key) for entry in Folder(root, reading)})
-    total = sum(1 for _ in Folder(root, reading))
+    target = Destination(destination, lambda: {shards.member_stem(entry.key) for entry in ImageFolder(root, reading)})
+    total = sum(1 for _ in ImageFolder(root, reading))
     target.begin()
-    folder, reused = Folder(root, reading), []
+    folder, reused = ImageFolder(root, reading), []
     with _readers(root, workers) as readers, Pool(2) as writers, progress(total, "Packing", "images") as shown:
 
         def make(job: tuple[int, Chunk]) -> Index:

@@ -15,7 +15,7 @@ from lit_dreambooth.errors import RunError, Stopped, UserError
 from lit_dreambooth.storage import TEMPORARY_SUFFIX, redact
 
 if TYPE_CHECKING:
-    from lit_dreambooth.data.contract import Ranks
+    from lit_dreambooth.data.contract import RankGroup
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ ROUND_SECONDS = 1.0
 
 
 class OneRank:
-    """The `Ranks` of a single process."""
+    """The `RankGroup` of a single process."""
 
     rank = 0
     size = 1
@@ -44,7 +44,7 @@ def _portable(error: Exception, rank: int) -> Exception:
     return RunError(redact(f"Preparing the data failed on rank {rank}: {type(error).__name__}: {error}"))
 
 
-def rounds(ranks: Ranks, results: Iterable[T | None], receive: Callable[[T], None] | None = None) -> Iterator[T]:
+def rounds(ranks: RankGroup, results: Iterable[T | None], receive: Callable[[T], None] | None = None) -> Iterator[T]:
     """Run this rank's lazy `results`, and yield every rank's, meeting the others about once a second.
 
     A None is no result, only a chance to meet. `receive` sees each result too; it may fail as `results` may.
@@ -76,7 +76,7 @@ def rounds(ranks: Ranks, results: Iterable[T | None], receive: Callable[[T], Non
             return
 
 
-def each(ranks: Ranks, fn: Callable[[], T]) -> T:
+def run_on_all(ranks: RankGroup, fn: Callable[[], T]) -> T:
     """`fn()` on every rank, for its own use. If it fails on one, it fails on all."""
     kept: list[T] = []
     with Pool(1) as pool:
@@ -85,7 +85,7 @@ def each(ranks: Ranks, fn: Callable[[], T]) -> T:
     return kept[0]
 
 
-def sharing(ranks: Ranks, folder: Path) -> list[int]:
+def sharing(ranks: RankGroup, folder: Path) -> list[int]:
     """The ranks that see the same `folder` as this one, itself included."""
     if ranks.size == 1:
         return [0]

@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lit_dreambooth.console import gigabytes, progress
 from lit_dreambooth.data import files, images, patterns, remarks, shards
 from lit_dreambooth.data.cache import Cache
 from lit_dreambooth.data.destination import UNFINISHED_NAME
@@ -35,17 +34,18 @@ from lit_dreambooth.data.limits import MAX_FILE_BYTES
 from lit_dreambooth.data.names import is_litter, is_shard, is_side_file, printable, split_suffix
 from lit_dreambooth.data.packing import pack_into_cache, remake_cached_shard
 from lit_dreambooth.data.plan import GROUP_SAMPLES
-from lit_dreambooth.data.ranks import each, rounds, share_of
+from lit_dreambooth.data.ranks import rounds, run_on_all, share_of
 from lit_dreambooth.data.reader import Shard
 from lit_dreambooth.data.reading import Reading
 from lit_dreambooth.data.remarks import Remark
 from lit_dreambooth.data.threads import REQUESTS_AT_ONCE, Pool, cores
 from lit_dreambooth.data.words import counted
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.process.console import gigabytes, progress
 from lit_dreambooth.storage import is_http, is_url, redact, write_atomic
 
 if TYPE_CHECKING:
-    from lit_dreambooth.data.contract import Ranks
+    from lit_dreambooth.data.contract import RankGroup
 
 log = logging.getLogger(__name__)
 
@@ -183,7 +183,9 @@ def find(location: str, key: str, leave_out: frozenset[str] = frozenset()) -> Fo
     return found
 
 
-def open_folder(root: str, reading: Reading, cache: Cache, ranks: Ranks, only: Collection[str] | None = None) -> Source:
+def open_folder(
+    root: str, reading: Reading, cache: Cache, ranks: RankGroup, only: Collection[str] | None = None
+) -> Source:
     index, home = pack_into_cache(root, reading, cache, ranks, only)
     stored = []
     for one in index.shards:
@@ -217,7 +219,7 @@ def _read_index(found: Found) -> Index | None:
     return index
 
 
-def _scan(wanted: Sequence[Shard], reading: Reading, cache: Cache, ranks: Ranks) -> dict[str, Index]:
+def _scan(wanted: Sequence[Shard], reading: Reading, cache: Cache, ranks: RankGroup) -> dict[str, Index]:
     """Each shard is scanned by one rank, once for all runs."""
     names = {one.name: name_of(VERSION, one.identity, one.name, reading.identity) for one in wanted}
     paths = {shard: cache.scans / f"{name}.index" for shard, name in names.items()}
@@ -238,7 +240,7 @@ def _scan(wanted: Sequence[Shard], reading: Reading, cache: Cache, ranks: Ranks)
         write_atomic(paths[shard.name], part.to_bytes())
         return shard.name, part
 
-    each(ranks, load)
+    run_on_all(ranks, load)
     lacking = set().union(*ranks.gather(paths.keys() - parts.keys()))
     todo = [shard for shard in wanted if shard.name in lacking]
     if not todo:
@@ -264,8 +266,8 @@ def _note_keys_that_a_pack_ignores(pack: Index, reading: Reading, name: str, not
             noted.add(name, Remark(what, f"Run `pack` again with --{key}.", is_unused_file=False))
 
 
-def _open_shards(found: Found, reading: Reading, cache: Cache, ranks: Ranks) -> Source:
-    ours = each(ranks, lambda: _read_index(found))
+def _open_shards(found: Found, reading: Reading, cache: Cache, ranks: RankGroup) -> Source:
+    ours = run_on_all(ranks, lambda: _read_index(found))
     listed = {one["name"]: (number, one) for number, one in enumerate(ours.shards)} if ours is not None else {}
     locations = ({name: files.join(found.root, name) for name in listed} if found.all_indexed else {}) | found.shards
     with Pool(2 * REQUESTS_AT_ONCE) as pool:
@@ -274,7 +276,7 @@ def _open_shards(found: Found, reading: Reading, cache: Cache, ranks: Ranks) -> 
             rounds(ranks, pool.poll(lambda name: (name, _stat(locations[name])), mine if is_url(found.root) else []))
         )
     # Each node may have its own copy of a local folder, so the first rank's stamps stand for all.
-    infos = remote or ranks.gather(each(ranks, lambda: {name: _stat(at) for name, at in locations.items()}))[0]
+    infos = remote or ranks.gather(run_on_all(ranks, lambda: {name: _stat(at) for name, at in locations.items()}))[0]
     present = [
         Shard(location, name, info, shards.is_compressed(name))
         for name, location in locations.items()
@@ -318,8 +320,8 @@ def _open_shards(found: Found, reading: Reading, cache: Cache, ranks: Ranks) -> 
     return Source(index, present, np.arange(len(index), dtype=np.int32) // GROUP_SAMPLES)
 
 
-def open_source(location: str, key: str, reading: Reading, cache: Cache, ranks: Ranks) -> Source:
-    found = each(ranks, lambda: find(location, key, reading.leave_out | set(filter(None, [reading.mask_folder]))))
+def open_source(location: str, key: str, reading: Reading, cache: Cache, ranks: RankGroup) -> Source:
+    found = run_on_all(ranks, lambda: find(location, key, reading.leave_out | set(filter(None, [reading.mask_folder]))))
     if len(set(ranks.gather(name_of(list(found.shards), found.is_folder)))) > 1:
         raise UserError(f"{key}: the ranks see different files in {redact(location)}. Give every node the same data.")
     if found.is_folder:

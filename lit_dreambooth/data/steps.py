@@ -10,7 +10,7 @@ import torch
 
 from lit_dreambooth.data import images, plan
 from lit_dreambooth.data.cache import Cache
-from lit_dreambooth.data.contract import Base, Layout, Pass, Step
+from lit_dreambooth.data.contract import Base, Layout, MicroBatch, Step
 from lit_dreambooth.data.encodings import Encodings, Entry, serialize, stack, to_entry
 from lit_dreambooth.data.images import View
 from lit_dreambooth.data.index import Skip, name_of
@@ -222,7 +222,7 @@ class Steps:
     def assemble(self, step: int, passes: list[list[Item]]) -> Step:
         return Step(step, [self._pass(step, items) for items in passes], self.batch * len(self.sets))
 
-    def _pass(self, step: int, items: list[Item]) -> Pass:
+    def _pass(self, step: int, items: list[Item]) -> MicroBatch:
         count, captions = len(items), [item.caption for item in items]
         width, height = (side // self._downscale for side in items[0].view.size)
         shape = (count, self._channels, height, width)
@@ -244,7 +244,7 @@ class Steps:
         texts = [item.text for item in items if item.text]
         pixels = [] if self.image_key else [item.pixels for item in items if item.pixels is not None]
         weights = [0 if item.slot.padding or item.lost else 1 / self.batch for item in items]
-        return Pass(
+        return MicroBatch(
             keys=[item.key for item in items],
             captions=captions,
             is_prior=torch.from_numpy(np.array([item.slot.stream == 1 for item in items])),

@@ -8,9 +8,9 @@ from typing import Any
 import yaml
 
 from lit_dreambooth import __version__
-from lit_dreambooth.checkpoint import Checkpoint
 from lit_dreambooth.export import model_spec
 from lit_dreambooth.families.contract import Family
+from lit_dreambooth.run.checkpoint import Checkpoint
 
 DORA_NOTE = (
     "This is a DoRA, which programs normalise in different ways. diffusers needs the file of "

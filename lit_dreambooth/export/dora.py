@@ -12,7 +12,7 @@ from torch import Tensor
 from lit_dreambooth.export import merge
 from lit_dreambooth.families.contract import Family
 from lit_dreambooth.families.lora_files import MAGNITUDE
-from lit_dreambooth.tensorfile import Lazy
+from lit_dreambooth.storage.tensorfile import Lazy
 
 
 def _rescaled(base: Lazy, parts: Mapping[str, Lazy], alpha: float) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from lit_dreambooth.families.components import base_weights, build_empty, shapes_of
 from lit_dreambooth.families.flow import FlowFamily
 from lit_dreambooth.families.lora_files import DOWN, KOHYA_PARTS, MAGNITUDE, UP, swap_halves
-from lit_dreambooth.tensorfile import Lazy
+from lit_dreambooth.storage.tensorfile import Lazy
 
 
 def _joined(parts: list[Lazy], swapped: bool) -> Lazy:

@@ -5,7 +5,6 @@ from functools import partial
 
 import torch
 
-from lit_dreambooth import tensorfile
 from lit_dreambooth.export import dora, fused
 from lit_dreambooth.export.card import Card
 from lit_dreambooth.families.contract import Family
@@ -20,7 +19,8 @@ from lit_dreambooth.families.lora_files import (
     Layer,
 )
 from lit_dreambooth.run import Run
-from lit_dreambooth.tensorfile import Lazy
+from lit_dreambooth.storage import tensorfile
+from lit_dreambooth.storage.tensorfile import Lazy
 
 # In a folder of its own, because `load_lora_weights` refuses to choose among several files.
 KOHYA_FILE = "kohya/lora.safetensors"

@@ -8,7 +8,7 @@ from torch import Tensor
 from lit_dreambooth.families.components import base_weights, build_empty, shapes_of
 from lit_dreambooth.families.contract import Family
 from lit_dreambooth.families.lora_files import DOWN, MAGNITUDE, UP, Layer
-from lit_dreambooth.tensorfile import Lazy
+from lit_dreambooth.storage.tensorfile import Lazy
 
 
 def change(parts: Mapping[str, Lazy], alpha: float) -> Tensor:

@@ -10,7 +10,7 @@ from lit_dreambooth.export.pipeline import component_weights
 from lit_dreambooth.families import original_names
 from lit_dreambooth.families.contract import Family
 from lit_dreambooth.families.flow import FlowFamily
-from lit_dreambooth.tensorfile import Lazy
+from lit_dreambooth.storage.tensorfile import Lazy
 
 
 def tensors(family: Family, trained: Mapping[str, Lazy], dtype: torch.dtype) -> dict[str, Lazy]:

@@ -9,16 +9,16 @@ from lit_dreambooth.families.sd import StableDiffusion
 from lit_dreambooth.families.sd3 import StableDiffusion3
 from lit_dreambooth.families.sdxl import StableDiffusionXL
 from lit_dreambooth.families.single_file import SingleFile
-from lit_dreambooth.families.source import Source
+from lit_dreambooth.families.source import ModelSource
 
 FAMILIES: tuple[type[Family], ...] = (StableDiffusion, StableDiffusionXL, StableDiffusion3, Flux)
 DEFAULT_BASE = "stable-diffusion-v1-5/stable-diffusion-v1-5"
 
 
-def _open_source(base: str, base_config: str | None, vae: str | None, text_encoders: list[str] | None) -> Source:
+def _open_source(base: str, base_config: str | None, vae: str | None, text_encoders: list[str] | None) -> ModelSource:
     if parts.is_file(base):
         return SingleFile(base, base_config, vae, text_encoders)
-    pipeline = Source(base)
+    pipeline = ModelSource(base)
     if not vae and not text_encoders:
         return pipeline
     source = Assembled(base, detection.layout_of_pipeline(pipeline), pipeline)

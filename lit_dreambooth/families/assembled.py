@@ -12,10 +12,10 @@ import torch
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.families import detection, parts
 from lit_dreambooth.families.original_names import count_blocks
-from lit_dreambooth.families.parts import Part
-from lit_dreambooth.families.published import Config, Layout
-from lit_dreambooth.families.source import Lacking, Source
-from lit_dreambooth.tensorfile import Lazy
+from lit_dreambooth.families.parts import ModelPart
+from lit_dreambooth.families.published import Config, PublishedLayout
+from lit_dreambooth.families.source import Lacking, ModelSource
+from lit_dreambooth.storage.tensorfile import Lazy
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ ENCODER_NAMES = {768: "CLIP-L", 1024: "OpenCLIP-H", 1280: "OpenCLIP-G"}
 WIDTH_KEYS = ("block_out_channels", "hidden_size")
 
 
-def _clip_size(part: Part) -> tuple[int | None, int | None]:
+def _clip_size(part: ModelPart) -> tuple[int | None, int | None]:
     """A CLIP's width and depth."""
     if part.config is not None:
         return part.config.get("hidden_size"), part.config.get("num_hidden_layers")
@@ -34,19 +34,19 @@ def _clip_size(part: Part) -> tuple[int | None, int | None]:
     return width, count_blocks("text_model.encoder.layers.", weights)
 
 
-class Assembled(Source):
+class Assembled(ModelSource):
     """A model's weights come from its part, or else from the pipeline.
 
     Its config is the part's own, or else the pipeline's, or else the published one with the sizes of its weights.
     """
 
-    def __init__(self, name: str, layout: Layout, pipeline: Source | None) -> None:
+    def __init__(self, name: str, layout: PublishedLayout, pipeline: ModelSource | None) -> None:
         self.name = name
         self.key = "model.base"
         self.folder = None
         self.layout = layout
         self.pipeline = pipeline
-        self.parts: dict[str, Part] = {}
+        self.parts: dict[str, ModelPart] = {}
         self._configs: dict[str, Config] = {}
 
     # ---- Putting it together ----
@@ -66,14 +66,14 @@ class Assembled(Source):
     def _kind(self, component: str) -> str:
         return "t5" if self.layout.configs[component]["model_type"] == "t5" else "clip"
 
-    def _likeness(self, part: Part, component: str) -> tuple[bool, bool]:
+    def _likeness(self, part: ModelPart, component: str) -> tuple[bool, bool]:
         if part.kind != "clip":
             return True, True
         width, depth = _clip_size(part)
         expected = self._expected(component)
         return width == expected.get("hidden_size"), depth == expected.get("num_hidden_layers")
 
-    def place_text_encoders(self, encoders: Sequence[Part]) -> None:
+    def place_text_encoders(self, encoders: Sequence[ModelPart]) -> None:
         """Each takes the place whose width and depth it has. Encoders that are alike go in the order given."""
         free = self._text_encoders
         for part in encoders:
@@ -97,13 +97,13 @@ class Assembled(Source):
         self.place_text_encoders([part for some in found for part in some])
 
     @staticmethod
-    def _only(kinds: tuple[str, ...], description: str, location: str, key: str) -> list[Part]:
+    def _only(kinds: tuple[str, ...], description: str, location: str, key: str) -> list[ModelPart]:
         found = [part for part in parts.at(location, key) if part.kind in kinds]
         if not found:
             raise UserError(f"{key}: {location} holds no {description}. Give a file, folder or hub name that does.")
         return found
 
-    def _compare_latents(self, vae: Part) -> None:
+    def _compare_latents(self, vae: ModelPart) -> None:
         if vae.config is None:
             return
         own, usual = (config.get("scaling_factor", 0.18215) for config in (vae.config, self._expected("vae")))
@@ -174,7 +174,7 @@ class Assembled(Source):
                 config = config | {"num_hidden_layers": depth}
         return config
 
-    def _fitted(self, component: str, part: Part) -> Config:
+    def _fitted(self, component: str, part: ModelPart) -> Config:
         usual = self.layout.configs[component]
         config = detection.fitted(usual, part.weights(), part.origin)
         if any(config.get(key) != usual.get(key) for key in WIDTH_KEYS):
@@ -196,7 +196,7 @@ class Assembled(Source):
             return self.pipeline.tokenizer_files(component)
         tokenizer = self.layout.tokenizers[component]
         try:
-            return Source(tokenizer.repository, "The cause").tokenizer_files(tokenizer.subfolder)
+            return ModelSource(tokenizer.repository, "The cause").tokenizer_files(tokenizer.subfolder)
         except UserError as error:
             raise type(error)(
                 f"model.base: {self.name} holds no tokenizer, and the published one could not be fetched. To train "
@@ -204,7 +204,7 @@ class Assembled(Source):
                 f"weights.\n{error}"
             ) from error
 
-    def _rest(self, component: str) -> Source:
+    def _rest(self, component: str) -> ModelSource:
         if self.pipeline is None:
             raise self.lacks(component, "Set model.base_config to a pipeline that has it.")
         return self.pipeline

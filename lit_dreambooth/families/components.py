@@ -9,7 +9,7 @@ from torch import nn
 
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.families.contract import Family
-from lit_dreambooth.tensorfile import Lazy
+from lit_dreambooth.storage.tensorfile import Lazy
 
 # The VAEs published with SD 1.x and 2.x use the names on the right.
 OLD_ATTENTION_NAMES = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}

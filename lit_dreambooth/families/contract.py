@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.families.objectives import Diffusion, FlowMatching, Timing
-from lit_dreambooth.families.source import Source
-from lit_dreambooth.tensorfile import Lazy
+from lit_dreambooth.families.objectives import Diffusion, FlowMatching, TimestepSettings
+from lit_dreambooth.families.source import ModelSource
+from lit_dreambooth.storage.tensorfile import Lazy
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +98,9 @@ class Family(ABC):
 
     # ---- The rest follows from the base's configs ----
 
-    def __init__(self, source: Source, prediction_type: str | None = None, caption_tokens: int | None = None) -> None:
+    def __init__(
+        self, source: ModelSource, prediction_type: str | None = None, caption_tokens: int | None = None
+    ) -> None:
         self.source, self.t5_length = source, caption_tokens or self.t5_tokens
         self.text_encoders = {
             name: words for name, words in self.tokenizer_of.items() if name != self.t5 or source.has(name)
@@ -173,8 +175,8 @@ class Family(ABC):
         mean, log_variance = moments.chunk(2, dim=1)
         return (mean + (0.5 * log_variance.clamp(-30, 20)).exp() * draw - self.latent_shift) * self.latent_scale
 
-    def objective(self, timing: Timing, device: torch.device) -> Diffusion | FlowMatching:
-        return Diffusion(self.scheduler_config, timing.min_snr_gamma, device)
+    def objective(self, settings: TimestepSettings, device: torch.device) -> Diffusion | FlowMatching:
+        return Diffusion(self.scheduler_config, settings.min_snr_gamma, device)
 
     def start_sampling(self, steps: int, cells: int, device: torch.device) -> Any:
         """A sampler that is set for a latent of so many cells."""

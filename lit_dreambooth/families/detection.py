@@ -7,8 +7,8 @@ from lit_dreambooth.errors import UserError
 from lit_dreambooth.families import published
 from lit_dreambooth.families.original_names import count_blocks
 from lit_dreambooth.families.parts import Tensors
-from lit_dreambooth.families.published import Config, Layout
-from lit_dreambooth.families.source import Source
+from lit_dreambooth.families.published import Config, PublishedLayout
+from lit_dreambooth.families.source import ModelSource
 
 HEAD_WIDTH = 64
 """Of CLIP, of the UNets of SD 2 and SDXL, and of SD 3. Their weights do not tell."""
@@ -22,7 +22,7 @@ SUPPORTED = "Use a text-to-image model of SD 1.x, SD 2.x, SDXL, SD 3 or FLUX.1."
 FIRST_CONTEXT = "input_blocks.4.1.transformer_blocks.0.attn2.to_k.weight"
 
 
-def layout_of(denoiser: Tensors, origin: str) -> Layout | None:
+def layout_of(denoiser: Tensors, origin: str) -> PublishedLayout | None:
     """None for a denoiser that has not the original names of a published model."""
     for prefix, model in OTHER_MODELS.items():
         if any(name.startswith(prefix) for name in denoiser):
@@ -43,7 +43,7 @@ def layout_of(denoiser: Tensors, origin: str) -> Layout | None:
     return published.SD2 if reads_clip_h or is_linear else published.SD1
 
 
-def layout_of_pipeline(source: Source) -> Layout:
+def layout_of_pipeline(source: ModelSource) -> PublishedLayout:
     kind = source.index.get("_class_name")
     if kind in ("StableDiffusionPipeline", "StableDiffusionImg2ImgPipeline"):
         return published.SD2 if source.config("unet").get("use_linear_projection") else published.SD1

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_dreambooth import shipped
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.families import lora_refusals
 from lit_dreambooth.families.components import stored_name
@@ -21,7 +20,8 @@ from lit_dreambooth.families.contract import Family
 from lit_dreambooth.families.lora_files import DIFFUSERS_FILE, DORA_NORM, DOWN, MAGNITUDE, UP, Layer, swap_halves
 from lit_dreambooth.families.lora_names import ALPHA, Target, split_key, targets_by_stem
 from lit_dreambooth.families.source import read_weights
-from lit_dreambooth.tensorfile import Lazy
+from lit_dreambooth.storage import shipped
+from lit_dreambooth.storage.tensorfile import Lazy
 
 log = logging.getLogger(__name__)
 

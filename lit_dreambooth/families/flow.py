@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from lit_dreambooth.families.contract import Family, Text
-from lit_dreambooth.families.objectives import FlowMatching, Timing
-from lit_dreambooth.tensorfile import Lazy
+from lit_dreambooth.families.objectives import FlowMatching, TimestepSettings
+from lit_dreambooth.storage.tensorfile import Lazy
 
 Fused = dict[str, list[str]]
 """Each layer of the original model, with diffusers' layers whose outputs it joins."""
@@ -114,8 +114,8 @@ class FlowFamily(Family):
         low, high = config.get("base_shift", 0.5), config.get("max_shift", 1.15)
         return math.exp(low + (high - low) * (cells / self.patch**2 - least) / (most - least))
 
-    def objective(self, timing: Timing, device: torch.device) -> FlowMatching:
-        return FlowMatching(timing, self.shift)
+    def objective(self, settings: TimestepSettings, device: torch.device) -> FlowMatching:
+        return FlowMatching(settings, self.shift)
 
     def start_sampling(self, steps: int, cells: int, device: torch.device) -> Any:
         scheduler = self.scheduler()

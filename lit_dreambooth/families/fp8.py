@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.tensorfile import Lazy
+from lit_dreambooth.storage.tensorfile import Lazy
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 SCALES = ("scale_weight", "weight_scale")

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from lit_dreambooth.families.contract import Family
 from lit_dreambooth.families.lora_files import DOWN
 from lit_dreambooth.families.lora_names import split_key
-from lit_dreambooth.tensorfile import Lazy
+from lit_dreambooth.storage.tensorfile import Lazy
 
 MERGE_IT = "Merge it into its base with the program that made it, and give the result as model.base."
 USE_ITS_BASE = "Set model.base to the model that it was trained on."

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 
-class Timing(NamedTuple):
+class TimestepSettings(NamedTuple):
     """How timesteps are drawn and weighed. The module's arguments of the same names say what each means."""
 
     min_snr_gamma: float | None
@@ -18,7 +18,7 @@ class Timing(NamedTuple):
     flow_target: str
 
 
-class Exercise(NamedTuple):
+class NoisyLatents(NamedTuple):
     noisy: Tensor
     timesteps: Tensor
     target: Tensor
@@ -40,26 +40,26 @@ class Diffusion:
             capped = snr.clamp(max=min_snr_gamma)
             self.weights = capped / (snr + 1) if self.predicts_velocity else torch.where(snr > 0, capped / snr, 1.0)
 
-    def exercise(self, latents: Tensor, noise: Tensor, time_draw: Tensor) -> Exercise:
+    def add_noise(self, latents: Tensor, noise: Tensor, time_draw: Tensor) -> NoisyLatents:
         timesteps = (time_draw * len(self.signal)).long().clamp(max=len(self.signal) - 1)
         signal = self.signal[timesteps].view(-1, 1, 1, 1)
         alpha, sigma = signal.sqrt(), (1 - signal).sqrt()
         target = alpha * noise - sigma * latents if self.predicts_velocity else noise
-        return Exercise(alpha * latents + sigma * noise, timesteps, target, self.weights[timesteps])
+        return NoisyLatents(alpha * latents + sigma * noise, timesteps, target, self.weights[timesteps])
 
 
 class FlowMatching:
     """Rectified flow, as in Esser et al. (arXiv 2403.03206): a straight line from the image at 0 to noise at 1."""
 
-    def __init__(self, timing: Timing, usual_shift: Callable[[int], float]) -> None:
-        self.timing, self.usual_shift = timing, usual_shift
+    def __init__(self, settings: TimestepSettings, usual_shift: Callable[[int], float]) -> None:
+        self.settings, self.usual_shift = settings, usual_shift
 
-    def exercise(self, latents: Tensor, noise: Tensor, time_draw: Tensor) -> Exercise:
-        timing, time = self.timing, time_draw
-        if timing.timestep_sampling == "logit_normal":
-            time = torch.sigmoid(timing.logit_mean + timing.logit_std * torch.special.ndtri(time_draw))
-        shift = timing.timestep_shift or self.usual_shift(latents[0, 0].numel())
+    def add_noise(self, latents: Tensor, noise: Tensor, time_draw: Tensor) -> NoisyLatents:
+        settings, time = self.settings, time_draw
+        if settings.timestep_sampling == "logit_normal":
+            time = torch.sigmoid(settings.logit_mean + settings.logit_std * torch.special.ndtri(time_draw))
+        shift = settings.timestep_shift or self.usual_shift(latents[0, 0].numel())
         time = shift * time / (1 + (shift - 1) * time)
         # The error of the image that a velocity points to is the velocity's own, times the time.
-        weight = time.square() if timing.flow_target == "image" else torch.ones_like(time)
-        return Exercise(latents.lerp(noise, time.view(-1, 1, 1, 1)), 1000 * time, noise - latents, weight)
+        weight = time.square() if settings.flow_target == "image" else torch.ones_like(time)
+        return NoisyLatents(latents.lerp(noise, time.view(-1, 1, 1, 1)), 1000 * time, noise - latents, weight)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.tensorfile import Lazy
+from lit_dreambooth.storage.tensorfile import Lazy
 
 UNET = "model.diffusion_model."
 VAE = "first_stage_model."

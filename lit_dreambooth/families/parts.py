@@ -6,11 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from lit_dreambooth import shipped
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.families import fp8, original_names
-from lit_dreambooth.families.source import KINDS, Source, file_digest, read_weights
-from lit_dreambooth.tensorfile import Lazy
+from lit_dreambooth.families.source import KINDS, ModelSource, file_digest, read_weights
+from lit_dreambooth.storage import shipped
+from lit_dreambooth.storage.tensorfile import Lazy
 
 Kind = Literal["denoiser", "vae", "clip", "t5"]
 Tensors = dict[str, Lazy]
@@ -27,7 +27,7 @@ MODEL_TYPES: dict[str, Kind] = {"AutoencoderKL": "vae", "clip": "clip", "clip_te
 
 
 @dataclass(frozen=True)
-class Part:
+class ModelPart:
     """One model. Its weights have diffusers' or transformers' names, but a denoiser's are as they were stored."""
 
     kind: Kind
@@ -99,14 +99,14 @@ def split(tensors: Mapping[str, Lazy]) -> list[tuple[Kind, Tensors]]:
     return models
 
 
-def in_file(location: str, key: str, tensors: Tensors) -> list[Part]:
+def in_file(location: str, key: str, tensors: Tensors) -> list[ModelPart]:
     def digests() -> list[str]:
         return [file_digest(Path(shipped.resolve(location)))]
 
-    return [Part(kind, f"{key}: {location}", weights.copy, digests) for kind, weights in split(tensors)]
+    return [ModelPart(kind, f"{key}: {location}", weights.copy, digests) for kind, weights in split(tensors)]
 
 
-def _in_subfolder(source: Source, component: str) -> Part | None:
+def _in_subfolder(source: ModelSource, component: str) -> ModelPart | None:
     config = source.config(component)
     kind = MODEL_TYPES.get(config.get("model_type") or config.get("_class_name", ""))
     if kind is None:
@@ -120,14 +120,14 @@ def _in_subfolder(source: Source, component: str) -> Part | None:
         return [file_digest(path) for path in source.weight_files(component)]
 
     weights = partial(source.weights, component)
-    return Part(kind, source.origin(component), weights, digests, config, source.is_local(component))
+    return ModelPart(kind, source.origin(component), weights, digests, config, source.is_local(component))
 
 
-def at(location: str, key: str) -> list[Part]:
+def at(location: str, key: str) -> list[ModelPart]:
     """The VAEs and text encoders of a file, of one model's folder or of a pipeline. Downloads no weights."""
     if is_file(location):
         return in_file(location, key, read_file(location, key)[0])
-    source = Source(location, key)
+    source = ModelSource(location, key)
     components = [""]
     if source.find("model_index.json"):
         components = [name for name in source.index if name.startswith(("vae", "text_encoder")) and source.has(name)]

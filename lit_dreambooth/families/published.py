@@ -23,7 +23,7 @@ class Tokenizer:
 
 
 @dataclass(frozen=True)
-class Layout:
+class PublishedLayout:
     name: str
     pipeline: str
     configs: dict[str, Config]
@@ -219,7 +219,7 @@ SHIFT_BY_SIZE: Config = {
     "max_shift": 1.15,
 }
 
-SD1 = Layout(
+SD1 = PublishedLayout(
     "SD 1.x",
     "StableDiffusionPipeline",
     {
@@ -230,7 +230,7 @@ SD1 = Layout(
     },
     {"tokenizer": Tokenizer(SD15_REPOSITORY, "tokenizer")},
 )
-SD2 = Layout(
+SD2 = PublishedLayout(
     "SD 2.x",
     "StableDiffusionPipeline",
     {
@@ -241,7 +241,7 @@ SD2 = Layout(
     },
     {"tokenizer": OPEN_CLIP_TOKENIZER},
 )
-SDXL = Layout(
+SDXL = PublishedLayout(
     "SDXL",
     "StableDiffusionXLPipeline",
     {
@@ -253,7 +253,7 @@ SDXL = Layout(
     },
     {"tokenizer": CLIP_TOKENIZER, "tokenizer_2": OPEN_CLIP_TOKENIZER},
 )
-SD3 = Layout(
+SD3 = PublishedLayout(
     "SD 3",
     "StableDiffusion3Pipeline",
     {
@@ -266,7 +266,7 @@ SD3 = Layout(
     },
     {"tokenizer": CLIP_TOKENIZER, "tokenizer_2": OPEN_CLIP_TOKENIZER, "tokenizer_3": T5_TOKENIZER},
 )
-FLUX_DEV = Layout(
+FLUX_DEV = PublishedLayout(
     "FLUX.1",
     "FluxPipeline",
     {

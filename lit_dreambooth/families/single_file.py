@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lit_dreambooth import shipped
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.families import detection, original_names, parts, published
 from lit_dreambooth.families.assembled import Assembled
-from lit_dreambooth.families.source import KINDS, Source
-from lit_dreambooth.tensorfile import Lazy
+from lit_dreambooth.families.source import KINDS, ModelSource
+from lit_dreambooth.storage import shipped
+from lit_dreambooth.storage.tensorfile import Lazy
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class SingleFile(Assembled):
                     f"model.base: {name} is {model} or made from it. It was trained on EDM's noise levels, which are "
                     f"not SDXL's, and cannot be trained here. {detection.SUPPORTED}"
                 )
-        pipeline = Source(base_config, "model.base_config") if base_config else None
+        pipeline = ModelSource(base_config, "model.base_config") if base_config else None
         super().__init__(name, self._layout(denoiser, pipeline), pipeline)
 
         self.parts["unet" if "unet" in self.layout.configs else "transformer"] = denoiser
@@ -51,7 +51,7 @@ class SingleFile(Assembled):
         self.check_whole()
 
     @staticmethod
-    def _layout(denoiser: parts.Part, pipeline: Source | None) -> published.Layout:
+    def _layout(denoiser: parts.ModelPart, pipeline: ModelSource | None) -> published.PublishedLayout:
         own = detection.layout_of(denoiser.weights(), denoiser.origin)
         if pipeline is None:
             if own is None:

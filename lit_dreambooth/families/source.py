@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 
-from lit_dreambooth import shipped, storage, tensorfile
+from lit_dreambooth import storage
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.families import fp8
 from lit_dreambooth.families.hub import Repository, Unreachable
-from lit_dreambooth.tensorfile import Lazy
+from lit_dreambooth.storage import shipped, tensorfile
+from lit_dreambooth.storage.tensorfile import Lazy
 
 TOKENIZER_FILES = (
     "tokenizer_config.json",
@@ -100,7 +101,7 @@ def config_name(component: str) -> str:
     return posixpath.join(component, "scheduler_config.json" if component == "scheduler" else "config.json")
 
 
-class Source:
+class ModelSource:
     """Files are fetched one by one, so that checks need no weights and unused components are never downloaded.
 
     A component is a subfolder. The component "" is the folder itself, for one that holds a single model.

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lit_dreambooth import gpu
+from lit_dreambooth.process import gpu
 
 Seconds = Callable[[], float]
 

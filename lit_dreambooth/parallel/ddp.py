@@ -14,14 +14,14 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from lit_dreambooth import gpu
 from lit_dreambooth.parallel import link
 from lit_dreambooth.parallel.clock import timed
 from lit_dreambooth.parallel.cost import Link, Sync, Workload
 from lit_dreambooth.parallel.local_sgd import Averager
 from lit_dreambooth.parallel.powersgd import PowerSGD, sum_over_ranks
 from lit_dreambooth.parallel.strategy import Parallel
-from lit_dreambooth.tensorfile import Lazy
+from lit_dreambooth.process import gpu
+from lit_dreambooth.storage.tensorfile import Lazy
 
 log = logging.getLogger(__name__)
 

@@ -15,11 +15,11 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 
-from lit_dreambooth import gpu
 from lit_dreambooth.parallel import internals, tensor
 from lit_dreambooth.parallel.sharded import Sharded
 from lit_dreambooth.parallel.strategy import State
-from lit_dreambooth.tensorfile import Lazy
+from lit_dreambooth.process import gpu
+from lit_dreambooth.storage.tensorfile import Lazy
 
 
 def _local(sharded: Any) -> Tensor:
@@ -54,15 +54,15 @@ class FSDP(Sharded, ModelParallelStrategy):
         self.label += "_tensor_parallel" * (tensor_parallel_size != 1)
         self._partial: list[str] = []
 
-    def team_size(self, on_node: int | None = None) -> int:
+    def tp_size(self, on_node: int | None = None) -> int:
         size = self.tensor_parallel_size
         return (on_node or self.num_processes) if size == "auto" else size
 
     def setup_environment(self) -> None:
         internals.set_data_parallel_size(self, self.num_nodes * self.num_processes)
         super().setup_environment()
-        copies, team = self.num_nodes if self.hybrid else 1, self.team_size()
-        sizes = {"copies": copies, "shards": self.world_size // copies // team, "heads": team}
+        copies, tp_size = self.num_nodes if self.hybrid else 1, self.tp_size()
+        sizes = {"copies": copies, "shards": self.world_size // copies // tp_size, "heads": tp_size}
         names = tuple(name for name, size in sizes.items() if size > 1 or name == "shards")
         self._mesh = init_device_mesh(self.root_device.type, tuple(sizes[n] for n in names), mesh_dim_names=names)
         self._data_mesh = self._mesh[tuple(name for name in names if name != "heads")]
@@ -86,7 +86,7 @@ class FSDP(Sharded, ModelParallelStrategy):
 
     def load(self, network: nn.Module, weights: Mapping[str, Lazy], blocks: list[nn.Module]) -> None:
         device, names = self.root_device, {module: name for name, module in network.named_modules()}
-        for block in blocks if self.team_size() > 1 else ():
+        for block in blocks if self.tp_size() > 1 else ():
             if names[block].startswith("transformer."):
                 self._partial += [f"{names[block]}.{name}" for name in tensor.split(block, self._mesh["heads"])]
         offload = CPUOffloadPolicy(pin_memory=gpu.is_gpu(device)) if self.cpu_offload else OffloadPolicy()

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from lit_dreambooth import signals
 from lit_dreambooth.errors import RunError, Stopped, UserError
+from lit_dreambooth.process import signals
 
 T = TypeVar("T")
 

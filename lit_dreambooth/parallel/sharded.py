@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from lit_dreambooth import gpu
 from lit_dreambooth.parallel.clock import Seconds
 from lit_dreambooth.parallel.strategy import Parallel
+from lit_dreambooth.process import gpu
 
 
 def covered(spans: Iterable[tuple[int, int]]) -> int:

@@ -10,14 +10,14 @@ from lightning.pytorch.strategies import ParallelStrategy, SingleDeviceStrategy,
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lit_dreambooth import console
 from lit_dreambooth.families.components import fill
 from lit_dreambooth.parallel import interface, internals
 from lit_dreambooth.parallel.clock import Seconds, Stopwatch
 from lit_dreambooth.parallel.cost import Sync
 from lit_dreambooth.parallel.precision import MixedPrecision
 from lit_dreambooth.parallel.ranks import Ranks
-from lit_dreambooth.tensorfile import Lazy
+from lit_dreambooth.process import console
+from lit_dreambooth.storage.tensorfile import Lazy
 
 LONGEST_TIMEOUT = timedelta(days=20)
 """Sockets count milliseconds in 31 bits."""
@@ -65,7 +65,7 @@ class Parallel(Strategy):
         assert isinstance(self.precision_plugin, MixedPrecision)
         return self.precision_plugin
 
-    def team_size(self, on_node: int | None = None) -> int:
+    def tp_size(self, on_node: int | None = None) -> int:
         """Neighbouring ranks that work on the same images, on nodes of that many devices or on this job's."""
         return 1
 
@@ -73,12 +73,12 @@ class Parallel(Strategy):
         return on_each_device
 
     @property
-    def team(self) -> int:
-        return self.ranks.rank // self.team_size()
+    def dp_rank(self) -> int:
+        return self.ranks.rank // self.tp_size()
 
     @property
-    def teams(self) -> int:
-        return self.ranks.size // self.team_size()
+    def dp_size(self) -> int:
+        return self.ranks.size // self.tp_size()
 
     # ---- Loading ----
 

@@ -14,11 +14,11 @@ from lightning.pytorch.strategies import SingleDeviceStrategy, SingleDeviceXLASt
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lit_dreambooth.data.contract import Pass, Step
+from lit_dreambooth.data.contract import MicroBatch, Step
 from lit_dreambooth.parallel.strategy import Parallel
 
 
-class Chips(XLAAccelerator):
+class SpmdAccelerator(XLAAccelerator):
     """Lightning's counts TPUs on the PCI bus, and so refuses XLA's CPU device."""
 
     @staticmethod
@@ -34,7 +34,7 @@ class Chips(XLAAccelerator):
         return [torch.device("xla", 0)]
 
 
-def padded(images: Pass, count: int) -> Pass:
+def padded(images: MicroBatch, count: int) -> MicroBatch:
     """With its first image repeated at weight 0, so that a bucket has one shape."""
     rows = torch.arange(count).where(torch.arange(count) < len(images.keys), 0)
 
@@ -77,9 +77,9 @@ class XLA(Parallel, SingleDeviceXLAStrategy):
         assert self.lightning_module is not None
         most = self.lightning_module.trainer.datamodule.layout.micro_batch_size  # type: ignore[attr-defined]
         count = min(most, self.chips * math.ceil(batch.images / self.chips))
-        batch.passes = [padded(images, count) for images in batch.passes]
+        batch.micro_batches = [padded(images, count) for images in batch.micro_batches]
         batch.to(self.root_device, non_blocking=False)
-        for images in batch.passes if self._mesh else ():
+        for images in batch.micro_batches if self._mesh else ():
             for tensor in (images.noise, images.latent_draw, *(images.text or images.tokens or {}).values()):
                 self._xla.distributed.spmd.mark_sharding(tensor, self._mesh, ("images", *[None] * (tensor.ndim - 1)))
         return batch

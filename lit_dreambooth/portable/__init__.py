@@ -6,7 +6,8 @@ from typing import Any
 
 from jsonargparse import Namespace
 
-from lit_dreambooth import shipped, storage
+from lit_dreambooth import storage
+from lit_dreambooth.storage import shipped
 
 PLACES = "output_dir data.instance_data data.class_data data.mask_data data.cache_dir validation.data"
 MODELS = (

@@ -10,9 +10,9 @@ from typing import Any
 
 import yaml
 
-from lit_dreambooth import checkpoint, portable, storage
+from lit_dreambooth import portable, storage
 from lit_dreambooth.job import Job
-from lit_dreambooth.run import Run
+from lit_dreambooth.run import Run, checkpoint
 from lit_dreambooth.run.names import CONFIG, OTHER_CONFIG, REPORT_PAGE
 
 log = logging.getLogger(__name__)

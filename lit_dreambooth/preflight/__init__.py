@@ -1,6 +1,5 @@
 """Checks that need no weights, made before any rank is started."""
 
-from lit_dreambooth import checkpoint
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.job import Job
 from lit_dreambooth.preflight.model import check_model
@@ -14,6 +13,7 @@ from lit_dreambooth.preflight.values import (
     REFUSED_TRAINER_KEYS,
     check_values,
 )
+from lit_dreambooth.run import checkpoint
 
 __all__ = [
     "EVERY_STEP",

@@ -3,13 +3,14 @@
 import re
 from pathlib import Path
 
-from lit_dreambooth import checkpoint, shipped, storage
+from lit_dreambooth import storage
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.job import Job
-from lit_dreambooth.lease import LOCK
 from lit_dreambooth.portable import saved_config
-from lit_dreambooth.run import names
+from lit_dreambooth.run import checkpoint, names
+from lit_dreambooth.run.lease import LOCK
 from lit_dreambooth.run.record import RECORD
+from lit_dreambooth.storage import shipped
 
 
 def _lies_in(path: str, folder: str) -> bool:

@@ -2,18 +2,18 @@
 
 import torch
 
-from lit_dreambooth import gpu
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.families.flow import FlowFamily
 from lit_dreambooth.job import Job
-from lit_dreambooth.parallel import advice
 from lit_dreambooth.parallel.ddp import DDP
 from lit_dreambooth.parallel.deepspeed import DeepSpeed
+from lit_dreambooth.process import gpu
 from lit_dreambooth.settings import DEFAULT_STEPS
+from lit_dreambooth.sizing import advice
 
 
 def check_tensor_parallel(job: Job, on_node: int) -> None:
-    model, size = job.model, job.strategy.team_size(on_node)
+    model, size = job.model, job.strategy.tp_size(on_node)
     if not isinstance(model.family, FlowFamily):
         raise UserError(
             f"Tensor parallelism splits a transformer's heads, and {model.family.name} is a UNet. Use fsdp."
@@ -28,7 +28,7 @@ def check_tensor_parallel(job: Job, on_node: int) -> None:
 
 def check_strategy(job: Job, on_node: int) -> None:
     strategy, model = job.strategy, job.model
-    if strategy.team_size(on_node) != 1:
+    if strategy.tp_size(on_node) != 1:
         check_tensor_parallel(job, on_node)
     if job.settings.sync not in ("exact", "auto") and strategy.shards_optimizer:
         raise UserError(
@@ -67,7 +67,7 @@ def check_strategy(job: Job, on_node: int) -> None:
 
 
 def check_batch(job: Job, devices: int, nodes: int) -> None:
-    devices //= max(job.strategy.team_size(devices // nodes), 1)
+    devices //= max(job.strategy.tp_size(devices // nodes), 1)
     images, steps = job.data.images_per_step, job.config.trainer.max_steps
     if images < devices:
         steps = steps if steps > 0 else None if job.config.trainer.max_epochs else DEFAULT_STEPS

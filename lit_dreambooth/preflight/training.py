@@ -4,9 +4,10 @@ import logging
 
 import torch
 
-from lit_dreambooth import checkpoint, gpu
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.job import Job
+from lit_dreambooth.process import gpu
+from lit_dreambooth.run import checkpoint
 from lit_dreambooth.training.optimizer_trial import Trial
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.families.source import Source, read_weights
+from lit_dreambooth.families.source import ModelSource, read_weights
 from lit_dreambooth.families.tokens import check_vocabulary
 
 T = TypeVar("T")
@@ -33,8 +33,8 @@ class Encoder:
         self._prompts: dict[str, Tensor] = {}
 
     @cached_property
-    def _source(self) -> Source:
-        return Source(self.name, "The encoder for scores")
+    def _source(self) -> ModelSource:
+        return ModelSource(self.name, "The encoder for scores")
 
     def _open(self, load: Callable[..., T], **options: Any) -> T:
         """Loads from the files that are here. transformers would take a failed download for an absent file."""
@@ -152,7 +152,7 @@ class Lpips(Encoder):
         self._file("config.json")
 
     def _file(self, name: str) -> Any:
-        return Source(self.BACKBONE, "validation.diversity_encoder (LPIPS)").need(name)
+        return ModelSource(self.BACKBONE, "validation.diversity_encoder (LPIPS)").need(name)
 
     def load_on_host(self) -> None:
         if self._model is None:

@@ -5,10 +5,9 @@ import logging
 from dataclasses import dataclass, field
 from typing import Any
 
-from lit_dreambooth import checkpoint
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.quality.scoring import SCORE
-from lit_dreambooth.run import VALIDATION, Run
+from lit_dreambooth.run import VALIDATION, Run, checkpoint
 
 log = logging.getLogger(__name__)
 

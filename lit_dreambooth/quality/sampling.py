@@ -48,11 +48,11 @@ class Sampler:
         text = {name: value[-halves * count :].to(device) for name, value in text.items()}
         geometry = torch.tensor([height, width, 0.0, 0.0, height, width], device=device).expand(halves * count, -1)
         conditions = family.conditions(geometry, self.guidance_scale)
-        heard = torch.arange(2 * count, device=device) >= count if blank and family.blank_is_zeros else None
+        text_mask = torch.arange(2 * count, device=device) >= count if blank and family.blank_is_zeros else None
         for timestep in scheduler.timesteps:
             noisy = scaled(latents.repeat(halves, 1, 1, 1), timestep).to(device)
             timesteps = timestep.expand(halves * count).to(device)
-            outputs = network(noisy, timesteps, text, conditions, heard).to(home).chunk(halves)
+            outputs = network(noisy, timesteps, text, conditions, text_mask).to(home).chunk(halves)
             guided = outputs[0] + self.guidance_scale * (outputs[-1] - outputs[0])
             latents = scheduler.step(guided, timestep, latents, **extra).prev_sample
         if not latents.isfinite().all():

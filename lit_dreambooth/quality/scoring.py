@@ -8,8 +8,8 @@ from PIL.Image import Image
 
 from lit_dreambooth.quality.encoders import open_encoder
 from lit_dreambooth.quality.metrics import Copying, Diversity, Likeness, PromptFidelity
-from lit_dreambooth.quality.subjects import Subject
-from lit_dreambooth.settings import Validation
+from lit_dreambooth.quality.subjects import ScoredSubject
+from lit_dreambooth.settings import ValidationSettings
 
 PROMPT_WEIGHT = 2.5
 """CLIP-T moves over a range that is about this much narrower than DINO's."""
@@ -26,7 +26,7 @@ def score(values: Mapping[str, float], base: Mapping[str, float]) -> float:
 
 
 class Scorer:
-    def __init__(self, settings: Validation, device: torch.device) -> None:
+    def __init__(self, settings: ValidationSettings, device: torch.device) -> None:
         names = settings.image_encoder, settings.text_image_encoder, settings.diversity_encoder
         self.encoders = {name: open_encoder(name, device) for name in names}
         self.dino, self.clip, self.variety = (self.encoders[name] for name in names)
@@ -55,7 +55,7 @@ class Scorer:
 
     def measure(
         self,
-        subjects: Sequence[Subject],
+        subjects: Sequence[ScoredSubject],
         images: Mapping[str, list[Image]],
         rank: int = 0,
         size: int = 1,

@@ -20,7 +20,7 @@ MOST_LOOKED_AT = 2000
 
 
 @dataclass(frozen=True)
-class Subject:
+class ScoredSubject:
     photos: list[Image.Image]
     captions: list[str]
     prompts: list[str]
@@ -29,7 +29,7 @@ class Subject:
     """Whether a whole caption stands for {subject} in the prompts, for want of the subject's own words."""
 
 
-def prompts_of(subjects: Sequence[Subject]) -> list[str]:
+def prompts_of(subjects: Sequence[ScoredSubject]) -> list[str]:
     """All that must be sampled to score them."""
     return [prompt for one in subjects for prompt in (*one.prompts, one.class_prompt) if prompt]
 
@@ -51,7 +51,7 @@ def find(
     templates: Sequence[str] | None,
     class_prompt: str | None,
     words: str | None = None,
-) -> list[Subject]:
+) -> list[ScoredSubject]:
     """Images that share a prompt are a subject. `words` stand in for the prompt of those with captions alone.
 
     With neither, they are tested with their first captions.
@@ -75,5 +75,5 @@ def find(
             prompts = fill_prompts(templates, prompt or captions[0]) if templates else usual
             is_guessed = not prompt and any("{subject}" in template for template in templates or ())
             its_class = class_prompt or samples.parts[part].class_prompt
-            subjects.append(Subject(photos, captions, prompts, its_class, is_guessed))
+            subjects.append(ScoredSubject(photos, captions, prompts, its_class, is_guessed))
     return subjects

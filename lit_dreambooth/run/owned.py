@@ -14,10 +14,10 @@ from typing import IO
 
 from lit_dreambooth import storage
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.lease import LOCK, FileLock, Lease
 from lit_dreambooth.run import names, recognition
 from lit_dreambooth.run.folder import Folder, checksum_of
-from lit_dreambooth.run.record import RECORD, UNKNOWN, Record
+from lit_dreambooth.run.lease import LOCK, FileLock, Lease
+from lit_dreambooth.run.record import RECORD, UNKNOWN, RunRecord
 
 log = logging.getLogger(__name__)
 
@@ -61,8 +61,8 @@ class Run(Folder):
     # ---- What is ours ----
 
     @cached_property
-    def record(self) -> Record:
-        return Record.read(self)
+    def record(self) -> RunRecord:
+        return RunRecord.read(self)
 
     @cached_property
     def is_run(self) -> bool:

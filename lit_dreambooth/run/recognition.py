@@ -3,9 +3,9 @@
 import re
 import zlib
 
-from lit_dreambooth.lease import LOCK
 from lit_dreambooth.run import names, record
 from lit_dreambooth.run.folder import Folder
+from lit_dreambooth.run.lease import LOCK
 
 HEAD_BYTES = 128
 MOST_TEXT_BYTES = 1 << 22

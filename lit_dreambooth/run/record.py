@@ -15,7 +15,7 @@ OPENING = b'{\n "written_by": "lit-dreambooth",\n'
 
 
 @dataclass
-class Record:
+class RunRecord:
     files: dict[str, list[str]] = field(default_factory=dict)
     """The checksums that each file may have: two while it is replaced, and none for one that keeps changing."""
     training: str | None = None
@@ -24,7 +24,7 @@ class Record:
     """Where the run was when it last saved its config."""
 
     @classmethod
-    def read(cls, folder: Folder) -> "Record":
+    def read(cls, folder: Folder) -> "RunRecord":
         """A missing or damaged record reads as empty. The files are then known by their content."""
         try:
             stored = json.loads(folder.read(RECORD) or b"")

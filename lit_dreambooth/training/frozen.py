@@ -10,10 +10,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from lit_dreambooth import gpu
 from lit_dreambooth.families.components import fill, load_frozen
 from lit_dreambooth.families.contract import Family, Text
 from lit_dreambooth.families.tokens import Tokenizers
+from lit_dreambooth.process import gpu
 from lit_dreambooth.quality.sampling import Sampler, images_at_once
 from lit_dreambooth.training.network import Network, autocast, frozen_dtype
 

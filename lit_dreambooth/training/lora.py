@@ -13,7 +13,7 @@ from lit_dreambooth.errors import UserError
 from lit_dreambooth.families.contract import Family
 from lit_dreambooth.families.existing_lora import ExistingLora, adaptable_layers
 from lit_dreambooth.families.lora_files import DOWN, MAGNITUDE, UP, Layer
-from lit_dreambooth.tensorfile import Lazy
+from lit_dreambooth.storage.tensorfile import Lazy
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lit_dreambooth.families.components import base_weights, build_empty, stored_buffers, whole_weights
 from lit_dreambooth.families.contract import Family, Text
-from lit_dreambooth.tensorfile import Lazy
+from lit_dreambooth.storage.tensorfile import Lazy
 from lit_dreambooth.training.lora import Lora
 from lit_dreambooth.training.quantized import Int8Linear
 from lit_dreambooth.training.upsampling import fold_upsamplers
@@ -60,14 +60,17 @@ class Network(nn.Module):
         return self
 
     def forward(
-        self, noisy: Tensor, timesteps: Tensor, text: Text, conditions: Tensor, heard: Tensor | None = None
+        self, noisy: Tensor, timesteps: Tensor, text: Text, conditions: Tensor, text_mask: Tensor | None = None
     ) -> Tensor:
-        """`text` holds token ids if the encoders are here, and else embeddings. `heard` is 0 where text is ignored."""
+        """`text` holds token ids if the encoders are here, and else embeddings.
+
+        `text_mask` is 0 for each image whose text is ignored.
+        """
         with autocast(noisy.device, self.compute_dtype):
             if self.encoders:
                 text = self.family.embed({name: self.get_submodule(name) for name in self.encoders}, text)
-            if heard is not None:
-                text = {name: value * heard.view(-1, *[1] * (value.ndim - 1)) for name, value in text.items()}
+            if text_mask is not None:
+                text = {name: value * text_mask.view(-1, *[1] * (value.ndim - 1)) for name, value in text.items()}
             return self.family.predict(self.denoiser, noisy, timesteps, text, conditions).float()
 
     @property

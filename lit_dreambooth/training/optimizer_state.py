@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lit_dreambooth.parallel.strategy import Parallel, State
-from lit_dreambooth.tensorfile import Lazy
+from lit_dreambooth.storage.tensorfile import Lazy
 from lit_dreambooth.training import ema
 from lit_dreambooth.training.eval_weights import eval_weights, has_eval_weights
 from lit_dreambooth.training.optimizers import attributes_in_use, is_well_known

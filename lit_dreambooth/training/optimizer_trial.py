@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_dreambooth import tensorfile
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.parallel.strategy import SingleDevice
+from lit_dreambooth.storage import tensorfile
 from lit_dreambooth.training import optimizer_state
 from lit_dreambooth.training.ema import MovingAverage
-from lit_dreambooth.training.optimizers import Choice, needs_closure
+from lit_dreambooth.training.optimizers import OptimizerSpec, needs_closure
 
 # Some optimizers stand still for their first few steps, and some do a thing at every fifth or sixth step.
 STEPS_BEFORE_STOP = 7
@@ -74,7 +74,7 @@ class _Run:
 
 @dataclass(frozen=True)
 class Trial:
-    choice: Choice
+    choice: OptimizerSpec
     shapes: Mapping[str, Sequence[int]]
     """The shapes of the trained weights, by their names in the network."""
     rates: Mapping[str, float]

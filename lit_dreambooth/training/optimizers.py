@@ -116,7 +116,7 @@ def _kind_of(class_path: str) -> Kind:
     return replace(kind, finds_rate="d0" in parameters, is_schedule_free=has_eval_weights(found))
 
 
-class Choice:
+class OptimizerSpec:
     """`model.optimizer` with its arguments."""
 
     def __init__(self, optimizer: str | dict[str, Any], arguments: dict[str, Any] | None) -> None:

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from lit_dreambooth import checkpoint, tensorfile
-from lit_dreambooth.checkpoint import Checkpoint
 from lit_dreambooth.parallel.ranks import Ranks
 from lit_dreambooth.parallel.strategy import Parallel
-from lit_dreambooth.run import Run
-from lit_dreambooth.tensorfile import Lazy
+from lit_dreambooth.run import Run, checkpoint
+from lit_dreambooth.run.checkpoint import Checkpoint
+from lit_dreambooth.storage import tensorfile
+from lit_dreambooth.storage.tensorfile import Lazy
 from lit_dreambooth.training import optimizer_state
 from lit_dreambooth.training.network import Network
 from lit_dreambooth.training.optimizer_state import SET_BY_THIS_RUN as SET_BY_THIS_RUN

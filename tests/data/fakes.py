@@ -160,7 +160,7 @@ def warning_with(data, words):
 def rows(*steps):
     """The slots that train, in a form that is equal whatever the deal and whether or not they were cached."""
     found = []
-    for one in (one for step in steps for one in step.passes):
+    for one in (one for step in steps for one in step.micro_batches):
         for row, caption in enumerate(one.captions):
             moments = moments_of(one.pixels[row]) if one.moments is None else one.moments[row]
             text = one.tokens["ids"] if one.text is None else one.text["hidden"]

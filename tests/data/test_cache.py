@@ -50,7 +50,7 @@ def test_only_what_changed_or_is_reached_is_encoded(folder, tmp_path):
 def test_trained_text_encoders_get_tokens(folder):
     data = prepared(folder, base := FakeBase(trains_text=True))
     assert (data.needs_vae, data.needs_text_encoders, base.captions) == (False, True, [])
-    assert data.load_step(0).passes[0].text is None
+    assert data.load_step(0).micro_batches[0].text is None
 
 
 def test_auto_starts_a_large_set_at_once_and_fills_as_it_goes(folder, monkeypatch):

@@ -131,7 +131,7 @@ def test_a_random_line_is_drawn_for_each_slot_and_cached(tmp_path):
     root = folder_of(tmp_path / "set", {"a.png": None, "a.txt": "sks dog\non grass\nasleep"})
     keys = {"caption_lines": "random", "trigger": "sks", "global_batch_size": 150}
     data = prepared(root, **keys)
-    seen = Counter(caption for step in range(2) for caption in data.load_step(step).passes[0].captions)
+    seen = Counter(caption for step in range(2) for caption in data.load_step(step).micro_batches[0].captions)
     assert seen.keys() == {"sks dog", "sks, on grass", "sks, asleep"}
     assert all(70 < count < 130 for count in seen.values())
     assert not data.needs_text_encoders
@@ -158,7 +158,7 @@ def test_the_trigger_fills_a_prompt_and_never_a_class_caption(tmp_path):
     classes = folder_of(tmp_path / "class", {"c.png": None, "c.txt": "[trigger] on grass"})
     keys = {"class_data": str(classes), "class_prompt": "a dog", "num_class_images": 1}
     data = prepared(folder_of(tmp_path / "set", {"a.png": None}), instance_prompt="a [trigger]", trigger="sks", **keys)
-    assert data.load_step(0).passes[0].captions == ["a sks", "a dog on grass"]
+    assert data.load_step(0).micro_batches[0].captions == ["a sks", "a dog on grass"]
 
 
 @pytest.mark.parametrize("text", ["sks {red|blue} ball", "sks ||| red, ball", "sks [filewords]"])

@@ -133,7 +133,7 @@ def test_kohya_folders_and_several_subjects(tmp_path):
         Subject(str(photos(tmp_path / "pot", 1)), "qq teapot", repeats=2, class_prompt="a dog"),
     ]
     data = prepared(None, subjects=subjects, instance_prompt=None, num_class_images=4, global_batch_size=15)
-    seen = Counter(caption for one in data.load_step(0).passes for caption in one.captions)
+    seen = Counter(caption for one in data.load_step(0).micro_batches for caption in one.captions)
     assert seen == {
         "sks dog": 3,
         "sks dog, asleep": 3,
@@ -223,7 +223,7 @@ def test_trigger_shuffling_and_dropout(tmp_path, said):
     data = prepared(root, global_batch_size=400, class_prompt="x, y", num_class_images=1, **keys)
     assert "It is put in front" in said[-1]
     assert data.needs_text_encoders
-    seen = Counter(data.load_step(0).passes[0].captions)
+    seen = Counter(data.load_step(0).micro_batches[0].captions)
     assert seen.pop("x, y") == 400
     assert 70 < seen.pop("") < 130
     assert 120 < seen.pop("SKS") < 180

@@ -121,7 +121,7 @@ def test_a_circle_stays_round_in_instance_and_class_images(tmp_path, keys):
         image.save(tmp_path / name / "circle.jpg")
     prior = {"class_data": str(tmp_path / "class"), "class_prompt": "a circle", "num_class_images": 1}
     data = prepared(tmp_path / "instance", resolution=128, cache="off", **prior, **keys)
-    found = [pixels[..., 0] > 127 for one in data.load_step(0).passes for pixels in one.pixels]
+    found = [pixels[..., 0] > 127 for one in data.load_step(0).micro_batches for pixels in one.pixels]
     assert len(found) == 2
     for circle in found:
         assert abs(int(circle.any(0).sum()) - int(circle.any(1).sum())) <= 1
@@ -136,7 +136,7 @@ def test_views_are_opt_in_and_geometry_and_masks_follow_them(tmp_path):
     def views(**keys):
         data = prepared(tmp_path, buckets=False, cache="off", **keys)
         found = set()
-        for one in (data.load_step(number).passes[0] for number in range(120)):
+        for one in (data.load_step(number).micro_batches[0] for number in range(120)):
             first, last = (int(value) // 4 for value in one.pixels[0, 0, [0, -1], 0])
             assert one.geometry[0].tolist() == [32, 60, 0, first if first < last else 59 - first, 32, 32]
             assert np.allclose(one.mask[0, 0, 0] * 255, one.pixels[0, 0, :, 0].float().view(8, 4).mean(1), atol=1)
@@ -159,7 +159,7 @@ def test_masks_from_a_folder_from_alpha_or_not_at_all(tmp_path, cache):
     picture(1).save(tmp_path / "set" / "b.jpg")
 
     def masks(**keys):
-        one = prepared(tmp_path / "set", global_batch_size=3, cache=cache, **keys).load_step(0).passes[0]
+        one = prepared(tmp_path / "set", global_batch_size=3, cache=cache, **keys).load_step(0).micro_batches[0]
         return None if one.mask is None else dict(zip(one.keys, one.mask[:, 0, 0].tolist(), strict=True))
 
     assert masks(mask_data=str(tmp_path / "set" / "masks")) == {"a.png": [0] * 4 + [1] * 4, "b.jpg": [1] * 8}

@@ -69,7 +69,7 @@ def test_a_version_1_pack_stays_readable():
     data = prepared(Path(__file__).parent / "pack-v1", cache="off", global_batch_size=4, buckets=False)
     assert captions_of(data) == {"3_sks dog/red.png": "sks dog", "blue.png": "a blue square"}
     assert data.fingerprint == "9296d09e06e4acfee8bf9dd362127836"
-    one = data.load_step(0).passes[0]
+    one = data.load_step(0).micro_batches[0]
     assert [(key, pixels[0, 0].tolist()) for key, pixels in zip(one.keys, one.pixels, strict=True)] == [
         ("3_sks dog/red.png", [255, 0, 0]),
         ("3_sks dog/red.png", [255, 0, 0]),
@@ -157,7 +157,7 @@ def test_members_are_matched_by_name_and_never_unpacked_or_unpickled(tmp_path):
     members |= {"../../outside.png": image, "k.image.png": image, "k.txt": b"key", "k.pyd": pickle.dumps(Marker())}
     members |= {"m/1.png": image, "m/metadata.csv": b"file_name,text\n1.png,listed"}
     data = prepared(write_tar(tmp_path / "deep" / "down" / "s.tar.gz", members), global_batch_size=5)
-    assert sorted(data.load_step(0).passes[0].captions) == ["key", "listed", "one", "sks thing", "two"]
+    assert sorted(data.load_step(0).micro_batches[0].captions) == ["key", "listed", "one", "sks thing", "two"]
     assert not [path for path in tmp_path.rglob("*") if path.name in ("outside.png", "unpickled")]
 
 

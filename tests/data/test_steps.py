@@ -33,8 +33,8 @@ def test_cached_and_uncached_steps_are_equal(folder):
     cached, uncached = prepared(folder, cache="on", **BUSY), prepared(folder, cache="off", **BUSY)
     assert (cached.needs_vae, cached.needs_text_encoders) == (False, False)
     assert (uncached.needs_vae, uncached.needs_text_encoders) == (True, True)
-    assert cached.load_step(0).passes[0].pixels is None
-    assert uncached.load_step(0).passes[0].moments is None
+    assert cached.load_step(0).micro_batches[0].pixels is None
+    assert uncached.load_step(0).micro_batches[0].moments is None
     assert run_of(cached, 20) == run_of(uncached, 20)
     assert run_of(cached) != run_of(prepared(folder, seed=2**32, **BUSY))
 
@@ -48,10 +48,10 @@ def test_any_layout_gives_the_same_slots(folder, world, micro, equal):
             data.layout = Layout(rank, world, micro, equal)
             steps.append(data.load_step(number))
         assert rows(*steps) == expected
-        assert sum(float(one.weights.sum()) for step in steps for one in step.passes) == pytest.approx(2)
-        assert all(step.passes and step.images == 6 for step in steps)
-        assert all(len(one.keys) <= (micro or 6) for step in steps for one in step.passes)
-        assert not equal or len({len(step.passes) for step in steps}) == 1
+        assert sum(float(one.weights.sum()) for step in steps for one in step.micro_batches) == pytest.approx(2)
+        assert all(step.micro_batches and step.images == 6 for step in steps)
+        assert all(len(one.keys) <= (micro or 6) for step in steps for one in step.micro_batches)
+        assert not equal or len({len(step.micro_batches) for step in steps}) == 1
 
 
 @pytest.mark.parametrize("shared", [True, False])
@@ -104,7 +104,7 @@ def test_each_latent_keeps_its_own_caption_in_every_epoch(tmp_path):
         (tmp_path / f"{number}.txt").write_text(f"grey {number * 10}")
     data = prepared(tmp_path, global_batch_size=4, steps=(0, 9))
     seen = Counter()
-    for one in (one for number in range(9) for one in data.load_step(number).passes):
+    for one in (one for number in range(9) for one in data.load_step(number).micro_batches):
         for row, caption in enumerate(one.captions):
             assert caption == f"grey {int(one.moments[row, 0].mean())}"
             assert all(torch.equal(one.text[name][row], value) for name, value in text_of(caption).items())
@@ -114,7 +114,7 @@ def test_each_latent_keeps_its_own_caption_in_every_epoch(tmp_path):
 
 def test_draws_are_standard_and_never_repeat(folder):
     data = prepared(folder, global_batch_size=16, buckets=False, class_prompt="a thing", num_class_images=2)
-    passes = [data.load_step(number).passes[0] for number in range(20)]
+    passes = [data.load_step(number).micro_batches[0] for number in range(20)]
     noise, latent = (torch.cat([getattr(one, name) for one in passes]) for name in ("noise", "latent_draw"))
     times = torch.cat([one.time_draw for one in passes])
     assert len(torch.cat([noise, latent]).flatten(1).unique(dim=0)) == 2 * 640

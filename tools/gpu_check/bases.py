@@ -12,7 +12,7 @@ import torch
 import published_layouts
 import true_size
 from gpu_check.results import record, skip
-from lit_dreambooth import console, gpu
+from lit_dreambooth.process import console, gpu
 
 SPARE_DISK_BYTES = 1e9
 

@@ -4,8 +4,8 @@ import argparse
 import sys
 
 import twin
-from lit_dreambooth import console
 from lit_dreambooth.__main__ import run
+from lit_dreambooth.process import console
 
 
 def main() -> int:

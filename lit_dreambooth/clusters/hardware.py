@@ -10,13 +10,13 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.accelerators import AcceleratorRegistry
 from lightning.pytorch.strategies import ParallelStrategy
 
-from lit_dreambooth import gpu
 from lit_dreambooth.clusters import slurm
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.parallel import names
 from lit_dreambooth.parallel.precision import DTYPES
 from lit_dreambooth.parallel.strategy import Parallel, SingleDevice
 from lit_dreambooth.parallel.xla import XLA
+from lit_dreambooth.process import gpu
 
 _PJRT_DEVICE_AT_START = os.environ.get("PJRT_DEVICE")
 """Importing torch_xla sets it to CPU where it finds no TPU."""

@@ -20,7 +20,7 @@ RENEW_SECONDS = 5.0
 MISSED_RENEWALS = 3
 
 
-class Folder(Protocol):
+class LockableFolder(Protocol):
     name: str
 
     def read(self, relative: str) -> bytes | None: ...
@@ -62,7 +62,7 @@ class FileLock:
 class Lease:
     """A bucket has no locks. The holder keeps rewriting an object, and one that stays the same is a dead job's."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: LockableFolder) -> None:
         self.folder, self._mine = folder, f"{_holder()}\n{secrets.token_hex(8)}\n".encode()
         if first := folder.read(LOCK):
             log.info(f"Checking whether the job that last held {folder.name} is alive.")

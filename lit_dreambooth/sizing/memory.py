@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from lit_dreambooth import gpu
 from lit_dreambooth.families.components import build_empty
 from lit_dreambooth.families.contract import Family
+from lit_dreambooth.process import gpu
 
 RESERVED_BYTES = {"cuda": 0.9e9, "cpu": 0.62e9}
 """What a process takes before any tensor: CUDA's context and workspaces, or Python and its libraries."""

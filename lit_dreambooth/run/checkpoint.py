@@ -12,12 +12,12 @@ from typing import IO, Any
 
 import torch
 
-from lit_dreambooth import tensorfile
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.run import CHECKPOINTS, Run
 from lit_dreambooth.run.names import MANIFEST as MANIFEST
 from lit_dreambooth.run.names import STEP
-from lit_dreambooth.tensorfile import Lazy
+from lit_dreambooth.storage import tensorfile
+from lit_dreambooth.storage.tensorfile import Lazy
 
 log = logging.getLogger(__name__)
 

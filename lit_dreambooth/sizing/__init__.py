@@ -7,13 +7,13 @@ from functools import cached_property
 import torch
 from jsonargparse import Namespace
 
-from lit_dreambooth import gpu
 from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.module import DreamBooth
-from lit_dreambooth.parallel import advice, memory
 from lit_dreambooth.parallel.cost import Link, Shape, Workload
-from lit_dreambooth.parallel.memory import Footprint, Placement
 from lit_dreambooth.parallel.strategy import Parallel
+from lit_dreambooth.process import gpu
+from lit_dreambooth.sizing import advice, memory
+from lit_dreambooth.sizing.memory import Footprint, Placement
 from lit_dreambooth.training.lora import Lora
 from lit_dreambooth.training.network import Network
 
@@ -65,7 +65,7 @@ class Sizing:
     def placement(self, devices: int | None = None, nodes: int | None = None) -> Placement:
         trainer, strategy = self.model.trainer, self.model.parallel
         devices, nodes = devices or trainer.world_size, nodes or trainer.num_nodes
-        images = math.ceil(self.data.images_per_step * strategy.team_size(devices // nodes) / devices)
+        images = math.ceil(self.data.images_per_step * strategy.tp_size(devices // nodes) / devices)
         return Placement(
             strategy="ddp" if strategy.label == Parallel.label and devices > 1 else strategy.label,
             devices=devices,

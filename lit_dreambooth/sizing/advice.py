@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from lit_dreambooth.console import gigabytes
 from lit_dreambooth.parallel.cost import TOLERATED_SHARE, Link, Sync, Workload
-from lit_dreambooth.parallel.memory import Footprint, Placement
+from lit_dreambooth.process.console import gigabytes
+from lit_dreambooth.sizing.memory import Footprint, Placement
 
 PAYING_EFFICIENCY = 0.7
 """Added devices pay when the run is at least this share of their number times as fast as on one."""

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.shipped import resolve
+from lit_dreambooth.storage.shipped import resolve
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ from lit_dreambooth.parallel.clock import timed
 from lit_dreambooth.parallel.cost import Shape
 from lit_dreambooth.parallel.powersgd import PowerSGD
 from lit_dreambooth.parallel.ranks import Ranks
-from lit_dreambooth.tensorfile import Lazy
+from lit_dreambooth.storage.tensorfile import Lazy
 
 SECONDS = 3.0
 SAMPLED_WEIGHTS = 50_000_000

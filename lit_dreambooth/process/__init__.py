@@ -1,0 +1,1 @@
+"""What belongs to the process: its console, its signals, its libraries and its GPU backend."""
