@@ -227,7 +227,7 @@ class DreamBooth(LightningModule):
     def lora(self) -> Lora | None:
         existing = None
         if self.lora_init:
-            parts = (self.family.denoiser, *self.family.clips)
+            parts = (self.family.denoiser, *self.family.trainable_encoders)
             existing = ExistingLora(
                 self.lora_init, self.family, {name: build_empty(self.family, name) for name in parts}
             )

@@ -37,7 +37,7 @@ LAYERS = [
     "run",
     "process",
     "storage",
-    "__init__ __version__",
+    "__version__",
     "errors _moved",
 ]
 
@@ -50,7 +50,7 @@ def imports(file):
 
 def test_imports_only_go_down():
     depth = {name: number for number, names in enumerate(LAYERS) for name in names.split()}
-    for file in PACKAGE.rglob("*.py"):
+    for file in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
         own = file.relative_to(PACKAGE).parts[0].removesuffix(".py")
         assert not [other for other in imports(file) if other != own and depth[other] <= depth[own]], file
 

@@ -15,6 +15,12 @@ FAMILIES: tuple[type[Family], ...] = (StableDiffusion, StableDiffusionXL, Stable
 DEFAULT_BASE = "stable-diffusion-v1-5/stable-diffusion-v1-5"
 
 
+def register_family(family: type[Family]) -> type[Family]:
+    global FAMILIES
+    FAMILIES = (family, *FAMILIES)
+    return family
+
+
 def _open_source(base: str, base_config: str | None, vae: str | None, text_encoders: list[str] | None) -> ModelSource:
     if parts.is_file(base):
         return SingleFile(base, base_config, vae, text_encoders)

@@ -147,6 +147,30 @@ class Family(ABC):
             )
 
     @property
+    def trainable_encoders(self) -> list[str]:
+        """The text encoders that model.train_text_encoder trains."""
+        return self.clips
+
+    @property
+    def fp16_unsafe_encoders(self) -> dict[str, str]:
+        """The text encoders that overflow in fp16, each with the name that users know it by."""
+        return {self.t5: "T5"} if self.t5 in self.text_encoders else {}
+
+    @property
+    def attention_heads(self) -> int | None:
+        """The heads that tensor parallelism may split, or None if it cannot split this denoiser."""
+        return self.configs[self.denoiser]["num_attention_heads"] if "flow" in self.predictions else None
+
+    def check_settings(self, settings: TimestepSettings) -> None:
+        """Refuses the keys that this family's loss would ignore."""
+        usual = TimestepSettings()
+        is_flow = self.prediction_type == "flow"
+        for key in usual._fields:
+            is_for_flow = key != "min_snr_gamma"
+            if is_for_flow != is_flow and getattr(settings, key) != getattr(usual, key):
+                raise UserError(f"model.{key} is not for the loss of {self.name}. Remove it.")
+
+    @property
     def latent_channels(self) -> int:
         return int(self.configs["vae"].get("latent_channels", 4))
 

@@ -10,12 +10,12 @@ from torch import Tensor
 class TimestepSettings(NamedTuple):
     """How timesteps are drawn and weighed. The module's arguments of the same names say what each means."""
 
-    min_snr_gamma: float | None
-    timestep_sampling: str
-    logit_mean: float
-    logit_std: float
-    timestep_shift: float | None
-    flow_target: str
+    min_snr_gamma: float | None = None
+    timestep_sampling: str = "logit_normal"
+    logit_mean: float = 0.0
+    logit_std: float = 1.0
+    timestep_shift: float | None = None
+    flow_target: str = "velocity"
 
 
 class NoisyLatents(NamedTuple):

@@ -3,7 +3,6 @@
 import torch
 
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.families.flow import FlowFamily
 from lit_dreambooth.job import Job
 from lit_dreambooth.parallel.ddp import DDP
 from lit_dreambooth.parallel.deepspeed import DeepSpeed
@@ -14,11 +13,11 @@ from lit_dreambooth.sizing import advice
 
 def check_tensor_parallel(job: Job, on_node: int) -> None:
     model, size = job.model, job.strategy.tp_size(on_node)
-    if not isinstance(model.family, FlowFamily):
+    heads = model.family.attention_heads
+    if heads is None:
         raise UserError(
             f"Tensor parallelism splits a transformer's heads, and {model.family.name} is a UNet. Use fsdp."
         )
-    heads = model.family.configs[model.family.denoiser]["num_attention_heads"]
     if size < 1 or heads % size or on_node % size:
         sizes = ", ".join(str(n) for n in range(1, on_node + 1) if not heads % n and not on_node % n)
         raise UserError(f"tensor_parallel_size {size} must divide {heads} heads and {on_node} devices. Use {sizes}.")
@@ -48,15 +47,13 @@ def check_strategy(job: Job, on_node: int) -> None:
         )
     if isinstance(strategy, DeepSpeed) and strategy.offload_parameters and strategy.stage != 3:
         raise UserError("DeepSpeed offloads parameters only in stage 3. Use deepspeed_stage_3_offload.")
-    has_t5 = model.train_text_encoder and model.family.t5 in model.family.text_encoders
-    if isinstance(strategy, DeepSpeed) and strategy.mixed.dtype == torch.float16 and has_t5:
+    unsafe = " and ".join(model.family.fp16_unsafe_encoders.values()) if model.train_text_encoder else ""
+    if isinstance(strategy, DeepSpeed) and strategy.mixed.dtype == torch.float16 and unsafe:
         raise UserError(
-            f"With model.train_text_encoder under 16-mixed, {strategy.label} would cast T5 to fp16, in which it "
-            "overflows. Set trainer.precision to bf16-mixed, or trainer.strategy to fsdp, which keeps T5 in bf16."
+            f"With model.train_text_encoder under 16-mixed, {strategy.label} would cast {unsafe} to fp16, in which it "
+            "overflows. Set trainer.precision to bf16-mixed, or trainer.strategy to fsdp, which keeps it in bf16."
         )
-    suits = (
-        not isinstance(model.family, FlowFamily) and not strategy.shards_optimizer and (elementwise or bool(model.lora))
-    )
+    suits = model.family.denoiser == "unet" and not strategy.shards_optimizer and (elementwise or bool(model.lora))
     if model.channels_last and not suits:
         raise UserError(
             f"model.channels_last does not suit {strategy.label} with {model.optimizer_choice.name}. Set it to null."
