@@ -1,4 +1,4 @@
-"""`doctor` predicts from configs alone. tools/benchmark_doctor.py holds its speeds and peaks against real runs."""
+"""`doctor` predicts from configs alone. `tools/benchmark doctor_accuracy` holds its figures against real runs."""
 
 import json
 

@@ -114,7 +114,7 @@ def test_a_sweep_by_wandbs_agent_beats_a_poor_start_by_more_than_seeds_differ(co
     command("fetch", "--config", tmp_path / "my.yaml").wait().succeeded()
     env = {
         **os.environ,
-        "PYTHONPATH": f"{ROOT}:{ROOT}/tools",
+        "PYTHONPATH": f"{ROOT}:{ROOT}/tools:{ROOT}/tools/rigs",
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
     }
     code = f"from tests.test_drawn_world import sweep; sweep({str(tmp_path)!r})"

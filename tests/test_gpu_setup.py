@@ -134,7 +134,7 @@ MASTER_ADDR=host0 exec "$@"
 
 def test_two_nodes_whose_names_resolve_to_loopback_find_each_other(usual, tmp_path):
     """Each host knows itself as 127.0.1.1, as on Debian and Ubuntu. That holds for the master's own name too."""
-    slow_link = [ROOT / "tools/slow-link", "none"]
+    slow_link = [ROOT / "tools/rigs/slow-link", "none"]
     if subprocess.run([*slow_link, "true"], capture_output=True).returncode:
         pytest.skip("needs network namespaces")
     for own, other in [(0, 1), (1, 0)]:

@@ -27,9 +27,9 @@ SGD = {"model.optimizer": "sgd", "model.learning_rate": 0.1, "trainer.max_steps"
 @pytest.mark.skipif(INSIDE, reason="this is the cluster")
 def test_on_a_real_cluster():
     if os.geteuid() != 0 or not shutil.which("slurmctld"):
-        pytest.skip("needs root and Slurm, which `tools/slurm-cluster true` installs")
+        pytest.skip("needs root and Slurm, which `tools/rigs/slurm-cluster true` installs")
     tests = [sys.executable, "-m", "pytest", __file__, "-k", "cluster_", "-p", "no:cacheprovider", "--durations=0"]
-    done = subprocess.run([ROOT / "tools/slurm-cluster", *tests], capture_output=True, text=True, cwd=ROOT)
+    done = subprocess.run([ROOT / "tools/rigs/slurm-cluster", *tests], capture_output=True, text=True, cwd=ROOT)
     assert done.returncode == 0 and " skipped" not in done.stdout.splitlines()[-1], done.stdout + done.stderr
 
 
@@ -106,7 +106,7 @@ def test_cluster_tasks_that_each_see_one_gpu_train_together(fit, usual, tiny_bas
     on_twin = f'IFS=, seen=($CUDA_VISIBLE_DEVICES); exec {sys.executable} -m twin --cards=${{#seen[@]}} fit "$@"'
     settings = {**usual, **SGD, "output_dir": tmp_path, "trainer.accelerator": "auto", "trainer.devices": 2}
     srun = ["srun", "--nodes=1", "--ntasks=2", "--overcommit", "--gpus-per-task=1", "bash", "-c", on_twin, "fit"]
-    slurm("env", f"PYTHONPATH={ROOT}:{ROOT / 'tools'}", *srun, *flags(settings), "--trainer.precision=32-true")
+    slurm("env", f"PYTHONPATH={ROOT}:{ROOT / 'tools/rigs'}", *srun, *flags(settings), "--trainer.precision=32-true")
     assert report(tmp_path)["world_size"] == 2
     assert disagreement(fit(SGD).run, tmp_path, tiny_base()) < 1e-4
 

@@ -106,9 +106,10 @@ def test_auto_takes_the_most_exact_mode_that_is_fast_enough(ratio, expected):
 
 
 def on_slow_link(rate, *argv):
-    if subprocess.run([ROOT / "tools/slow-link", "none", "true"], capture_output=True).returncode:
+    if subprocess.run([ROOT / "tools/rigs/slow-link", "none", "true"], capture_output=True).returncode:
         pytest.skip("needs network namespaces")
-    command = [ROOT / "tools/slow-link", rate, sys.executable, "-m", "lit_dreambooth", *argv, "--trainer.num_nodes=2"]
+    slow_link = ROOT / "tools/rigs/slow-link"
+    command = [slow_link, rate, sys.executable, "-m", "lit_dreambooth", *argv, "--trainer.num_nodes=2"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=ROOT)
     assert done.returncode == 0, done.stderr
     return done

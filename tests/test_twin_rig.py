@@ -111,7 +111,7 @@ def test_ranks_add_real_values_and_refuse_cpu_tensors_as_nccl_does():
 
 def test_by_hand_it_prints_each_steps_counts(usual, tmp_path):
     settings = {**usual, **ON_GPU, "data.class_prompt": None, "output_dir": tmp_path, "trainer.max_steps": 2}
-    environment = {**os.environ, "PYTHONPATH": f"{ROOT}:{ROOT / 'tools'}"}
+    environment = {**os.environ, "PYTHONPATH": f"{ROOT}:{ROOT / 'tools/rigs'}"}
     command = [sys.executable, "-m", "twin", "--counts", "fit", *flags(settings)]
     said = subprocess.run(command, env=environment, capture_output=True, text=True).stderr
     assert any(line.startswith("step 1: ") and line.endswith(" 0 host waits") for line in said.splitlines()), said

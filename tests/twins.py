@@ -1,4 +1,4 @@
-"""Runs tests on the twin, the second device of tools/twin."""
+"""Runs tests on the twin, the second device of tools/rigs/twin."""
 
 import pytest
 

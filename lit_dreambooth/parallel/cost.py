@@ -8,7 +8,7 @@ from typing import Literal
 Mode = Literal["exact", "bf16", "powersgd", "local", "auto"]
 Shape = tuple[int, ...]
 
-# `auto` goes no further than what tools/benchmark_quality.py has passed: see docs/performance.md.
+# `auto` goes no further than what tools/benchmarks/sync_quality.py has passed: see docs/performance.md.
 POWERSGD_RANK = 16
 PERIODS = (4, 8, 16, 32)
 TARGET_SHARE = 0.1

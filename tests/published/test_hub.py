@@ -157,7 +157,7 @@ def test_after_fetch_a_run_with_validation_needs_no_network(hub_root, usual, val
         usual | validating | scorers | {"model.base": BASE, "output_dir": tmp_path / "run", "trainer.max_steps": 2}
     )
     command = [sys.executable, "-m", "lit_dreambooth"]
-    offline(sys.executable, ROOT / "tools/hub_server.py", hub_root, *command, "fetch", *flags(settings))
+    offline(sys.executable, ROOT / "tools/rigs/hub_server.py", hub_root, *command, "fetch", *flags(settings))
     done = offline(*command, "fit", *flags(settings))
     assert "hub" not in done.stderr.replace(str(tmp_path), "")
     assert report(tmp_path / "run")["steps"] == 2

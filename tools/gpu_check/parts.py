@@ -44,7 +44,7 @@ def rounds(scratch: Path, rehearsal: bool = False, script: Path | None = None, b
         return Part(name, seconds, [*command, *_rehearse(rehearsal)], needs)
 
     def race(name: str, seconds: int, *flags: str) -> Part:
-        command = ["tools/benchmark.py", str(scratch), *flags]
+        command = ["tools/benchmarks/one_device.py", str(scratch), *flags]
         if rehearsal:
             command += ["--rounds=1", "--steps=1", "--model=small", "--resolution=64"]
         elif brief:

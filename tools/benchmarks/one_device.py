@@ -1,6 +1,6 @@
 """Times this package, its peers and the floor in turn, on one model, set of photos, batch and precision.
 
-    python tools/benchmark.py WORK_FOLDER --script PATH/TO/train_dreambooth.py
+    tools/benchmark one_device WORK_FOLDER --script PATH/TO/train_dreambooth.py
 
 The peers need torchvision. For a fair race, run this in an environment that has it, so that all share one torch.
 It uses a GPU where there is one. At SD 1.5's size a CPU needs 19 GiB, and nothing else may run.

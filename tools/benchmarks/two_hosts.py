@@ -1,8 +1,8 @@
 """Times one host against two, on a link so slow that diffusers' script exchanges 7 times as long as it computes.
 
-    python tools/benchmark_scaling.py WORK_FOLDER --script PATH/TO/train_dreambooth.py [--plot scaling.png]
+    tools/benchmark two_hosts WORK_FOLDER --script PATH/TO/train_dreambooth.py [--plot scaling.png]
 
-A host is one core, and tools/slow-link joins two. Each trains all weights of a 34 M-weight UNet and its text
+A host is one core, and tools/rigs/slow-link joins two. Each trains all weights of a 34 M-weight UNet and its text
 encoder on one instance and one class image a step. The script needs torchvision.
 """
 

@@ -1,6 +1,6 @@
 """Holds `doctor`'s predictions of step time and peak memory against what `fit` then measures, on CPU ranks.
 
-python tools/benchmark_doctor.py WORK_FOLDER
+tools/benchmark doctor_accuracy WORK_FOLDER
 """
 
 import argparse

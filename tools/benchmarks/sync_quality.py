@@ -1,10 +1,10 @@
 """Checks that the lossy `sync` modes train as good a model as `exact`, and that two hosts get there sooner than one.
 
-    python tools/benchmark_quality.py WORK_FOLDER --rate RATE [--modes local:32 powersgd:16 bf16]
+    tools/benchmark sync_quality WORK_FOLDER --rate RATE [--modes local:32 powersgd:16 bf16]
 
 Each run teaches the demo's base its subject, with all weights and prior preservation, on the same images and noise.
 `exact` runs on one host, since it gives the same model on two. The others run on two hosts joined at RATE, which
-tools/benchmark_scaling.py prints. Quality is the fall in the loss on pictures of the subject that no run has seen.
+tools/benchmarks/two_hosts.py prints. Quality is the fall in the loss on pictures of the subject that no run has seen.
 """
 
 import argparse

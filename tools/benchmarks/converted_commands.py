@@ -1,6 +1,6 @@
 """Trains the demo's base with diffusers' script and with the config that `convert` makes of the same command.
 
-python tools/benchmark_convert.py WORK_FOLDER --script PATH/TO/train_dreambooth.py
+tools/benchmark converted_commands WORK_FOLDER --script PATH/TO/train_dreambooth.py
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Runs a command of lit-dreambooth on the twin: PYTHONPATH=tools python -m twin [--counts] COMMAND ..."""
+"""Runs a command of lit-dreambooth on the twin: PYTHONPATH=tools/rigs python -m twin [--counts] COMMAND ..."""
 
 import argparse
 import sys

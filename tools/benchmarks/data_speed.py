@@ -1,6 +1,6 @@
 """Measures the data layer. Run it from a checkout, on an idle machine:
 
-    python tools/benchmark_data.py WORK_FOLDER [--only index start latents waiting]
+    tools/benchmark data_speed WORK_FOLDER [--only index start latents waiting]
 
 index    time and peak memory to index a folder, and shards from another program, at each size
 start    time from launching `fit` to its first step, fresh and resumed, on a pack of each size
@@ -26,8 +26,6 @@ from itertools import islice
 from pathlib import Path
 
 import torch
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from lit_dreambooth.commands import pack
 from lit_dreambooth.data.index import INDEX_NAME

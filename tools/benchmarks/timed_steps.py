@@ -1,6 +1,6 @@
 """Runs any trainer, and notes when each of its optimizer steps ends, so that all contestants are timed alike.
 
-python tools/timed_steps.py RESULT.json SCRIPT_OR_MODULE ARGUMENTS...
+python tools/benchmarks/timed_steps.py RESULT.json SCRIPT_OR_MODULE ARGUMENTS...
 """
 
 import json
@@ -14,6 +14,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+SLOW_LINK = Path(__file__).parents[1] / "rigs" / "slow-link"
 TORCHRUN_VARIABLES = "RANK=$NODE_RANK GROUP_RANK=$NODE_RANK LOCAL_RANK=0 WORLD_SIZE=2 LOCAL_WORLD_SIZE=1"
 
 
@@ -40,7 +41,7 @@ def on_one_core() -> list[str]:
 
 
 def on_two_hosts(rate: str) -> list[str]:
-    return [str(Path(__file__).with_name("slow-link")), rate, "sh", "-c", f'{TORCHRUN_VARIABLES} exec "$@"', "sh"]
+    return [str(SLOW_LINK), rate, "sh", "-c", f'{TORCHRUN_VARIABLES} exec "$@"', "sh"]
 
 
 def run(target: Sequence[object], before: Sequence[str] = (), python: str = sys.executable, **env: str) -> Timing:
