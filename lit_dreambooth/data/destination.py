@@ -108,7 +108,7 @@ class Destination:
         """That of a tar's first member. It is empty for a tar with no member, and None for any other file."""
         start = self._start_of(name, tarfile.BLOCKSIZE)
         if not any(start):
-            return "" if files.stat(self._at(name)).size <= 2 * tarfile.BLOCKSIZE else None
+            return "" if files.stat(self._at(name)).size <= shards.END_MARK_BYTES else None
         with suppress(tarfile.HeaderError):
             return tarfile.TarInfo.frombuf(start, "utf-8", "replace").name.partition(".")[0] or None
         return None

@@ -7,7 +7,7 @@ import tarfile
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, BinaryIO, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, cast
 
 from lit_dreambooth.data import captions, files, images, metadata, remarks
 from lit_dreambooth.data.folders import Entry, File
@@ -25,10 +25,15 @@ from lit_dreambooth.data.reading import READING_VERSION, Reading
 from lit_dreambooth.data.remarks import Remark, Remarks
 from lit_dreambooth.errors import UserError
 
+if TYPE_CHECKING:
+    from webdataset import TarWriter
+
 OUR_FIELD = "lit_dreambooth"
 """In a sample's JSON: what the index knows, so that a shard can be read without it."""
 UNREADABLE = "cannot be read ("
 """In the reason for a skip that the system caused, and that may pass with no change to the file."""
+END_MARK_BYTES = 2 * tarfile.BLOCKSIZE
+"""A tar ends with two blocks of zeros."""
 _END_BLOCK = bytes(tarfile.BLOCKSIZE)
 
 
@@ -79,41 +84,65 @@ def read_entry(
         return Skip(entry.key, str(error))
 
 
+def _add_member(writer: "TarWriter", stem: str, suffix: str, data: bytes) -> int:
+    """Writes one member of a sample, and returns the offset of its data in the tar."""
+    # Given a whole sample, TarWriter would sort its members, and the bytes would differ from earlier releases'.
+    writer.write({"__key__": stem, suffix: data})
+    padding = -len(data) % tarfile.BLOCKSIZE
+    return writer.tarstream.offset - padding - len(data)
+
+
+def _add_image(writer: "TarWriter", stem: str, suffix: str, data: bytes) -> Member:
+    offset = _add_member(writer, stem, suffix, data)
+    return Member(offset, len(data), images.digest(data))
+
+
+def _add_sample(writer: "TarWriter", sample: Sample) -> Record:
+    entry = sample.entry
+    stem = member_stem(entry.key)
+    image = _add_image(writer, stem, sample.facts.suffix, sample.image)
+    mask = _add_image(writer, stem, f"mask.{sample.mask_suffix}", sample.mask) if sample.mask else Member()
+    if sample.caption:
+        _add_member(writer, stem, "txt", sample.caption.encode())
+    width, height = sample.facts.size
+    ours = {"version": VERSION, "repeats": entry.repeats, "prompt": entry.prompt}
+    about = {"file_name": entry.key, "width": width, "height": height, OUR_FIELD: ours}
+    _add_member(writer, stem, "json", json.dumps(about).encode())
+    return Record(
+        key=entry.key,
+        caption=sample.caption,
+        prompt=entry.prompt,
+        repeats=entry.repeats,
+        size=sample.facts.size,
+        image=image,
+        mask=mask,
+    )
+
+
 def write(samples: Iterable[Sample | Skip], target: BinaryIO, name: str) -> Index:
-    """Images keep their bytes. The same samples give the same tar, bit for bit."""
+    """Writes the samples as a shard into the empty file `target`, and returns the shard's index.
+
+    Images keep their bytes. The same samples give the same tar, bit for bit.
+    """
+    from webdataset import TarWriter  # It imports torch, which `pack --help` must not wait for.
+
     records = []
     skipped = []
     noted = Remarks()
-
-    def add(member: str, data: bytes) -> int:
-        header = tarfile.TarInfo(member)
-        header.size = len(data)
-        target.write(header.tobuf(tarfile.USTAR_FORMAT))
-        offset = target.tell()
-        target.writelines((data, bytes(-len(data) % tarfile.BLOCKSIZE)))
-        return offset
-
-    def add_image(member: str, data: bytes) -> Member:
-        return Member(add(member, data), len(data), images.digest(data))
-
-    for sample in samples:
-        if isinstance(sample, Skip):
-            skipped.append(sample)
-            continue
-        entry, (size, suffix) = sample.entry, sample.facts
-        for file, remark in sample.remarks:
-            noted.add(file, remark)
-        key = member_stem(entry.key)
-        image = add_image(f"{key}.{suffix}", sample.image)
-        mask = add_image(f"{key}.mask.{sample.mask_suffix}", sample.mask) if sample.mask else Member()
-        if sample.caption:
-            add(f"{key}.txt", sample.caption.encode())
-        ours = {"version": VERSION, "repeats": entry.repeats, "prompt": entry.prompt}
-        about = {"file_name": entry.key, "width": size[0], "height": size[1], OUR_FIELD: ours}
-        add(f"{key}.json", json.dumps(about).encode())
-        records.append(Record(entry.key, sample.caption, entry.prompt, entry.repeats, size, image, mask))
-    target.write(2 * _END_BLOCK)
-    return replace(Index.of_shard({"name": name, "size": target.tell()}, records, skipped), remarks=noted)
+    with TarWriter(target, user="", group="", mode=0o644, mtime=0, compress=False, encoder=False) as writer:
+        for sample in samples:
+            if isinstance(sample, Skip):
+                skipped.append(sample)
+                continue
+            for file, remark in sample.remarks:
+                noted.add(file, remark)
+            records.append(_add_sample(writer, sample))
+        size = writer.tarstream.offset + END_MARK_BYTES
+    # tarfile pads a tar to a multiple of 10 KiB. A file appended within that padding would not change the size, which
+    # is how `Destination` sees that a shard holds something of the user's.
+    target.truncate(size)
+    index = Index.of_shard({"name": name, "size": size}, records, skipped)
+    return replace(index, remarks=noted)
 
 
 def is_compressed(name: str) -> bool:

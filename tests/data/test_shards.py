@@ -80,6 +80,24 @@ def test_a_version_1_pack_stays_readable():
     assert one.time_draw.tolist() == pytest.approx([0.567981, 0.94924, 0.184906, 0.620874], abs=1e-6)
 
 
+def test_a_shard_has_the_bytes_that_the_first_release_wrote(tmp_path):
+    """The stored shard is unpacked into the folder that it was made of, and packed again."""
+    stored = Path(__file__).parent / "pack-v1" / "000000.tar"
+    with tarfile.open(stored) as tar:
+        members = {member.name: tar.extractfile(member).read() for member in tar}
+    for name, data in members.items():
+        stem, _, suffix = name.partition(".")
+        image = tmp_path / "set" / json.loads(members[f"{stem}.json"])["file_name"]
+        image.parent.mkdir(parents=True, exist_ok=True)
+        if suffix != "json":
+            image.with_suffix(f".{suffix}").write_bytes(data)
+    pack.main([str(tmp_path / "set"), str(tmp_path / "pack")])
+    assert (tmp_path / "pack" / stored.name).read_bytes() == stored.read_bytes()
+    written, released = (index.read_index(str(folder / INDEX_NAME)) for folder in (tmp_path / "pack", stored.parent))
+    assert written.rows.tobytes() == released.rows.tobytes()
+    assert written.shards[0]["size"] == stored.stat().st_size
+
+
 def test_a_newer_or_damaged_index_is_refused(packed, monkeypatch):
     path = packed[1] / INDEX_NAME
     data = path.read_bytes()
@@ -127,7 +145,7 @@ def test_pack_refuses_bad_files_and_bad_destinations(tmp_path):
     assert len(indexed(tmp_path / "out").instances) == 3
 
 
-def test_pack_needs_no_torch():
+def test_pack_starts_without_torch():
     code = "import sys, lit_dreambooth.commands.pack; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2]).returncode == 0
 

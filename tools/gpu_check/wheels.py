@@ -15,7 +15,6 @@ PYTHON = "3.12"
 PLATFORMS = ("manylinux_2_28", "manylinux_2_27", "manylinux_2_24", "manylinux_2_17", "manylinux2014")
 ASSUMED = [
     "accelerate",
-    "filelock",
     "fsspec",
     "huggingface-hub",
     "lightning",
