@@ -40,9 +40,14 @@ NAMES = {
     "data.contract:Ranks": "data.contract:RankGroup",
     "data.folders:Folder": "data.folders:ImageFolder",
     "data.ranks:each": "data.ranks:run_on_all",
+    "families.components:OLD_ATTENTION_NAMES": "families.vae:OLD_ATTENTION_NAMES",
     "families.objectives:Exercise": "families.objectives:NoisyLatents",
     "families.objectives:Timing": "families.objectives:TimestepSettings",
     "families.source:Source": "families.source:ModelSource",
+    "parallel.tensor:GATHERED": "families.tensor_plan:JOINT_ATTENTION.gathered",
+    "parallel.tensor:HEAD_NORMS": "families.tensor_plan:JOINT_ATTENTION.head_norms",
+    "parallel.tensor:SPLIT_INPUT": "families.tensor_plan:JOINT_ATTENTION.split_input",
+    "parallel.tensor:SPLIT_OUTPUT": "families.tensor_plan:JOINT_ATTENTION.split_output",
     "parallel.xla:Chips": "parallel.xla:SpmdAccelerator",
     "quality.subjects:Subject": "quality.subjects:ScoredSubject",
     "run.lease:Folder": "run.lease:LockableFolder",
@@ -63,6 +68,7 @@ METHODS = {
 
 ATTRIBUTES = {
     "data.contract:Step": {"passes": "micro_batches"},
+    "families.contract:Family": {"clips": "trainable_encoders"},
 }
 """The old names of an instance's attributes."""
 

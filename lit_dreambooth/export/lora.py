@@ -8,7 +8,6 @@ import torch
 from lit_dreambooth.export import dora, fused
 from lit_dreambooth.export.card import Card
 from lit_dreambooth.families.contract import Family
-from lit_dreambooth.families.flow import FlowFamily
 from lit_dreambooth.families.lora_files import (
     DIFFUSERS_FILE,
     DIFFUSERS_PARTS,
@@ -40,14 +39,14 @@ def diffusers_tensors(trained: Mapping[str, Lazy], alpha: float) -> dict[str, La
 
 def kohya_tensors(family: Family, trained: Mapping[str, Lazy], alpha: float) -> dict[str, Lazy]:
     tensors = {}
-    if isinstance(family, FlowFamily):
+    if family.need_original_format().fused_layers():
         tensors = fused.lora(family, trained, alpha)
         trained = {name: lazy for name, lazy in trained.items() if not name.startswith(family.denoiser)}
     for name, lazy in trained.items():
         layer, part = Layer.of(name)
-        if part == MAGNITUDE:  # One for each output, with the weight's number of axes.
+        if part == MAGNITUDE:  # There is one for each output, with the weight's number of axes.
             axes = len(trained[name.replace(MAGNITUDE, UP)].shape)
-            lazy = Lazy((max(lazy.shape), *[1] * (axes - 1)), lazy.dtype, lazy.load)
+            lazy = Lazy(fused.with_unit_axes((max(lazy.shape),), axes), lazy.dtype, lazy.load)
         stem = layer.kohya_name(family)
         tensors[f"{stem}.{KOHYA_PARTS[part]}"] = lazy
         tensors[f"{stem}.alpha"] = Lazy.of(torch.tensor(float(alpha)))
@@ -64,21 +63,25 @@ def _kohya_metadata(family: Family, alpha: float, card: Card) -> dict[str, str]:
 
 
 def write_kohya(run: Run, name: str, family: Family, trained: Mapping[str, Lazy], alpha: float, card: Card) -> None:
+    tensors = kohya_tensors(family, trained, alpha)
     with run.create(name) as file:
-        tensorfile.write(file, kohya_tensors(family, trained, alpha), _kohya_metadata(family, alpha, card))
+        tensorfile.write(file, tensors, _kohya_metadata(family, alpha, card))
 
 
 def write_comfyui(run: Run, name: str, family: Family, trained: Mapping[str, Lazy], alpha: float, card: Card) -> None:
-    """The kohya file, with a DoRA's magnitudes as ComfyUI reads them."""
+    """Writes the kohya file, with a DoRA's magnitudes as ComfyUI reads them."""
     tensors = kohya_tensors(family, dora.for_comfyui(family, trained, alpha), alpha)
     with run.create(name) as file:
         tensorfile.write(file, tensors, _kohya_metadata(family, alpha, card) | {DORA_NORM: "base"})
 
 
 def write(run: Run, folder: str, family: Family, trained: Mapping[str, Lazy], alpha: float, card: Card) -> None:
+    """Writes diffusers' file, and the other programs' if the family has their names."""
     metadata = card.metadata(family, is_lora=True, original_names=False)
     with run.create(f"{folder}/{DIFFUSERS_FILE}") as file:
         tensorfile.write(file, diffusers_tensors(trained, alpha), metadata)
+    if family.original_format is None:
+        return
     write_kohya(run, f"{folder}/{KOHYA_FILE}", family, trained, alpha, card)
     if card.is_dora:
         write_comfyui(run, f"{folder}/{COMFYUI_FILE}", family, trained, alpha, card)

@@ -15,6 +15,7 @@ from lit_dreambooth.families.original_names import count_blocks
 from lit_dreambooth.families.parts import ModelPart
 from lit_dreambooth.families.published import Config, PublishedLayout
 from lit_dreambooth.families.source import Lacking, ModelSource
+from lit_dreambooth.families.vae import USUAL_SCALE
 from lit_dreambooth.storage.tensorfile import Lazy
 
 log = logging.getLogger(__name__)
@@ -22,6 +23,9 @@ log = logging.getLogger(__name__)
 OPTIONAL = "text_encoder_3"
 """SD 3 also runs with zeros in place of its T5."""
 ENCODER_NAMES = {768: "CLIP-L", 1024: "OpenCLIP-H", 1280: "OpenCLIP-G"}
+KIND_NAMES = {"clip": "CLIP", "t5": "T5", "language model": "language model"}
+OPEN_CLIP_H_LAYERS = 24
+SD2_TEXT_LAYERS = 23
 WIDTH_KEYS = ("block_out_channels", "hidden_size")
 
 
@@ -63,8 +67,8 @@ class Assembled(ModelSource):
             return self.pipeline.config(component)
         return self.layout.configs[component]
 
-    def _kind(self, component: str) -> str:
-        return "t5" if self.layout.configs[component]["model_type"] == "t5" else "clip"
+    def _kind(self, component: str) -> str | None:
+        return parts.kind_of(self.layout.configs[component])
 
     def _likeness(self, part: ModelPart, component: str) -> tuple[bool, bool]:
         if part.kind != "clip":
@@ -81,7 +85,7 @@ class Assembled(ModelSource):
             if not places:
                 wanted = ", ".join(map(self._describe, self._text_encoders))
                 raise UserError(
-                    f"{part.origin} holds a {part.kind.upper()} for which {self.layout.name} has no place left. "
+                    f"{part.origin} holds a {KIND_NAMES[part.kind]} for which {self.layout.name} has no place left. "
                     f"Give each of these at most once: {wanted}."
                 )
             place = max(places, key=lambda component: self._likeness(part, component))
@@ -93,7 +97,9 @@ class Assembled(ModelSource):
         if vae:
             self.parts["vae"] = self._only(("vae",), "VAE", vae, "model.vae")[0]
             self._compare_latents(self.parts["vae"])
-        found = [self._only(("clip", "t5"), "CLIP or T5", name, "model.text_encoders") for name in text_encoders or ()]
+        reads_language_model = "language model" in map(self._kind, self._text_encoders)
+        wanted = "language model" if reads_language_model else "CLIP or T5"
+        found = [self._only(parts.TEXT_KINDS, wanted, name, "model.text_encoders") for name in text_encoders or ()]
         self.place_text_encoders([part for some in found for part in some])
 
     @staticmethod
@@ -106,7 +112,11 @@ class Assembled(ModelSource):
     def _compare_latents(self, vae: ModelPart) -> None:
         if vae.config is None:
             return
-        own, usual = (config.get("scaling_factor", 0.18215) for config in (vae.config, self._expected("vae")))
+        expected = self._expected("vae")
+        own_class, usual_class = (config.get("_class_name") for config in (vae.config, expected))
+        if usual_class and own_class != usual_class:
+            raise UserError(f"{vae.origin} is an {own_class}, but {self.layout.name} has an {usual_class}. Give one.")
+        own, usual = (config.get("scaling_factor", USUAL_SCALE) for config in (vae.config, expected))
         if own != usual:
             log.warning(
                 f"{vae.origin} scales its latents by {own}, and the base's VAE by {usual}. It was probably made for "
@@ -114,6 +124,8 @@ class Assembled(ModelSource):
             )
 
     def _describe(self, component: str) -> str:
+        if self._kind(component) == "language model":
+            return "a language model"
         return ENCODER_NAMES.get(self.layout.configs[component].get("hidden_size", 0), "T5-XXL")
 
     def check_whole(self) -> None:
@@ -170,7 +182,7 @@ class Assembled(ModelSource):
         if component in self._text_encoders and self._kind(component) == "clip":
             # A whole OpenCLIP-H has one layer more than SD 2 runs.
             depth = self._expected(component).get("num_hidden_layers")
-            if (config.get("num_hidden_layers"), depth) == (24, 23):
+            if (config.get("num_hidden_layers"), depth) == (OPEN_CLIP_H_LAYERS, SD2_TEXT_LAYERS):
                 config = config | {"num_hidden_layers": depth}
         return config
 

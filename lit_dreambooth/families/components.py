@@ -1,6 +1,5 @@
 """A base's models, built empty and filled one tensor at a time, so that a strategy can shard them in between."""
 
-import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 
@@ -8,56 +7,53 @@ import torch
 from torch import nn
 
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.families.classes import library_class, without_code
 from lit_dreambooth.families.contract import Family
 from lit_dreambooth.storage.tensorfile import Lazy
 
-# The VAEs published with SD 1.x and 2.x use the names on the right.
-OLD_ATTENTION_NAMES = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
-T5_TABLE_ALIAS = "encoder.embed_tokens.weight"
-# Files may hold these beside a model's weights.
 TRAINING_STATE = ("loss.", "model_ema.")
-OTHER_HALVES = ("vision_model.", "visual", "decoder.", "lm_head.", "text_projection.", "logit_scale", "logit_bias")
-DERIVED = ("position_ids", "attn_mask")
+"""Files may hold these beside a model's weights."""
+
+
+def _check_blocks(family: Family, denoiser: nn.Module) -> None:
+    """A wrong name would turn off compiling, quantizing and sharding in silence."""
+    classes = {type(module).__name__ for module in denoiser.modules()}
+    if classes.isdisjoint(family.repeated_blocks):
+        raise UserError(
+            f"{type(family).__name__}.repeated_blocks is {family.repeated_blocks}, but the {family.denoiser} of "
+            f"model.base has no such module. Name its blocks, out of: {', '.join(sorted(classes))}."
+        )
 
 
 def build_empty(family: Family, component: str) -> nn.Module:
-    """The model with its parameters on the meta device, and real buffers."""
+    """Gives the model with its parameters on the meta device, and real buffers."""
     from accelerate import init_empty_weights
 
-    library, class_name = family.source.index[component]
+    kind = library_class(family.source, component, nn.Module)
+    config = without_code(family.configs[component])
+    is_transformers = family.source.index[component][0] == "transformers"
     with init_empty_weights(include_buffers=False):
-        if library == "transformers":
-            import transformers
-
-            kind = getattr(transformers, class_name)
-            model = kind(kind.config_class.from_dict(family.configs[component]))
-            if component == family.t5:  # One table under two names, which the meta device would untie.
-                model.encoder.embed_tokens = model.shared
-        else:
-            import diffusers
-
-            model = getattr(diffusers, class_name).from_config(family.configs[component])
+        model = kind(kind.config_class.from_dict(config)) if is_transformers else kind.from_config(config)
+    if component in family.text_encoders:
+        family.text.adapt(component, model)
+    if component == family.denoiser:
+        _check_blocks(family, model)
     return model.requires_grad_(False).eval()
 
 
 def stored_name(component: str, name: str) -> str:
-    """A parameter's or module's name in files. They keep the `text_model.` level that transformers 5 dropped."""
+    """Gives a parameter's or module's name in files, which keep CLIP's `text_model.` level of transformers 4."""
     if component.startswith("text_encoder") and name.startswith(("embeddings.", "encoder.layers.", "final_layer_norm")):
         return f"text_model.{name}"
     return name
 
 
 def _stored(family: Family, component: str) -> dict[str, Lazy]:
-    """The base's tensors, by the names that today's files have."""
-    stored = {}
-    for name, lazy in family.weights(component).items():
-        if component == "vae":
-            for new, old in OLD_ATTENTION_NAMES.items():
-                name = name.replace(f".{old}.", f".{new}.")
-        stored[stored_name(component, name)] = lazy
-    if component == family.t5 and T5_TABLE_ALIAS in stored:
-        stored.setdefault("shared.weight", stored.pop(T5_TABLE_ALIAS))
-    return stored
+    """Gives the base's tensors, by the names that today's files have."""
+    stored = {stored_name(component, name): lazy for name, lazy in family.weights(component).items()}
+    if component == "vae":
+        return family.vae.renamed(stored)
+    return family.text.renamed(component, stored) if component in family.text_encoders else stored
 
 
 def _misfit(family: Family, component: str, problem: str) -> UserError:
@@ -73,7 +69,7 @@ def _without_unit_axes(shape: Sequence[int]) -> list[int]:
 
 
 def base_weights(family: Family, component: str, shapes: Mapping[str, torch.Size]) -> dict[str, Lazy]:
-    """The base's value for each of the named parameters."""
+    """Gives the base's value for each of the named parameters."""
     stored = _stored(family, component)
     weights = {}
     for name, shape in shapes.items():
@@ -88,16 +84,13 @@ def base_weights(family: Family, component: str, shapes: Mapping[str, torch.Size
 
 
 def _is_never_read(family: Family, component: str, name: str) -> bool:
-    if component not in family.text_encoders:
-        return name.startswith(TRAINING_STATE)
-    layer = re.match(r"text_model\.encoder\.layers\.(\d+)\.", name)
-    if layer:  # A config may end CLIP early on purpose, as SD 2's does.
-        return int(layer[1]) >= family.configs[component]["num_hidden_layers"]
-    return name.startswith(OTHER_HALVES) or name.endswith(DERIVED)
+    if component in family.text_encoders:
+        return family.text.is_never_read(component, name)
+    return name.startswith(TRAINING_STATE)
 
 
 def whole_weights(family: Family, component: str, shapes: Mapping[str, torch.Size]) -> dict[str, Lazy]:
-    """As `base_weights`, for all of a model's tensors. A stored one that the model has no place for is an error."""
+    """Gives `base_weights` for all of a model's tensors. A stored one that has no place in it is an error."""
     weights = base_weights(family, component, shapes)
     unread = set(_stored(family, component)) - {stored_name(component, name) for name in shapes}
     left_over = sorted(name for name in unread if not _is_never_read(family, component, name))
@@ -107,7 +100,7 @@ def whole_weights(family: Family, component: str, shapes: Mapping[str, torch.Siz
 
 
 def checked_weights(family: Family, component: str) -> dict[str, Lazy]:
-    """All of a component's stored tensors, by its model's names. Only the files' headers are read."""
+    """Gives all of a component's stored tensors, by its model's names. Only the files' headers are read."""
     with torch.device("meta"):
         model = build_empty(family, component)
     return whole_weights(family, component, shapes_of(model) | stored_buffers(model))
@@ -118,7 +111,7 @@ def shapes_of(model: nn.Module) -> dict[str, torch.Size]:
 
 
 def stored_buffers(model: nn.Module) -> dict[str, torch.Size]:
-    """Such as SD 3's table of positions."""
+    """Gives the shapes of the buffers that files hold, such as a table of positions or a VAE's statistics."""
     stored = model.state_dict().keys()
     return {name: buffer.shape for name, buffer in model.named_buffers() if name in stored}
 
@@ -137,8 +130,19 @@ def fill_buffers(model: nn.Module, weights: Mapping[str, Lazy]) -> None:
         model.get_buffer(name).copy_(weights[name].load())
 
 
+def cast(model: nn.Module, dtype: torch.dtype) -> nn.Module:
+    """Casts all that files hold. Computed buffers keep their type, since rotary frequencies need fp32."""
+    stored = stored_buffers(model)
+    computed = {name: buffer for name, buffer in model.named_buffers() if name not in stored}
+    nn.Module.to(model, dtype)
+    for name, buffer in computed.items():
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, buffer)
+    return model
+
+
 def load_frozen(family: Family, component: str, dtype: torch.dtype, device: torch.device) -> nn.Module:
-    model = nn.Module.to(build_empty(family, component), dtype)
+    model = cast(build_empty(family, component), dtype)
     weights = whole_weights(family, component, shapes_of(model) | stored_buffers(model))
     fill(model, {name: weights[name] for name in shapes_of(model)}, device)
     fill_buffers(model, weights)

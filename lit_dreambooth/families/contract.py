@@ -1,165 +1,242 @@
-"""What a family supplies, and what follows from its configs."""
+"""What the trainer may ask of any family: what `FamilySpec` supplies, its defaults, and what follows from both."""
 
 import logging
-from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.families.clip import CLIP_BLOCKS, ClipAndT5Encoding, ClipEncoding
 from lit_dreambooth.families.objectives import Diffusion, FlowMatching, TimestepSettings
+from lit_dreambooth.families.original_format import LdmFormat, ModelSpec, OriginalFormat
 from lit_dreambooth.families.source import ModelSource
+from lit_dreambooth.families.spec import FamilySpec
+from lit_dreambooth.families.tensor_plan import TensorPlan
+from lit_dreambooth.families.text import Text as Text
+from lit_dreambooth.families.text import TextEncoding
+from lit_dreambooth.families.vae import USUAL_CHANNELS, USUAL_SCALE, ScaledVae, Vae
 from lit_dreambooth.storage.tensorfile import Lazy
 
 log = logging.getLogger(__name__)
 
-Text = dict[str, Tensor]
-"""Token ids by text encoder, or embeddings by the family's own names. Batch first."""
+USUAL_CELLS = 64
+"""A denoiser whose config has no `sample_size` is taken to be made for latents with this side."""
 
 
-class Family(ABC):
-    pipelines: ClassVar[tuple[str, ...]]
-    """diffusers' pipeline classes that hold this family; the first is the one we export."""
-    tokenizer_of: ClassVar[dict[str, str]]
-    """Each text encoder's folder, with its tokenizer's."""
-    kohya_prefixes: ClassVar[dict[str, str]]
-    kohya_uses_original_names: ClassVar[bool]
-    full_learning_rate: ClassVar[float]
-    guidance_scale: ClassVar[float]
+class Family(FamilySpec):
+    """One base model of a family. The defaults are those of a UNet that reads CLIP and is trained by diffusion."""
 
     denoiser: ClassVar[str] = "unet"
+    """This folder of the pipeline holds the model that trains."""
     predictions: ClassVar[tuple[str, ...]] = ("epsilon", "v_prediction")
-    t5: ClassVar[str] = ""
-    """The text encoder that never trains."""
-    t5_tokens: ClassVar[int] = 0
     patch: ClassVar[int] = 1
-    """Latent cells along one side of what the denoiser takes as one."""
+    """So many latent cells lie along one side of what the denoiser takes as one."""
     packing: ClassVar[int] = 1
-    """The denoiser's input channels for each of a latent's."""
-    guides_itself: ClassVar[bool] = False
-    """Whether the denoiser is told the guidance scale, and needs no pass with the negative prompt."""
+    """The denoiser has so many input channels for each of a latent's."""
+    repeated_blocks: ClassVar[tuple[str, ...]] = ("ResnetBlock2D", "BasicTransformerBlock")
+    sharded_blocks: ClassVar[tuple[str, ...]] = (
+        *repeated_blocks,
+        "Transformer2DModel",
+        "Upsample2D",
+        "Downsample2D",
+        *CLIP_BLOCKS,
+    )
+    """These classes, of the denoiser and of the text encoders beside it, are gathered one by one."""
+    tensor_plan: ClassVar[TensorPlan | None] = None
+    """Without a plan, tensor parallelism is refused."""
+
+    tokenizer_of: ClassVar[dict[str, str]] = {"text_encoder": "tokenizer"}
+    """It holds each text encoder's folder, with its tokenizer's."""
+    t5: ClassVar[str] = ""
+    """For the default `make_text`, this text encoder is a T5 and the others are CLIPs."""
+    t5_tokens: ClassVar[int] = 0
+
     lora_learning_rate: ClassVar[float] = 1e-4
     lora_targets: ClassVar[tuple[str, ...]] = ("to_q", "to_k", "to_v", "to_out.0")
     text_lora_targets: ClassVar[tuple[str, ...]] = ("q_proj", "k_proj", "v_proj", "out_proj")
-    repeated_blocks: ClassVar[tuple[str, ...]] = ("ResnetBlock2D", "BasicTransformerBlock")
-    """The denoiser's classes that are compiled and checkpointed one by one."""
-    sharded_blocks: ClassVar[tuple[str, ...]] = (
-        *repeated_blocks,
-        *("Transformer2DModel", "Upsample2D", "Downsample2D", "CLIPEncoderLayer", "CLIPTextEmbeddings"),
-    )
-
-    @property
-    @abstractmethod
-    def name(self) -> str: ...
-
-    @abstractmethod
-    def embed(self, encoders: Mapping[str, nn.Module], tokens: Text) -> Text: ...
-
-    @abstractmethod
-    def embedding_shapes(self, tokens: int) -> dict[str, tuple[int, ...]]:
-        """Of what `embed` gives for one caption."""
-
-    @abstractmethod
-    def predict(
-        self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, text: Text, conditions: Tensor
-    ) -> Tensor: ...
-
-    def conditions(self, geometry: Tensor, guidance: float) -> Tensor:
-        """What `predict` is told of each image. `geometry` holds its original size, crop corner and final size."""
-        return geometry
-
-    @property
-    def original_prefixes(self) -> dict[str, str]:
-        """Where each component of a UNet family lies in a single file."""
-        return {}
-
-    def text_widths(self) -> list[tuple[int | None, int | None]]:
-        """For each input that text fills: the width that the encoders give, and the one that the denoiser reads."""
-        return []
-
-    def weights(self, component: str) -> dict[str, Lazy]:
-        """The base's stored tensors, by diffusers' or transformers' names."""
-        return self.source.weights(component)
-
-    def repair_configs(self) -> None:  # noqa: B027
-        """Mends what old configs are known to get wrong. The base's digest is of the configs as they were stored."""
-
-    def unused(self, component: str) -> tuple[str, ...]:
-        """Prefixes of the component's parameters that get no gradient."""
-        return ()
-
-    @property
-    def blank_is_zeros(self) -> bool:
-        """Whether guidance steers away from zeros, and not from the empty prompt."""
-        return False
-
-    # ---- The rest follows from the base's configs ----
+    kohya_prefixes: ClassVar[dict[str, str]] = {"unet": "lora_unet", "text_encoder": "lora_te"}
+    kohya_uses_original_names: ClassVar[bool] = True
 
     def __init__(
         self, source: ModelSource, prediction_type: str | None = None, caption_tokens: int | None = None
     ) -> None:
-        self.source, self.t5_length = source, caption_tokens or self.t5_tokens
+        self.source = source
+        self.t5_length = caption_tokens or self.t5_tokens
+        self.text = self.make_text()
         self.text_encoders = {
-            name: words for name, words in self.tokenizer_of.items() if name != self.t5 or source.has(name)
+            encoder: tokenizer
+            for encoder, tokenizer in self.tokenizer_of.items()
+            if not self.text.is_optional(encoder) or source.has(encoder)
         }
-        self.clips = [name for name in self.text_encoders if name != self.t5]
         self.models = (self.denoiser, *self.text_encoders, "vae")
         self.configs = {component: source.config(component) for component in self.models}
         self.scheduler_config = source.config("scheduler")
         self.repair_configs()
         self._check_noise_levels()
+        self.vae = self.make_vae()
+        self.original_format = self.make_original_format()
         self.prediction_type = prediction_type or self.scheduler_config.get("prediction_type", self.predictions[0])
         if self.prediction_type != "flow":
             self.scheduler_config["prediction_type"] = self.prediction_type
-        if self.prediction_type not in self.predictions:
-            raise UserError(
-                f"model.base predicts '{self.prediction_type}', which cannot be trained here. "
-                f"If that is wrong, set model.prediction_type to {' or '.join(self.predictions)}."
-            )
-        if self.configs[self.denoiser].get("in_channels", 4) != self.packing * self.latent_channels:
-            raise UserError(
-                "model.base is an inpainting or image-to-image model, or model.vae was made for another family. "
-                "Use a text-to-image model, with a VAE of its family."
-            )
-        for given, read in self.text_widths():
-            if isinstance(given, int) and isinstance(read, int) and given != read:
-                raise UserError(
-                    f"The text encoders give {given} channels, but the {self.denoiser} of model.base reads {read}. "
-                    f"Set model.text_encoders to those of {self.name}."
-                )
+        self._check_prediction()
+        self._check_widths()
 
-    def _check_noise_levels(self) -> None:
-        """Some models have a family's network, and were trained on other noise levels or latents."""
-        scheduler = self.scheduler_config.get("_class_name", "")
-        is_edm = "EDM" in scheduler or self.scheduler_config.get("timestep_type") == "continuous"
-        if is_edm or self.configs["vae"].get("latents_mean"):
-            raise UserError(
-                f"model.base: {self.source.name} was trained on EDM's noise levels or on normalised latents, as "
-                f"Playground 2.5 and CosXL were. It cannot be trained here. Use a model made from {self.name} itself."
-            )
-        if scheduler.startswith("FlowMatch") and "flow" not in self.predictions:
-            raise UserError(
-                f"model.base: {self.source.name} is a UNet that was trained by flow matching. It cannot be trained "
-                f"here. Use a model made from {self.name} itself."
-            )
+    # ---- Defaults that a family may override ----
+
+    def make_text(self) -> TextEncoding:
+        return ClipAndT5Encoding(self) if self.t5 else ClipEncoding(self)
+
+    def make_vae(self) -> Vae:
+        return ScaledVae(self)
+
+    def make_original_format(self) -> OriginalFormat | None:
+        return LdmFormat(self) if self.original_prefixes else None
+
+    @property
+    def name(self) -> str:
+        """It may tell the family's versions apart."""
+        return self.title
+
+    @property
+    def resolution(self) -> int:
+        size = self.configs[self.denoiser].get("sample_size") or USUAL_CELLS
+        return int(size if isinstance(size, int) else size[0]) * self.downscale
+
+    def conditions(self, geometry: Tensor, guidance: float) -> Tensor:
+        """Gives what `predict` is told of each image. `geometry` has its original size, crop corner and final size."""
+        return geometry
+
+    def objective(self, settings: TimestepSettings, device: torch.device) -> Diffusion | FlowMatching:
+        return Diffusion(self.scheduler_config, settings.min_snr_gamma, device)
+
+    def text_widths(self) -> list[tuple[int | None, int | None]]:
+        """Gives, for each input that text fills, the width that the encoders give and the one that is read."""
+        return []
+
+    def repair_configs(self) -> None:
+        """Mends what old configs are known to get wrong. The base's digest is of the configs as they were stored."""
+
+    def unused(self, component: str) -> tuple[str, ...]:
+        """Gives the prefixes of the component's parameters that get no gradient."""
+        return ()
+
+    @property
+    def latent_scale(self) -> float:
+        """A `ScaledVae` multiplies its latents by this."""
+        return float(self.configs["vae"].get("scaling_factor", USUAL_SCALE))
+
+    @property
+    def latent_shift(self) -> float:
+        """A `ScaledVae` first subtracts this."""
+        return float(self.configs["vae"].get("shift_factor") or 0.0)
+
+    # ---- Defaults for sampling ----
+
+    @property
+    def guides_itself(self) -> bool:
+        """If this holds, sampling needs no pass with the negative prompt."""
+        return False
+
+    @property
+    def blank_is_zeros(self) -> bool:
+        """If this holds, guidance steers away from zeros, and not from the empty prompt."""
+        return False
+
+    def start_sampling(self, steps: int, cells: int, device: torch.device) -> Any:
+        """Gives a sampler that is set for a latent of so many cells."""
+        scheduler = self.scheduler()
+        scheduler.set_timesteps(steps, device=device)
+        return scheduler
+
+    def start_noise(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+        """Draws one latent as the family's pipeline does, so that a seed gives the same image in both."""
+        return torch.randn(shape, generator=generator)
+
+    def guide(self, negative: Tensor, positive: Tensor, scale: float) -> Tensor:
+        """Joins the predictions for the negative prompt and for the prompt."""
+        return negative + scale * (positive - negative)
+
+    # ---- Defaults for other programs' files ----
+
+    @classmethod
+    def base_config_for(cls, tensors: Mapping[str, Lazy]) -> str | None:
+        """Gives the default `model.base_config` for a single file's denoiser, or None if it is not of this family."""
+        return None
+
+    @property
+    def original_prefixes(self) -> dict[str, str]:
+        """An `LdmFormat` puts each component under this prefix."""
+        return {}
+
+    @property
+    def model_spec(self) -> ModelSpec:
+        own_name = self.name.lower().replace(" ", "-")
+        return ModelSpec(architecture=own_name, kohya_version=own_name)
+
+    # ---- What follows from the parts ----
 
     @property
     def trainable_encoders(self) -> list[str]:
-        """The text encoders that model.train_text_encoder trains."""
-        return self.clips
+        """`model.train_text_encoder` trains these text encoders."""
+        return [encoder for encoder in self.text_encoders if self.text.trains(encoder)]
 
     @property
     def fp16_unsafe_encoders(self) -> dict[str, str]:
-        """The text encoders that overflow in fp16, each with the name that users know it by."""
-        return {self.t5: "T5"} if self.t5 in self.text_encoders else {}
+        """These text encoders overflow in fp16. Each has the name that users know it by."""
+        return self.text.fp16_unsafe
+
+    def frozen_dtype(self, component: str, computed_in: torch.dtype) -> torch.dtype:
+        """Gives the type of a component's frozen weights."""
+        if component == "vae":  # SDXL's overflows in fp16. Each image is encoded once, so fp32 costs little for any.
+            return torch.float32
+        return self.text.dtype(component, computed_in) if component in self.text_encoders else computed_in
 
     @property
     def attention_heads(self) -> int | None:
-        """The heads that tensor parallelism may split, or None if it cannot split this denoiser."""
-        return self.configs[self.denoiser]["num_attention_heads"] if "flow" in self.predictions else None
+        """Tensor parallelism may split so many heads. It is None for a family that has no `tensor_plan`."""
+        return self.configs[self.denoiser]["num_attention_heads"] if self.tensor_plan else None
+
+    @property
+    def latent_channels(self) -> int:
+        return self.vae.channels
+
+    @property
+    def downscale(self) -> int:
+        return self.vae.downscale
+
+    @property
+    def size_multiple(self) -> int:
+        return self.downscale * self.patch
+
+    def draw_latents(self, moments: Tensor, draw: Tensor) -> Tensor:
+        return self.vae.draw(moments, draw)
+
+    def weights(self, component: str) -> dict[str, Lazy]:
+        """Gives the base's stored tensors, by diffusers' or transformers' names."""
+        stored = self.source.weights(component)
+        return self.original_format.read(stored) if self.original_format and component == self.denoiser else stored
+
+    def scheduler(self) -> Any:
+        """Gives a new sampler of the base's own kind."""
+        return self._scheduler_class.from_config(self.scheduler_config)
+
+    @cached_property
+    def _scheduler_class(self) -> Any:
+        import diffusers
+
+        name = self.scheduler_config.get("_class_name", "")
+        kind = getattr(diffusers, name) if "Scheduler" in name and hasattr(diffusers, name) else diffusers.DDIMScheduler
+        lacking = getattr(kind, "_backends", None) if "dummy" in kind.__module__ else None
+        if not lacking:
+            return kind
+        packages = " ".join(name for name in lacking if name != "torch")
+        log.warning(f"Sampling with Euler's method. For the base's own {kind.__name__}, run: pip install {packages}")
+        return diffusers.EulerDiscreteScheduler
+
+    # ---- Checks ----
 
     def check_settings(self, settings: TimestepSettings) -> None:
         """Refuses the keys that this family's loss would ignore."""
@@ -170,56 +247,51 @@ class Family(ABC):
             if is_for_flow != is_flow and getattr(settings, key) != getattr(usual, key):
                 raise UserError(f"model.{key} is not for the loss of {self.name}. Remove it.")
 
-    @property
-    def latent_channels(self) -> int:
-        return int(self.configs["vae"].get("latent_channels", 4))
+    def need_original_format(self) -> OriginalFormat:
+        if self.original_format is None:
+            raise UserError(
+                f"{self.name} has only diffusers' names for its weights here. Use --format diffusers or diffusers-lora."
+            )
+        return self.original_format
 
-    @property
-    def downscale(self) -> int:
-        return int(2 ** (len(self.configs["vae"]["block_out_channels"]) - 1))
+    def check_text_training(self) -> None:
+        """Refuses `model.train_text_encoder` where it would train nothing."""
+        if not self.trainable_encoders:
+            raise UserError(f"model.train_text_encoder: {self.name} has no text encoder that trains. Set it to false.")
 
-    @property
-    def size_multiple(self) -> int:
-        return self.downscale * self.patch
+    def other_noise_levels(self) -> UserError:
+        """Gives the error for a model that has the family's network, and other noise levels or latents."""
+        return UserError(
+            f"model.base: {self.source.name} was trained on EDM's noise levels or on normalised latents, as "
+            f"Playground 2.5 and CosXL were. It cannot be trained here. Use a model made from {self.name} itself."
+        )
 
-    @property
-    def resolution(self) -> int:
-        size = self.configs[self.denoiser].get("sample_size") or 64
-        return int(size if isinstance(size, int) else size[0]) * self.downscale
+    def _check_noise_levels(self) -> None:
+        scheduler = self.scheduler_config.get("_class_name", "")
+        if "EDM" in scheduler or self.scheduler_config.get("timestep_type") == "continuous":
+            raise self.other_noise_levels()
+        if scheduler.startswith("FlowMatch") and "flow" not in self.predictions:
+            raise UserError(
+                f"model.base: {self.source.name} is a UNet that was trained by flow matching. It cannot be trained "
+                f"here. Use a model made from {self.name} itself."
+            )
 
-    @cached_property
-    def latent_scale(self) -> float:
-        return float(self.configs["vae"].get("scaling_factor", 0.18215))
+    def _check_prediction(self) -> None:
+        if self.prediction_type not in self.predictions:
+            raise UserError(
+                f"model.base predicts '{self.prediction_type}', which cannot be trained here. "
+                f"If that is wrong, set model.prediction_type to {' or '.join(self.predictions)}."
+            )
 
-    @cached_property
-    def latent_shift(self) -> float:
-        return float(self.configs["vae"].get("shift_factor") or 0.0)
-
-    def draw_latents(self, moments: Tensor, draw: Tensor) -> Tensor:
-        mean, log_variance = moments.chunk(2, dim=1)
-        return (mean + (0.5 * log_variance.clamp(-30, 20)).exp() * draw - self.latent_shift) * self.latent_scale
-
-    def objective(self, settings: TimestepSettings, device: torch.device) -> Diffusion | FlowMatching:
-        return Diffusion(self.scheduler_config, settings.min_snr_gamma, device)
-
-    def start_sampling(self, steps: int, cells: int, device: torch.device) -> Any:
-        """A sampler that is set for a latent of so many cells."""
-        scheduler = self.scheduler()
-        scheduler.set_timesteps(steps, device=device)
-        return scheduler
-
-    def scheduler(self) -> Any:
-        """A new sampler of the base's own kind."""
-        return self._scheduler_class.from_config(self.scheduler_config)
-
-    @cached_property
-    def _scheduler_class(self) -> Any:
-        import diffusers
-
-        kind = getattr(diffusers, self.scheduler_config.get("_class_name", ""), diffusers.DDIMScheduler)
-        lacking = getattr(kind, "_backends", None) if "dummy" in kind.__module__ else None
-        if not lacking:
-            return kind
-        packages = " ".join(name for name in lacking if name != "torch")
-        log.warning(f"Sampling with Euler's method. For the base's own {kind.__name__}, run: pip install {packages}")
-        return diffusers.EulerDiscreteScheduler
+    def _check_widths(self) -> None:
+        if self.configs[self.denoiser].get("in_channels", USUAL_CHANNELS) != self.packing * self.latent_channels:
+            raise UserError(
+                "model.base is an inpainting or image-to-image model, or model.vae was made for another family. "
+                "Use a text-to-image model, with a VAE of its family."
+            )
+        for given, read in self.text_widths():
+            if isinstance(given, int) and isinstance(read, int) and given != read:
+                raise UserError(
+                    f"The text encoders give {given} channels, but the {self.denoiser} of model.base reads {read}. "
+                    f"Set model.text_encoders to those of {self.name}."
+                )

@@ -8,10 +8,11 @@ from lit_dreambooth.families import published
 from lit_dreambooth.families.original_names import count_blocks
 from lit_dreambooth.families.parts import Tensors
 from lit_dreambooth.families.published import Config, PublishedLayout
+from lit_dreambooth.families.registry import family_of
 from lit_dreambooth.families.source import ModelSource
 
 HEAD_WIDTH = 64
-"""Of CLIP, of the UNets of SD 2 and SDXL, and of SD 3. Their weights do not tell."""
+"""The heads of CLIP, SD 2, SDXL and SD 3 have this width, which their weights do not tell."""
 OTHER_MODELS = {
     "distilled_guidance_layer.": "Chroma",
     "double_stream_modulation_img.": "FLUX.2",
@@ -19,11 +20,12 @@ OTHER_MODELS = {
     "input_blocks.1.0.time_stack.": "a video model",
 }
 SUPPORTED = "Use a text-to-image model of SD 1.x, SD 2.x, SDXL, SD 3 or FLUX.1."
+REFINER_INPUT_BLOCKS = 12
 FIRST_CONTEXT = "input_blocks.4.1.transformer_blocks.0.attn2.to_k.weight"
 
 
 def layout_of(denoiser: Tensors, origin: str) -> PublishedLayout | None:
-    """None for a denoiser that has not the original names of a published model."""
+    """Gives None for a denoiser that has not the original names of a published model."""
     for prefix, model in OTHER_MODELS.items():
         if any(name.startswith(prefix) for name in denoiser):
             raise UserError(f"{origin} is {model}, which cannot be trained here. {SUPPORTED}")
@@ -34,7 +36,7 @@ def layout_of(denoiser: Tensors, origin: str) -> PublishedLayout | None:
     if FIRST_CONTEXT not in denoiser:
         return None
     if "label_emb.0.0.weight" in denoiser:
-        if count_blocks("input_blocks.", denoiser) == 12:
+        if count_blocks("input_blocks.", denoiser) == REFINER_INPUT_BLOCKS:
             raise UserError(f"{origin} is SDXL's refiner or an unCLIP model, which cannot be trained here. {SUPPORTED}")
         return published.SDXL
     # Some converters store SD 2's linear projections as 1 x 1 kernels, as SD 1 has them.
@@ -44,13 +46,17 @@ def layout_of(denoiser: Tensors, origin: str) -> PublishedLayout | None:
 
 
 def layout_of_pipeline(source: ModelSource) -> PublishedLayout:
+    """Gives the published layout. A family that has none here takes the pipeline's own configs, and no tokenizers."""
     kind = source.index.get("_class_name")
     if kind in ("StableDiffusionPipeline", "StableDiffusionImg2ImgPipeline"):
         return published.SD2 if source.config("unet").get("use_linear_projection") else published.SD1
     for layout in (published.SDXL, published.SD3, published.FLUX_DEV):
         if kind == layout.pipeline:
             return layout
-    raise UserError(f"{source.key}: {source.name} is a {kind}, which cannot be trained here. {SUPPORTED}")
+    family = family_of(source)
+    components = (family.denoiser, *family.tokenizer_of, "vae", "scheduler")
+    configs = {component: source.config(component) for component in components if source.has(component)}
+    return PublishedLayout(family.title, family.pipelines[0], configs, tokenizers={})
 
 
 def _heads(width: int) -> int:
@@ -145,7 +151,7 @@ SIZES: dict[str, Callable[[Config, Tensors], Config]] = {
 
 
 def fitted(usual: Config, tensors: Tensors, origin: str) -> Config:
-    """A published config, with the sizes that the tensors have."""
+    """Gives a published config, with the sizes that the tensors have."""
     try:
         return usual | SIZES[usual.get("_class_name") or usual["model_type"]](usual, tensors)
     except KeyError as error:

@@ -17,7 +17,8 @@ from lit_dreambooth.errors import UserError
 from lit_dreambooth.families import lora_refusals
 from lit_dreambooth.families.components import stored_name
 from lit_dreambooth.families.contract import Family
-from lit_dreambooth.families.lora_files import DIFFUSERS_FILE, DORA_NORM, DOWN, MAGNITUDE, UP, Layer, swap_halves
+from lit_dreambooth.families.fused_format import swap_halves
+from lit_dreambooth.families.lora_files import DIFFUSERS_FILE, DORA_NORM, DOWN, MAGNITUDE, UP, Layer
 from lit_dreambooth.families.lora_names import ALPHA, Target, split_key, targets_by_stem
 from lit_dreambooth.families.source import read_weights
 from lit_dreambooth.storage import shipped

@@ -4,35 +4,40 @@ import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
+from lit_dreambooth.families.clip import CLIP_BLOCKS
 from lit_dreambooth.families.contract import Text
 from lit_dreambooth.families.flow import FlowFamily, Fused, joint_attention
+from lit_dreambooth.families.objectives import FLOW_TIMESTEPS
+from lit_dreambooth.families.original_format import ModelSpec
+from lit_dreambooth.families.tensor_plan import JOINT_ATTENTION
+
+BLACK_FOREST_LABS = "https://github.com/black-forest-labs/flux"
+RESOLUTION = 1024
 
 
 class Flux(FlowFamily):
+    title = "FLUX.1"
     pipelines = ("FluxPipeline",)
     tokenizer_of: ClassVar = {"text_encoder": "tokenizer", "text_encoder_2": "tokenizer_2"}
-    t5, t5_tokens = "text_encoder_2", 512
+    t5 = "text_encoder_2"
+    t5_tokens = 512
     kohya_prefixes: ClassVar = {"transformer": "lora_unet", "text_encoder": "lora_te1"}
     guidance_scale = 3.5
     guides_itself = True
     packing = 4
     repeated_blocks = ("FluxTransformerBlock", "FluxSingleTransformerBlock")
-    sharded_blocks = (*repeated_blocks, "CLIPEncoderLayer", "CLIPTextEmbeddings", "T5Block")
+    sharded_blocks = (*repeated_blocks, *CLIP_BLOCKS, "T5Block")
+    tensor_plan = JOINT_ATTENTION
     transformer_prefix = ""
     single_file_has_vae = False
 
     @property
-    def name(self) -> str:
-        return "FLUX.1"
-
-    @property
     def resolution(self) -> int:
-        return int(self.configs["vae"].get("sample_size", 1024))
+        return int(self.configs["vae"].get("sample_size", RESOLUTION))
 
     def text_widths(self) -> list[tuple[int | None, int | None]]:
         pooled = self.configs["text_encoder"]["hidden_size"]
@@ -49,26 +54,28 @@ class Flux(FlowFamily):
         return torch.full_like(geometry, guidance)
 
     def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, text: Text, conditions: Tensor) -> Tensor:
-        patches = pixel_unshuffle(noisy, 2)
+        patches = pixel_unshuffle(noisy, self.patch)
         rows, columns = (torch.arange(side, device=noisy.device) for side in patches.shape[2:])
         places = nn.functional.pad(torch.cartesian_prod(rows, columns), (1, 0)).float()
         output = denoiser(
             hidden_states=patches.flatten(2).transpose(1, 2),
             encoder_hidden_states=text["states"],
             pooled_projections=text["pooled"],
-            timestep=timesteps / 1000,
+            timestep=timesteps / FLOW_TIMESTEPS,
             img_ids=places,
-            txt_ids=places.new_zeros(text["states"].shape[1], 3),
+            txt_ids=places.new_zeros(text["states"].shape[1], places.shape[1]),
             guidance=conditions[:, 0] if self.configs["transformer"].get("guidance_embeds") else None,
             return_dict=False,
         )[0]
-        return pixel_shuffle(output.transpose(1, 2).reshape(patches.shape), 2)
+        return pixel_shuffle(output.transpose(1, 2).reshape(patches.shape), self.patch)
 
     def start_sampling(self, steps: int, cells: int, device: torch.device) -> Any:
-        scheduler = self.scheduler()
-        sigmas = np.linspace(1.0, 1 / steps, steps)
-        scheduler.set_timesteps(sigmas=sigmas, mu=math.log(self.shift(cells)), device=device)
-        return scheduler
+        return self.evenly_spaced_sampler(steps, math.log(self.shift(cells)), device)
+
+    @property
+    def model_spec(self) -> ModelSpec:
+        architecture = "flux-1-dev" if self.configs["transformer"].get("guidance_embeds") else "flux-1-schnell"
+        return ModelSpec(architecture, "flux1", BLACK_FOREST_LABS)
 
     def original_layers(self) -> Fused:
         config = self.configs["transformer"]

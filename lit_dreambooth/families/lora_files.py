@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from torch import Tensor
-
 from lit_dreambooth.families import original_names
 from lit_dreambooth.families.components import stored_name
 from lit_dreambooth.families.contract import Family
@@ -12,7 +10,9 @@ from lit_dreambooth.families.contract import Family
 DIFFUSERS_FILE = "pytorch_lora_weights.safetensors"
 
 # A layer's parts, by the name that they have in the network.
-DOWN, UP, MAGNITUDE = "lora_A.default.weight", "lora_B.default.weight", "lora_magnitude_vector.default.weight"
+DOWN = "lora_A.default.weight"
+UP = "lora_B.default.weight"
+MAGNITUDE = "lora_magnitude_vector.default.weight"
 DIFFUSERS_PARTS = {DOWN: "lora_A.weight", UP: "lora_B.weight", MAGNITUDE: "lora_magnitude_vector.weight"}
 KOHYA_PARTS = {DOWN: "lora_down.weight", UP: "lora_up.weight", MAGNITUDE: "dora_scale"}
 OLDER_PARTS = (
@@ -23,10 +23,6 @@ DORA_NORM = "lit_dreambooth.dora_norm"
 """A key of a file's metadata. It is "base" where a DoRA's magnitudes are those that ComfyUI needs."""
 
 
-def swap_halves(tensor: Tensor) -> Tensor:
-    return tensor.roll(len(tensor) // 2, dims=0)
-
-
 @dataclass(frozen=True)
 class Layer:
     component: str
@@ -34,7 +30,7 @@ class Layer:
 
     @classmethod
     def of(cls, parameter: str) -> tuple["Layer", str]:
-        """The layer and part of a LoRA parameter of the network."""
+        """Gives the layer and part of a LoRA parameter of the network."""
         part = next(part for part in DIFFUSERS_PARTS if parameter.endswith(part))
         return cls(*parameter.removesuffix(f".{part}").split(".", 1)), part
 
@@ -49,7 +45,7 @@ class Layer:
         return f"{family.kohya_prefixes[self.component]}_{path.replace('.', '_')}"
 
     def keys_in(self, family: Family, file: Mapping[str, object]) -> dict[str, str]:
-        """The file's key for each of this layer's parts and for its "alpha", in the namings that have no fused layers.
+        """Gives the file's key for each of its parts and for "alpha", in the namings with no fused layers.
 
         `lora_names` knows all namings.
         """

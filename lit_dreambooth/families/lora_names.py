@@ -8,10 +8,8 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from lit_dreambooth.families import original_names
 from lit_dreambooth.families.components import stored_name
 from lit_dreambooth.families.contract import Family
-from lit_dreambooth.families.flow import FlowFamily
 from lit_dreambooth.families.lora_files import DOWN, MAGNITUDE, UP, Layer
 
 ALPHA = "alpha"
@@ -72,20 +70,13 @@ def split_key(key: str) -> tuple[str, str] | None:
 
 
 def _original_layers(family: Family, layers: set[Layer]) -> Iterator[tuple[str, Target]]:
-    """The denoiser's layers as the original model has them."""
-    if not isinstance(family, FlowFamily):
-        pairs = original_names.unet_pairs(family.configs[family.denoiser])
-        for layer in layers:
-            name = original_names.rename(layer.path, pairs)
-            if name:
-                yield name, Target((layer,))
+    """Gives the denoiser's layers as the original model has them."""
+    original = family.original_format
+    if original is None:
         return
-    for name, paths in family.fused_layers().items():
+    for name, paths in original.original_layers({layer.path for layer in layers}).items():
         joined = tuple(Layer(family.denoiser, path) for path in paths)
-        if layers.issuperset(joined):
-            yield name, Target(joined, swapped=paths[0] in family.swapped_layers)
-            if name.endswith(".linear1"):  # XLabs and ComfyUI can adapt its q, k and v without its MLP.
-                yield f"{name}_qkv", Target(joined[:3])
+        yield name, Target(joined, swapped=original.is_swapped(paths[0]))
 
 
 def targets_by_stem(family: Family, layers: Iterable[Layer]) -> dict[str, Target]:

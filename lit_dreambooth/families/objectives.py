@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+FLOW_TIMESTEPS = 1000
+"""Under flow matching, pure noise has this timestep."""
+
 
 class TimestepSettings(NamedTuple):
     """How timesteps are drawn and weighed. The module's arguments of the same names say what each means."""
@@ -23,7 +26,7 @@ class NoisyLatents(NamedTuple):
     timesteps: Tensor
     target: Tensor
     weight: Tensor
-    """Of each image's error."""
+    """Each image's error is multiplied by this."""
 
 
 class Diffusion:
@@ -43,7 +46,8 @@ class Diffusion:
     def add_noise(self, latents: Tensor, noise: Tensor, time_draw: Tensor) -> NoisyLatents:
         timesteps = (time_draw * len(self.signal)).long().clamp(max=len(self.signal) - 1)
         signal = self.signal[timesteps].view(-1, 1, 1, 1)
-        alpha, sigma = signal.sqrt(), (1 - signal).sqrt()
+        alpha = signal.sqrt()
+        sigma = (1 - signal).sqrt()
         target = alpha * noise - sigma * latents if self.predicts_velocity else noise
         return NoisyLatents(alpha * latents + sigma * noise, timesteps, target, self.weights[timesteps])
 
@@ -52,14 +56,17 @@ class FlowMatching:
     """Rectified flow, as in Esser et al. (arXiv 2403.03206): a straight line from the image at 0 to noise at 1."""
 
     def __init__(self, settings: TimestepSettings, usual_shift: Callable[[int], float]) -> None:
-        self.settings, self.usual_shift = settings, usual_shift
+        self.settings = settings
+        self.usual_shift = usual_shift
 
     def add_noise(self, latents: Tensor, noise: Tensor, time_draw: Tensor) -> NoisyLatents:
-        settings, time = self.settings, time_draw
+        settings = self.settings
+        time = time_draw
         if settings.timestep_sampling == "logit_normal":
             time = torch.sigmoid(settings.logit_mean + settings.logit_std * torch.special.ndtri(time_draw))
         shift = settings.timestep_shift or self.usual_shift(latents[0, 0].numel())
         time = shift * time / (1 + (shift - 1) * time)
         # The error of the image that a velocity points to is the velocity's own, times the time.
         weight = time.square() if settings.flow_target == "image" else torch.ones_like(time)
-        return NoisyLatents(latents.lerp(noise, time.view(-1, 1, 1, 1)), 1000 * time, noise - latents, weight)
+        noisy = latents.lerp(noise, time.view(-1, 1, 1, 1))
+        return NoisyLatents(noisy, FLOW_TIMESTEPS * time, noise - latents, weight)

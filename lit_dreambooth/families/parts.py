@@ -12,7 +12,7 @@ from lit_dreambooth.families.source import KINDS, ModelSource, file_digest, read
 from lit_dreambooth.storage import shipped
 from lit_dreambooth.storage.tensorfile import Lazy
 
-Kind = Literal["denoiser", "vae", "clip", "t5"]
+Kind = Literal["denoiser", "vae", "clip", "t5", "language model"]
 Tensors = dict[str, Lazy]
 
 PICKLES = (".ckpt", ".pt", ".pth", ".bin")
@@ -23,7 +23,9 @@ VAE_PREFIXES = (original_names.VAE, "vae.", "")
 CLIP_ENDING = "embeddings.token_embedding.weight"
 OPEN_CLIP_ENDING = "token_embedding.weight"
 T5_ENDING = "encoder.block.0.layer.0.SelfAttention.q.weight"
-MODEL_TYPES: dict[str, Kind] = {"AutoencoderKL": "vae", "clip": "clip", "clip_text_model": "clip", "t5": "t5"}
+LANGUAGE_MODEL_ENDING = "layers.0.self_attn.o_proj.weight"
+TEXT_KINDS = ("clip", "t5", "language model")
+MODEL_TYPES: dict[str, Kind] = {"clip": "clip", "clip_text_model": "clip", "t5": "t5"}
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,8 @@ def _prefixes(tensors: Tensors) -> dict[str, Kind]:
             found[name.removesuffix(OPEN_CLIP_ENDING)] = "clip"
         elif name.endswith(T5_ENDING):
             found[name.removesuffix(T5_ENDING)] = "t5"
+    if not found and any(name.endswith(LANGUAGE_MODEL_ENDING) for name in tensors):
+        found[""] = "language model"
     return found
 
 
@@ -99,16 +103,35 @@ def split(tensors: Mapping[str, Lazy]) -> list[tuple[Kind, Tensors]]:
     return models
 
 
-def in_file(location: str, key: str, tensors: Tensors) -> list[ModelPart]:
+def _file_part(kind: Kind, location: str, key: str, weights: Tensors) -> ModelPart:
     def digests() -> list[str]:
         return [file_digest(Path(shipped.resolve(location)))]
 
-    return [ModelPart(kind, f"{key}: {location}", weights.copy, digests) for kind, weights in split(tensors)]
+    return ModelPart(kind, f"{key}: {location}", weights.copy, digests)
+
+
+def in_file(location: str, key: str, tensors: Tensors) -> list[ModelPart]:
+    return [_file_part(kind, location, key, weights) for kind, weights in split(tensors)]
+
+
+def denoiser_in(location: str, key: str, tensors: Tensors) -> ModelPart:
+    """Gives a file's denoiser without knowing its blocks: all that lies under a denoiser's prefix, or else all."""
+    inside = (original_names.under(prefix, tensors) for prefix in DENOISER_PREFIXES)
+    return _file_part("denoiser", location, key, next(filter(None, inside), {}))
+
+
+def kind_of(config: Mapping[str, Any]) -> Kind | None:
+    """Says which kind of VAE or text encoder a config is for."""
+    if config.get("_class_name", "").startswith("AutoencoderKL"):
+        return "vae"
+    if config.get("model_type") in MODEL_TYPES:
+        return MODEL_TYPES[config["model_type"]]
+    return "language model" if "num_key_value_heads" in config.get("text_config", config) else None
 
 
 def _in_subfolder(source: ModelSource, component: str) -> ModelPart | None:
     config = source.config(component)
-    kind = MODEL_TYPES.get(config.get("model_type") or config.get("_class_name", ""))
+    kind = kind_of(config)
     if kind is None:
         return None
     if config.get("model_type") == "clip":  # A whole CLIP, of which only the text half is read.

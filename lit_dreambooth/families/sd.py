@@ -7,11 +7,13 @@ from packaging.version import Version
 from torch import Tensor, nn
 
 from lit_dreambooth.families import original_names
-from lit_dreambooth.families.contract import Family, Text
+from lit_dreambooth.families.contract import USUAL_CELLS, Family, Text
+from lit_dreambooth.families.original_format import STABILITY, ModelSpec
 from lit_dreambooth.families.tokens import join_windows
 
 
 class StableDiffusion(Family):
+    title = "SD 1.x and 2.x"
     pipelines = ("StableDiffusionPipeline", "StableDiffusionImg2ImgPipeline")
     tokenizer_of: ClassVar = {"text_encoder": "tokenizer"}
     kohya_prefixes: ClassVar = {"unet": "lora_unet", "text_encoder": "lora_te"}
@@ -24,19 +26,28 @@ class StableDiffusion(Family):
         return "SD 2.x" if self.configs["unet"].get("use_linear_projection") else "SD 1.x"
 
     @property
+    def model_spec(self) -> ModelSpec:
+        predicts_v = self.prediction_type == "v_prediction"
+        if self.name == "SD 1.x":
+            return ModelSpec("stable-diffusion-v1", "sd_v1_v" if predicts_v else "sd_v1", STABILITY)
+        if predicts_v:
+            return ModelSpec("stable-diffusion-v2-768-v", "sd_v2_v", STABILITY, is_sd2=True)
+        return ModelSpec("stable-diffusion-v2-512", "sd_v2", STABILITY, is_sd2=True)
+
+    @property
     def original_prefixes(self) -> dict[str, str]:
         text = original_names.SD2_TEXT if self.name == "SD 2.x" else original_names.SD1_TEXT
         return {"unet": original_names.UNET, "vae": original_names.VAE, "text_encoder": text}
 
     def repair_configs(self) -> None:
-        """As diffusers' StableDiffusionPipeline does."""
+        """Mends them as diffusers' StableDiffusionPipeline does."""
         self.scheduler_config["steps_offset"] = 1
         self.scheduler_config["clip_sample"] = False
         unet = self.configs["unet"]
         written_by = Version(unet.get("_diffusers_version", "1")).release
         size = unet.get("sample_size")
-        if written_by < (0, 9) and isinstance(size, int) and size < 64:
-            unet["sample_size"] = 64
+        if written_by < (0, 9) and isinstance(size, int) and size < USUAL_CELLS:
+            unet["sample_size"] = USUAL_CELLS
 
     def text_widths(self) -> list[tuple[int | None, int | None]]:
         return [(self.configs["text_encoder"].get("hidden_size"), self.configs["unet"].get("cross_attention_dim"))]

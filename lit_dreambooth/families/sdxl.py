@@ -8,20 +8,19 @@ from torch import Tensor, nn
 
 from lit_dreambooth.families import original_names
 from lit_dreambooth.families.contract import Family, Text
+from lit_dreambooth.families.original_format import STABILITY, ModelSpec
 from lit_dreambooth.families.tokens import join_windows
 
 
 class StableDiffusionXL(Family):
+    title = "SDXL"
     pipelines = ("StableDiffusionXLPipeline",)
     tokenizer_of: ClassVar = {"text_encoder": "tokenizer", "text_encoder_2": "tokenizer_2"}
     kohya_prefixes: ClassVar = {"unet": "lora_unet", "text_encoder": "lora_te1", "text_encoder_2": "lora_te2"}
     kohya_uses_original_names = True
     full_learning_rate = 5e-6
     guidance_scale = 5.0
-
-    @property
-    def name(self) -> str:
-        return "SDXL"
+    model_spec = ModelSpec("stable-diffusion-xl-v1-base", "sdxl_base_v1-0", STABILITY)
 
     @property
     def blank_is_zeros(self) -> bool:

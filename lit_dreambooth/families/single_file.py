@@ -7,7 +7,8 @@ from typing import Any
 
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.families import detection, original_names, parts, published
-from lit_dreambooth.families.assembled import Assembled
+from lit_dreambooth.families.assembled import SD2_TEXT_LAYERS, Assembled
+from lit_dreambooth.families.registry import known_families
 from lit_dreambooth.families.source import KINDS, ModelSource
 from lit_dreambooth.storage import shipped
 from lit_dreambooth.storage.tensorfile import Lazy
@@ -20,6 +21,15 @@ SD2_BASE_CELLS = 64
 """The kind of SD 2 that predicts the noise was trained at 512 px."""
 
 
+def _default_base_config(denoiser: parts.ModelPart) -> str | None:
+    weights = denoiser.weights()
+    return next(filter(None, (family.base_config_for(weights) for family in known_families())), None)
+
+
+def _has_published_layout(pipeline: ModelSource) -> bool:
+    return bool(detection.layout_of_pipeline(pipeline).tokenizers)
+
+
 class SingleFile(Assembled):
     """The file holds a denoiser, and perhaps its VAE and text encoders. It holds no configs or tokenizers."""
 
@@ -30,6 +40,11 @@ class SingleFile(Assembled):
         self.tensors, self.metadata = parts.read_file(name, "model.base")
         found = parts.in_file(name, "model.base", self.tensors)
         denoiser = next((part for part in found if part.kind == "denoiser"), None)
+        candidate = denoiser or parts.denoiser_in(name, "model.base", self.tensors)
+        base_config = base_config or _default_base_config(candidate)
+        pipeline = ModelSource(base_config, "model.base_config") if base_config else None
+        if pipeline and not found and not _has_published_layout(pipeline):
+            denoiser = candidate  # We know only the published models' blocks. The family checks each tensor.
         if denoiser is None:
             raise UserError(
                 f"model.base: {name} is no pipeline: it holds no UNet or transformer. Give {KINDS} of a whole model. "
@@ -41,17 +56,18 @@ class SingleFile(Assembled):
                     f"model.base: {name} is {model} or made from it. It was trained on EDM's noise levels, which are "
                     f"not SDXL's, and cannot be trained here. {detection.SUPPORTED}"
                 )
-        pipeline = ModelSource(base_config, "model.base_config") if base_config else None
         super().__init__(name, self._layout(denoiser, pipeline), pipeline)
 
         self.parts["unet" if "unet" in self.layout.configs else "transformer"] = denoiser
         self.parts |= {part.kind: part for part in found if part.kind == "vae"}
-        self.place_text_encoders([part for part in found if part.kind in ("clip", "t5")])
+        self.place_text_encoders([part for part in found if part.kind in parts.TEXT_KINDS])
         self.replace(vae, text_encoders)
         self.check_whole()
 
     @staticmethod
     def _layout(denoiser: parts.ModelPart, pipeline: ModelSource | None) -> published.PublishedLayout:
+        if pipeline and not _has_published_layout(pipeline):
+            return detection.layout_of_pipeline(pipeline)
         own = detection.layout_of(denoiser.weights(), denoiser.origin)
         if pipeline is None:
             if own is None:
@@ -97,7 +113,7 @@ class SingleFile(Assembled):
         if component == "unet" and is_published_sd2 and self.stated_prediction == "epsilon":
             config["sample_size"] = SD2_BASE_CELLS
         if component.startswith("text_encoder") and f"{original_names.SD2_TEXT}ln_final.weight" in self.tensors:
-            config["num_hidden_layers"] = min(config["num_hidden_layers"], 23)  # SD 2 skips OpenCLIP's last layer.
+            config["num_hidden_layers"] = min(config["num_hidden_layers"], SD2_TEXT_LAYERS)  # SD 2 skips the last one.
         return config
 
     def weights(self, component: str) -> dict[str, Lazy]:

@@ -26,6 +26,7 @@ TOKENIZER_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "spiece.model",
+    "chat_template.jinja",
 )
 WEIGHT_FILES = (
     "diffusion_pytorch_model.safetensors",
