@@ -49,9 +49,11 @@ class FSDP(Sharded, ModelParallelStrategy):
         process_group_backend: str | None = None,
     ) -> None:
         ModelParallelStrategy.__init__(self, tensor_parallel_size=1, process_group_backend=process_group_backend)
-        self.hybrid, self.cpu_offload, self.tensor_parallel_size = hybrid, cpu_offload, tensor_parallel_size
-        self.label = "fsdp" + "_hybrid" * hybrid + "_offload" * cpu_offload
-        self.label += "_tensor_parallel" * (tensor_parallel_size != 1)
+        self.hybrid = hybrid
+        self.cpu_offload = cpu_offload
+        self.tensor_parallel_size = tensor_parallel_size
+        variants = {"hybrid": hybrid, "offload": cpu_offload, "tensor_parallel": tensor_parallel_size != 1}
+        self.label = "_".join(["fsdp", *(name for name, is_on in variants.items() if is_on)])
         self._partial: list[str] = []
 
     def tp_size(self, on_node: int | None = None) -> int:
@@ -61,7 +63,8 @@ class FSDP(Sharded, ModelParallelStrategy):
     def setup_environment(self) -> None:
         internals.set_data_parallel_size(self, self.num_nodes * self.num_processes)
         super().setup_environment()
-        copies, tp_size = self.num_nodes if self.hybrid else 1, self.tp_size()
+        copies = self.num_nodes if self.hybrid else 1
+        tp_size = self.tp_size()
         sizes = {"copies": copies, "shards": self.world_size // copies // tp_size, "heads": tp_size}
         names = tuple(name for name, size in sizes.items() if size > 1 or name == "shards")
         self._mesh = init_device_mesh(self.root_device.type, tuple(sizes[n] for n in names), mesh_dim_names=names)
@@ -84,14 +87,21 @@ class FSDP(Sharded, ModelParallelStrategy):
             self._shards |= {weight: nn.Parameter(_local(weight)) for weight in group["params"]}
             group["params"] = [self._shards[weight] for weight in group["params"]]
 
+    def _split_heads(self, network: Any, blocks: list[nn.Module]) -> None:
+        family = network.family
+        names = {module: name for name, module in network.named_modules()}
+        for block in blocks:
+            if names[block].startswith(f"{family.denoiser}."):
+                summed = tensor.split(block, self._mesh["heads"], family.tensor_plan)
+                self._partial += [f"{names[block]}.{name}" for name in summed]
+
     def load(self, network: nn.Module, weights: Mapping[str, Lazy], blocks: list[nn.Module]) -> None:
-        device, names = self.root_device, {module: name for name, module in network.named_modules()}
-        for block in blocks if self.tp_size() > 1 else ():
-            if names[block].startswith("transformer."):
-                self._partial += [f"{names[block]}.{name}" for name in tensor.split(block, self._mesh["heads"])]
+        device = self.root_device
+        if self.tp_size() > 1:
+            self._split_heads(network, blocks)
         offload = CPUOffloadPolicy(pin_memory=gpu.is_gpu(device)) if self.cpu_offload else OffloadPolicy()
         buffers = [(owner, *pair) for owner in network.modules() for pair in owner.named_buffers(recurse=False)]
-        # A frozen model in a type of its own, which T5 is under fp16, must not be cast with the rest.
+        # A frozen text encoder that overflows fp16 has a type of its own, and must not be cast with the rest.
         uncast = [model for model in network.children() if self._has_own_dtype(model)]
         for block in (*blocks, *uncast, network):
             dtype = None if self._has_own_dtype(block) else self.mixed.dtype
@@ -129,15 +139,18 @@ class FSDP(Sharded, ModelParallelStrategy):
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         for weight, shard in self._shards.items():
-            shard.data, shard.grad, weight.grad = _local(weight), _local(weight.grad), None
+            shard.data = _local(weight)
+            shard.grad = _local(weight.grad)
+            weight.grad = None
         partial = [self._shards.get(self._network.get_parameter(name)) for name in self._partial]
         for gradient in (shard.grad for shard in partial if shard is not None and shard.grad is not None):
-            dist.all_reduce(total := gradient.to(self.root_device), group=self._mesh.get_group("heads"))
+            total = gradient.to(self.root_device)
+            dist.all_reduce(total, group=self._mesh.get_group("heads"))
             gradient.copy_(total)
         return super().optimizer_step(optimizer, closure, model, **kwargs)
 
     def _copies(self, weight: Any) -> int:
-        """How many ranks hold each of its values."""
+        """Says how many ranks hold each of its values."""
         pairs = zip(weight.device_mesh.shape, weight.placements, strict=True)
         return self.world_size // math.prod(size for size, placement in pairs if not placement.is_replicate())
 
@@ -146,7 +159,8 @@ class FSDP(Sharded, ModelParallelStrategy):
         for weight, gradient in zip(self._shards, gradients, strict=True):
             by_copies.setdefault(self._copies(weight), []).append(gradient)
         squares = [nn.utils.get_total_norm(some).square() / copies for copies, some in by_copies.items()]
-        dist.all_reduce(square := torch.stack(squares).sum().to(self.root_device))
+        square = torch.stack(squares).sum().to(self.root_device)
+        dist.all_reduce(square)
         return square.sqrt()
 
     def _whole(self, shard: Tensor, like: Any) -> Lazy:

@@ -12,4 +12,6 @@ def check_model(job: Job) -> None:
     for tokenizer in family.text_encoders.values():
         family.source.tokenizer_files(tokenizer)
     family.check_settings(model.timing)
+    if model.train_text_encoder:
+        family.check_text_training()
     check_training(job)

@@ -15,9 +15,8 @@ def check_tensor_parallel(job: Job, on_node: int) -> None:
     model, size = job.model, job.strategy.tp_size(on_node)
     heads = model.family.attention_heads
     if heads is None:
-        raise UserError(
-            f"Tensor parallelism splits a transformer's heads, and {model.family.name} is a UNet. Use fsdp."
-        )
+        why = "is a UNet" if model.family.denoiser == "unet" else "has no tensor_plan for them"
+        raise UserError(f"Tensor parallelism splits a transformer's heads, and {model.family.name} {why}. Use fsdp.")
     if size < 1 or heads % size or on_node % size:
         sizes = ", ".join(str(n) for n in range(1, on_node + 1) if not heads % n and not on_node % n)
         raise UserError(f"tensor_parallel_size {size} must divide {heads} heads and {on_node} devices. Use {sizes}.")

@@ -11,10 +11,13 @@ from lit_dreambooth.errors import RunError
 from lit_dreambooth.families.contract import Family, Text
 
 PIXELS_AT_ONCE = 4 * 512 * 512
+MOST_IMAGES_AT_ONCE = 16
 
 
 def images_at_once(size: tuple[int, int]) -> int:
-    return min(max(PIXELS_AT_ONCE // (size[0] * size[1]), 1), 16)
+    width, height = size
+    fitting = PIXELS_AT_ONCE // (width * height)
+    return min(max(fitting, 1), MOST_IMAGES_AT_ONCE)
 
 
 @dataclass(frozen=True)
@@ -33,14 +36,16 @@ class Sampler:
         device: torch.device,
         blank: bool = True,
     ) -> Tensor:
-        """Latents for each seed. `text` holds each one's negative prompt, which may be `blank`, then its prompt."""
-        family, count, (width, height) = self.family, len(seeds), size
+        """Gives each seed's latent. `text` holds their negative prompts, which may be `blank`, then their prompts."""
+        family = self.family
+        count = len(seeds)
+        width, height = size
         shape = (1, family.latent_channels, height // family.downscale, width // family.downscale)
         home = torch.device("cpu") if device.type == "xla" else device  # XLA would compile each of a sampler's steps.
         scheduler = family.start_sampling(self.steps, shape[2] * shape[3], home)
         generators = [torch.Generator().manual_seed(seed) for seed in seeds]
         extra = {"generator": generators} if "generator" in inspect.signature(scheduler.step).parameters else {}
-        latents = torch.cat([torch.randn(shape, generator=generator) for generator in generators]).to(home)
+        latents = torch.cat([family.start_noise(shape, generator) for generator in generators]).to(home)
         latents = latents * getattr(scheduler, "init_noise_sigma", 1.0)
         scaled = getattr(scheduler, "scale_model_input", lambda latents, _: latents)
 
@@ -48,12 +53,14 @@ class Sampler:
         text = {name: value[-halves * count :].to(device) for name, value in text.items()}
         geometry = torch.tensor([height, width, 0.0, 0.0, height, width], device=device).expand(halves * count, -1)
         conditions = family.conditions(geometry, self.guidance_scale)
-        text_mask = torch.arange(2 * count, device=device) >= count if blank and family.blank_is_zeros else None
+        text_mask = None
+        if blank and family.blank_is_zeros and not family.guides_itself:
+            text_mask = torch.arange(halves * count, device=device) >= count
         for timestep in scheduler.timesteps:
             noisy = scaled(latents.repeat(halves, 1, 1, 1), timestep).to(device)
             timesteps = timestep.expand(halves * count).to(device)
             outputs = network(noisy, timesteps, text, conditions, text_mask).to(home).chunk(halves)
-            guided = outputs[0] + self.guidance_scale * (outputs[-1] - outputs[0])
+            guided = outputs[0] if family.guides_itself else family.guide(outputs[0], outputs[1], self.guidance_scale)
             latents = scheduler.step(guided, timestep, latents, **extra).prev_sample
         if not latents.isfinite().all():
             raise RunError(

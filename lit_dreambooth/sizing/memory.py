@@ -25,6 +25,11 @@ SLACK = {"cuda": 1.05, "cpu": 1.15}
 """The allocator's gaps."""
 SHARDED_CPU_SLACK = {"deepspeed_stage_3": 1.9, "deepspeed": 1.45, "fsdp": 1.45}
 """Whole weights and gradients come and go between the activations, and malloc keeps the gaps. Fitted to CPU runs."""
+FP32_BYTES = 4
+
+
+def _count(model: nn.Module) -> int:
+    return sum(weight.numel() for weight in model.parameters())
 
 
 def capacity(device: torch.device, ranks_on_node: int) -> int:
@@ -164,23 +169,29 @@ class Footprint:
         trained = [tuple(p.shape) for p in network.parameters() if p.requires_grad]
         frozen = sum(p.numel() for p in network.parameters() if not p.requires_grad)
         blocks = (block for block in network.modules() if type(block).__name__ in family.sharded_blocks)
-        largest = max(sum(p.numel() for p in block.parameters()) for block in blocks)
+        largest = max(map(_count, blocks))
         denoiser = network.get_submodule(family.denoiser)
         plain, checkpointed = _activations(family, denoiser, size, tokens, dtype, device_type == "cuda")
 
-        text_kept = helpers = 0
-        for name in family.text_encoders:
-            config = family.configs[name]
-            if not hasattr(network, name):
-                helpers += dtype.itemsize * sum(weight.numel() for weight in build_empty(family, name).parameters())
-            elif name != family.t5:
-                text_kept += 20 * config["num_hidden_layers"] * tokens * config["hidden_size"] * dtype.itemsize
-        channels = family.configs["vae"]["block_out_channels"]
-        helpers += 4 * 140 * sum(width**2 for width in channels)
-        buffers = sum(buffer.nbytes for buffer in network.buffers())
-        decode = 4 * 10 * channels[0] * size[0] * size[1]
-        sizes = (frozen, largest, plain + text_kept, checkpointed + text_kept, helpers, decode, buffers)
-        return cls(device_type, dtype.itemsize, trained, *sizes)
+        text_activation_bytes = 0
+        helper_bytes = FP32_BYTES * family.vae.weight_count
+        for encoder in family.text_encoders:
+            if not hasattr(network, encoder):
+                helper_bytes += dtype.itemsize * _count(build_empty(family, encoder))
+            elif family.text.trains(encoder):
+                text_activation_bytes += dtype.itemsize * family.text.activation_count(encoder, tokens)
+        return cls(
+            device_type=device_type,
+            element_bytes=dtype.itemsize,
+            trained_shapes=trained,
+            frozen=frozen,
+            largest_block=largest,
+            image_bytes=plain + text_activation_bytes,
+            checkpointed_image_bytes=checkpointed + text_activation_bytes,
+            helper_bytes=helper_bytes,
+            decode_bytes=FP32_BYTES * family.vae.activation_count(size),
+            buffer_bytes=sum(buffer.nbytes for buffer in network.buffers()),
+        )
 
     @property
     def trained(self) -> int:

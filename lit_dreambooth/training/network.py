@@ -6,12 +6,15 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from lit_dreambooth.families.components import base_weights, build_empty, stored_buffers, whole_weights
+from lit_dreambooth.families import components
 from lit_dreambooth.families.contract import Family, Text
 from lit_dreambooth.storage.tensorfile import Lazy
 from lit_dreambooth.training.lora import Lora
 from lit_dreambooth.training.quantized import Int8Linear
 from lit_dreambooth.training.upsampling import fold_upsamplers
+
+NOISE_DEVIATION = 0.02
+"""Random weights of this size keep activations finite."""
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
@@ -19,50 +22,63 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     return torch.autocast(device.type, dtype if mixed else None, enabled=mixed, cache_enabled=False)
 
 
-def frozen_dtype(family: Family, component: str, dtype: torch.dtype) -> torch.dtype:
-    """T5 overflows fp16, and transformers would clamp its values in silence. So it takes bf16 in that place."""
-    return torch.bfloat16 if component == family.t5 and dtype == torch.float16 else dtype
+def _is_lora(name: str) -> bool:
+    return ".lora_" in name
 
 
 class Network(nn.Module):
-    """Built with no weights. Trained parameters are fp32, and frozen ones have the type that is computed in."""
+    """It is built with no weights. Trained parameters are fp32, and frozen ones have the type that is computed in."""
 
     def __init__(
         self, family: Family, train_text: bool, lora: Lora | None, dtype: torch.dtype, quantized: bool = False
     ) -> None:
         super().__init__()
-        self.family, self.lora, self.compute_dtype, self.quantized = family, lora, dtype, quantized
+        self.family = family
+        self.lora = lora
+        self.compute_dtype = dtype
+        self.quantized = quantized
         self.encoders = tuple(family.text_encoders) if train_text else ()
         for component in (family.denoiser, *self.encoders):
-            self.add_module(component, build_empty(family, component))
+            self.add_module(component, components.build_empty(family, component))
         if lora:
-            lora.add_to(family, {name: model for name, model in self.named_children() if name != family.t5})
+            lora.add_to(family, self._trainable_models())
         fold_upsamplers(self.denoiser)
         for component, model in self.named_children():
-            frozen = frozen_dtype(family, component, dtype)
+            frozen_dtype = family.frozen_dtype(component, dtype)
             for name, parameter in model.named_parameters():
-                trains = (lora is None or ".lora_" in name) and not name.startswith(family.unused(component))
-                trains = trains and component != family.t5
-                parameter.data = torch.empty_like(parameter, dtype=torch.float32 if trains else frozen)
+                trains = self._trains(component, name)
+                parameter.data = torch.empty_like(parameter, dtype=torch.float32 if trains else frozen_dtype)
                 parameter.requires_grad_(trains)
         self.train()
+
+    def _is_trainable(self, component: str) -> bool:
+        return component == self.family.denoiser or self.family.text.trains(component)
+
+    def _trainable_models(self) -> dict[str, nn.Module]:
+        return {component: model for component, model in self.named_children() if self._is_trainable(component)}
+
+    def _trains(self, component: str, name: str) -> bool:
+        if not self._is_trainable(component) or name.startswith(self.family.unused(component)):
+            return False
+        return self.lora is None or _is_lora(name)
 
     def freeze(self) -> Self:
         """Readies the empty network for sampling alone: nothing trains, and all weights take their frozen types."""
         for component, model in self.named_children():
-            nn.Module.to(model, frozen_dtype(self.family, component, self.compute_dtype))
+            components.cast(model, self.family.frozen_dtype(component, self.compute_dtype))
         return self.requires_grad_(False)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        if self.family.t5 in self.encoders:  # It is frozen, and has dropout.
-            self.get_submodule(self.family.t5).eval()
+        for component, model in self.named_children():
+            if not self._is_trainable(component):  # A frozen text encoder may have dropout.
+                model.eval()
         return self
 
     def forward(
         self, noisy: Tensor, timesteps: Tensor, text: Text, conditions: Tensor, text_mask: Tensor | None = None
     ) -> Tensor:
-        """`text` holds token ids if the encoders are here, and else embeddings.
+        """Gives the prediction. `text` holds token ids if the encoders are here, and else embeddings.
 
         `text_mask` is 0 for each image whose text is ignored.
         """
@@ -81,48 +97,53 @@ class Network(nn.Module):
         return {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
 
     def blocks(self, kinds: Iterable[str]) -> list[nn.Module]:
-        """The modules of those classes, inner ones first."""
+        """Gives the modules of those classes, inner ones first."""
         return [module for module in reversed(list(self.modules())) if type(module).__name__ in kinds]
 
     def initial_weights(self, seed: int) -> dict[str, Lazy]:
-        weights = {}
+        """Gives each parameter's value before the first step."""
+        weights: dict[str, Lazy] = {}
         for component, model in self.named_children():
+            # peft puts a level of its own into the name of each layer that it adapts.
             names = {name.replace(".base_layer.", "."): name for name, _ in model.named_parameters()}
-            shapes = {plain: model.get_parameter(name).shape for plain, name in names.items() if ".lora_" not in name}
-            for plain, lazy in whole_weights(self.family, component, shapes | stored_buffers(model)).items():
-                if plain in names:
-                    weights[f"{component}.{names[plain]}"] = lazy
-        shapes = {name: parameter.shape for name, parameter in self.named_parameters()}
+            shapes = {plain: model.get_parameter(name).shape for plain, name in names.items() if not _is_lora(name)}
+            stored = components.whole_weights(self.family, component, shapes | components.stored_buffers(model))
+            weights |= {f"{component}.{names[plain]}": stored[plain] for plain in shapes}
+        shapes = components.shapes_of(self)
         if self.lora:
             weights |= {name: self.lora.initial(name, shapes, weights, seed) for name in shapes if name not in weights}
         return weights
 
     def prepare(self, weights: dict[str, Lazy], device: torch.device) -> dict[str, Lazy]:
         """Loads all that is no parameter, and gives the weights that are left to load."""
-        for name, lazy in base_weights(self.family, self.family.denoiser, stored_buffers(self.denoiser)).items():
-            self.denoiser.get_buffer(name).copy_(lazy.load())
+        for component, model in self.named_children():
+            buffers = components.base_weights(self.family, component, components.stored_buffers(model))
+            components.fill_buffers(model, buffers)
         self.quantize(weights, device)
         return {name: weights[name] for name, _ in self.named_parameters()}
 
     def quantize(self, weights: Mapping[str, Lazy] | None, device: torch.device) -> None:
         """Puts the frozen linear layers of the denoiser's blocks in 8 bits. With no weights, they are noise."""
-        blocks = self.blocks(self.family.repeated_blocks) if self.quantized else []
-        layers = {layer for block in blocks for layer in block.modules() if isinstance(layer, nn.Linear)}
+        if not self.quantized:
+            return
+
+        def value(name: str) -> Tensor:
+            if weights:
+                return weights[name].load().to(device)
+            return NOISE_DEVIATION * torch.randn_like(self.get_parameter(name), device=device)
+
+        in_blocks = {layer for block in self.blocks(self.family.repeated_blocks) for layer in block.modules()}
         for path, layer in list(self.named_modules()):
-            if layer in layers and ".lora_" not in path:
-                values = {
-                    name: weights[f"{path}.{name}"].load().to(device)
-                    if weights
-                    else 0.02 * torch.randn_like(empty, device=device)
-                    for name, empty in layer.named_parameters()
-                }
-                self.set_submodule(path, Int8Linear(values["weight"], values.get("bias"), self.compute_dtype))
+            if isinstance(layer, nn.Linear) and layer in in_blocks and not _is_lora(path):
+                weight = value(f"{path}.weight")
+                bias = None if layer.bias is None else value(f"{path}.bias")
+                self.set_submodule(path, Int8Linear(weight, bias, self.compute_dtype))
 
     def recompute_activations(self) -> None:
         self.denoiser.enable_gradient_checkpointing()  # type: ignore[operator]
 
     @property
     def has_dropout(self) -> bool:
-        configs = (self.family.configs[name] for name, _ in self.named_children() if name != self.family.t5)
+        configs = (self.family.configs[component] for component in self._trainable_models())
         in_base = any(config.get("dropout") or config.get("attention_dropout") for config in configs)
         return in_base or bool(self.lora and self.lora.dropout)
