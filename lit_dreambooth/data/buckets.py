@@ -11,6 +11,16 @@ from lit_dreambooth.errors import UserError
 
 Size = tuple[int, int]
 CROP_PLACES = 8
+_DEFAULT_STEP = 64
+_DEFAULT_MINIMUM = 256
+"""These two are kohya's defaults. At a small resolution they shrink with it."""
+_VERTICAL_STRIDE = 3
+"""It shares no factor with CROP_PLACES, so the crops still take every vertical place."""
+
+
+def _nearest(length: float) -> int:
+    """Rounds halves up, as kohya does. Python's `round` takes them to the even number."""
+    return int(length + 0.5)
 
 
 @dataclass(frozen=True)
@@ -33,19 +43,28 @@ class Buckets:
         upscale: bool,
         enabled: bool,
     ) -> Self:
-        """Fill in the defaults, for a model whose image sides must divide by `multiple`."""
+        """Fills in the defaults, for a model whose image sides must divide by `multiple`."""
         for key, value in {"resolution": resolution, "bucket_step": step or multiple}.items():
             if value % multiple:
                 near = max(round(value / multiple), 1) * multiple
                 raise UserError(f"data.{key} is {value}, but this model needs a multiple of {multiple}. Use {near}.")
-        step = step or max(min(64, resolution // 8) // multiple, 1) * multiple
-        minimum, maximum = minimum or min(256, resolution // 2), maximum or 2 * resolution
+        default_step = min(_DEFAULT_STEP, resolution // 8)
+        step = step or max(default_step // multiple, 1) * multiple
+        minimum = minimum or min(_DEFAULT_MINIMUM, resolution // 2)
+        maximum = maximum or 2 * resolution
         if max(step, minimum) > resolution or maximum < resolution:
             raise UserError(
                 f"data.bucket_step ({step}) and data.min_bucket_size ({minimum}) must be at most the resolution "
                 f"({resolution}), and data.max_bucket_size ({maximum}) at least that."
             )
-        return cls(resolution, step, max(minimum // step, 1) * step, -(-maximum // step) * step, upscale, enabled)
+        return cls(
+            resolution=resolution,
+            step=step,
+            minimum=max(minimum // step, 1) * step,
+            maximum=math.ceil(maximum / step) * step,
+            upscale=upscale,
+            enabled=enabled,
+        )
 
     def roundings(self, minimum: int | None, maximum: int | None) -> list[str]:
         """Says where the step wins over a size that the user set."""
@@ -64,35 +83,50 @@ class Buckets:
 
     @property
     def square(self) -> Size:
-        return (self._down(self.resolution) if self.enabled else self.resolution,) * 2
+        side = self._down(self.resolution) if self.enabled else self.resolution
+        return side, side
 
     def sizes(self) -> list[Size]:
         if not self.enabled:
             return [self.square]
-        widths = range(self.minimum, self.maximum + 1, self.step)
-        pairs = [(width, min(self.maximum, self.resolution**2 // width // self.step * self.step)) for width in widths]
-        pairs = [pair for pair in pairs if pair[1] >= self.minimum]
+        pairs = []
+        for width in range(self.minimum, self.maximum + 1, self.step):
+            tallest = self.resolution**2 // width
+            height = min(self.maximum, tallest // self.step * self.step)
+            if height >= self.minimum:
+                pairs.append((width, height))
         return sorted({self.square, *pairs, *((height, width) for width, height in pairs)})
 
     def _shrunk(self, width: int, height: int) -> Size:
-        """Without upscaling: within the area, with one side on the step, whichever keeps the shape better."""
+        """Shrinks a size into the buckets' area, with whichever side on the step keeps the shape better."""
         if width * height <= self.resolution**2:
             return width, height
         aspect = width / height
         ideal_width = math.sqrt(self.resolution**2 * aspect)
-        wide, high = self._down(ideal_width + 0.5), self._down(self.resolution**2 / ideal_width + 0.5)
-        by_width, by_height = (wide, int(wide / aspect + 0.5)), (int(high * aspect + 0.5), high)
-        errors = [abs(self._down(w) / self._down(h) - aspect) for w, h in (by_width, by_height)]
-        return by_width if errors[0] < errors[1] else by_height
+        stepped_width = self._down(_nearest(ideal_width))
+        stepped_height = self._down(_nearest(self.resolution**2 / ideal_width))
+        by_width = (stepped_width, _nearest(stepped_width / aspect))
+        by_height = (_nearest(stepped_height * aspect), stepped_height)
+
+        def error(size: Size) -> float:
+            return abs(self._down(size[0]) / self._down(size[1]) - aspect)
+
+        return by_width if error(by_width) < error(by_height) else by_height
 
     def assign(self, widths: np.ndarray, heights: np.ndarray) -> tuple[list[Size], np.ndarray]:
-        """The buckets in use, and each image's place in that list."""
+        """Returns the buckets in use, and each image's place in that list."""
+        # Both sides go into one integer, since numpy is far slower at finding the distinct rows of a matrix.
         distinct, inverse = np.unique(widths.astype(np.int64) << 32 | heights, return_inverse=True)
         sizes = list(zip((distinct >> 32).tolist(), (distinct & 0xFFFFFFFF).tolist(), strict=True))
         if self.upscale or not self.enabled:
             options = self.sizes()
-            aspects, exact = np.array([w / h for w, h in options]), set(options)
-            chosen = [s if s in exact else options[np.abs(aspects - s[0] / s[1]).argmin()] for s in sizes]
+            aspects = np.array([width / height for width, height in options])
+            exact = set(options)
+
+            def closest(size: Size) -> Size:
+                return size if size in exact else options[np.abs(aspects - size[0] / size[1]).argmin()]
+
+            chosen = [closest(size) for size in sizes]
         else:
             chosen = [self._unscaled(size) for size in sizes]
         used = sorted(set(chosen))
@@ -106,13 +140,13 @@ class Buckets:
         return min(self._down(width), longest), min(self._down(height), longest)
 
     def scaled(self, size: Size, bucket: Size) -> Size:
-        """The image's size before it is cut. It covers the bucket, and keeps its shape to within a pixel."""
+        """Returns an image's size before it is cropped. It covers the bucket, and keeps its shape to within a pixel."""
         if self.enabled and not self.upscale:
             width, height = self._shrunk(*size)
             if width >= bucket[0] and height >= bucket[1]:
                 return width, height
         scale = max(bucket[0] / size[0], bucket[1] / size[1])
-        return int(size[0] * scale + 0.5), int(size[1] * scale + 0.5)
+        return _nearest(size[0] * scale), _nearest(size[1] * scale)
 
 
 @dataclass(frozen=True)
@@ -128,8 +162,14 @@ class Views:
 
     def view(self, number: int, scaled: Size, bucket: Size) -> View:
         place, flipped = divmod(number, 2) if self.flip else (number, 0)
-        along, of = (place, CROP_PLACES - 1) if self.crop else (1, 2)
-        # Without upscaling both sides have pixels to spare, and the places should not lie on one diagonal.
-        down = 3 * place % CROP_PLACES if self.crop else along
-        left, top = (scaled[0] - bucket[0]) * along // of, (scaled[1] - bucket[1]) * down // of
-        return View(scaled, left, top, bucket, bool(flipped))
+        spare_width = scaled[0] - bucket[0]
+        spare_height = scaled[1] - bucket[1]
+        if self.crop:
+            # Without upscaling both sides have pixels to spare, and the places should not lie on one diagonal.
+            vertical_place = _VERTICAL_STRIDE * place % CROP_PLACES
+            left = spare_width * place // (CROP_PLACES - 1)
+            top = spare_height * vertical_place // (CROP_PLACES - 1)
+        else:
+            left = spare_width // 2
+            top = spare_height // 2
+        return View(scaled=scaled, left=left, top=top, size=bucket, flip=bool(flipped))

@@ -29,7 +29,7 @@ def _files(folder: Path | str) -> Iterator[tuple[str, os.stat_result]]:
 
 
 def touch(path: Path | str) -> bool:
-    """Mark a file as just used, and say whether it exists."""
+    """Marks a file as just used, and says whether it exists."""
     try:
         os.utime(path)
     except FileNotFoundError:
@@ -41,7 +41,8 @@ def touch(path: Path | str) -> bool:
 
 class Cache:
     def __init__(self, root: Path, limit_bytes: int) -> None:
-        self.root, self.limit_bytes = root, limit_bytes
+        self.root = root
+        self.limit_bytes = limit_bytes
         self.encodings = root / "encodings-v1"
         self.downloads = root / "downloads-v1"
         self.packs = root / "packs-v1"
@@ -60,7 +61,7 @@ class Cache:
             raise UserError(f"Cannot write to the cache folder {self.root} ({cause}). Set data.cache_dir to another.")
 
     def make_room(self, incoming: int) -> None:
-        """Delete the least recently used encodings and downloads until `incoming` more bytes are within the limit.
+        """Deletes the least recently used encodings and downloads until `incoming` more bytes are within the limit.
 
         A running job that misses one makes it again.
         """
@@ -75,20 +76,24 @@ class Cache:
                     with suppress(OSError):
                         os.unlink(path)
         excess = sum(size for _, _, size, _ in found) + incoming - self.limit_bytes
-        for _, _, size, path in sorted(found) if excess > 0 else ():
+        if excess <= 0:
+            return
+        for _, _, size, path in sorted(found):  # What this job uses goes last, and otherwise the oldest first.
             with suppress(OSError):
                 os.unlink(path)
-            if (excess := excess - size) <= 0:
+            excess -= size
+            if excess <= 0:
                 break
 
     def hold(self, folder: Path, wanted: Collection[str]) -> None:
-        """Keep other jobs from tidying `folder`. If none holds it, first delete our files whose stem is unwanted."""
+        """Keeps other jobs from tidying `folder`. If none holds it, first deletes our files whose stem is unwanted."""
         folder.mkdir(parents=True, exist_ok=True)
         if folder in self._held:
             self._held.pop(folder).close()
         # On a file system without locks nothing is ever tidied, which is safe.
         with suppress(OSError):
-            lock = self._held[folder] = (folder / "in-use").open("a+b")
+            lock = (folder / "in-use").open("a+b")
+            self._held[folder] = lock
             with suppress(OSError):
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 for path in folder.iterdir():

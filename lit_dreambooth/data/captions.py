@@ -20,7 +20,7 @@ from lit_dreambooth.data.text import read_text
 
 TEXT_SUFFIXES = ("txt", "caption")
 PLACEHOLDER = re.compile(r"\[(?:trigger|name)\]")
-"""What stands for the trigger in ai-toolkit's captions."""
+"""This stands for the trigger in ai-toolkit's captions."""
 Lines = Literal["comma", "space", "first", "random"]
 _PUNCTUATION = tuple(",.;:!?\u3001\u3002\uff0c\uff1b\uff1a\uff01\uff1f")
 _REFUSED_BY_VERSION_1 = re.compile(rb"[\x80-\xff]{4}")
@@ -29,13 +29,13 @@ _REFUSED_BY_VERSION_1 = re.compile(rb"[\x80-\xff]{4}")
 
 class Chosen(NamedTuple):
     text: str
-    """Its lines are kept apart."""
+    """The caption's lines are kept apart."""
     remarks: list[tuple[str, Remark]]
-    """Each with the suffix of the file that it is about."""
+    """Each remark comes with the suffix of the file that it is about."""
 
 
 def tidy(value: Any) -> str:
-    """The lines of a caption, without empty ones or runs of spaces. A list gives a line for each item."""
+    """Returns a caption without empty lines or runs of spaces. A list gives a line for each item."""
     if isinstance(value, list):
         # With the comma, the items stay apart however the lines are joined.
         value = ",\n".join(re.sub(r"[\r\n]", " ", str(part)) for part in value)
@@ -50,12 +50,12 @@ def tidy(value: Any) -> str:
 
 
 def clean(value: Any) -> str:
-    """One line of text. A list is taken as tags."""
+    """Returns a caption as one line of text. A list is taken as tags."""
     return tidy(value).replace("\n", " ")
 
 
 def arrange(text: str, how: Lines) -> list[str]:
-    """The captions that a tidy text stands for. Only `random` gives more than one."""
+    """Returns the captions that a tidy text stands for. Only `random` gives more than one."""
     if "\n" not in text:
         return [text]
     lines = text.split("\n")
@@ -78,8 +78,11 @@ def fill(text: str, words: str) -> str:
 
 
 def suffixes(field: str | None) -> tuple[str, ...]:
-    """The endings of the files beside an image that may hold its caption."""
-    return (*TEXT_SUFFIXES, "json") if field is None else tuple(dict.fromkeys((field.lower().lstrip("."), "json")))
+    """Returns the endings of the files beside an image that may hold its caption."""
+    if field is None:
+        return (*TEXT_SUFFIXES, "json")
+    suffix = field.lower().lstrip(".")
+    return ("json",) if suffix == "json" else (suffix, "json")
 
 
 def _json_object(text: str) -> dict[str, Any]:
@@ -96,7 +99,7 @@ def parse_json(data: bytes) -> dict[str, Any]:
 
 
 def read_caption(sidecars: Mapping[str, bytes], listed: Any, reading: Reading) -> Chosen:
-    """An image's caption, from its sidecar files by suffix and from what a metadata file lists for it."""
+    """Reads an image's caption from its sidecar files, given by suffix, and from what a metadata file lists for it."""
     noted = []
 
     def text_of(suffix: str) -> str:
@@ -131,5 +134,5 @@ def read_caption(sidecars: Mapping[str, bytes], listed: Any, reading: Reading) -
 
 
 def choose(sidecars: Mapping[str, bytes], field: str | None, listed: Any = None) -> str:
-    """What `read_caption` finds, as one line."""
+    """Returns what `read_caption` finds, as one line."""
     return clean(read_caption(sidecars, listed, Reading(field)).text)

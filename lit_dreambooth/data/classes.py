@@ -27,17 +27,19 @@ from lit_dreambooth.process.console import progress
 from lit_dreambooth.storage import is_url, redact, write_atomic
 
 MOST_AT_ONCE = 8
+_FEWEST_BATCHES = 16
+"""Batches are small enough that this many ranks can share the generating."""
 _PROMPT_FIELD = "lit_dreambooth_class_prompt"
 """A generated PNG keeps its prompt under this name."""
 
 
 class _Generated(NamedTuple):
-    """Images in class_data that one base drew for one prompt at one size."""
+    """These are the images in class_data that one base generated for one prompt at one size."""
 
     key: str
     images: int
     prompt: str | None
-    """None for those of release 0.1, which kept no prompt."""
+    """The prompt is None for the images of release 0.1, which did not keep it."""
 
 
 def _generated_in(source: Source, cache: Cache) -> list[_Generated]:
@@ -73,14 +75,14 @@ class ClassSet:
     _takes_images: bool = False
     _generated: list[_Generated] = field(default_factory=list)
     _own_key: str | None = None
-    """What images that this run generated would have in their names, once that is known."""
+    """This is the hash in the names of images that this run would generate, once it is known."""
 
     @property
     def lacking(self) -> int:
         return max(self.wanted - (len(self.given.index) if self.given else 0), 0)
 
     def find(self, reading: Reading) -> sources.Found | None:
-        """None where there are no images yet."""
+        """Looks for the user's class images, and returns None where there are none yet."""
         if self.location is None:
             return None
         try:
@@ -94,7 +96,8 @@ class ClassSet:
         if self.location is None:
             return
         found = run_on_all(ranks, lambda: self.find(reading))
-        nearest = root = files.normalize(self.location)
+        root = files.normalize(self.location)
+        nearest = root
         while not is_url(root) and not os.path.exists(nearest):
             nearest = os.path.dirname(nearest)
         writable = not is_url(root) and (found is None or found.is_folder) and os.access(nearest, os.W_OK)
@@ -130,12 +133,13 @@ class ClassSet:
         """All of the user's own images count. A run that generated more into the folder must not change this one."""
         index = source.index
         generated = [row for row, texts in enumerate(index.all_texts()) if GENERATED.fullmatch(texts[0])]
-        surplus = generated[max(self.wanted - len(index) + len(generated), 0) :] if self.wanted else []
+        own_count = len(index) - len(generated)
+        needed = max(self.wanted - own_count, 0)
+        surplus = generated[needed:] if self.wanted else []
         for row in surplus:
             index.remarks.add(index.texts(row)[0], remarks.SURPLUS)
-        return Source(
-            replace(index, rows=np.delete(index.rows, surplus)), source.shards, np.delete(source.groups, surplus)
-        )
+        kept = replace(index, rows=np.delete(index.rows, surplus))
+        return Source(kept, source.shards, np.delete(source.groups, surplus))
 
     def complete(
         self, base: Base, size: tuple[int, int], reading: Reading, cache: Cache, ranks: RankGroup
@@ -162,11 +166,15 @@ class ClassSet:
         return [*given, sources.open_folder(str(folder), Reading(), cache, ranks, set(map(name, numbers)))]
 
     def _generate(self, base: Base, size: tuple[int, int], paths: dict[int, Path], ranks: RankGroup) -> None:
-        """An image's number is its seed. Batches are fixed too, since a batch's size changes the rounding."""
-        missing = sorted(set().union(*ranks.gather([number for number, path in paths.items() if not path.exists()])))
+        """Generates the missing images, each with its number as the seed.
+
+        Batches are fixed too, since a batch's size changes the rounding.
+        """
+        missing_here = [number for number, path in paths.items() if not path.exists()]
+        missing = sorted(set().union(*ranks.gather(missing_here)))
         if not missing:
             return
-        batch = min(max(self.wanted // 16, 1), MOST_AT_ONCE)
+        batch = min(max(self.wanted // _FEWEST_BATCHES, 1), MOST_AT_ONCE)
         batches = [(first, list(same)) for first, same in groupby(missing, lambda number: number // batch * batch)]
         folder = paths[missing[0]].parent
         peers = sharing(ranks, folder)
@@ -193,11 +201,14 @@ class ClassSet:
                     seeds = range(first, max(min(first + batch, self.wanted), numbers[-1] + 1))
                     for seed, image in zip(seeds, base.generate(self.prompt, list(seeds), size), strict=True):
                         if seed in numbers and seed not in made:
-                            image.save(png := io.BytesIO(), "PNG", compress_level=1, pnginfo=about)
+                            png = io.BytesIO()
+                            image.save(png, "PNG", compress_level=1, pnginfo=about)
                             made[seed] = png.getvalue()
                             store(seed, made[seed])
                 for number in numbers:
-                    yield ranks.rank, number, made[number] if len(peers) < ranks.size else b""
+                    # The bytes travel only if some rank does not see this folder.
+                    data = made[number] if len(peers) < ranks.size else b""
+                    yield ranks.rank, number, data
 
         def receive(result: tuple[int, int, bytes]) -> None:
             maker, number, data = result

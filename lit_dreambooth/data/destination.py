@@ -18,7 +18,7 @@ from lit_dreambooth.storage import TEMPORARY_SUFFIX, atomic_file, filesystem, is
 
 UNFINISHED_NAME = "lit-dreambooth.unfinished"
 PARTS_FOLDER = ".lit-dreambooth"
-"""It holds an index for each finished shard, so that an interrupted `pack` can go on."""
+"""This folder holds an index for each finished shard, so that an interrupted `pack` can go on."""
 _UNFINISHED_TEXT = b"Run the same `lit-dreambooth pack` command again to finish this folder.\n"
 _SHARD_NAME = re.compile(r"\d{6,}\.tar")
 _PART_NAME = re.compile(r"\d{6,}\.tar\.index")
@@ -34,7 +34,7 @@ def _listing(location: str) -> Listing:
 
 
 class Destination:
-    """Making one refuses a folder in which a file of the user's is in the way, and changes nothing.
+    """Making a Destination refuses a folder in which a file of the user's is in the way, and changes nothing.
 
     Names prove nothing, so a file is known for ours by its content. `stems` gives the members' names of the
     images that are about to be packed.
@@ -76,8 +76,12 @@ class Destination:
         except FileNotFoundError:  # A link to nothing.
             raise self._in_the_way(name) from None
 
+    def _has_our_mark(self) -> bool:
+        # One more byte is read, so that a longer file does not pass.
+        return self._start_of(UNFINISHED_NAME, len(_UNFINISHED_TEXT) + 1) == _UNFINISHED_TEXT
+
     def _check_records(self) -> None:
-        if UNFINISHED_NAME in self._files and self._start_of(UNFINISHED_NAME, 1024) != _UNFINISHED_TEXT:
+        if UNFINISHED_NAME in self._files and not self._has_our_mark():
             raise self._in_the_way(UNFINISHED_NAME)
         parts = _listing(self._at(PARTS_FOLDER))
         for name in filter(_PART_NAME.fullmatch, (*parts.folders, *parts.special)):
@@ -98,14 +102,17 @@ class Destination:
         return None
 
     def _records(self, name: str) -> list[Index]:
-        """What we noted when we wrote the shard `name`."""
+        """Returns what we noted when we wrote the shard `name`."""
         found = [self._stored_index(f"{PARTS_FOLDER}/{name}.index")]
         if self._index is not None and name in self._numbers:
             found.append(self._index.only_shard(self._numbers[name]))
         return [record for record in found if record is not None]
 
     def _first_stem(self, name: str) -> str | None:
-        """That of a tar's first member. It is empty for a tar with no member, and None for any other file."""
+        """Returns the stem of a tar's first member.
+
+        It is empty for a tar with no member, and None for any other file.
+        """
         start = self._start_of(name, tarfile.BLOCKSIZE)
         if not any(start):
             return "" if files.stat(self._at(name)).size <= shards.END_MARK_BYTES else None
@@ -152,7 +159,7 @@ class Destination:
             self._attempt(lambda: self._fs.rm_file(f"{self._path}/{name}"))
 
     def begin(self) -> None:
-        """From here until `finish`, training refuses the folder."""
+        """Marks the folder as unfinished. From here until `finish`, training refuses the folder."""
         self._write(UNFINISHED_NAME, _UNFINISHED_TEXT)
         # A copy of a pack may lack the hidden folder, and its index is then the only record of the shards.
         noted = _listing(self._at(PARTS_FOLDER)).files
@@ -162,7 +169,7 @@ class Destination:
         self._remove(INDEX_NAME)
 
     def finished(self, name: str, chunk_name: str) -> Index | None:
-        """The index of the shard `name`, if it is there already with the content that `chunk_name` stands for."""
+        """Returns the index of the shard `name`, if it already has the content that `chunk_name` stands for."""
         part = self._stored_index(f"{PARTS_FOLDER}/{name}.index") if name in self._files else None
         if part is None or part.notes != {"chunk": chunk_name}:
             return None

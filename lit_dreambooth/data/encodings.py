@@ -17,13 +17,16 @@ from lit_dreambooth.storage import atomic_file
 
 VERSION = 1
 _HEAD = struct.Struct("<4sIQI")
-"""A mark, the version, a checksum of all that follows, and the length of the JSON that lists the tensors."""
+"""A file starts with a mark, the version, a checksum of the rest, and the length of the JSON that lists its tensors."""
 _MARK = b"LDBE"
 _MEMORY_BYTES = 32 * 2**20
 
 
 class Raw(NamedTuple):
-    """A tensor as bytes. Numpy can stack these for any dtype, and unlike torch starts no threads to do so."""
+    """This holds a tensor as bytes.
+
+    Numpy can stack these for any dtype, and unlike torch starts no threads to do so.
+    """
 
     dtype: str
     shape: tuple[int, ...]
@@ -45,7 +48,8 @@ def to_entry(tensors: Mapping[str, Tensor]) -> Entry:
 
 
 def stack(raws: Sequence[Raw]) -> Tensor:
-    data, (dtype, shape, _) = np.concatenate([raw.data for raw in raws]), raws[0]
+    data = np.concatenate([raw.data for raw in raws])
+    dtype, shape, _ = raws[0]
     if dtype == "bfloat16":  # Numpy has no such type.
         return torch.from_numpy(data).view(torch.bfloat16).view(len(raws), *shape)
     return torch.from_numpy(data.view(dtype).reshape(len(raws), *shape))
@@ -60,10 +64,13 @@ def serialize(entry: Entry) -> bytes:
 def _parse(data: bytes) -> Entry | None:
     if len(data) < _HEAD.size:
         return None
-    *facts, length = _HEAD.unpack_from(data)
-    if facts != [_MARK, VERSION, xxhash.xxh3_64_intdigest(memoryview(data)[_HEAD.size :])]:
+    mark, version, checksum, listing_length = _HEAD.unpack_from(data)
+    if mark != _MARK or version != VERSION:
         return None
-    entry, offset = {}, _HEAD.size + length
+    if checksum != xxhash.xxh3_64_intdigest(memoryview(data)[_HEAD.size :]):
+        return None
+    entry = {}
+    offset = _HEAD.size + listing_length
     try:
         for name, dtype, shape, size in json.loads(data[_HEAD.size : offset]):
             entry[name] = Raw(dtype, tuple(shape), np.frombuffer(data, np.uint8, size, offset))

@@ -1,11 +1,13 @@
 """Listing and reading files wherever they lie, with retries."""
 
+import errno
 import html
 import io
 import os
 import re
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from http import HTTPStatus
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
@@ -17,24 +19,27 @@ T = TypeVar("T")
 
 BLOCK_BYTES = 8 * 2**20
 TIMEOUT_SECONDS = (10, 60)
+"""The first limits connecting, and the second each read."""
+_PIECE_BYTES = 2**20
+_PAST_THE_END = HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE
 _sessions = threading.local()
 
 
 class Info(NamedTuple):
     size: int
-    """-1 when the server does not say."""
+    """The size is -1 when the server does not say."""
     stamp: str
-    """Changes when the content does; empty when the server gives nothing of the kind."""
+    """The stamp changes when the content does. It is empty when the server gives nothing of the kind."""
     ranges: bool = True
-    """Whether parts of the file can be read."""
+    """This says whether parts of the file can be read."""
 
 
 class Listing(NamedTuple):
     folders: list[str]
     files: dict[str, Info | None]
-    """None where the listing does not tell, and `stat` must."""
+    """A file has None where the listing does not tell, and `stat` must."""
     special: Sequence[str] = ()
-    """Pipes, sockets and devices, which must never be opened."""
+    """Pipes, sockets and devices are listed here, and must never be opened."""
 
 
 def normalize(location: str) -> str:
@@ -52,14 +57,14 @@ def join(folder: str, name: str) -> str:
 
 
 def split(location: str) -> tuple[str, str]:
-    """The folder and the name."""
+    """Returns a location's folder and its name."""
     path, mark, query = location.partition("?") if is_http(location) else (location, "", "")
     folder, _, name = path.rstrip("/").rpartition("/")
     return (folder or "/") + mark + query, unquote(name) if is_http(location) else name
 
 
 def remotely(location: str, fn: Callable[[], T]) -> T:
-    """`fn()` with retries. It raises FileNotFoundError, or an error that names the location and holds no secret."""
+    """Calls `fn` with retries. It raises FileNotFoundError, or an error that names the location and holds no secret."""
     try:
         return retrying(fn)
     except FileNotFoundError:
@@ -67,7 +72,7 @@ def remotely(location: str, fn: Callable[[], T]) -> T:
     except (UserError, RunError, BadSample):
         raise
     except Exception as error:
-        if isinstance(error, OSError) and error.errno == 28:
+        if isinstance(error, OSError) and error.errno == errno.ENOSPC:
             raise
         cause = redact(f"Cannot reach {location} ({type(error).__name__}: {error}).")
         if is_transient(error):
@@ -76,16 +81,18 @@ def remotely(location: str, fn: Callable[[], T]) -> T:
 
 
 def _get(url: str, start: int | None = None, end: int = 0) -> Any:
-    """Straight through `requests`: fsspec hides whether the server honoured the range."""
+    """Asks through `requests` itself, since fsspec hides whether the server honoured the range."""
     import requests
 
     if not hasattr(_sessions, "http"):
         _sessions.http = requests.Session()
-    headers = {"Accept-Encoding": "identity"} | ({} if start is None else {"Range": f"bytes={start}-{end - 1}"})
+    headers = {"Accept-Encoding": "identity"}
+    if start is not None:
+        headers["Range"] = f"bytes={start}-{end - 1}"
     response = _sessions.http.get(url, headers=headers, stream=True, timeout=TIMEOUT_SECONDS)
-    if response.status_code >= 400 and response.status_code != 416:
+    if response.status_code >= HTTPStatus.BAD_REQUEST and response.status_code != _PAST_THE_END:
         response.close()
-        if response.status_code in (404, 410):
+        if response.status_code in (HTTPStatus.NOT_FOUND, HTTPStatus.GONE):
             raise FileNotFoundError
         response.raise_for_status()
     return response
@@ -96,10 +103,10 @@ def _http_info(url: str) -> Info:
     with _get(url, 0, 1) as response:
         headers = response.headers
         stamp = headers.get("ETag") or headers.get("Last-Modified") or ""
-        if response.status_code == 416:
+        if response.status_code == _PAST_THE_END:
             return Info(0, stamp)
         total = headers.get("Content-Range", "").rpartition("/")[2]
-        if response.status_code == 206 and total.isdigit():
+        if response.status_code == HTTPStatus.PARTIAL_CONTENT and total.isdigit():
             _ = response.content  # Read to its end, the connection can be used again.
             return Info(int(total), stamp)
         return Info(int(headers.get("Content-Length", -1)), stamp, ranges=False)
@@ -123,7 +130,7 @@ def stat(location: str) -> Info:
 
 def _page(response: Any, url: str) -> str:
     page = bytearray()
-    for piece in response.iter_content(2**20):
+    for piece in response.iter_content(_PIECE_BYTES):
         page += piece
         if len(page) > MAX_LISTING_BYTES:
             limit = MAX_LISTING_BYTES // 2**20
@@ -150,7 +157,7 @@ def _http_listing(url: str) -> Listing:
 
 
 def list_folder(location: str) -> Listing:
-    """One level. Over HTTP, that is the links of the server's page for the folder."""
+    """Lists one level of a folder. Over HTTP, that is the links of the server's page for the folder."""
     if is_http(location):
         return remotely(location, lambda: _http_listing(location))
     listing = Listing([], {})
@@ -196,7 +203,7 @@ def read(location: str, check_size: Callable[[int], None] = _any_size) -> bytes:
 
 
 def read_range(location: str, start: int, length: int) -> bytes:
-    """Fewer bytes only where the file ends."""
+    """Reads `length` bytes from `start`. It returns fewer only where the file ends."""
     if not is_url(location):
         with open(location, "rb") as file:
             file.seek(start)
@@ -207,9 +214,9 @@ def read_range(location: str, start: int, length: int) -> bytes:
             fs, path = filesystem(location)
             return fs.cat_file(path, start=start, end=start + length)
         with _get(location, start, start + length) as response:
-            if response.status_code == 200:
+            if response.status_code == HTTPStatus.OK:
                 raise ConnectionError("the server no longer honours range requests")
-            return b"" if response.status_code == 416 else response.content
+            return b"" if response.status_code == _PAST_THE_END else response.content
 
     return remotely(location, fetch)
 
@@ -226,7 +233,7 @@ def download(location: str, target: BinaryIO, check_size: Callable[[int], None] 
         target.truncate()
         if is_http(location):
             with _get(location) as response:
-                keep(response.iter_content(2**20), int(response.headers.get("Content-Length", 0)))
+                keep(response.iter_content(_PIECE_BYTES), int(response.headers.get("Content-Length", 0)))
         else:
             fs, path = filesystem(location)
             with fs.open(path, "rb", block_size=BLOCK_BYTES, cache_type="none") as source:
@@ -237,7 +244,9 @@ def download(location: str, target: BinaryIO, check_size: Callable[[int], None] 
 
 class _Ranges(io.RawIOBase):
     def __init__(self, location: str, size: int) -> None:
-        self._location, self._size, self._position = location, size, 0
+        self._location = location
+        self._size = size
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -246,7 +255,8 @@ class _Ranges(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}
+        self._position = origins[whence] + offset
         return self._position
 
     def readinto(self, buffer: Any) -> int:

@@ -19,17 +19,21 @@ from lit_dreambooth.process.console import gigabytes, progress
 
 T = TypeVar("T")
 Mode = Literal["ahead", "during", "off"]
-"""Encoded before the first step; encoded when first met, and kept; or encoded in every step."""
+"""Things are encoded before the first step (ahead), when first met (during), or anew in every step (off)."""
 
 AHEAD_PER_RANK = 512
 """With `auto`, the first step waits for no more encodings than this."""
 _ENTRY_OVERHEAD = 128
+_FP32_BYTES = 4
+_USABLE_DISK_SHARE = 0.9
 
 
 def latent_bytes(base: Base, samples: Samples) -> np.ndarray:
-    """For one view of each sample, with its mask if a file gives one."""
-    cells = np.array([w * h // base.downscale**2 for w, h in samples.sizes], np.int64)[samples.bucket_of]
-    return 4 * cells * (2 * base.latent_channels + (samples.index.rows["mask_length"] > 0)) + _ENTRY_OVERHEAD
+    """Returns the size in the cache of one view of each sample, with its mask if a file gives one."""
+    cells_by_bucket = np.array([width * height // base.downscale**2 for width, height in samples.sizes], np.int64)
+    mask_channels = np.where(samples.index.rows["mask_length"] > 0, 1, 0)
+    channels = 2 * base.latent_channels + mask_channels  # The VAE gives a mean and a log-variance.
+    return _FP32_BYTES * cells_by_bucket[samples.bucket_of] * channels + _ENTRY_OVERHEAD
 
 
 @dataclass
@@ -42,7 +46,9 @@ class Filled:
 
 class Filler:
     def __init__(self, steps: Steps, ranks: RankGroup, first_step: int, last_step: int, required: bool) -> None:
-        self.steps, self.ranks, self.required = steps, ranks, required
+        self.steps = steps
+        self.ranks = ranks
+        self.required = required
         self.reached = [stream.reach(first_step, last_step) for stream in steps.streams]
         self.uses = (last_step - first_step) * steps.batch * len(steps.streams)
         self.room = steps.cache.limit_bytes
@@ -52,11 +58,11 @@ class Filler:
     def _images(self, key: str) -> Iterator[tuple[str, Slot]]:
         for stream, (samples, reached) in enumerate(zip(self.steps.sets, self.reached, strict=True)):
             for sample, view in zip(*(axis.tolist() for axis in reached.nonzero()), strict=True):
-                slot = Slot(stream, 0, sample, view, samples.bucket(sample))
+                slot = Slot(stream, place=0, sample=sample, view=view, bucket=samples.bucket(sample))
                 yield self.steps.latent_name(stream, sample, samples.view(sample, view), key), slot
 
     def _captions(self, most: int) -> list[str]:
-        """The distinct ones, or one more than `most` of them."""
+        """Returns the distinct captions of the run, and stops looking once it has over `most`."""
         found = dict.fromkeys([""] if self.steps.options.caption_dropout and self.uses else [])
         for samples, reached in zip(self.steps.sets, self.reached, strict=True):
             for sample in np.flatnonzero(reached.any(axis=1)).tolist():
@@ -66,7 +72,7 @@ class Filler:
         return list(found)
 
     def _choose(self, count: int, size: int, named: Iterable[tuple[str, T]]) -> tuple[Mode, list[tuple[str, T]]]:
-        """The mode for `count` entries of `size` bytes in all, and what to encode now. All ranks get the same."""
+        """Returns the mode for `count` entries of `size` bytes in all, and what to encode now. All ranks agree."""
         if size > self.room:
             if self.required:
                 raise UserError(
@@ -85,12 +91,18 @@ class Filler:
                     missing[name] = job
             return missing
 
-        missing = {
-            name: job for theirs in self.ranks.gather(run_on_all(self.ranks, look)) for name, job in theirs.items()
-        }
-        mode: Mode = "ahead" if len(missing) <= most else "during" if self.uses > count else "off"
+        missing: dict[str, T] = {}
+        for of_one_rank in self.ranks.gather(run_on_all(self.ranks, look)):
+            missing.update(of_one_rank)
+        mode: Mode
+        if len(missing) <= most:
+            mode = "ahead"
+        elif self.uses > count:  # Keeping an entry pays only if some are met twice.
+            mode = "during"
+        else:
+            mode = "off"
         incoming = size * len(missing) // max(count, 1) if mode == "ahead" else size
-        if mode == "off" or (not self.required and self.incoming + incoming > 0.9 * self.free):
+        if mode == "off" or (not self.required and self.incoming + incoming > _USABLE_DISK_SHARE * self.free):
             return "off", []
         self.room -= size
         self.incoming += incoming
@@ -106,14 +118,19 @@ class Filler:
         """Each rank encodes its share. Results travel only to nodes that have a cache folder of their own."""
         if not jobs:
             return
-        ranks, encodings = self.ranks, self.steps.encodings
+        ranks = self.ranks
+        encodings = self.steps.encodings
         peers = sharing(ranks, self.steps.cache.root)
 
         def stored() -> Iterator[tuple[int, str, bytes] | None]:
             for result in work(share_of(jobs, ranks.rank, range(ranks.size))):
-                if result and result[1]:
-                    encodings.put(*result)
-                yield result and (ranks.rank, result[0], result[1] if len(peers) < ranks.size else b"")
+                if result is None:
+                    yield None
+                    continue
+                name, data = result
+                if data:
+                    encodings.put(name, data)
+                yield ranks.rank, name, data if len(peers) < ranks.size else b""
 
         def receive(result: tuple[int, str, bytes]) -> None:
             maker, name, data = result
@@ -128,9 +145,10 @@ class Filler:
         steps = self.steps
 
         def decode(job: tuple[str, Slot]) -> tuple[str, Item]:
-            item = steps.item(job[1])
-            item.latent = steps.encodings.get(job[0])  # Another job may have made it meanwhile.
-            return job[0], item if item.latent else steps.decode(item)
+            name, slot = job
+            item = steps.item(slot)
+            item.latent = steps.encodings.get(name)  # Another job may have made it meanwhile.
+            return name, item if item.latent else steps.decode(item)
 
         with Pool(min(4 * cores(), 16)) as pool:
             for result in pool.poll(decode, jobs):
@@ -144,27 +162,44 @@ class Filler:
         for name, caption in jobs:
             yield name, serialize(self.steps.encodings.get(name) or self.steps.encode_caption(caption))
 
+    def _plan_latents(self) -> tuple[Mode, list[tuple[str, Slot]]]:
+        """Decides whether the steps read latents from the cache, and returns the images to encode now."""
+        steps = self.steps
+        image_key = run_on_all(self.ranks, steps.base.image_key)
+        count = 0
+        size = 0
+        for samples, reached in zip(steps.sets, self.reached, strict=True):
+            views_used = reached.sum(axis=1)
+            count += int(views_used.sum())
+            size += int(latent_bytes(steps.base, samples) @ views_used)
+        mode, jobs = self._choose(count, size, self._images(image_key))
+        steps.image_key = None if mode == "off" else image_key
+        return mode, jobs
+
+    def _plan_text(self) -> tuple[Mode, list[tuple[str, str]]]:
+        """Decides whether the steps read embeddings from the cache, and returns the captions to encode now."""
+        steps = self.steps
+        if steps.base.trains_text or steps.options.shuffle_tags:
+            return "off", []
+        text_key = run_on_all(self.ranks, steps.base.text_key)
+        entry_bytes = steps.base.caption_bytes + _ENTRY_OVERHEAD
+        captions = self._captions(most=self.room // entry_bytes)
+        named = ((steps.text_name(caption, text_key), caption) for caption in captions)
+        mode, jobs = self._choose(len(captions), len(captions) * entry_bytes, named)
+        steps.text_key = None if mode == "off" else text_key
+        return mode, jobs
+
     def fill(self) -> Filled:
-        steps, ranks, base, filled = self.steps, self.ranks, self.steps.base, Filled()
-        image_key = run_on_all(ranks, base.image_key)
-        count = sum(int(reached.sum()) for reached in self.reached)
-        size = sum(int(latent_bytes(base, s) @ r.sum(axis=1)) for s, r in zip(steps.sets, self.reached, strict=True))
-        filled.latents, pictures = self._choose(count, size, self._images(image_key))
-        steps.image_key = None if filled.latents == "off" else image_key
-        texts: list[tuple[str, str]] = []
-        if not base.trains_text and not steps.options.shuffle_tags:
-            text_key, one = run_on_all(ranks, base.text_key), base.caption_bytes + _ENTRY_OVERHEAD
-            captions = self._captions(most=self.room // one)
-            named = ((steps.text_name(caption, text_key), caption) for caption in captions)
-            filled.text, texts = self._choose(len(captions), len(captions) * one, named)
-            steps.text_key = None if filled.text == "off" else text_key
+        steps = self.steps
+        ranks = self.ranks
+        latent_mode, image_jobs = self._plan_latents()
+        text_mode, caption_jobs = self._plan_text()
         if self.incoming:
-            first = sharing(ranks, steps.cache.root)[0] == ranks.rank
-            run_on_all(ranks, lambda: steps.cache.make_room(self.incoming) if first else None)
-        self._share("Encoding images", "images", pictures, self._encode_images)
-        self._share("Encoding captions", "captions", texts, self._encode_captions)
+            makes_room = sharing(ranks, steps.cache.root)[0] == ranks.rank
+            run_on_all(ranks, lambda: steps.cache.make_room(self.incoming) if makes_room else None)
+        self._share("Encoding images", "images", image_jobs, self._encode_images)
+        self._share("Encoding captions", "captions", caption_jobs, self._encode_captions)
         for theirs in ranks.gather(steps.lost):
             for (stream, sample), skip in list(theirs.items()):
                 steps.lose(stream, sample, skip.reason)
-        filled.encoded_images, filled.encoded_captions = len(pictures), len(texts)
-        return filled
+        return Filled(latent_mode, text_mode, encoded_images=len(image_jobs), encoded_captions=len(caption_jobs))

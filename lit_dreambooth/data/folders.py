@@ -11,14 +11,15 @@ from lit_dreambooth.data.index import Skip
 from lit_dreambooth.data.names import MASK_ENDINGS as MASK_ENDINGS
 from lit_dreambooth.data.names import SHARD_SUFFIXES as SHARD_SUFFIXES
 from lit_dreambooth.data.names import (
+    innermost_kohya_name,
     is_litter,
     is_shard,
     is_side_file,
-    kohya_name,
     masked_stem,
     printable,
     split_suffix,
 )
+from lit_dreambooth.data.names import kohya_name as kohya_name
 from lit_dreambooth.data.reading import Reading
 from lit_dreambooth.data.remarks import Remark, Remarks
 from lit_dreambooth.errors import UserError
@@ -41,7 +42,7 @@ class Entry(NamedTuple):
     image: File
     sidecars: dict[str, File]
     listed: Any
-    """The caption that a metadata file gives."""
+    """This is the caption that a metadata file gives."""
     mask: File | None
     repeats: int
     prompt: str
@@ -50,7 +51,7 @@ class Entry(NamedTuple):
 def walk(
     root: str, leave_out: frozenset[str] = frozenset(), on_run: Callable[[str], None] = lambda prefix: None
 ) -> Iterator[tuple[str, str, Listing]]:
-    """(path from the root with a closing slash, location, listing) of each folder, in a fixed order.
+    """Yields each folder's path from the root (with a closing slash), its location and its listing, in a fixed order.
 
     The folder of a training run is left out, and its path is given to `on_run`.
     """
@@ -77,7 +78,7 @@ def walk(
 
 
 def why_unused(location: str, name: str) -> Remark:
-    """For a file that is neither a caption nor a mask."""
+    """Says why a file that is neither a caption nor a mask is not used."""
     if not is_url(location) and not os.path.exists(location):
         return remarks.DANGLING
     return remarks.SHARD_AMONG_IMAGES if is_shard(name) else remarks.UNKNOWN
@@ -102,7 +103,9 @@ class _Companions:
                 folded = printable(name).lower()
                 if folded != name:
                     self._by_lower_case[folded] = name
-            elif (owner := masked_stem(stem)) is not None:
+                continue
+            owner = masked_stem(stem)
+            if owner is not None:
                 self.masks[printable(owner)] = name
             else:
                 self.images.append(name)
@@ -121,13 +124,13 @@ class _Companions:
         return None
 
     def rest(self) -> list[str]:
-        """The names that nothing has taken, less other programs' side files."""
+        """Returns the names that nothing has taken, less other programs' side files."""
         names = [*(self._listing.files.keys() - self._taken), *self._listing.special]
         return sorted(name for name in names if not is_side_file(self.prefix + name))
 
 
 class ImageFolder:
-    """Iterate over it for the entries. `skipped` and `remarks` are whole once that has ended."""
+    """Iterating over an ImageFolder gives its entries. `skipped` and `remarks` are whole once that has ended."""
 
     def __init__(self, root: str, reading: Reading) -> None:
         self.root = root
@@ -135,32 +138,43 @@ class ImageFolder:
         self.skipped: list[Skip] = []
         self.remarks = Remarks()
         self._listed: dict[str, Any] = {}
-        """Captions from metadata.jsonl and metadata.csv that no image has claimed yet."""
+        """These captions from metadata.jsonl and metadata.csv are not yet claimed by an image."""
         self._offered: dict[str, tuple[str, Any]] = {}
-        """The same from metadata.json and metadata.parquet, each with that file's key."""
+        """These unclaimed captions are from metadata.json and metadata.parquet, each with that file's key."""
         self._masks: dict[str, File] = {}
         self._unmatched_masks: dict[str, str] = {}
-        """The keys of the mask folder's images, by location."""
+        """This holds the keys of the mask folder's images that no image has taken, by location."""
 
     @property
     def stray(self) -> list[str]:
-        """Files that are not used."""
+        """Returns the files that are not used."""
         return [name for name, _ in self.remarks.unused()]
 
     def __iter__(self) -> Iterator[Entry]:
         self._read_mask_folder()
         suffixes = captions.suffixes(self.reading.caption_field)
-        leave_out = self.reading.leave_out | set(filter(None, [self.reading.mask_folder]))
-        for prefix, location, listing in walk(self.root, leave_out, self._note_run):
+        for prefix, location, listing in walk(self.root, self.reading.other_folders, self._note_run):
             here = _Companions(prefix, location, listing, self.reading)
             self._read_metadata(here)
-            repeats, prompt = next(filter(None, map(kohya_name, prefix.split("/")[::-1])), (1, ""))
+            repeats, prompt = innermost_kohya_name(prefix)
             for name in here.images:
                 stem = split_suffix(name)[0]
                 key = prefix + printable(name)
-                sidecars = {end: file for end in suffixes if (file := here.find(f"{name}.{end}", f"{stem}.{end}"))}
+                sidecars = {}
+                for suffix in suffixes:
+                    file = here.find(f"{name}.{suffix}", f"{stem}.{suffix}")
+                    if file:
+                        sidecars[suffix] = file
                 listed = self._claim(key, has_caption_file=bool(sidecars.keys() - {"json"}))
-                yield Entry(key, here.take(name), sidecars, listed, self._mask(here, name), repeats, prompt)
+                yield Entry(
+                    key=key,
+                    image=here.take(name),
+                    sidecars=sidecars,
+                    listed=listed,
+                    mask=self._mask(here, name),
+                    repeats=repeats,
+                    prompt=prompt,
+                )
             self._note_the_rest(here)
         self._note_the_unclaimed()
 
@@ -189,7 +203,7 @@ class ImageFolder:
         return caption
 
     def _rows(self, here: _Companions, file: File) -> Iterator[tuple[str, Any]]:
-        """Each row of a metadata file, as an image's key and its caption."""
+        """Yields each row of a metadata file as an image's key and its caption."""
         name = redact(file.location)
         try:
             data = files.read(file.location, metadata.size_check(name))
@@ -214,11 +228,13 @@ class ImageFolder:
                     raise UserError(f"{name} gives {key} a second, different caption. Keep one of them.")
         # These may be another program's, or the caption file of metadata.png.
         stems = {split_suffix(name)[0].lower() for name in here.images}
-        for file in filter(None, map(here.find, () if "metadata" in stems else metadata.OPTIONAL_FILES)):
+        if "metadata" in stems:
+            return
+        for file in filter(None, map(here.find, metadata.OPTIONAL_FILES)):
             self._read_optional_metadata(here, file)
 
     def _read_optional_metadata(self, here: _Companions, file: File) -> None:
-        """What is wrong with such a file is said, and stops no run."""
+        """Reads metadata.json or metadata.parquet. What is wrong with such a file is said, and stops no run."""
         table = here.prefix + files.split(file.location)[1]
         if self.reading.version == 1:
             self.remarks.add(table, remarks.NOT_READ_WHEN_BEGUN)
@@ -243,7 +259,8 @@ class ImageFolder:
             label = printable(f"{redact(files.split(folder)[1])}/{prefix}")
             stems = {printable(split_suffix(name)[0]): name for name in here.images} | here.masks
             for stem, name in stems.items():
-                mask = self._masks[prefix + stem] = here.take(name)
+                mask = here.take(name)
+                self._masks[prefix + stem] = mask
                 self._unmatched_masks[mask.location] = label + printable(name)
             for name in here.rest():
                 if not is_litter(name):

@@ -16,7 +16,7 @@ from lit_dreambooth.data.limits import MAX_PIXELS, BadSample
 from lit_dreambooth.data.threads import cores
 
 DECODER_VERSION = 1
-"""Part of every latent's cache key. Raise it when the same file would give other pixels."""
+"""This is part of every latent's cache key. Raise it when the same file would give other pixels."""
 SUFFIXES = frozenset(
     {"jpg", "jpeg", "jpe", "jfif", "png", "webp", "avif", "heic", "heif", "hif", "bmp", "gif", "tif", "tiff"}
     | {"jp2", "ppm", "pgm"}
@@ -35,6 +35,10 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_SIDEWAYS = (5, 6, 7, 8)
+"""These orientations swap the width and the height."""
+_WHITE_16_BIT = 65535
+_MASK_ASPECT_TOLERANCE = 0.02
 
 # Many threads may wait for a server, but each one that decodes holds a whole photo in memory.
 _decoders = threading.BoundedSemaphore(min(cores() + 1, 16))
@@ -47,13 +51,13 @@ if Image.MAX_IMAGE_PIXELS is not None:
 
 class Facts(NamedTuple):
     size: tuple[int, int]
-    """Upright."""
+    """This is the width and the height of the upright image."""
     suffix: str
-    """The usual one for what the file holds, whatever its name says."""
+    """This is the usual suffix for what the file holds, whatever its name says."""
 
 
 class View(NamedTuple):
-    """What the model sees of an image: scaled, cut to `size` at (left, top), then perhaps mirrored."""
+    """The model sees an image scaled, cropped to `size` at (left, top), and then perhaps mirrored."""
 
     scaled: tuple[int, int]
     left: int
@@ -88,7 +92,10 @@ def _decoding(data: bytes) -> Iterator[Image.Image]:
 
 
 def _orientation(image: Image.Image) -> int:
-    """Ask after `load`: the TIFF decoder turns the image itself, and a PNG may keep its EXIF at the end."""
+    """Returns the EXIF orientation.
+
+    Ask after `load`: the TIFF decoder turns the image itself, and a PNG may keep its EXIF at the end.
+    """
     try:
         return int(image.getexif().get(_ORIENTATION, 1))
     except Exception:  # Viewers show an image with broken EXIF as it is stored.
@@ -103,17 +110,18 @@ def examine(data: bytes) -> Facts:
         image.load()
         width, height = size if reduced else image.size
         suffix = _SUFFIX_OF.get(str(image.format), str(image.format).lower())
-        return Facts((height, width) if _orientation(image) in (5, 6, 7, 8) else (width, height), suffix)
+        upright_size = (height, width) if _orientation(image) in _SIDEWAYS else (width, height)
+        return Facts(upright_size, suffix)
 
 
 def png_text(data: bytes, name: str) -> str | None:
-    """The text that a PNG keeps under `name`, ahead of its pixels."""
+    """Returns the text that a PNG keeps under `name`, ahead of its pixels."""
     with _decoding(data) as image:
         return image.info.get(name)
 
 
 def is_sound_png(data: bytes) -> bool:
-    """Whether all of a PNG's checksums hold. Decoding does not look at them."""
+    """Says whether all of a PNG's checksums hold. Decoding does not look at them."""
     try:
         with _decoding(data) as image:
             image.verify()
@@ -125,11 +133,19 @@ def is_sound_png(data: bytes) -> bool:
 def _upright(image: Image.Image, view: View) -> Image.Image:
     if image.format in ("JPEG", "MPO"):
         # JPEG decodes much faster at 1/2 to 1/8 of its size. Twice what is needed keeps the resize sharp.
-        width, height = view.scaled[::-1] if _orientation(image) in (5, 6, 7, 8) else view.scaled
+        width, height = view.scaled[::-1] if _orientation(image) in _SIDEWAYS else view.scaled
         image.draft(None, (2 * width, 2 * height))
     image.load()
     turn = _TURNS.get(_orientation(image))
     return image if turn is None else image.transpose(turn)
+
+
+def _float_white(values: np.ndarray) -> int:
+    """Guesses the value of white in a floating-point image, which does not state it and may overshoot it."""
+    for white in (1, 255):
+        if values.max() <= 1.5 * white:
+            return white
+    return _WHITE_16_BIT
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:
@@ -137,7 +153,7 @@ def _eight_bits(image: Image.Image) -> Image.Image:
     if image.mode != "F" and not image.mode.startswith("I"):
         return image
     values = np.nan_to_num(np.asarray(image, np.float32))
-    white = 65535 if image.mode != "F" else next((top for top in (1, 255) if values.max() <= top * 1.5), 65535)
+    white = _float_white(values) if image.mode == "F" else _WHITE_16_BIT
     return Image.fromarray(np.rint(np.clip(values / white, 0, 1) * 255).astype(np.uint8))
 
 
@@ -156,15 +172,17 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
 
 
 def _cut(image: Image.Image, view: View, size: tuple[int, int], resample: Image.Resampling) -> np.ndarray:
-    across, down = image.width / view.scaled[0], image.height / view.scaled[1]
-    right, bottom = (view.left + view.size[0]) * across, (view.top + view.size[1]) * down
+    across = image.width / view.scaled[0]
+    down = image.height / view.scaled[1]
+    right = (view.left + view.size[0]) * across
+    bottom = (view.top + view.size[1]) * down
     box = (view.left * across, view.top * down, min(right, image.width), min(bottom, image.height))
     values = np.asarray(image.resize(size, resample, box))
     return np.array(values[:, ::-1] if view.flip else values, order="C")
 
 
 def render(data: bytes, view: View, background: tuple[int, ...]) -> np.ndarray:
-    """uint8 (height, width, 3)."""
+    """Returns the view's pixels, as uint8 of shape (height, width, 3)."""
     with _decoding(data) as stored:
         image = _eight_bits(_upright(stored, view))
         alpha = None
@@ -185,7 +203,10 @@ def render(data: bytes, view: View, background: tuple[int, ...]) -> np.ndarray:
 
 
 def render_mask(data: bytes, view: View, downscale: int, alpha_only: bool = False) -> np.ndarray | None:
-    """fp32 (1, h, w): the mean of each latent cell. A mask file counts where it is white and opaque."""
+    """Returns a mask's mean in each latent cell, as fp32 of shape (1, h, w).
+
+    A mask file counts where it is white and opaque.
+    """
     with _decoding(data) as stored:
         if alpha_only and not stored.has_transparency_data:
             return None
@@ -209,6 +230,7 @@ def check_mask(data: bytes, size: tuple[int, int]) -> Facts:
 
 
 def check_same_shape(mask_size: tuple[int, int], size: tuple[int, int]) -> None:
-    (width, height), (mask_width, mask_height) = size, mask_size
-    if abs(mask_width * height / (mask_height * width) - 1) > 0.02:
+    width, height = size
+    mask_width, mask_height = mask_size
+    if abs(mask_width * height / (mask_height * width) - 1) > _MASK_ASPECT_TOLERANCE:
         raise BadSample(f"its mask is {mask_width}x{mask_height}, another shape than the image's {width}x{height}")

@@ -37,10 +37,11 @@ ROW = np.dtype(
     ]
 )
 COLUMNS: tuple[str, ...] = ROW.names or ()
+_ROWS_AT_ONCE = 4096
 
 
 class Member(NamedTuple):
-    """A file's place in an uncompressed tar."""
+    """This is a file's place in an uncompressed tar."""
 
     offset: int = 0
     length: int = 0
@@ -51,7 +52,7 @@ class Record(NamedTuple):
     key: str
     caption: str
     prompt: str
-    """From the name of a kohya folder."""
+    """The prompt comes from the name of a kohya folder."""
     repeats: int
     size: tuple[int, int]
     image: Member
@@ -62,7 +63,7 @@ class Skip(NamedTuple):
     key: str
     reason: str
     images: int = 1
-    """More than one for a lost part of a shard."""
+    """A lost part of a shard counts as all the images that it held."""
 
 
 class DamagedIndex(Exception):
@@ -71,12 +72,12 @@ class DamagedIndex(Exception):
 
 @dataclass
 class Index:
-    """Arrays and one block of text, not objects, so that millions of samples stay small and load at once."""
+    """An index is arrays and a block of text, not objects, so that millions of samples stay small and load at once."""
 
     rows: np.ndarray
     text: bytes
     shards: list[dict[str, Any]]
-    """Each has a `name` and a `size`."""
+    """Each shard has a `name` and a `size`."""
     skipped: list[Skip]
     notes: dict[str, Any] = field(default_factory=dict)
     remarks: Remarks = field(default_factory=Remarks)
@@ -92,6 +93,7 @@ class Index:
         def place(member: Member) -> tuple[int, int, np.ndarray]:
             return member.offset, member.length, np.frombuffer(member.digest, np.uint8)
 
+        # The values are in the order of ROW's columns.
         rows = [
             (0, *place(one.image), *place(one.mask), *one.size, one.repeats, start, len(text))
             for one, text, start in zip(records, texts, starts, strict=False)
@@ -101,11 +103,14 @@ class Index:
     @classmethod
     def join(cls, parts: Sequence["Index"]) -> Self:
         rows = np.concatenate([np.empty(0, ROW), *(part.rows for part in parts)])
-        row = shard = text = 0
+        rows_before = shards_before = text_before = 0
         for part in parts:
-            rows["shard"][row : row + len(part)] += shard
-            rows["text_offset"][row : row + len(part)] += text
-            row, shard, text = row + len(part), shard + len(part.shards), text + len(part.text)
+            its_rows = slice(rows_before, rows_before + len(part))
+            rows["shard"][its_rows] += shards_before
+            rows["text_offset"][its_rows] += text_before
+            rows_before += len(part)
+            shards_before += len(part.shards)
+            text_before += len(part.text)
         shards = [shard for part in parts for shard in part.shards]
         skipped = [skip for part in parts for skip in part.skipped]
         whole = cls(rows, b"".join(part.text for part in parts), shards, skipped)
@@ -114,11 +119,14 @@ class Index:
         return whole
 
     def only_shard(self, number: int) -> "Index":
-        """One shard's part, without skips or remarks. Rows and text are in the shards' order."""
+        """Returns one shard's part, without skips or remarks. Rows and text are in the shards' order."""
         count = self.shards[number]["samples"]
         first = self.shards[number]["first"]
         rows = self.rows[first : first + count].copy()
-        start, end = (rows["text_offset"][0], rows["text_offset"][-1] + rows["text_length"][-1]) if count else (0, 0)
+        start = end = 0
+        if count:
+            start = rows["text_offset"][0]
+            end = rows["text_offset"][-1] + rows["text_length"][-1]
         rows["shard"] = 0
         rows["text_offset"] -= start
         return Index(rows, self.text[start:end], [self.shards[number]], [])
@@ -129,18 +137,18 @@ class Index:
         return Member(int(offset), int(length), digest.tobytes())
 
     def texts(self, row: int) -> list[str]:
-        """The key, the caption and the folder's prompt."""
+        """Returns a row's key, its caption and its folder's prompt."""
         start = int(self.rows["text_offset"][row])
         return self.text[start : start + int(self.rows["text_length"][row])].decode().split("\0")
 
     def all_texts(self) -> Iterator[list[str]]:
-        for first in range(0, len(self), 4096):
-            rows = self.rows[first : first + 4096]
+        for first in range(0, len(self), _ROWS_AT_ONCE):
+            rows = self.rows[first : first + _ROWS_AT_ONCE]
             for start, length in zip(rows["text_offset"].tolist(), rows["text_length"].tolist(), strict=True):
                 yield self.text[start : start + length].decode().split("\0")
 
     def to_bytes(self) -> bytes:
-        """A safetensors file: a tensor for each column, the text, JSON about the whole, and a checksum."""
+        """Returns a safetensors file with a tensor for each column, the text, JSON about the whole, and a checksum."""
         counts = np.bincount(self.rows["shard"], minlength=len(self.shards))
         shards = [
             shard | {"first": int(end - count), "samples": int(count)}
@@ -169,13 +177,14 @@ class Index:
                 rows[column] = tensors.pop(column)
             skipped = [Skip(*skip) for skip in about["skipped"]]
             remarks = Remarks.from_json(about.get("remarks", []))
-            return cls(rows, tensors["text"].tobytes(), about["shards"], skipped, about["notes"], remarks)
+            text = tensors["text"].tobytes()
+            return cls(rows, text, shards=about["shards"], skipped=skipped, notes=about["notes"], remarks=remarks)
         except (safetensors.SafetensorError, KeyError, ValueError, TypeError):
             raise DamagedIndex from None
 
 
 def read_index(location: str) -> Index:
-    """A pack's index. It raises FileNotFoundError or DamagedIndex."""
+    """Reads a pack's index. It raises FileNotFoundError or DamagedIndex."""
     name = redact(location)
 
     def check_size(size: int) -> None:
@@ -187,7 +196,7 @@ def read_index(location: str) -> Index:
 
 
 def read_cached_index(path: Path) -> Index | None:
-    """None for one that must be made again. In the cache, a version that is too new can only be damage."""
+    """Returns None for an index that must be made again. In the cache, a version that is too new can only be damage."""
     with suppress(FileNotFoundError, DamagedIndex, UserError):
         return read_index(str(path))
     return None
@@ -201,5 +210,5 @@ def _checksum(tensors: dict[str, np.ndarray]) -> np.ndarray:
 
 
 def name_of(*parts: object) -> str:
-    """A file name that changes with any of `parts`, which are plain values with a stable repr."""
+    """Returns a file name that changes with any of `parts`, which are plain values with a stable repr."""
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]

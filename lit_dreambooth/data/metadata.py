@@ -4,7 +4,7 @@ import csv
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from typing import Any, NamedTuple
 
 from lit_dreambooth.data.limits import MAX_METADATA_BYTES, MAX_PARQUET_ROWS, BadSample, check_size
@@ -17,6 +17,8 @@ OPTIONAL_FILES = ("metadata.json", "metadata.parquet")
 """Other programs use these names too, so they give only the captions that nothing else gives."""
 CAPTION_COLUMNS = ("text", "caption", "prompt")
 FILE_COLUMNS = ("file_name", "filename", "image_file_name", "file", "image", "image_path", "path")
+_HEADER_WITHIN_LINES = 20
+_SEPARATORS = ",;\t|"
 _SPLIT_IT = "Spread the images over subfolders, each with a metadata file of its own."
 
 
@@ -26,9 +28,9 @@ class TooLarge(UserError):
 
 class Table(NamedTuple):
     rows: Iterator[tuple[str, Any]]
-    """An image's file name and its caption."""
+    """Each row is an image's file name and its caption."""
     is_assumed: bool
-    """Whether the file is not Unicode, and no encoding was set."""
+    """This is true if the file is not Unicode and no encoding was set."""
 
 
 def size_check(name: str) -> Callable[[int], None]:
@@ -55,11 +57,13 @@ def caption_in(record: Mapping[str, Any], field: str | None) -> Any:
         return record[_column(field)]
     outer, _, inner = field.removeprefix("json.").partition(".")
     value = record.get(_column(outer))
-    return value if not inner else caption_in(value, inner) if isinstance(value, dict) else None
+    if not inner:
+        return value
+    return caption_in(value, inner) if isinstance(value, dict) else None
 
 
 def _lines(text: str) -> Iterator[str]:
-    """Not `splitlines`, which also cuts at characters that JSON allows inside a string."""
+    """Splits a text into lines. `splitlines` would also cut at characters that JSON allows inside a string."""
     return (found[1] + "\n" for found in re.finditer(r"(?!\Z)([^\r\n]*)(?:\r\n?|\n|\Z)", text))
 
 
@@ -75,17 +79,20 @@ def _json_rows(text: str, name: str) -> Iterator[tuple[int, dict[str, Any]]]:
             yield number, {_column(key): value for key, value in row.items()}
 
 
+def _header_cells(line: str, separator: str) -> list[str]:
+    cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    return [_column(cell) for cell in cells]
+
+
 def _csv_header(lines: list[str], name: str) -> tuple[int, str, list[str]]:
-    """Spreadsheets choose the separator by locale, and people put titles above the header."""
-    for number, line in enumerate(lines[:20]):
-        readings = [
-            (
-                separator,
-                [_column(cell) for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))],
-            )
-            for separator in ",;\t|"
-            if line.strip()
-        ]
+    """Returns the header's line number, the separator and the columns.
+
+    Spreadsheets choose the separator by locale, and people put titles above the header.
+    """
+    for number, line in enumerate(lines[:_HEADER_WITHIN_LINES]):
+        if not line.strip():
+            continue
+        readings = [(separator, _header_cells(line, separator)) for separator in _SEPARATORS]
         for separator, header in sorted(readings, key=lambda reading: -len(reading[1])):
             if len(header) > 1 and set(header) & set(FILE_COLUMNS):
                 return number + 1, separator, header
@@ -107,15 +114,16 @@ def _csv_rows(text: str, name: str) -> Iterator[tuple[int, dict[str, Any]]]:
                     f"{name}, line {number}: more cells than the header has. "
                     f"Put double quotes around a caption that holds {separator!r}."
                 )
-            if any(cell.strip() for cell in cells) and [_column(cell) for cell in cells[: len(header)]] != header:
-                yield number, dict(zip(header, cells + [""] * len(header), strict=False))
+            repeats_header = [_column(cell) for cell in cells[: len(header)]] == header
+            if any(cell.strip() for cell in cells) and not repeats_header:
+                yield number, dict(zip_longest(header, cells[: len(header)], fillvalue=""))
             number = start + reader.line_num + 1
     except csv.Error as error:
         raise UserError(f"{name}, line {number}: not valid CSV ({error}). Check its quotes.") from None
 
 
 def _json_document_rows(text: str, name: str, field: str | None) -> Iterator[tuple[int, dict[str, Any]]]:
-    """A list of rows, or an object by file name, as kohya and ai-toolkit have it."""
+    """Reads a list of rows, or an object by file name as kohya and ai-toolkit have it."""
     try:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -202,5 +210,5 @@ def read_table(data: bytes, name: str, reading: Reading) -> Table:
 
 
 def read_metadata(data: bytes, name: str, field: str | None) -> Iterator[tuple[str, Any]]:
-    """(file name, caption) for each row of a metadata file."""
+    """Yields the file name and the caption of each row of a metadata file."""
     return read_table(data, name, Reading(field)).rows

@@ -26,7 +26,7 @@ def is_litter(name: str) -> bool:
 
 
 def is_side_file(path: str) -> bool:
-    """Whether another program keeps this file among the images for its own use."""
+    """Says whether another program keeps this file among the images for its own use."""
     *folders, name = path.lower().split("/")
     if name in _SIDE_NAMES or name.endswith(_SIDE_ENDINGS) or not _SIDE_FOLDERS.isdisjoint(folders):
         return True
@@ -43,18 +43,33 @@ def split_suffix(name: str) -> tuple[str, str]:
 
 
 def masked_stem(stem: str) -> str | None:
-    """The stem of the image that a file with this stem is the mask of."""
+    """Returns the stem of the image that a file with this stem is the mask of."""
     return next((stem[: -len(end)] for end in MASK_ENDINGS if stem.lower().endswith(end)), None)
 
 
 def printable(name: str) -> str:
-    """The same text on every system: macOS stores accents apart from their letters, and Linux allows any bytes."""
+    """Spells a name alike on every system.
+
+    macOS stores accents apart from their letters, and Linux allows any bytes.
+    """
     if name.isascii():
         return name
     return unicodedata.normalize("NFC", name.encode(errors="backslashreplace").decode())
 
 
 def kohya_name(name: str) -> tuple[int, str] | None:
-    """The repeats and prompt in a folder name like `10_sks dog`."""
+    """Returns the repeats and the prompt in a folder name like `10_sks dog`."""
     found = _KOHYA.fullmatch(printable(name))
-    return (int(found[1]), " ".join(found[2].split())) if found else None
+    if not found:
+        return None
+    repeats, words = found.groups()
+    return int(repeats), " ".join(words.split())
+
+
+def innermost_kohya_name(folder: str) -> tuple[int, str]:
+    """Returns the repeats and the prompt of the last such folder in a path, or else one repeat and no prompt."""
+    for name in reversed(folder.split("/")):
+        found = kohya_name(name)
+        if found:
+            return found
+    return 1, ""

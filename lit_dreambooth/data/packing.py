@@ -30,13 +30,14 @@ if TYPE_CHECKING:
 SHARD_SAMPLES = 1000
 SHARD_BYTES = 2**30
 _MEAN_CACHED_SHARD = 256
+_TINY_FILE_BYTES = 2**13
 
 
 class Chunk(NamedTuple):
-    """The entries of one shard."""
+    """A chunk holds the entries of one shard."""
 
     name: str
-    """Changes when any of their files does."""
+    """The name changes when any of the entries' files does."""
     entries: list[Entry]
 
 
@@ -50,27 +51,32 @@ def _with_info(entry: Entry) -> Entry:
     return entry._replace(image=known(entry.image), sidecars=sidecars, mask=entry.mask and known(entry.mask))
 
 
+def _file_facts(entry: Entry) -> tuple[object, ...]:
+    """Returns what tells whether an entry has changed. Its repr enters the names of cached shards."""
+    sidecars = [(suffix, file.info) for suffix, file in entry.sidecars.items()]
+    facts = (entry.key, entry.image.info, sidecars, entry.listed)
+    return (*facts, entry.mask.info) if entry.mask else facts
+
+
 def _chunks(
     folder: ImageFolder, most: int, ends_shard: Callable[[Entry], bool], only: Collection[str] | None
 ) -> Iterator[Chunk]:
     def chunk(entries: list[Entry]) -> Chunk:
-        facts = [
-            (one.key, one.image.info, [(end, file.info) for end, file in one.sidecars.items()], one.listed)
-            + ((one.mask.info,) if one.mask else ())
-            for one in entries
-        ]
+        facts = [_file_facts(entry) for entry in entries]
         return Chunk(name_of(VERSION, folder.reading.identity, facts), entries)
 
     entries: list[Entry] = []
     size = 0
     found = (entry for entry in folder if only is None or entry.key in only)
     with Pool(REQUESTS_AT_ONCE) as pool:
-        for entry in pool.map(_with_info, found) if is_http(folder.root) else map(_with_info, found):
+        with_info = pool.map(_with_info, found) if is_http(folder.root) else map(_with_info, found)
+        for entry in with_info:
             entries.append(entry)
             size += entry.image.info.size if entry.image.info else 0
             if len(entries) >= most or size >= SHARD_BYTES or ends_shard(entry):
                 yield chunk(entries)
-                entries, size = [], 0
+                entries = []
+                size = 0
     if entries:
         yield chunk(entries)
 
@@ -82,7 +88,7 @@ def _read(entry: Entry, reading: Reading) -> shards.Sample | shards.Skip:
 def _samples(entries: list[Entry], reading: Reading, pool: Pool) -> Iterable[shards.Sample | shards.Skip]:
     read = partial(_read, reading=reading)
     # Tiny local files take less time than handing them to a thread.
-    tiny = all(entry.image.info and entry.image.info.size < 2**13 for entry in entries)
+    tiny = all(entry.image.info and entry.image.info.size < _TINY_FILE_BYTES for entry in entries)
     return map(read, entries) if tiny and not is_url(entries[0].image.location) else pool.map(read, entries)
 
 
@@ -108,7 +114,7 @@ def _cached_chunks(folder: ImageFolder, only: Collection[str] | None) -> Iterato
 
 
 def _stored(chunk: Chunk, reading: Reading, home: Path) -> Index | None:
-    """The chunk's index, if the cache holds it whole."""
+    """Returns the chunk's index, if the cache holds it whole."""
     part = read_cached_index(home / f"{chunk.name}.index")
     try:
         if part is None or (home / f"{chunk.name}.tar").stat().st_size != part.shards[0]["size"]:
@@ -140,7 +146,7 @@ def remake_cached_shard(path: Path, root: str, reading: Reading, only: Collectio
 def pack_into_cache(
     root: str, reading: Reading, cache: Cache, ranks: RankGroup, only: Collection[str] | None = None
 ) -> tuple[Index, Path]:
-    """The folder's index, and where its shards are. `only` limits it to the images with those keys."""
+    """Returns the folder's index, and where its shards are. `only` limits it to the images with those keys."""
     home = cache.packs / name_of(redact(root))
     chunks = partial(_cached_chunks, only=only)
 
@@ -160,7 +166,8 @@ def pack_into_cache(
         cache.hold(home, counts)
         # Until the folder was held, another job could tidy it.
         parts = [part for part in parts if (home / part.shards[0]["name"]).exists()]
-        return _whole(parts, folder) if len(parts) == len(counts) else None, sum(counts.values())
+        whole = _whole(parts, folder) if len(parts) == len(counts) else None
+        return whole, sum(counts.values())
 
     index, total = run_on_all(ranks, look)
     if all(ranks.gather(index is not None)):
@@ -201,18 +208,22 @@ def pack(
     target = Destination(destination, lambda: {shards.member_stem(entry.key) for entry in ImageFolder(root, reading)})
     total = sum(1 for _ in ImageFolder(root, reading))
     target.begin()
-    folder, reused = ImageFolder(root, reading), []
+    folder = ImageFolder(root, reading)
+    reused = []
     with _readers(root, workers) as readers, Pool(2) as writers, progress(total, "Packing", "images") as shown:
 
         def make(job: tuple[int, Chunk]) -> Index:
-            name, chunk = f"{job[0]:06d}.tar", job[1]
-            if (part := target.finished(name, chunk.name)) is not None:
+            number, chunk = job
+            name = f"{number:06d}.tar"
+            part = target.finished(name, chunk.name)
+            if part is not None:
                 reused.append(name)
                 return part
             return target.add(name, chunk.name, _samples(chunk.entries, reading, readers))
 
         parts = []
-        for part in writers.map(make, enumerate(_chunks(folder, shard_size, lambda _: False, None))):
+        chunks = _chunks(folder, shard_size, ends_shard=lambda _: False, only=None)
+        for part in writers.map(make, enumerate(chunks)):
             parts.append(part)
             shown.update(len(part) + len(part.skipped))
     index = _whole(parts, folder)

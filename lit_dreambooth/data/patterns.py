@@ -19,13 +19,14 @@ _TOKEN = re.compile(f"{_NUMBERS}|{_LETTERS}|[{{}},]")
 
 
 def _range_length(token: re.Match[str]) -> int:
-    if token[1]:
-        return abs(int(token[2]) - int(token[1])) // max(int(token[3] or 1), 1) + 1
-    return abs(ord(token[5]) - ord(token[4])) // max(int(token[6] or 1), 1) + 1
+    first_number, last_number, number_step, first_letter, last_letter, letter_step = token.groups()
+    distance = int(last_number) - int(first_number) if first_number else ord(last_letter) - ord(first_letter)
+    step = max(int(number_step or letter_step or 1), 1)
+    return abs(distance) // step + 1
 
 
 def _count(pattern: str) -> int:
-    """How many names the pattern gives at most. braceexpand builds each whole range before it yields a name."""
+    """Counts the most names that the pattern gives. braceexpand builds each whole range before it yields a name."""
     # For each open brace, the counts of its alternatives so far.
     levels = [[1]]
     for token in _TOKEN.finditer(pattern):
@@ -48,7 +49,10 @@ def _count(pattern: str) -> int:
 
 
 def expand(pattern: str, key: str) -> list[str]:
-    """The locations that braces and a * in the last part stand for. `key` is the config key to name in errors."""
+    """Returns the locations that braces and a * in the last part stand for.
+
+    `key` is the config key to name in errors.
+    """
     path, mark, query = pattern.partition("?") if is_http(pattern) else (pattern, "", "")
     if len(path) > MAX_PATTERN_CHARACTERS:
         raise UserError(f"{key} is longer than the limit of {MAX_PATTERN_CHARACTERS:,} characters. Use a range.")

@@ -1,9 +1,11 @@
 """Which samples form step k, and which rank takes which. The first never depends on the number of ranks."""
 
 import heapq
+import math
 import threading
 from collections.abc import Iterator, Sequence
 from itertools import groupby, islice
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +13,13 @@ import numpy as np
 WINDOW = 8
 """Samples are shuffled within this many groups (shards) at a time."""
 GROUP_SAMPLES = 8000
-"""The size of a group in a folder or a pack, whose order may be far from random."""
+"""This is the size of a group in a folder or a pack, whose order may be far from random."""
 ORDER, NOISE, CAPTION, LINE = range(4)
+"""These purposes enter each generator's key, so a stored run depends on their values."""
+INSTANCE_STREAM = 0
+CLASS_STREAM = 1
+_TOLERATED_IMBALANCE = 1.02
+"""A rank may get this multiple of the mean work, if that keeps images of one shape together."""
 
 
 def generator(seed: int, purpose: int, stream: int, *place: int) -> np.random.Generator:
@@ -22,7 +29,7 @@ def generator(seed: int, purpose: int, stream: int, *place: int) -> np.random.Ge
 
 
 class Stream:
-    """Endless epochs of one set of samples. Step k takes positions k * batch to (k + 1) * batch."""
+    """A stream is the endless epochs of one set of samples. Step k takes positions k * batch to (k + 1) * batch."""
 
     def __init__(
         self,
@@ -34,20 +41,26 @@ class Stream:
         batch: int,
         views: int,
     ) -> None:
-        self.seed, self.number, self.batch, self.views = seed, number, batch, views
-        self._buckets, self._repeats, self._groups = buckets, repeats, groups
+        self.seed = seed
+        self.number = number
+        self.batch = batch
+        self.views = views
+        self._buckets = buckets
+        self._repeats = repeats
+        self._groups = groups
         self.length = int(repeats.sum())
         self._recent: dict[int, np.ndarray] = {}
         self._lock = threading.Lock()
 
     def _order(self, epoch: int) -> np.ndarray:
-        """The epoch's picks, each sample * views + view."""
+        """Returns an epoch's picks in order. A pick is sample * views + view."""
         random = generator(self.seed, ORDER, self.number, epoch)
         samples = np.repeat(np.arange(len(self._repeats)), self._repeats)
         order = random.permutation(self.length)
-        if (groups := int(self._groups.max()) + 1) > WINDOW:
+        groups = int(self._groups.max()) + 1
+        if groups > WINDOW:
             # Windows of equal size, so that the last is not one shard by itself.
-            count = -(-groups // WINDOW)
+            count = math.ceil(groups / WINDOW)
             windows = (random.permutation(groups) * count // groups)[self._groups[samples]]
             # An image's repeats are spread over the epoch, or a small subject would fill one stretch of it.
             copies = np.arange(self.length) - (self._repeats.cumsum() - self._repeats)[samples]
@@ -55,19 +68,27 @@ class Stream:
             order = order[np.argsort(windows[order], kind="stable")]
         samples = samples[order]
         if self.batch > 1:
+            # The epoch's first samples complete the step that the last epoch left open.
             head = min(-epoch * self.length % self.batch, self.length)
             samples[head:] = self._by_bucket(samples[head:], random)
-        return samples if self.views == 1 else samples * self.views + random.integers(self.views, size=self.length)
+        if self.views == 1:
+            return samples
+        return samples * self.views + random.integers(self.views, size=self.length)
 
     def _by_bucket(self, samples: np.ndarray, random: np.random.Generator) -> np.ndarray:
-        """Whole one-bucket steps, and the buckets' leftovers pooled into mixed ones. The short rest goes last."""
+        """Orders samples into one-bucket steps, and pools the leftovers into mixed ones. The short rest goes last."""
         if len(samples) <= self.batch:
             return samples
         buckets = self._buckets[samples]
-        places = np.split(np.argsort(buckets, kind="stable"), np.cumsum(np.bincount(buckets))[:-1])
-        cuts = [(one, len(one) - len(one) % self.batch) for one in places]
-        rests = [cuts[number][0][cuts[number][1] :] for number in random.permutation(len(cuts))]
-        order = np.concatenate([one[:cut] for one, cut in cuts] + rests)
+        bucket_ends = np.cumsum(np.bincount(buckets))
+        in_whole_steps = []
+        leftovers = []
+        for places in np.split(np.argsort(buckets, kind="stable"), bucket_ends[:-1]):
+            cut = len(places) - len(places) % self.batch
+            in_whole_steps.append(places[:cut])
+            leftovers.append(places[cut:])
+        shuffled_leftovers = [leftovers[bucket] for bucket in random.permutation(len(leftovers))]
+        order = np.concatenate(in_whole_steps + shuffled_leftovers)
         whole = len(order) - len(order) % self.batch
         steps = order[:whole].reshape(-1, self.batch)
         # A step takes the place of one of its samples, which keeps it in that sample's window.
@@ -77,11 +98,14 @@ class Stream:
     def _epoch(self, epoch: int) -> np.ndarray:
         with self._lock:
             if epoch not in self._recent:
-                self._recent = dict(list(self._recent.items())[-1:]) | {epoch: self._order(epoch)}
+                # Two are kept, since threads read steps on both sides of an epoch's end.
+                newest = dict(list(self._recent.items())[-1:])
+                self._recent = newest | {epoch: self._order(epoch)}
             return self._recent[epoch]
 
     def _pieces(self, first_step: int, last_step: int) -> Iterator[np.ndarray]:
-        start, end = first_step * self.batch, last_step * self.batch
+        start = first_step * self.batch
+        end = last_step * self.batch
         while start < end:
             epoch, offset = divmod(start, self.length)
             piece = self._epoch(epoch)[offset : offset + end - start]
@@ -89,11 +113,11 @@ class Stream:
             yield piece
 
     def step(self, number: int) -> list[tuple[int, int]]:
-        """(sample, view) for each slot."""
+        """Returns the sample and the view for each slot of a step."""
         return [divmod(pick, self.views) for piece in self._pieces(number, number + 1) for pick in piece.tolist()]
 
     def reach(self, first_step: int, last_step: int) -> np.ndarray:
-        """bool (samples, views): what those steps use."""
+        """Returns which views those steps use, as bools of shape (samples, views)."""
         reached = np.zeros(len(self._repeats) * self.views, bool)
         for piece in self._pieces(first_step, last_step):
             reached[piece] = True
@@ -104,9 +128,9 @@ class Stream:
 
 class Slot(NamedTuple):
     stream: int
-    """0 for instance images, 1 for class images."""
+    """This is INSTANCE_STREAM or CLASS_STREAM."""
     place: int
-    """Within the stream's part of the step."""
+    """This is the slot's position within the stream's part of the step."""
     sample: int
     view: int
     bucket: tuple[int, int]
@@ -117,40 +141,55 @@ class Slot(NamedTuple):
         return self.bucket[0] * self.bucket[1]
 
 
-def _hands(slots: Sequence[Slot], world_size: int) -> list[list[Slot]]:
-    """Largest first, each to the least loaded. Instance images go round before class images, so all get both."""
+def _work(slots: Sequence[Slot]) -> int:
+    return sum(slot.work for slot in slots)
+
+
+def _split_over_ranks(slots: Sequence[Slot], world_size: int) -> list[list[Slot]]:
+    """Gives each slot, the largest first, to the least loaded rank.
+
+    Instance images go round before class images, so that all ranks get both.
+    """
     ordered = sorted(slots, key=lambda slot: (slot.stream, -slot.work, slot.bucket))
-    even: list[list[Slot]] = [[] for _ in range(world_size)]
-    loads = [(0, hand) for hand in range(world_size)]
+    balanced: list[list[Slot]] = [[] for _ in range(world_size)]
+    loads = [(0, rank) for rank in range(world_size)]
     for slot in ordered:
-        load, hand = loads[0]
-        even[hand].append(slot)
-        heapq.heapreplace(loads, (load + slot.work, hand))
-    # The same counts, cut from the sorted list, keep shapes together: fewer and fuller passes.
-    together: list[list[Slot]] = [[] for _ in range(world_size)]
+        load, rank = loads[0]
+        balanced[rank].append(slot)
+        heapq.heapreplace(loads, (load + slot.work, rank))
+    # The same counts, cut from the sorted list, keep shapes together: fewer and fuller micro-batches.
+    by_shape: list[list[Slot]] = [[] for _ in range(world_size)]
     rest = iter(ordered)
-    for stream in (0, 1):
-        for mine, counted in zip(together, even, strict=True):
-            mine += islice(rest, sum(slot.stream == stream for slot in counted))
-    tolerated = max(max(loads)[0], 1.02 * sum(load for load, _ in loads) / world_size)
-    return together if all(sum(slot.work for slot in hand) <= tolerated for hand in together) else even
+    for stream in (INSTANCE_STREAM, CLASS_STREAM):
+        for share, balanced_share in zip(by_shape, balanced, strict=True):
+            count = sum(1 for slot in balanced_share if slot.stream == stream)
+            share.extend(islice(rest, count))
+    heaviest = max(load for load, _ in loads)
+    tolerated = max(heaviest, _TOLERATED_IMBALANCE * _work(slots) / world_size)
+    return by_shape if all(_work(share) <= tolerated for share in by_shape) else balanced
+
+
+def _micro_batches(slots: Sequence[Slot], most: int) -> list[list[Slot]]:
+    """Cuts slots into micro-batches of one shape, each of at most `most` slots."""
+    bucket = attrgetter("bucket")
+    shapes = [list(same) for _, same in groupby(sorted(slots, key=bucket), key=bucket)]
+    return [same[start : start + most] for same in shapes for start in range(0, len(same), most)]
 
 
 def deal(
     slots: Sequence[Slot], step: int, rank: int, world_size: int, micro_batch_size: int | None, equal_passes: bool
 ) -> list[list[Slot]]:
-    """One rank's passes. The deal turns by one rank each step, so that ranks that train apart see the same mix."""
+    """Returns one rank's micro-batches.
 
-    def passes(hand: Sequence[Slot]) -> list[list[Slot]]:
-        shapes = [list(same) for _, same in groupby(sorted(hand, key=lambda s: s.bucket), key=lambda s: s.bucket)]
-        most = micro_batch_size or len(slots)
-        return [same[start : start + most] for same in shapes for start in range(0, len(same), most)]
-
+    The shares turn by one rank each step, so that ranks that train apart see the same mix.
+    """
+    most = micro_batch_size or len(slots)
     if world_size == 1:
-        return passes(slots)
-    hands = _hands(slots, world_size)
-    hand = hands[(rank + step) % world_size]
-    mine = passes(hand)
-    wanted = max(len(passes(other)) for other in hands) if equal_passes else 1
-    filler = min(hand or slots, key=lambda slot: slot.work)._replace(padding=True)
-    return mine + [[filler] for _ in range(wanted - len(mine))]
+        return _micro_batches(slots, most)
+    shares = _split_over_ranks(slots, world_size)
+    share = shares[(rank + step) % world_size]
+    micro_batches = _micro_batches(share, most)
+    # Even a rank with no slot runs one micro-batch, since it must take part in the sum of the gradients.
+    wanted = max(len(_micro_batches(other, most)) for other in shares) if equal_passes else 1
+    padding = min(share or slots, key=lambda slot: slot.work)._replace(padding=True)
+    return micro_batches + [[padding] for _ in range(wanted - len(micro_batches))]

@@ -15,16 +15,24 @@ from lit_dreambooth.data.samples import Samples
 from lit_dreambooth.data.steps import Options, read_view
 from lit_dreambooth.data.threads import REQUESTS_AT_ONCE, Pool
 
-CELL, MARGIN, LINE = 240, 10, 15
-_LINES, _COLUMNS = 5, 6
+CELL = 240
+MARGIN = 10
+LINE = 15
+_LINES = 5
+_COLUMNS = 6
+_TEXT_GAP = 4
+_KEY_CHARACTERS = 26
+_LINE_CHARACTERS = 38
+_MASKED_BRIGHTNESS = 0.25
 _CELL_WIDTH = CELL + MARGIN
-_CELL_HEIGHT = CELL + MARGIN + _LINES * LINE + 4
+_CELL_HEIGHT = CELL + MARGIN + _LINES * LINE + _TEXT_GAP
 _PAPER = (238, 238, 238)
 
 
 def describe(samples: Samples) -> Iterator[dict[str, Any]]:
     for number in range(len(samples)):
-        (width, height), view = samples.size(number), samples.view(number, 0)
+        width, height = samples.size(number)
+        view = samples.view(number, 0)
         yield {
             "key": samples.key(number),
             "caption": "\n".join(map(str, samples.captions_of(number))),
@@ -41,7 +49,8 @@ def bucket_table(samples: Samples) -> list[str]:
     totals = np.zeros((len(samples.sizes), 4))
     most_cropped = most_scaled = (0.0, "")
     for bucket, one in zip(samples.bucket_of.tolist(), describe(samples), strict=True):
-        totals[bucket] += (1, one["repeats"], one["cropped"], one["scale"] > 1)
+        upscaled = 1 if one["scale"] > 1 else 0
+        totals[bucket] += (1, one["repeats"], one["cropped"], upscaled)
         most_cropped = max(most_cropped, (one["cropped"], one["key"]))
         most_scaled = max(most_scaled, (one["scale"], one["key"]))
     lines = [f"{'bucket':<11}{'images':>9}{'with repeats':>14}{'cropped away':>14}{'upscaled':>10}"]
@@ -66,8 +75,9 @@ def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
 
 
 def contact_sheet(samples: Samples, cache: Cache, options: Options, most: int) -> Image.Image:
-    """Up to `most` images, spread over all buckets. What a mask leaves out is dimmed."""
+    """Draws up to `most` images, spread over all buckets. What a mask leaves out is dimmed."""
     by_bucket = np.argsort(samples.bucket_of, kind="stable")
+    # An image's turn is its place within its bucket, so every bucket shows one before any shows two.
     turn = np.arange(len(samples)) - np.searchsorted(samples.bucket_of[by_bucket], samples.bucket_of[by_bucket])
     chosen = sorted(by_bucket[np.argsort(turn, kind="stable")[:most]].tolist())
 
@@ -79,14 +89,16 @@ def contact_sheet(samples: Samples, cache: Cache, options: Options, most: int) -
         except BadSample as error:
             return None, f"UNREADABLE: {error}"
         if mask is not None:
-            pixels = (pixels * (0.25 + 0.75 * mask[0, :, :, None])).astype(np.uint8)
-        size = [max(side * CELL // max(view.size), 1) for side in view.size]
-        return Image.fromarray(pixels).resize((size[0], size[1])), str(samples.caption(number)) or "(no caption)"
+            brightness = _MASKED_BRIGHTNESS + (1 - _MASKED_BRIGHTNESS) * mask[0, :, :, None]
+            pixels = (pixels * brightness).astype(np.uint8)
+        width, height = (max(side * CELL // max(view.size), 1) for side in view.size)
+        return Image.fromarray(pixels).resize((width, height)), str(samples.caption(number)) or "(no caption)"
 
     columns = min(len(chosen), _COLUMNS)
     rows = math.ceil(len(chosen) / columns)
     sheet = Image.new("RGB", (columns * _CELL_WIDTH + MARGIN, rows * _CELL_HEIGHT + MARGIN), _PAPER)
-    draw, font = ImageDraw.Draw(sheet), _font()
+    draw = ImageDraw.Draw(sheet)
+    font = _font()
     with Pool(REQUESTS_AT_ONCE // 4) as pool:
         for place, (image, caption) in enumerate(pool.map(tile, range(len(chosen)))):
             left = MARGIN + place % columns * _CELL_WIDTH
@@ -94,10 +106,10 @@ def contact_sheet(samples: Samples, cache: Cache, options: Options, most: int) -
             if image is not None:
                 sheet.paste(image, (left + (CELL - image.width) // 2, top + CELL - image.height))
             bucket = samples.bucket(chosen[place])
-            lines = [f"{samples.key(chosen[place])[-26:]}  {bucket[0]}x{bucket[1]}"]
-            lines += textwrap.wrap(caption, 38, max_lines=_LINES - 1, placeholder=" ...")
+            lines = [f"{samples.key(chosen[place])[-_KEY_CHARACTERS:]}  {bucket[0]}x{bucket[1]}"]
+            lines += textwrap.wrap(caption, _LINE_CHARACTERS, max_lines=_LINES - 1, placeholder=" ...")
             for row, line in enumerate(lines):
-                draw.text((left, top + CELL + 4 + row * LINE), line, "black" if row else "#666666", font)
+                draw.text((left, top + CELL + _TEXT_GAP + row * LINE), line, "black" if row else "#666666", font)
     return sheet
 
 

@@ -23,7 +23,7 @@ ROUND_SECONDS = 1.0
 
 
 class OneRank:
-    """The `RankGroup` of a single process."""
+    """This is the `RankGroup` of a single process."""
 
     rank = 0
     size = 1
@@ -33,7 +33,7 @@ class OneRank:
 
 
 def _portable(error: Exception, rank: int) -> Exception:
-    """An error that survives being sent to other ranks."""
+    """Returns an error that survives being sent to other ranks."""
     if isinstance(error, UserError | RunError | Stopped):
         return error
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -45,7 +45,7 @@ def _portable(error: Exception, rank: int) -> Exception:
 
 
 def rounds(ranks: RankGroup, results: Iterable[T | None], receive: Callable[[T], None] | None = None) -> Iterator[T]:
-    """Run this rank's lazy `results`, and yield every rank's, meeting the others about once a second.
+    """Runs this rank's lazy `results`, and yields every rank's, meeting the others about once a second.
 
     A None is no result, only a chance to meet. `receive` sees each result too; it may fail as `results` may.
     """
@@ -56,18 +56,21 @@ def rounds(ranks: RankGroup, results: Iterable[T | None], receive: Callable[[T],
         batch: list[T] = []
         failure = None
         try:
-            for one in arrived if receive else ():
-                receive(one)  # type: ignore[misc]
+            if receive:
+                for one in arrived:
+                    receive(one)
             deadline = time.monotonic() + ROUND_SECONDS
             while not finished and time.monotonic() < deadline:
-                if (result := next(mine)) is not None:
+                result = next(mine)
+                if result is not None:
                     batch.append(result)
         except StopIteration:
             finished = True
         except Exception as error:
             failure = error
         reports = ranks.gather((batch, failure and _portable(failure, ranks.rank), finished))
-        if reported := next((error for _, error, _ in reports if error is not None), None):
+        reported = next((error for _, error, _ in reports if error is not None), None)
+        if reported:
             # An unforeseen error keeps its type and traceback where it arose: it may be out of memory, or a bug.
             raise reported if failure is None or isinstance(failure, OSError | UserError | RunError) else failure
         arrived = [result for theirs, _, _ in reports for result in theirs]
@@ -77,8 +80,9 @@ def rounds(ranks: RankGroup, results: Iterable[T | None], receive: Callable[[T],
 
 
 def run_on_all(ranks: RankGroup, fn: Callable[[], T]) -> T:
-    """`fn()` on every rank, for its own use. If it fails on one, it fails on all."""
+    """Calls `fn` on every rank, and returns this rank's result. If it fails on one rank, it fails on all."""
     kept: list[T] = []
+    # In a thread, so that this rank goes on meeting the others while `fn` takes long.
     with Pool(1) as pool:
         for _ in rounds(ranks, pool.poll(lambda _: kept.append(fn()), [None])):
             pass
@@ -86,7 +90,7 @@ def run_on_all(ranks: RankGroup, fn: Callable[[], T]) -> T:
 
 
 def sharing(ranks: RankGroup, folder: Path) -> list[int]:
-    """The ranks that see the same `folder` as this one, itself included."""
+    """Returns the ranks that see the same `folder` as this one, itself included."""
     if ranks.size == 1:
         return [0]
     mark = folder / f".{secrets.token_hex(8)}{TEMPORARY_SUFFIX}"

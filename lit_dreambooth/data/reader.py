@@ -17,20 +17,22 @@ from lit_dreambooth.data.limits import BadSample
 from lit_dreambooth.errors import RunError
 from lit_dreambooth.storage import atomic_file, is_url, redact
 
+_PIECE_BYTES = 2**16
+
 
 @dataclass
 class Shard:
     location: str
-    """May hold a signature: never store or show it."""
+    """The location may hold a signature: never store or show it."""
     name: str
     info: Info
     compressed: bool
     end: int = 0
-    """Where the last member of use ends, once unpacked."""
+    """This is where the last member of use ends, once unpacked."""
     remake: Callable[[], None] | None = field(default=None, repr=False, compare=False)
-    """For a shard that the cache made of a folder: writes it again from there."""
+    """For a shard that the cache made of a folder, this writes it again from there."""
     _is_damaged: bool = field(default=False, repr=False, compare=False)
-    """Whether a fresh copy has shown the damage to be in the shard itself."""
+    """This is set once a fresh copy has shown the damage to be in the shard itself."""
     _lock: threading.RLock = field(default_factory=threading.RLock, repr=False, compare=False)
 
     @property
@@ -39,11 +41,11 @@ class Shard:
 
     @property
     def whole(self) -> bool:
-        """Whether one member cannot be read without the rest."""
+        """Says whether one member cannot be read without the rest."""
         return self.compressed or not self.info.ranges
 
     def _copy(self, cache: Cache, suffix: str, size: int, fill: Callable[[BinaryIO], None]) -> BinaryIO:
-        """Returned open, since any job may delete it to make room."""
+        """Returns the cache's copy of the shard already open, since any job may delete it to make room."""
         path = cache.downloads / f"{self.identity}.{suffix}"
         with self._lock:
             with suppress(FileNotFoundError):
@@ -58,7 +60,7 @@ class Shard:
             return copy
 
     def open(self, cache: Cache) -> BinaryIO:
-        """The shard as it is stored."""
+        """Opens the shard as it is stored."""
         if is_url(self.location) and self.whole:
             return self._copy(cache, "stored", self.info.size, lambda target: files.download(self.location, target))
         return files.open_file(self.location, self.info.size)
@@ -66,7 +68,10 @@ class Shard:
     def _unpack(self, cache: Cache, target: BinaryIO) -> None:
         # In small pieces, to keep all that precedes any damage. Digests tell which members that covers.
         with self.open(cache) as stored, gzip.open(stored) as plain, suppress(EOFError, gzip.BadGzipFile, zlib.error):
-            while (left := self.end - target.tell()) and (piece := plain.read1(min(left, 2**16))):
+            while target.tell() < self.end:
+                piece = plain.read1(min(self.end - target.tell(), _PIECE_BYTES))
+                if not piece:
+                    break
                 target.write(piece)
 
     def forget_copies(self, cache: Cache) -> None:

@@ -17,11 +17,16 @@ class Reading:
     caption_field: str | None = None
     mask_folder: str | None = None
     leave_out: frozenset[str] = field(default_factory=frozenset)
-    """Folders that may lie inside the source without being part of it."""
+    """These folders may lie inside the source without being part of it."""
     caption_encoding: str | None = None
     version: int = READING_VERSION
 
     @property
+    def other_folders(self) -> frozenset[str]:
+        """Returns the folders whose images are not the source's own, which include the masks' folder."""
+        return self.leave_out | {self.mask_folder} if self.mask_folder else self.leave_out
+
+    @property
     def identity(self) -> tuple[object, ...]:
-        """What enters the name of a cached result, beside the files themselves."""
+        """Returns what enters the name of a cached result, beside the files themselves."""
         return self.caption_field, self.caption_encoding, self.version

@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 NAMES_KEPT = 100_000
-"""For each remark. Shards with one more member for each of their millions of images must not fill the memory."""
+"""Each remark keeps this many names.
+
+Shards with one more member for each of their millions of images must not fill the memory.
+"""
 NAMES_IN_A_WARNING = 3
 
 
@@ -13,7 +16,7 @@ class Remark(NamedTuple):
     what: str
     advice: str
     is_unused_file: bool = True
-    """False for a remark about a file that is used, or about a row in one."""
+    """This is false for a remark about a file that is used, or about a row in one."""
 
 
 NO_IMAGE = Remark("Caption or mask files that go with no image are not used", "Name each like its image.")
@@ -72,7 +75,7 @@ NOT_UNICODE = Remark(
 
 @dataclass
 class Remarks:
-    """For each remark, how many files it is about, and the names of the first."""
+    """This holds how many files each remark is about, and the names of the first ones."""
 
     counts: dict[Remark, int] = field(default_factory=dict)
     names: dict[Remark, list[str]] = field(default_factory=dict)

@@ -24,11 +24,11 @@ GENERATED = re.compile(r"generated-[0-9a-f]{12}-\d{5,}\.png")
 
 @dataclass
 class Part:
-    """A source with the settings of its subject."""
+    """A part is a source with the settings of its subject."""
 
     source: Source
     label: str
-    """Goes before its keys, where several sources would give the same ones."""
+    """The label goes before the part's keys, where several sources would give the same ones."""
     prompt: str | None
     repeats: int | None = None
     trigger: str | None = None
@@ -37,11 +37,13 @@ class Part:
 
 class Caption(NamedTuple):
     prefix: str
-    """A trigger that the text lacks. It stays first when tags are shuffled."""
+    """The prefix is a trigger that the text lacks. It stays first when tags are shuffled."""
     text: str
 
     def __str__(self) -> str:
-        return f"{self.prefix}, {self.text}" if self.prefix and self.text else self.prefix or self.text
+        if self.prefix and self.text:
+            return f"{self.prefix}, {self.text}"
+        return self.prefix or self.text
 
 
 def mentions(caption: str, words: str) -> bool:
@@ -66,7 +68,7 @@ class Samples:
         self.views = views
         self._folder_names = folder_names
         self.caption_lines = caption_lines
-        """As the user set it; `lines` is what holds."""
+        """This is what the user set, and `lines` is what holds."""
         self.lines: captions.Lines = caption_lines or ("comma" if reading_version > 1 else "space")
         self.fills_placeholders = reading_version > 1
         self.remarks = Remarks()
@@ -79,16 +81,20 @@ class Samples:
         self.part_of = np.repeat(np.arange(len(parts), dtype=np.int32), list(map(len, indexes)))
         self.sizes, self.bucket_of = buckets.assign(self.index.rows["width"], self.index.rows["height"])
         self._fallbacks: list[str] = []
-        repeats, groups, first_group = [np.empty(0, np.int32)], [np.empty(0, np.int32)], 0
+        repeats = [np.empty(0, np.int32)]
+        groups = [np.empty(0, np.int32)]
+        first_group = 0
         for part, index in zip(parts, indexes, strict=True):
             # The source may itself be a kohya folder. A prompt given for that very folder then comes first.
-            count, prompt = (folder_names and kohya_name(index.notes.get("folder", ""))) or (1, "")
+            from_name = kohya_name(index.notes.get("folder", "")) if folder_names else None
+            count, prompt = from_name or (1, "")
             self._fallbacks.append(prompt if part.prompt is None else part.prompt)
             own = index.rows["repeats"] if folder_names and part.repeats is None else np.ones(len(index), np.int32)
             repeats.append(np.where(own > 1, own, part.repeats or count))
             groups.append(part.source.groups + first_group)
             first_group += int(part.source.groups.max(initial=-1)) + 1
-        self.repeats, self.groups = np.concatenate(repeats), np.concatenate(groups)
+        self.repeats = np.concatenate(repeats)
+        self.groups = np.concatenate(groups)
         if len(self) <= WINDOW * GROUP_SAMPLES and not any(shard.compressed for shard in self.shards):
             # So few are shuffled as one, and how they are split over sources and shards has no effect.
             self.groups = np.zeros_like(self.groups)
@@ -100,11 +106,14 @@ class Samples:
         return self.parts[self.part_of[sample]].label + self.index.texts(sample)[0]
 
     def prompt(self, part: int, from_folder: str) -> str:
-        """For an image with no caption of its own."""
+        """Returns the prompt for an image with no caption of its own."""
         return from_folder if from_folder and self._folder_names else self._fallbacks[part]
 
     def variants(self, part: int, own: str, from_folder: str) -> list[Caption]:
-        """The captions that an image may train with. There are several only where a step draws one of its lines."""
+        """Returns the captions that an image may train with.
+
+        There are several only where a step draws one of its lines.
+        """
         trigger = self.parts[part].trigger
         prompt = self.prompt(part, from_folder)
         if self.fills_placeholders:
@@ -141,13 +150,13 @@ class Samples:
         return self.shards[self.index.rows["shard"][sample]].read(self.member(sample, mask), cache)
 
     def window_bytes(self) -> int:
-        """About the most that the plan uses at a time of shards that can only be read whole."""
-        rows = self.index.rows
-        whole = np.array([shard.whole for shard in self.shards], bool)[rows["shard"]]
-        shares = (
-            np.array([shard.end for shard in self.shards])[rows["shard"]] / np.bincount(rows["shard"])[rows["shard"]]
-        )
-        return int(np.sort(np.bincount(self.groups, whole * shares))[-WINDOW:].sum())
+        """Estimates the most bytes that the plan uses at a time, of the shards that can only be read whole."""
+        shard_of = self.index.rows["shard"]
+        read_whole = np.array([shard.whole for shard in self.shards], bool)[shard_of]
+        shard_bytes = np.array([shard.end for shard in self.shards])[shard_of]
+        sample_bytes = shard_bytes / np.bincount(shard_of)[shard_of]
+        group_bytes = np.bincount(self.groups, weights=np.where(read_whole, sample_bytes, 0))
+        return int(np.sort(group_bytes)[-WINDOW:].sum())
 
     def fingerprint(self) -> str:
         total = hashlib.sha256()

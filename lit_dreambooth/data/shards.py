@@ -20,7 +20,14 @@ from lit_dreambooth.data.limits import (
     BadSample,
     check_size,
 )
-from lit_dreambooth.data.names import is_litter, is_side_file, kohya_name, masked_stem, printable, split_suffix
+from lit_dreambooth.data.names import (
+    innermost_kohya_name,
+    is_litter,
+    is_side_file,
+    masked_stem,
+    printable,
+    split_suffix,
+)
 from lit_dreambooth.data.reading import READING_VERSION, Reading
 from lit_dreambooth.data.remarks import Remark, Remarks
 from lit_dreambooth.errors import UserError
@@ -29,16 +36,17 @@ if TYPE_CHECKING:
     from webdataset import TarWriter
 
 OUR_FIELD = "lit_dreambooth"
-"""In a sample's JSON: what the index knows, so that a shard can be read without it."""
+"""This key of a sample's JSON holds what the index knows, so that a shard can be read without it."""
 UNREADABLE = "cannot be read ("
-"""In the reason for a skip that the system caused, and that may pass with no change to the file."""
+"""This is in the reason for a skip that the system caused, which may pass with no change to the file."""
 END_MARK_BYTES = 2 * tarfile.BLOCKSIZE
 """A tar ends with two blocks of zeros."""
 _END_BLOCK = bytes(tarfile.BLOCKSIZE)
+_GZIP_MARK = b"\x1f\x8b"
 
 
 class Sample(NamedTuple):
-    """An entry that has been read and found sound."""
+    """A sample is an entry that has been read and found sound."""
 
     entry: Entry
     caption: str
@@ -47,7 +55,7 @@ class Sample(NamedTuple):
     mask: bytes
     mask_suffix: str
     remarks: Sequence[tuple[str, Remark]] = ()
-    """Each with the key of the file that it is about."""
+    """Each remark comes with the key of the file that it is about."""
 
 
 def member_stem(key: str) -> str:
@@ -76,10 +84,12 @@ def read_entry(
         noted = [(key_of(suffix), remark) for suffix, remark in caption.remarks]
         image = _read(entry.image, MAX_FILE_BYTES, "the file")
         facts = images.examine(image)
-        if entry.mask is None:
-            return Sample(entry, caption.text, image, facts, b"", "", noted)
-        mask = _read(entry.mask, MAX_FILE_BYTES, "its mask")
-        return Sample(entry, caption.text, image, facts, mask, images.check_mask(mask, facts.size).suffix, noted)
+        mask = b""
+        mask_suffix = ""
+        if entry.mask is not None:
+            mask = _read(entry.mask, MAX_FILE_BYTES, "its mask")
+            mask_suffix = images.check_mask(mask, facts.size).suffix
+        return Sample(entry, caption.text, image, facts, mask=mask, mask_suffix=mask_suffix, remarks=noted)
     except BadSample as error:
         return Skip(entry.key, str(error))
 
@@ -154,7 +164,8 @@ class _Watched:
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
-        self.seek, self.tell = file.seek, file.tell
+        self.seek = file.seek
+        self.tell = file.tell
         self.limit = MAX_SIDECAR_BYTES
         self.at_end_mark = False
 
@@ -186,7 +197,7 @@ class _Scan:
         self.remarks = Remarks()
         self._text_bytes = 0
         self._matched: set[str] = set()
-        """The captions and masks that an image has taken."""
+        """These captions and masks have been taken by an image."""
 
     def _remark(self, path: str, remark: Remark) -> None:
         self.remarks.add(f"{self.name}/{path}", remark)
@@ -259,7 +270,7 @@ class _Scan:
         self.listed.update(listed)
 
     def _sidecar_names(self, stems: Sequence[str]) -> dict[str, str]:
-        """By suffix."""
+        """Returns the names of an image's sidecar files, by suffix."""
         names = {}
         for end in self.suffixes:
             name = next((f"{stem}.{end}" for stem in stems if f"{stem}.{end}" in self.sidecars), None)
@@ -291,18 +302,20 @@ class _Scan:
             for end, remark in caption.remarks:
                 if remark != remarks.OUTRANKED:  # WebDataset's tools put JSON beside every caption.
                     self._remark(names[end], remark)
-            repeats, prompt = next(filter(None, map(kohya_name, folder.split("/")[::-1])), (1, ""))
-            return Record(printable(f"{self.name}/{path}"), caption.text, prompt, repeats, size, image, mask)
+            repeats, prompt = innermost_kohya_name(folder)
+            key = printable(f"{self.name}/{path}")
+            return Record(key, caption.text, prompt=prompt, repeats=repeats, size=size, image=image, mask=mask)
         # `pack` writes UTF-8, whatever the captions were read as.
         caption = captions.read_caption(sidecars, self.listed.get(path), replace(self.reading, caption_encoding=None))
         key = str(about.get("file_name", f"{self.name}/{path}")).replace("\0", "")
         repeats = ours.get("repeats", 1)
         if not isinstance(repeats, int) or not 1 <= repeats <= MAX_REPEATS:
             raise BadSample(f"its repeats are {repeats!r}, not a count from 1 to {MAX_REPEATS:,}")
-        return Record(printable(key), caption.text, captions.clean(ours.get("prompt")), repeats, size, image, mask)
+        prompt = captions.clean(ours.get("prompt"))
+        return Record(printable(key), caption.text, prompt=prompt, repeats=repeats, size=size, image=image, mask=mask)
 
     def note_the_rest(self) -> None:
-        """Call once every image has been recorded."""
+        """Notes what no image has taken. Call it once every image has been recorded."""
         for path in (*self.sidecars, *(mask[0] for mask in self.masks.values())):
             if path not in self._matched:
                 is_metadata = path.rpartition("/")[2].lower() in metadata.OPTIONAL_FILES
@@ -319,12 +332,13 @@ def scan(
     caption_encoding: str | None = None,
     version: int = READING_VERSION,
 ) -> Index:
-    """One pass over a shard. What precedes any damage is kept, and the damage is the last skip."""
+    """Indexes a shard in one pass. What precedes any damage is kept, and the damage is the last skip."""
     found = _Scan(name, Reading(caption_field, caption_encoding=caption_encoding, version=version))
-    compressed = file.read(2) == b"\x1f\x8b"
+    compressed = file.read(len(_GZIP_MARK)) == _GZIP_MARK
     file.seek(0)
     plain = cast(BinaryIO, gzip.GzipFile(fileobj=file, mode="rb")) if compressed else file
-    source, damage = _Watched(plain), None
+    source = _Watched(plain)
+    damage = None
     try:
         with tarfile.open(fileobj=cast(BinaryIO, source), mode="r:") as tar:
             for member in iter(tar.next, None):
@@ -340,12 +354,15 @@ def scan(
         # The last image may have lost its caption.
         del found.images[-1:]
         damage = Skip(name, f"the shard is cut off or damaged after {len(found.images)} images ({error})")
-    records, skipped = [], []
+    records = []
+    skipped = []
     for path, image, image_size in found.images:
         try:
             records.append(found.record(path, image, image_size))
         except BadSample as error:
             skipped.append(Skip(f"{name}/{path}", str(error)))
+    if damage:
+        skipped.append(damage)
     shard = {"name": name, "size": size, "compressed": compressed, "damaged": damage is not None}
     found.note_the_rest()
-    return replace(Index.of_shard(shard, records, skipped + ([damage] if damage else [])), remarks=found.remarks)
+    return replace(Index.of_shard(shard, records, skipped), remarks=found.remarks)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import logging
+import math
 import os
 import posixpath
 import secrets
@@ -50,6 +51,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _SURELY_AN_IMAGE_FOLDER = 100
+_SUFFIXES_SHOWN = 6
+_SKIPS_SHOWN = 5
 
 
 class NoImages(UserError):
@@ -58,17 +61,17 @@ class NoImages(UserError):
 
 @dataclass
 class Found:
-    """What a location turned out to be. With neither shards nor an index, it is a folder of images."""
+    """This is what a location turned out to be. With neither shards nor an index, it is a folder of images."""
 
     root: str
     shards: dict[str, str] = field(default_factory=dict)
-    """Locations by name."""
+    """This holds the shards' locations by name."""
     index: str | None = None
-    """Where our index is, or may be."""
+    """This is where our index is, or may be."""
     all_indexed: bool = False
-    """Whether every shard in the index is meant."""
+    """This says whether every shard in the index is meant."""
     unused: list[str] = field(default_factory=list)
-    """What else lies in a folder of shards."""
+    """This is what else lies in a folder of shards."""
 
     @property
     def is_folder(self) -> bool:
@@ -80,14 +83,15 @@ class Source:
     index: Index
     shards: list[Shard]
     groups: np.ndarray
-    """For each sample, the stretch of storage that it lies in: the plan keeps reads within a few at a time."""
+    """A sample's group is the stretch of storage that it lies in. The plan keeps reads within a few at a time."""
 
 
 def _missing(location: str, key: str) -> NoImages:
     hint = "Check the path."
     with suppress(OSError):
         folder, name = files.split(location)
-        if not is_url(location) and (close := difflib.get_close_matches(name, os.listdir(folder), 1)):
+        close = [] if is_url(location) else difflib.get_close_matches(name, os.listdir(folder), n=1)
+        if close:
             hint = f"Did you mean {files.join(folder, close[0])}?"
     return NoImages(f"{key}: {redact(location)} does not exist. {hint}")
 
@@ -115,7 +119,7 @@ def _stat(location: str) -> Info | None:
 
 
 def _beside_shards(listing: Listing, with_folders: bool) -> list[str]:
-    """The names that are no shard, and nothing that we or img2dataset write with one."""
+    """Returns the names that are no shard, and nothing that we or img2dataset write with one."""
     stems = {name.partition(".")[0] for name in listing.files if is_shard(name)}
     known = {INDEX_NAME, *(stem + ending for stem in stems for ending in (".parquet", "_stats.json"))}
     names = [name for name in (*listing.files, *listing.special) if name not in known and not is_shard(name)]
@@ -125,7 +129,7 @@ def _beside_shards(listing: Listing, with_folders: bool) -> list[str]:
 
 
 def find(location: str, key: str, leave_out: frozenset[str] = frozenset()) -> Found:
-    """Looks at names only. `key` is the config key to name in errors."""
+    """Finds out what a location holds, by names alone. `key` is the config key to name in errors."""
     if not location.strip() or location.startswith("pipe:"):
         raise UserError(f"{key} must be a folder, a pattern of shards or a URL. Commands (pipe:) are never run.")
     root = files.normalize(location)
@@ -139,13 +143,16 @@ def find(location: str, key: str, leave_out: frozenset[str] = frozenset()) -> Fo
     # A web server need not list its folders.
     if is_http(root) and _stat(index):
         return Found(root, index=index, all_indexed=True)
-    found, pictures, others = Found(root), 0, set()
+    found = Found(root)
+    pictures = 0
+    others = set()
     try:
         for prefix, folder, listing in walk(root, leave_out, found.unused.append):
             if UNFINISHED_NAME in listing.files:
                 raise UserError(f"{key}: packing {redact(folder)} did not finish. Run the same `pack` command again.")
             if not prefix and INDEX_NAME in listing.files:
-                found.index, found.all_indexed = index, True
+                found.index = index
+                found.all_indexed = True
             for file in listing.files:
                 suffix = split_suffix(file)[1]
                 if is_litter(file):
@@ -175,7 +182,7 @@ def find(location: str, key: str, leave_out: frozenset[str] = frozenset()) -> Fo
             "Name the shards with a pattern, as in FOLDER/*.tar, or move them out."
         )
     if found.is_folder:
-        held = f", only {', '.join(sorted(others)[:6])} files" if others else ""
+        held = f", only {', '.join(sorted(others)[:_SUFFIXES_SHOWN])} files" if others else ""
         raise NoImages(
             f"{key}: {redact(root)} holds no images{held}. Put JPEG, PNG, WebP or HEIC files or shards there."
         )
@@ -191,7 +198,7 @@ def open_folder(
     for one in index.shards:
         path = home / one["name"]
         remake = partial(remake_cached_shard, path, root, reading, only)
-        stored.append(Shard(str(path), "the cache", Info(one["size"], ""), False, remake=remake))
+        stored.append(Shard(str(path), "the cache", Info(one["size"], ""), compressed=False, remake=remake))
     return Source(index, stored, np.arange(len(index), dtype=np.int32) // GROUP_SAMPLES)
 
 
@@ -266,22 +273,28 @@ def _note_keys_that_a_pack_ignores(pack: Index, reading: Reading, name: str, not
             noted.add(name, Remark(what, f"Run `pack` again with --{key}.", is_unused_file=False))
 
 
+def _stat_shards(root: str, locations: dict[str, str], ranks: RankGroup) -> dict[str, Info | None]:
+    """Returns each shard's size and stamp by its name, or None if it is missing. All ranks get the same."""
+    if not is_url(root):
+        here = run_on_all(ranks, lambda: {name: _stat(location) for name, location in locations.items()})
+        # Each node may have its own copy of a local folder, so the first rank's stamps stand for all.
+        return ranks.gather(here)[0]
+    mine = share_of(list(locations), ranks.rank, range(ranks.size))
+    with Pool(2 * REQUESTS_AT_ONCE) as pool:
+        return dict(rounds(ranks, pool.poll(lambda name: (name, _stat(locations[name])), mine)))
+
+
 def _open_shards(found: Found, reading: Reading, cache: Cache, ranks: RankGroup) -> Source:
     ours = run_on_all(ranks, lambda: _read_index(found))
     listed = {one["name"]: (number, one) for number, one in enumerate(ours.shards)} if ours is not None else {}
-    locations = ({name: files.join(found.root, name) for name in listed} if found.all_indexed else {}) | found.shards
-    with Pool(2 * REQUESTS_AT_ONCE) as pool:
-        mine = share_of(list(locations), ranks.rank, range(ranks.size))
-        remote = dict(
-            rounds(ranks, pool.poll(lambda name: (name, _stat(locations[name])), mine if is_url(found.root) else []))
-        )
-    # Each node may have its own copy of a local folder, so the first rank's stamps stand for all.
-    infos = remote or ranks.gather(run_on_all(ranks, lambda: {name: _stat(at) for name, at in locations.items()}))[0]
-    present = [
-        Shard(location, name, info, shards.is_compressed(name))
-        for name, location in locations.items()
-        if (info := infos[name]) is not None
-    ]
+    locations = {name: files.join(found.root, name) for name in listed} if found.all_indexed else {}
+    locations.update(found.shards)
+    infos = _stat_shards(found.root, locations, ranks)
+    present = []
+    for name, location in locations.items():
+        info = infos[name]
+        if info is not None:
+            present.append(Shard(location, name, info, shards.is_compressed(name)))
     foreign = [one for one in present if one.name not in listed or listed[one.name][1]["size"] != one.info.size]
     scanned = _scan(foreign, reading, cache, ranks)
 
@@ -311,7 +324,8 @@ def _open_shards(found: Found, reading: Reading, cache: Cache, ranks: RankGroup)
     for place in ("", "mask_"):
         np.maximum.at(ends, index.rows["shard"], index.rows[f"{place}offset"] + index.rows[f"{place}length"])
     for shard, about, end in zip(present, index.shards, ends.tolist(), strict=True):
-        shard.compressed, shard.end = about.get("compressed", False), end
+        shard.compressed = about.get("compressed", False)
+        shard.end = end
     if ours is not None:
         _note_keys_that_a_pack_ignores(ours, reading, redact(found.root), index.remarks)
     if ours is None or foreign:
@@ -321,7 +335,7 @@ def _open_shards(found: Found, reading: Reading, cache: Cache, ranks: RankGroup)
 
 
 def open_source(location: str, key: str, reading: Reading, cache: Cache, ranks: RankGroup) -> Source:
-    found = run_on_all(ranks, lambda: find(location, key, reading.leave_out | set(filter(None, [reading.mask_folder]))))
+    found = run_on_all(ranks, lambda: find(location, key, reading.other_folders))
     if len(set(ranks.gather(name_of(list(found.shards), found.is_folder)))) > 1:
         raise UserError(f"{key}: the ranks see different files in {redact(location)}. Give every node the same data.")
     if found.is_folder:
@@ -332,7 +346,7 @@ def open_source(location: str, key: str, reading: Reading, cache: Cache, ranks: 
 
 
 def stray_warning(index: Index) -> str | None:
-    """What there is to say about the source's files, with a line for each kind."""
+    """Returns what there is to say about the source's files, with a line for each kind."""
     return "\n".join(index.remarks.warnings()) or None
 
 
@@ -343,11 +357,12 @@ def check_skips(
     if not lost or (usable and lost / (usable + lost) <= allowed_share):
         return
     lines = [f"{lost:,} of {usable + lost:,} images cannot be used:"]
-    lines += [f"  {skip.key}: {skip.reason}" for skip in skipped[:5]]
-    if len(skipped) > 5:
-        lines.append(f"  and {len(skipped) - 5:,} more, which `lit-dreambooth inspect` lists")
-    share = -(-lost * 1000 // (usable + lost)) / 1000
-    lines.append(
-        f"Repair or remove them{f', or set {key} to {share:g} or more to go on without them' if usable else ''}."
-    )
+    lines += [f"  {skip.key}: {skip.reason}" for skip in skipped[:_SKIPS_SHOWN]]
+    if len(skipped) > _SKIPS_SHOWN:
+        lines.append(f"  and {len(skipped) - _SKIPS_SHOWN:,} more, which `lit-dreambooth inspect` lists")
+    if usable:
+        share = math.ceil(1000 * lost / (usable + lost)) / 1000  # Rounded up, so that this value is enough.
+        lines.append(f"Repair or remove them, or set {key} to {share:g} or more to go on without them.")
+    else:
+        lines.append("Repair or remove them.")
     raise UserError("\n".join(lines))

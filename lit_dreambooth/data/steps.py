@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from lit_dreambooth.data.cache import Cache
 from lit_dreambooth.data.contract import Base, Layout, MicroBatch, Step
 from lit_dreambooth.data.encodings import Encodings, Entry, serialize, stack, to_entry
 from lit_dreambooth.data.images import View
-from lit_dreambooth.data.index import Skip, name_of
+from lit_dreambooth.data.index import Member, Skip, name_of
 from lit_dreambooth.data.limits import BadSample
 from lit_dreambooth.data.plan import Slot, Stream
 from lit_dreambooth.data.samples import Samples
@@ -21,6 +22,9 @@ from lit_dreambooth.data.sources import check_skips
 from lit_dreambooth.errors import RunError
 
 log = logging.getLogger(__name__)
+
+_NO_MASK_DIGEST = Member().digest
+_SKIPS_LOGGED = 5
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class Options:
 
 @dataclass
 class Item:
-    """One slot, read. An image that was not in the cache has pixels."""
+    """An item is a slot that has been read. An image that was not in the cache has pixels."""
 
     slot: Slot
     key: str
@@ -51,8 +55,9 @@ class Item:
 def read_view(
     samples: Samples, sample: int, view: View, cache: Cache, options: Options, downscale: int
 ) -> tuple[np.ndarray, np.ndarray | None]:
-    """The pixels, and the mask at 1 / `downscale` of their size."""
-    data, mask = samples.read(sample, cache), None
+    """Returns a view's pixels, and its mask at 1 / `downscale` of their size."""
+    data = samples.read(sample, cache)
+    mask = None
     if options.masks == "alpha":
         mask = images.render_mask(data, view, downscale, alpha_only=True)
     elif options.masks == "files" and samples.member(sample, mask=True).length:
@@ -61,15 +66,15 @@ def read_view(
 
 
 def _fill_normal(random: np.random.Generator, first: np.ndarray, second: np.ndarray) -> None:
-    """Two independent standard normal arrays, by the Box-Muller transform.
+    """Fills two arrays with independent standard normal values, by the Box-Muller transform.
 
     Numpy's own sampler takes three times as long, which is half the cost of a cached sample. Torch's is as fast as
     this, but keeps only 32 bits of a seed, so that a long run would meet the same noise twice.
     """
     bits = random.bit_generator.random_raw(first.size).view(np.uint32)
-    bits >>= 8
+    bits >>= 8  # 24 bits are left, which fp32 holds exactly.
     radius, angle = bits.view(np.int32).astype(np.float32).reshape(2, *first.shape)
-    radius += 1
+    radius += 1  # This keeps the logarithm finite.
     radius *= 2.0**-24
     np.log(radius, out=radius)
     radius *= -2
@@ -85,19 +90,32 @@ class Steps:
     def __init__(
         self, sets: Sequence[Samples], seed: int, batch: int, base: Base, cache: Cache, options: Options
     ) -> None:
-        self.sets, self.seed, self.batch = sets, seed, batch
-        self.base, self.cache, self.options = base, cache, options
+        self.sets = sets
+        self.seed = seed
+        self.batch = batch
+        self.base = base
+        self.cache = cache
+        self.options = options
         self.streams = [
-            Stream(seed, number, one.bucket_of, one.repeats, one.groups, batch, one.views.count)
-            for number, one in enumerate(sets)
+            Stream(
+                seed,
+                number,
+                buckets=samples.bucket_of,
+                repeats=samples.repeats,
+                groups=samples.groups,
+                batch=batch,
+                views=samples.views.count,
+            )
+            for number, samples in enumerate(sets)
         ]
         self.encodings = Encodings(cache)
         self.image_key: str | None = None
-        """Set when latents are cached, as `text_key` is when embeddings are."""
+        """This is set when latents are cached, as `text_key` is when embeddings are."""
         self.text_key: str | None = None
         self.lost: dict[tuple[int, int], Skip] = {}
-        """Images that were indexed but turned out to be unreadable. Their slots have weight 0."""
-        self._channels, self._downscale = base.latent_channels, base.downscale
+        """These images were indexed but turned out to be unreadable. Their slots have weight 0."""
+        self._channels = base.latent_channels
+        self._downscale = base.downscale
         self._can_store = True
 
     def slots(self, step: int) -> list[Slot]:
@@ -114,20 +132,24 @@ class Steps:
         if len(variants) > 1:
             random = plan.generator(self.seed, plan.LINE, slot.stream, step, slot.place)
             caption = variants[random.integers(len(variants))]
-        if slot.stream == 0 and (options.caption_dropout or options.shuffle_tags):
+        if slot.stream == plan.INSTANCE_STREAM and (options.caption_dropout or options.shuffle_tags):
             random = plan.generator(self.seed, plan.CAPTION, slot.stream, step, slot.place)
             if random.random() < options.caption_dropout:
                 return ""
             if options.shuffle_tags:
                 tags = [tag.strip() for tag in caption.text.split(",") if tag.strip()]
-                kept, rest = tags[: options.keep_tags], tags[options.keep_tags :]
-                caption = caption._replace(text=", ".join(kept + [rest[i] for i in random.permutation(len(rest))]))
+                kept = tags[: options.keep_tags]
+                rest = tags[options.keep_tags :]
+                shuffled = [rest[place] for place in random.permutation(len(rest))]
+                caption = caption._replace(text=", ".join(kept + shuffled))
         return str(caption)
 
     def latent_name(self, stream: int, sample: int, view: View, image_key: str | None = None) -> str:
-        rows, options = self.sets[stream].index.rows, self.options
+        rows = self.sets[stream].index.rows
+        options = self.options
         mask = rows["mask_digest"][sample].tobytes() if options.masks == "files" else options.masks
-        mask = "none" if mask == bytes(16) else mask
+        if mask == _NO_MASK_DIGEST:  # An image with no mask file shares its latents with runs that use no masks.
+            mask = "none"
         content = rows["digest"][sample].tobytes()
         return name_of(image_key or self.image_key, images.DECODER_VERSION, content, *view, options.background, mask)
 
@@ -135,12 +157,15 @@ class Steps:
         return name_of(text_key or self.text_key, "text", caption)
 
     def decode(self, item: Item) -> Item:
-        """Give the item its pixels and mask."""
-        samples, sample = self.sets[item.slot.stream], item.slot.sample
+        """Gives the item its pixels and mask."""
+        samples = self.sets[item.slot.stream]
+        sample = item.slot.sample
         try:
             item.pixels, item.mask = read_view(samples, sample, item.view, self.cache, self.options, self._downscale)
         except BadSample as error:
-            item.pixels, item.lost = np.zeros((*item.view.size[::-1], 3), np.uint8), True
+            width, height = item.view.size
+            item.pixels = np.zeros((height, width, 3), np.uint8)
+            item.lost = True
             self.lose(item.slot.stream, sample, str(error))
         return item
 
@@ -150,7 +175,7 @@ class Steps:
         lost = list(self.lost.values())
         usable = sum(map(len, self.sets)) - len(lost)
         check_skips(lost + [skip for one in self.sets for skip in one.skipped], usable, self.options.max_skipped_share)
-        if is_new and len(lost) <= 5:
+        if is_new and len(lost) <= _SKIPS_LOGGED:
             log.warning(f"Skipping {skip.key}: {reason}")
 
     def item(self, slot: Slot, caption: str = "") -> Item:
@@ -158,24 +183,32 @@ class Steps:
         return Item(slot, samples.key(slot.sample), caption, samples.view(slot.sample, slot.view))
 
     def read(self, step: int, layout: Layout, each: Callable[..., Iterable[Any]] = map) -> list[list[Item]]:
-        """This rank's passes. `each` maps a function over the items that need their files read."""
+        """Reads this rank's micro-batches. `each` maps a function over the items that need their files read."""
         dealt = plan.deal(
-            self.slots(step), step, layout.rank, layout.world_size, layout.micro_batch_size, layout.equal_passes
+            self.slots(step),
+            step,
+            rank=layout.rank,
+            world_size=layout.world_size,
+            micro_batch_size=layout.micro_batch_size,
+            equal_passes=layout.equal_passes,
         )
-        passes = [[self.item(slot, self.caption(slot, step)) for slot in slots] for slots in dealt]
-        items = [item for one in passes for item in one]
+        micro_batches = [[self.item(slot, self.caption(slot, step)) for slot in slots] for slots in dealt]
+        items = list(chain.from_iterable(micro_batches))
         for item in items:
             if self.image_key:
                 item.latent = self.encodings.get(self.latent_name(item.slot.stream, item.slot.sample, item.view))
             if self.text_key:
                 item.text = self.encodings.get(self.text_name(item.caption))
         list(each(self.decode, [item for item in items if item.latent is None]))
-        return passes
+        return micro_batches
 
     def is_encoded(self, passes: list[list[Item]]) -> bool:
-        return all(
-            (item.latent or not self.image_key) and (item.text or not self.text_key) for one in passes for item in one
-        )
+        for item in chain.from_iterable(passes):
+            if self.image_key and not item.latent:
+                return False
+            if self.text_key and not item.text:
+                return False
+        return True
 
     def encode_image(self, item: Item) -> Entry:
         width, height = (side // self._downscale for side in item.view.size)
@@ -187,7 +220,10 @@ class Steps:
                 f"The VAE gave NaN or infinite latents for {item.key}, and they were not cached. "
                 "Its weights are damaged or overflow 16 bits: use another VAE, or trainer.precision 32-true."
             )
-        return to_entry({"moments": moments} | ({} if item.mask is None else {"mask": torch.from_numpy(item.mask)}))
+        tensors = {"moments": moments}
+        if item.mask is not None:
+            tensors["mask"] = torch.from_numpy(item.mask)
+        return to_entry(tensors)
 
     def encode_caption(self, caption: str) -> Entry:
         tensors = self.base.encode_caption(caption)
@@ -208,8 +244,8 @@ class Steps:
         return entry
 
     def encode(self, passes: list[list[Item]]) -> None:
-        """Make what the cache lacked. An earlier step may have made it since this one was read."""
-        for item in (item for one in passes for item in one):
+        """Encodes what the cache lacked. An earlier step may have made it since this one was read."""
+        for item in chain.from_iterable(passes):
             if item.lost and self.image_key:
                 item.latent = self.encode_image(item)
             elif self.image_key and item.latent is None:
@@ -220,34 +256,53 @@ class Steps:
                 item.text = self.encodings.get(name) or self._kept(name, self.encode_caption(item.caption))
 
     def assemble(self, step: int, passes: list[list[Item]]) -> Step:
-        return Step(step, [self._pass(step, items) for items in passes], self.batch * len(self.sets))
+        micro_batches = [self._micro_batch(step, items) for items in passes]
+        return Step(step, micro_batches, self.batch * len(self.sets))
 
-    def _pass(self, step: int, items: list[Item]) -> MicroBatch:
-        count, captions = len(items), [item.caption for item in items]
-        width, height = (side // self._downscale for side in items[0].view.size)
-        shape = (count, self._channels, height, width)
-        latent_draw, noise = np.empty(shape, np.float32), np.empty(shape, np.float32)
-        offset_draw, time_draw = np.empty((count, self._channels, 1, 1), np.float32), np.empty(count, np.float32)
-        geometry, mask = np.empty((count, 6), np.float32), None
+    def _geometry(self, item: Item) -> tuple[int, ...]:
+        """Returns the original size, the crop's corner and the target size, each with the vertical value first."""
+        view = item.view
+        original_width, original_height = self.sets[item.slot.stream].size(item.slot.sample)
+        width, height = view.size
+        left = view.scaled[0] - width - view.left if view.flip else view.left
+        return original_height, original_width, view.top, left, height, width
+
+    @staticmethod
+    def _masks(items: list[Item], height: int, width: int) -> np.ndarray | None:
+        """Returns None if no item has a mask. Otherwise, an item without one counts everywhere."""
+        masks = None
         for row, item in enumerate(items):
-            slot, view = item.slot, item.view
-            random = plan.generator(self.seed, plan.NOISE, slot.stream, step, slot.place)
+            own = stack([item.latent["mask"]]).numpy() if item.latent and "mask" in item.latent else item.mask
+            if own is None:
+                continue
+            if masks is None:
+                masks = np.ones((len(items), 1, height, width), np.float32)
+            masks[row] = own
+        return masks
+
+    def _micro_batch(self, step: int, items: list[Item]) -> MicroBatch:
+        count = len(items)
+        width, height = (side // self._downscale for side in items[0].view.size)
+        noise = np.empty((count, self._channels, height, width), np.float32)
+        latent_draw = np.empty_like(noise)
+        offset_draw = np.empty((count, self._channels, 1, 1), np.float32)
+        time_draw = np.empty(count, np.float32)
+        for row, item in enumerate(items):
+            # A stored run's noise depends on the order of these draws.
+            random = plan.generator(self.seed, plan.NOISE, item.slot.stream, step, item.slot.place)
             time_draw[row] = random.random(dtype=np.float32)
             _fill_normal(random, noise[row], latent_draw[row])
             random.standard_normal(dtype=np.float32, out=offset_draw[row])
-            left = view.scaled[0] - view.size[0] - view.left if view.flip else view.left
-            geometry[row] = (*self.sets[slot.stream].size(slot.sample)[::-1], view.top, left, *view.size[::-1])
-            own = stack([item.latent["mask"]]).numpy() if item.latent and "mask" in item.latent else item.mask
-            if own is not None:
-                mask = np.ones((count, 1, height, width), np.float32) if mask is None else mask
-                mask[row] = own
+        captions = [item.caption for item in items]
+        geometry = np.array([self._geometry(item) for item in items], np.float32)
+        mask = self._masks(items, height, width)
         texts = [item.text for item in items if item.text]
         pixels = [] if self.image_key else [item.pixels for item in items if item.pixels is not None]
         weights = [0 if item.slot.padding or item.lost else 1 / self.batch for item in items]
         return MicroBatch(
             keys=[item.key for item in items],
             captions=captions,
-            is_prior=torch.from_numpy(np.array([item.slot.stream == 1 for item in items])),
+            is_prior=torch.from_numpy(np.array([item.slot.stream == plan.CLASS_STREAM for item in items])),
             weights=torch.from_numpy(np.array(weights, np.float32)),
             moments=stack([item.latent["moments"] for item in items if item.latent]) if self.image_key else None,
             pixels=torch.from_numpy(np.stack(pixels)) if pixels else None,
@@ -262,6 +317,6 @@ class Steps:
         )
 
     def load(self, step: int, layout: Layout) -> Step:
-        passes = self.read(step, layout)
-        self.encode(passes)
-        return self.assemble(step, passes)
+        micro_batches = self.read(step, layout)
+        self.encode(micro_batches)
+        return self.assemble(step, micro_batches)

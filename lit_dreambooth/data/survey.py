@@ -15,6 +15,8 @@ from lit_dreambooth.data.words import counted
 log = logging.getLogger(__name__)
 
 _LONGEST_KEPT = 2000
+_PROMPTS_KEPT = 4
+_SPECIAL_TOKENS = 4
 _FILLER = frozenset(
     {"a", "an", "the", "of", "in", "on", "by", "with", "and", "photo", "photograph", "picture", "image", "portrait"}
     | {"painting", "drawing", "illustration", "style"}
@@ -38,7 +40,7 @@ _PLACEHOLDER_KEPT = Remark(
 
 
 def _likely_triggers(prompt: str, class_prompt: str | None) -> list[str]:
-    """`sks` in `a photo of sks dog`."""
+    """Guesses a prompt's trigger words, such as `sks` in `a photo of sks dog`."""
     words = [word for word in re.findall(r"[\w-]+", prompt.lower()) if word not in _FILLER]
     if class_prompt:
         return [word for word in words if not mentions(class_prompt, word)]
@@ -46,7 +48,7 @@ def _likely_triggers(prompt: str, class_prompt: str | None) -> list[str]:
 
 
 class Survey:
-    """One pass over the captions. Counts come with the key of a first example."""
+    """A survey reads all captions once. Counts come with the key of a first example."""
 
     def __init__(self, samples: Samples, of_class: bool = False) -> None:
         self._samples = samples
@@ -59,10 +61,10 @@ class Survey:
         )
         self.uncaptioned = 0
         self.wordless: list[str] = []
-        """The first images with neither a caption nor a prompt."""
+        """These are the first images with neither a caption nor a prompt."""
         self.prompts: list[str] = []
         self.lacking: dict[tuple[str, bool], tuple[int, str]] = {}
-        """By trigger, and whether it is put in front."""
+        """This counts the captions that lack a trigger, by the trigger and whether it is put in front."""
         self.longest: list[tuple[int, str, str]] = []
         self.total = len(samples)
         prompts: dict[str, None] = {}
@@ -70,7 +72,8 @@ class Survey:
         triggers: dict[tuple[int, str], list[str]] = {}
         for part, (key, own, from_folder) in zip(samples.part_of.tolist(), samples.index.all_texts(), strict=True):
             caption = samples.compose(part, own, from_folder)
-            text, key = str(caption), samples.parts[part].label + key
+            text = str(caption)
+            key = samples.parts[part].label + key
             if (part, from_folder) not in triggers:
                 prompt = samples.prompt(part, from_folder)
                 prompts[str(samples.compose(part, "", from_folder)) if prompt else ""] = None
@@ -79,20 +82,21 @@ class Survey:
                 triggers[part, from_folder] = _likely_triggers(typed, samples.parts[part].class_prompt)
             self._look_at(part, key, own, from_folder)
             likely = triggers[part, from_folder]
-            self.uncaptioned += not own
-            if not text and len(self.wordless) < 3:
+            if not own:
+                self.uncaptioned += 1
+            if not text and len(self.wordless) < NAMES_IN_A_WARNING:
                 self.wordless.append(key)
-            if len(firsts) < 4:
+            if len(firsts) < _PROMPTS_KEPT:
                 firsts[text] = None
             if caption.prefix:
-                self._lacks(caption.prefix, True, key)
+                self._lacks(caption.prefix, added=True, key=key)
             elif own and likely and not samples.parts[part].trigger and not any(mentions(text, w) for w in likely):
-                self._lacks(" ".join(likely), False, key)
+                self._lacks(" ".join(likely), added=False, key=key)
             if samples.lines == "random":
                 text = max(map(str, samples.variants(part, own, from_folder)), key=len)
             push = heapq.heappush if len(self.longest) < _LONGEST_KEPT else heapq.heappushpop
             push(self.longest, (len(text.encode()), key, text))
-        self.prompts = (list(filter(None, prompts)) or list(filter(None, firsts)))[:4]
+        self.prompts = (list(filter(None, prompts)) or list(filter(None, firsts)))[:_PROMPTS_KEPT]
 
     def _look_at(self, part: int, key: str, own: str, from_folder: str) -> None:
         """Notes where an image trains on other words than the user may expect."""
@@ -132,7 +136,7 @@ class Survey:
         return found + [
             f"The trigger {trigger!r} is missing from {counted(count, 'caption')} (first {first}). "
             + ("It is put in front." if added else "Set data.trigger to put it in front.")
-            for (trigger, added), (count, first) in list(self.lacking.items())[:3]
+            for (trigger, added), (count, first) in list(self.lacking.items())[:NAMES_IN_A_WARNING]
         ]
 
 
@@ -146,7 +150,7 @@ class Truncation:
 
     def _tokens(self, caption: str) -> int:
         # A token is at least one byte, and tokenizers add a few of their own.
-        if len(caption.encode()) + 4 <= self._base.token_limit:
+        if len(caption.encode()) + _SPECIAL_TOKENS <= self._base.token_limit:
             return 0
         if caption not in self._lengths:
             if len(self._lengths) > 4 * _LONGEST_KEPT:
@@ -158,7 +162,8 @@ class Truncation:
         if self.count:
             return
         limit = self._base.token_limit
-        cut = [(tokens, key) for key, caption in keyed_captions if (tokens := self._tokens(caption)) > limit]
+        lengths = ((self._tokens(caption), key) for key, caption in keyed_captions)
+        cut = [(tokens, key) for tokens, key in lengths if tokens > limit]
         if cut:
             self.count = len(cut)
             tokens, key = max(cut)

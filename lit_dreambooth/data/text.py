@@ -26,11 +26,11 @@ _EMPTY_FILES = (
 class Text(NamedTuple):
     content: str
     is_assumed: bool
-    """Whether the file is not Unicode and no encoding was set, so that it was read as Windows-1252."""
+    """This is true if the file is not Unicode and no encoding was set, so that it was read as Windows-1252."""
 
 
 def codec_name(encoding: str | None, key: str) -> str | None:
-    """Python's name for the encoding that the user set with `key`."""
+    """Returns Python's name for the encoding that the user set with `key`."""
     if encoding is None:
         return None
     try:
@@ -59,7 +59,7 @@ def read_text(data: bytes, name: str, encoding: str | None = None) -> Text:
 
 
 def decode(data: bytes, name: str) -> str:
-    """The text of a single file, such as a list of prompts. One that is not Unicode is named in the log."""
+    """Decodes a single file, such as a list of prompts. One that is not Unicode is named in the log."""
     text = read_text(data, name)
     if text.is_assumed:
         log.warning(f"{name} is not Unicode, and is read as Windows-1252. If that is wrong, save it as UTF-8.")

@@ -14,6 +14,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 REQUESTS_AT_ONCE = 16
+_POLL_SECONDS = 0.5
+_CLOSING_SECONDS = 2
 
 
 def cores() -> int:
@@ -21,7 +23,7 @@ def cores() -> int:
 
 
 class Pool:
-    """Starts its threads as jobs arrive."""
+    """A pool starts its threads as jobs arrive."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -51,7 +53,7 @@ class Pool:
                 future.set_result(fn(*arguments))
             except BaseException as error:
                 future.set_exception(error)
-            del job, future, fn, arguments
+            del job, future, fn, arguments  # An idle thread must not keep the last job's memory.
 
     def _futures(self, fn: Callable[[T], R], jobs: Iterable[T]) -> Iterator[Future[R]]:
         started = (self.submit(fn, job) for job in jobs)
@@ -61,24 +63,25 @@ class Pool:
             ahead.extend(islice(started, 1))
 
     def map(self, fn: Callable[[T], R], jobs: Iterable[T]) -> Iterator[R]:
-        """Results in order, with a bounded number held."""
+        """Yields the results in order, and holds a bounded number of them."""
         return (future.result() for future in self._futures(fn, jobs))
 
     def poll(self, fn: Callable[[T], R], jobs: Iterable[T]) -> Iterator[R | None]:
-        """Like `map`, with a None now and then while a job takes long, so that the caller can attend to signals."""
+        """Works as `map` does, but yields None while a job takes long, so that the caller can attend to signals."""
         for future in self._futures(fn, jobs):
-            while not wait([future], timeout=0.5).done:
+            while not wait([future], timeout=_POLL_SECONDS).done:
                 yield None
             yield future.result()
 
     def close(self) -> None:
-        """Drop the jobs not yet begun, and give those under way a moment to end."""
+        """Drops the jobs not yet begun, and gives those under way a moment to end."""
         with self._lock:
             self._closed = True
-            threads, self._threads = self._threads, []
+            threads = self._threads
+            self._threads = []
         for _ in threads:
             self._jobs.put(None)
-        deadline = time.monotonic() + 2
+        deadline = time.monotonic() + _CLOSING_SECONDS
         for thread in threads:
             if thread is not threading.current_thread():
                 thread.join(max(0.0, deadline - time.monotonic()))
