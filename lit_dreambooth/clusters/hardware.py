@@ -24,11 +24,15 @@ PRECISION_NAMES = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 INSTALL_FOR_CUDA_12 = "pip install torch==2.9.1"
 """PyPI's build of that release is for CUDA 12.8, which runs on a V100 and on drivers from 525."""
 OLDEST_CARD_OF_THAT_BUILD = (7, 0)
+_FIRST_CARD_WITH_BF16 = (8, 0)
 
 
 def torch_build() -> str:
-    runtime = f"CUDA {torch.version.cuda}" if torch.version.cuda else torch.version.hip and f"ROCm {torch.version.hip}"
-    return f"torch {torch.__version__}, built {f'for {runtime}' if runtime else 'without CUDA'}"
+    if torch.version.cuda:
+        return f"torch {torch.__version__}, built for CUDA {torch.version.cuda}"
+    if torch.version.hip:
+        return f"torch {torch.__version__}, built for ROCm {torch.version.hip}"
+    return f"torch {torch.__version__}, built without CUDA"
 
 
 def no_gpu_reason() -> str:
@@ -42,7 +46,8 @@ def no_gpu_reason() -> str:
         advice = "Check nvidia-smi, the driver, and that the job or container was given a GPU"
         return f"{torch_build()} sees none{cause}. {advice}"
     fix = "Update it to 525 or later"
-    if int(str(torch.version.cuda).partition(".")[0]) >= 13:
+    cuda_major = int(str(torch.version.cuda).partition(".")[0])
+    if cuda_major >= 13:
         fix = f"Update it to 580 or later, or, with a driver from 525 on, run `{INSTALL_FOR_CUDA_12}`"
     return f"the NVIDIA driver is too old for {torch_build()}. {fix} (see docs/install.md)"
 
@@ -101,7 +106,8 @@ def tpu_strategy(asked: Any, devices: Any, nodes: int) -> Parallel:
     if str(devices) == "1":
         return XLA(1)
     runtime.use_spmd()
-    if str(devices) not in ("auto", "-1", str(chips := runtime.global_runtime_device_count())):
+    chips = runtime.global_runtime_device_count()
+    if str(devices) not in ("auto", "-1", str(chips)):
         raise UserError(f"trainer.devices is {devices}, but this machine has {chips} chips. Use 1 or {chips}.")
     return XLA(chips)
 
@@ -138,8 +144,10 @@ def devices(kind: str, asked: Any) -> list[torch.device]:
 def _gpus(asked: Any) -> list[torch.device]:
     visible = gpu.visible()
     is_all = str(asked) in ("auto", "-1")
-    if tasks := slurm.tasks_with_own_gpus(len(visible)):
-        return [visible[rank % len(visible)] for rank in range(tasks if is_all else count(asked))]
+    tasks = slurm.tasks_with_own_gpus(len(visible))
+    if tasks:
+        ranks = tasks if is_all else count(asked)
+        return [visible[rank % len(visible)] for rank in range(ranks)]
     if "SLURM_JOB_ID" in os.environ and str(asked).isdigit() and int(asked) > len(visible):
         raise UserError(
             f"trainer.devices is {asked}, but the job has {len(visible)} GPU(s) on this node. "
@@ -151,18 +159,19 @@ def _gpus(asked: Any) -> list[torch.device]:
 def _parse_devices(kind: str, asked: Any) -> list[torch.device]:
     backend = AcceleratorRegistry.get(kind)
     try:
-        found = backend.get_parallel_devices(
-            backend.parse_devices(backend.auto_device_count() if asked == "auto" else asked)
-        )
+        wanted = backend.auto_device_count() if asked == "auto" else asked
+        found = backend.get_parallel_devices(backend.parse_devices(wanted))
     except (MisconfigurationException, TypeError, ValueError) as error:
         raise UserError(f"trainer.devices: {' '.join(str(error).split())} Give a number of devices.") from error
     return list(found)
 
 
 def count(asked: Any) -> int:
-    """The devices on each node of a machine that is not this one."""
-    if isinstance(asked, list) or "," in str(asked):
-        return len(asked if isinstance(asked, list) else list(filter(None, asked.split(","))))
+    """Counts the devices that `trainer.devices` asks for on each node of a machine that is not this one."""
+    if isinstance(asked, list):
+        return len(asked)
+    if "," in str(asked):
+        return len([index for index in asked.split(",") if index])
     if not str(asked).isdigit() or int(asked) < 1:
         raise UserError(f"trainer.devices is {asked}, but the other machine's cannot be counted here. Give a number.")
     return int(asked)
@@ -178,7 +187,8 @@ def precision(asked: Any, device: torch.device) -> str:
     if asked is None:
         if not gpu.is_gpu(device):
             return "bf16-mixed" if device.type == "xla" else "32-true"
-        return "bf16-mixed" if gpu.backend().get_device_capability(device)[0] >= 8 or torch.version.hip else "16-mixed"
+        has_bf16 = gpu.backend().get_device_capability(device) >= _FIRST_CARD_WITH_BF16 or torch.version.hip
+        return "bf16-mixed" if has_bf16 else "16-mixed"
     name = PRECISION_NAMES.get(str(asked), str(asked))
     if name not in DTYPES:
         raise UserError(

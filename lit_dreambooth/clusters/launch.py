@@ -9,7 +9,7 @@ from lit_dreambooth.errors import UserError
 
 
 def is_launched() -> bool:
-    """Whether something has started the job's other nodes."""
+    """Says whether something has started the job's other nodes."""
     return "MASTER_ADDR" in os.environ or "CLUSTER_SPEC" in os.environ or slurm.is_task()
 
 
@@ -24,7 +24,10 @@ def _check_world(on_node: int, nodes: int) -> None:
 
 
 def environment(on_node: int, nodes: int) -> ClusterEnvironment:
-    """Lightning would guess, and train twice in one folder, on one device of two, or wait for ever."""
+    """Chooses the cluster environment, and checks it against the config.
+
+    Lightning would guess, and train twice in one folder, on one device of two, or wait for ever.
+    """
     if TorchElasticEnvironment.detect():
         _check_world(on_node, nodes)
         return TorchElasticEnvironment()
@@ -38,7 +41,7 @@ def environment(on_node: int, nodes: int) -> ClusterEnvironment:
         if slurm.is_task():
             return slurm.JobStep()
     vertex.join_cluster(nodes)
-    if nodes > 1 and not ({"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys() and "NODE_RANK" in os.environ):
+    if nodes > 1 and not {"MASTER_ADDR", "MASTER_PORT", "NODE_RANK"} <= os.environ.keys():
         raise UserError(
             f"trainer.num_nodes is {nodes}, but nothing has started the other nodes. Use `lit-dreambooth sbatch`, "
             "srun or `torchrun --no-python`, or set MASTER_ADDR, MASTER_PORT and NODE_RANK on each node."

@@ -4,13 +4,20 @@ import logging
 import os
 import tempfile
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 from lit_dreambooth.errors import RunError, UserError
 
 log = logging.getLogger(__name__)
 
 PASSED_ON = ("HF_TOKEN", "WANDB_")
+"""The workers get the variables whose names start with one of these."""
+
+
+class _Worker(NamedTuple):
+    node_rank: int
+    local_rank: int
+    device_index: int | None
 
 
 def _place(on_gpus: bool) -> list[str]:
@@ -20,18 +27,19 @@ def _place(on_gpus: bool) -> list[str]:
     import torch.distributed as dist
 
     context = ray.train.get_context()
-    rank, size = context.get_world_rank(), context.get_world_size()
-    workers: list[Any] = [
-        (context.get_node_rank(), context.get_local_rank(), ray.train.torch.get_device().index)
-    ] * size
-    dist.all_gather_object(workers, workers[0])
-    on_node = sum(node == 0 for node, _, _ in workers)
-    if size % on_node or any((node, local) != divmod(n, on_node) for n, (node, local, _) in enumerate(workers)):
+    rank = context.get_world_rank()
+    size = context.get_world_size()
+    own = _Worker(context.get_node_rank(), context.get_local_rank(), ray.train.torch.get_device().index)
+    workers = [own] * size
+    dist.all_gather_object(workers, own)
+    on_node = sum(1 for worker in workers if worker.node_rank == 0)
+    places = [(worker.node_rank, worker.local_rank) for worker in workers]
+    if size % on_node or places != [divmod(number, on_node) for number in range(size)]:
         on_node = 1  # Lightning needs equal nodes, so each worker counts as one.
     first = rank - rank % on_node
     place = {"NODE_RANK": rank // on_node, "LOCAL_RANK": rank % on_node, "LOCAL_WORLD_SIZE": on_node}
     os.environ.update({name: str(value) for name, value in place.items()})
-    devices = [index for _, _, index in workers[first : first + on_node]] if on_gpus else on_node
+    devices = [worker.device_index for worker in workers[first : first + on_node]] if on_gpus else on_node
     return [f"--trainer.devices={devices}", f"--trainer.num_nodes={size // on_node}"]
 
 
@@ -43,7 +51,8 @@ def _connect(address: str | None, workers: int, on_gpus: bool, environment: dict
     except ConnectionError as error:
         raise UserError(f"No Ray cluster answers at {address}. Start one with `ray start --head`.") from error
     kind = "GPU" if on_gpus else "CPU"
-    if (have := int(ray.cluster_resources().get(kind, 0))) < workers:
+    have = int(ray.cluster_resources().get(kind, 0))
+    if have < workers:
         problem = f"The config asks for {workers} workers, and the Ray cluster has {have} {kind}s."
         if not (address or os.environ.get("RAY_ADDRESS")):
             raise UserError(f"{problem} Lower trainer.devices, or give a cluster's --address.")
@@ -67,9 +76,8 @@ def run(
         from ray.util.queue import Queue
     except ImportError:
         raise UserError("This needs the ray extra: pip install '.[ray]' in the checkout.") from None
-    _connect(
-        address, workers, on_gpus, {name: value for name, value in os.environ.items() if name.startswith(PASSED_ON)}
-    )
+    environment = {name: value for name, value in os.environ.items() if name.startswith(PASSED_ON)}
+    _connect(address, workers, on_gpus, environment)
     refusals = Queue(actor_options={"num_cpus": 0})
 
     def work() -> None:

@@ -1,6 +1,7 @@
 """A SLURM job script that agrees with the config."""
 
 import json
+import math
 import re
 import shlex
 import sys
@@ -13,27 +14,34 @@ from lit_dreambooth.settings import Slurm
 DERIVED = ("nodes", "ntasks", "ntasks-per-node", "gpus", "gpus-per-node", "signal", "no-requeue")
 LEAST_NOTICE_SECONDS = 120
 SAVED_BYTES_PER_SECOND = 50e6
-"""Of a busy shared file system."""
+"""This is the speed of a busy shared file system."""
+_LEAST_TRAINING_MINUTES = 2
+_CPUS_PER_GPU = 4
 TASK = "${SLURM_ARRAY_TASK_ID}"
 
 
 def seconds_of(time: str) -> int:
-    """Of SLURM's M, M:S, H:M:S, D-H, D-H:M or D-H:M:S."""
-    if not (found := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time)):
+    """Returns the seconds in a time that is written as SLURM's M, M:S, H:M:S, D-H, D-H:M or D-H:M:S."""
+    found = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time)
+    if not found:
         raise UserError(f"slurm.time is {time}. Write minutes, hours:minutes:seconds or days-hours, as in 4:00:00.")
-    parts = [int(part) for part in found[2].split(":")]
-    units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
-    return 86400 * int(found[1] or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
+    days, clock = found.groups()
+    parts = [int(part) for part in clock.split(":")]
+    starts_with_hours = days or len(parts) == 3
+    units = (3600, 60, 1) if starts_with_hours else (60, 1)
+    seconds = sum(part * unit for part, unit in zip(parts, units, strict=False))
+    return 24 * 3600 * int(days or 0) + seconds
 
 
 def notice_seconds(slurm: Slurm, checkpoint_bytes: float) -> int:
-    """How long before its time limit the job is told to save."""
+    """Returns how long before its time limit the job is told to save."""
     notice = slurm.notice_seconds or int(LEAST_NOTICE_SECONDS + checkpoint_bytes / SAVED_BYTES_PER_SECOND)
     # SLURM may signal a minute early, and a job that is signalled as it starts would requeue for ever.
-    if slurm.time is not None and 0 < seconds_of(str(slurm.time)) < notice + 120:
+    if slurm.time is not None and 0 < seconds_of(str(slurm.time)) < notice + 60 * _LEAST_TRAINING_MINUTES:
+        least_minutes = math.ceil(notice / 60) + _LEAST_TRAINING_MINUTES
         raise UserError(
             f"slurm.time is {slurm.time}, which leaves no time to train: the job stops {notice} s before it to save. "
-            f"Raise it to at least {-(-notice // 60) + 2} minutes, or lower slurm.notice_seconds."
+            f"Raise it to at least {least_minutes} minutes, or lower slurm.notice_seconds."
         )
     return notice
 
@@ -78,7 +86,7 @@ class Script:
     on_gpus: bool
     notice: int
     folder: str
-    """Where the job starts."""
+    """The job starts in this folder."""
     logs: str
     output_dir: str
     seed: int
@@ -126,11 +134,14 @@ class Script:
 
     @property
     def _cpus(self) -> int | None:
-        return self.slurm.cpus_per_task or (4 if self.on_gpus else None)
+        return self.slurm.cpus_per_task or (_CPUS_PER_GPU if self.on_gpus else None)
 
     def _commands(self) -> list[str]:
         ours = [sys.executable, "-m", "lit_dreambooth", "fit"]
-        srun = ["srun", "--kill-on-bad-exit=1", *([f"--cpus-per-task={self._cpus}"] if self._cpus else []), *ours]
+        srun = ["srun", "--kill-on-bad-exit=1"]
+        if self._cpus:
+            srun.append(f"--cpus-per-task={self._cpus}")
+        srun += ours
         if self.sweep:
             shape = [f"--trainer.num_nodes={self.nodes}", f"--trainer.devices={self.on_node}"]
             job = json.dumps({"srun": srun, "flags": self.flags, "last_flags": shape})

@@ -13,13 +13,14 @@ from lit_dreambooth.errors import UserError
 log = logging.getLogger(__name__)
 
 PORTS = range(15000, 32000)
-"""Below those that the kernel hands out."""
+"""These ports are below those that the kernel hands out."""
 FIRST_SPECIAL_STEP = 0xFFFFFFF0
 """SLURM numbers its batch, extern and interactive steps from here."""
+_COMMAND_TIMEOUT_SECONDS = 60
 
 
 def is_task() -> bool:
-    """Whether srun started this process. A shell from `srun --pty` or salloc is no task."""
+    """Says whether srun started this process. A shell from `srun --pty` or salloc is no task."""
     step = os.environ.get("SLURM_STEP_ID", "")
     return step.isdigit() and int(step) < FIRST_SPECIAL_STEP and "SLURM_PTY_PORT" not in os.environ
 
@@ -29,9 +30,11 @@ def is_batch_job() -> bool:
 
 
 def _tasks_by_node() -> list[int]:
-    """From a list like "4(x2),3"."""
-    parts = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", "1"))
-    return [int(tasks) for tasks, times in parts for _ in range(int(times or 1))]
+    """Returns the number of tasks on each node, which SLURM writes like "4(x2),3"."""
+    counts = []
+    for tasks, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", "1")):
+        counts += [int(tasks)] * int(nodes or 1)
+    return counts
 
 
 def tasks_with_own_gpus(visible: int) -> int | None:
@@ -61,10 +64,13 @@ def avoid_peer_copies(on_node: int) -> None:
 
 def check_allocation(on_node: int, nodes: int) -> None:
     wanted = f"the config has trainer.num_nodes {nodes} and trainer.devices {on_node}"
+    changes = []
     if is_task():
         tasks = _tasks_by_node()
-        changes = [f"--nodes={nodes}"] * (len(tasks) != nodes)
-        changes += [f"--ntasks-per-node={on_node}"] * (set(tasks) != {on_node})
+        if len(tasks) != nodes:
+            changes.append(f"--nodes={nodes}")
+        if set(tasks) != {on_node}:
+            changes.append(f"--ntasks-per-node={on_node}")
         given = f"srun started {sum(tasks)} task(s) on {len(tasks)} node(s)"
     else:
         allocated = int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
@@ -73,7 +79,8 @@ def check_allocation(on_node: int, nodes: int) -> None:
                 f"The job has {allocated} nodes, but the command runs on this one alone. Put `srun --nodes={nodes} "
                 f"--ntasks-per-node={on_node}` before it."
             )
-        changes = [f"--nodes={nodes}"] * (allocated < nodes or (allocated > nodes and is_batch_job()))
+        if allocated < nodes or (allocated > nodes and is_batch_job()):
+            changes.append(f"--nodes={nodes}")
         given = f"The job has {allocated} node(s)"
     if changes:
         lines = [f"#SBATCH {change}" for change in changes] if is_batch_job() else [f"srun {' '.join(changes)}"]
@@ -81,11 +88,12 @@ def check_allocation(on_node: int, nodes: int) -> None:
 
 
 class JobStep(SLURMEnvironment):
-    """The tasks of one srun, which `check_allocation` has passed."""
+    """A job step is the tasks of one srun, which `check_allocation` has passed."""
 
     def __init__(self) -> None:
-        """Lightning's refuses some allocations that are right."""
-        self.auto_requeue, self.requeue_signal = False, None
+        # The base class's constructor refuses some allocations that are right.
+        self.auto_requeue = False
+        self.requeue_signal = None
         os.environ.setdefault("MASTER_ADDR", self.resolve_root_node_address(os.environ["SLURM_STEP_NODELIST"]))
         # Lightning's port follows from the job alone, so that two steps of one allocation collide.
         step = ".".join(os.environ.get(f"SLURM_{name}", "") for name in ("JOB_ID", "STEP_ID", "RESTART_COUNT"))
@@ -95,7 +103,7 @@ class JobStep(SLURMEnvironment):
         return sum(_tasks_by_node())
 
     def global_rank(self) -> int:
-        """By node, even where srun deals its tasks round the nodes."""
+        """Numbers the ranks node by node, even where srun deals its tasks round the nodes."""
         return self.node_rank() * _tasks_by_node()[0] + self.local_rank()
 
     def validate_settings(self, num_devices: int, num_nodes: int) -> None:
@@ -103,24 +111,28 @@ class JobStep(SLURMEnvironment):
 
 
 def _call(*command: str) -> str | None:
-    """Why it failed, if it did."""
+    """Runs a command, and returns why it failed, if it did."""
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=_COMMAND_TIMEOUT_SECONDS)
     except (OSError, subprocess.TimeoutExpired) as error:
         return str(error)
-    return done.stderr.strip() or f"status {done.returncode}" if done.returncode else None
+    if done.returncode == 0:
+        return None
+    return done.stderr.strip() or f"status {done.returncode}"
 
 
 def requeue() -> None:
     job = os.environ["SLURM_JOB_ID"]
-    if task := os.environ.get("SLURM_ARRAY_TASK_ID"):  # One task's own number stands for the whole array.
+    task = os.environ.get("SLURM_ARRAY_TASK_ID")
+    if task:  # One task's own number stands for the whole array.
         job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{task}"
     log.info(f"Requeueing job {job}.")
-    if reason := _call("scontrol", "requeue", job):
+    reason = _call("scontrol", "requeue", job)
+    if reason:
         log.warning(f"Job {job} could not be requeued ({reason}). Submit it again, with `#SBATCH --requeue`.")
 
 
 def end_step() -> None:
-    """srun would wait for a frozen task until the job's time is up."""
+    """Kills the tasks of this srun, which would wait for a frozen one until the job's time is up."""
     if is_task():
         _call("scancel", "--signal=KILL", f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}")

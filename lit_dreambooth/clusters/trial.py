@@ -14,17 +14,24 @@ STATE = "LIT_DREAMBOOTH_TRIAL_STATE"
 IDENTITY = ("WANDB_RUN_ID", "WANDB_SWEEP_ID", "WANDB_PROJECT", "WANDB_ENTITY")
 # srun kills its tasks on SIGTERM, with which the agent ends a trial early. It passes SIGUSR2 on.
 FOR_SRUN = {signal.SIGTERM: signal.SIGUSR2, signal.SIGINT: signal.SIGUSR2, signal.SIGUSR1: signal.SIGUSR1}
+_ERRORS_BY_STATUS = {75: Stopped, 2: UserError}
+"""The trial exits with the status that `fit` had under srun, by raising the error that has that status."""
 
 
 def _in_order(argv: list[str], flags: list[str]) -> list[str]:
-    """The sweep's command up to its last config, then what `sbatch` was given, then the trial's own values."""
-    ends = [n + 1 + (word == "--config") for n, word in enumerate(argv) if word.partition("=")[0] == "--config"]
-    split = max(ends, default=0)
+    """Returns the sweep's command up to its last config, then what `sbatch` was given, then the trial's own values."""
+    split = 0
+    for place, word in enumerate(argv):
+        if word == "--config":
+            split = place + 2
+        elif word.startswith("--config="):
+            split = place + 1
     return [*argv[:split], *flags, *argv[split:]]
 
 
 def run(argv: list[str]) -> None:
-    job, state = json.loads(os.environ.pop(JOB)), Path(os.environ.pop(STATE))
+    job = json.loads(os.environ.pop(JOB))
+    state = Path(os.environ.pop(STATE))
     if not state.exists():
         identity = {name: os.environ[name] for name in IDENTITY if name in os.environ}
         storage.write_atomic(state, json.dumps({"version": 1, "argv": argv, "environment": identity}).encode())
@@ -33,6 +40,7 @@ def run(argv: list[str]) -> None:
     srun = subprocess.Popen(command, env=os.environ | trial["environment"])
     for number, passed in FOR_SRUN.items():
         signal.signal(number, lambda *_, passed=passed: srun.send_signal(passed))
-    if status := srun.wait():
-        kind = {75: Stopped, 2: UserError}.get(status, RunError)
+    status = srun.wait()
+    if status:
+        kind = _ERRORS_BY_STATUS.get(status, RunError)
         raise kind(f"The trial {trial['environment'].get('WANDB_RUN_ID')} ended with status {status}.")

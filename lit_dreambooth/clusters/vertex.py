@@ -22,32 +22,33 @@ FIXED = {
     "a4-highgpu": ("NVIDIA_B200", (8,)),
 }
 L4_COUNTS = {4: 1, 8: 1, 12: 1, 16: 1, 24: 2, 32: 1, 48: 4, 96: 8}
-"""By a g2-standard machine's CPUs."""
+"""This gives a g2-standard machine's number of GPUs by its CPUs."""
 N1_CPUS = {
     "NVIDIA_TESLA_T4": {1: 48, 2: 48, 4: 96},
     "NVIDIA_TESLA_V100": {1: 12, 2: 24, 4: 48, 8: 96},
     "NVIDIA_TESLA_P100": {1: 16, 2: 32, 4: 64},
     "NVIDIA_TESLA_P4": {1: 24, 2: 48, 4: 96},
 }
-"""The most CPUs that an n1 machine may have beside so many GPUs."""
+"""This gives the most CPUs that an n1 machine may have beside so many GPUs."""
 _OWN_IMAGE = "an image of your own, with torch 2.13.0's CUDA 12.6 build"
 OLD_CARDS = {
     "NVIDIA_TESLA_V100": "an image built with `--build-arg TORCH=2.9.1 --build-arg CUDA=12.8.1`",
     "NVIDIA_TESLA_P100": _OWN_IMAGE,
     "NVIDIA_TESLA_P4": _OWN_IMAGE,
 }
-"""What each card needs that CUDA 13, and so the Dockerfile's default image, no longer supports."""
+"""CUDA 13, and so the Dockerfile's default image, no longer supports these cards. Each has the image that it needs."""
+_TRAINING_POOLS = ("workerpool0", "chief", "master", "workerpool1", "worker")
+"""These are the names that the first two worker pools may have, in the order of their ranks."""
 
 
 def join_cluster(nodes: int) -> None:
     """Sets the variables that Lightning reads from those that Vertex gives each worker."""
-    if not (text := os.environ.get("CLUSTER_SPEC")):
+    text = os.environ.get("CLUSTER_SPEC")
+    if not text:
         return
     try:
         spec = json.loads(text)
-        pools = [
-            name for name in ("workerpool0", "chief", "master", "workerpool1", "worker") if name in spec["cluster"]
-        ]
+        pools = [name for name in _TRAINING_POOLS if name in spec["cluster"]]
         workers = [(pool, index) for pool in pools for index in range(len(spec["cluster"][pool]))]
         rank = workers.index((spec["task"]["type"], int(spec["task"]["index"])))
         host, port = spec["cluster"][pools[0]][0].rsplit(":", 1)
@@ -63,18 +64,26 @@ def join_cluster(nodes: int) -> None:
     os.environ.update(MASTER_ADDR=host, MASTER_PORT=port, NODE_RANK=str(rank))
 
 
+def _n1_offers(cpus: int) -> dict[str, tuple[int, ...]]:
+    offers = {}
+    for kind, limits in N1_CPUS.items():
+        counts = tuple(count for count, most_cpus in limits.items() if cpus <= most_cpus)
+        if counts:
+            offers[kind] = counts
+    return offers
+
+
 def _offers(machine: str) -> dict[str, tuple[int, ...]]:
-    """The accelerators that a machine type can have, and their counts."""
+    """Returns the accelerators that a machine type can have, and their counts."""
     if found := re.fullmatch(r"(a\d-[a-z]+gpu)-(\d+)g", machine):
         kind, counts = FIXED.get(found[1], ("", ()))
-        return {kind: (int(found[2]),)} if int(found[2]) in counts else {}
+        gpus = int(found[2])
+        return {kind: (gpus,)} if gpus in counts else {}
     if found := re.fullmatch(r"g2-standard-(\d+)", machine):
-        return {"NVIDIA_L4": (L4_COUNTS[int(found[1])],)} if int(found[1]) in L4_COUNTS else {}
+        cpus = int(found[1])
+        return {"NVIDIA_L4": (L4_COUNTS[cpus],)} if cpus in L4_COUNTS else {}
     if found := re.fullmatch(r"n1-(?:standard|highmem|highcpu)-(2|4|8|16|32|64|96)", machine):
-        fitting = {
-            kind: tuple(n for n, most in cpus.items() if int(found[1]) <= most) for kind, cpus in N1_CPUS.items()
-        }
-        return {kind: counts for kind, counts in fitting.items() if counts}
+        return _n1_offers(cpus=int(found[1]))
     return {}
 
 
@@ -84,8 +93,9 @@ def _describe_offer(kind: str, counts: tuple[int, ...]) -> str:
 
 
 def _machine_spec(vertex: Vertex, count: int) -> dict[str, Any]:
-    """`count` is 0 for the CPU."""
-    machine, kind = vertex.machine_type, vertex.accelerator_type
+    """Returns the spec of a machine with `count` GPUs. A count of 0 trains on the CPU."""
+    machine = vertex.machine_type
+    kind = vertex.accelerator_type
     offers = _offers(machine)
     if not count:
         if kind or (offers and not machine.startswith("n1-")):
@@ -111,7 +121,7 @@ def _machine_spec(vertex: Vertex, count: int) -> dict[str, Any]:
 
 
 def job_spec(vertex: Vertex, nodes: int, gpus: int, values: dict[str, str]) -> dict[str, Any]:
-    """A CustomJobSpec. `values` are the config's keys."""
+    """Returns a CustomJobSpec. `values` are the config's keys."""
     machine = _machine_spec(vertex, gpus)
     if not vertex.image:
         raise UserError("vertex.image is not set. Build the Dockerfile, push the image, and give its address.")
@@ -124,9 +134,12 @@ def job_spec(vertex: Vertex, nodes: int, gpus: int, values: dict[str, str]) -> d
         "args": [f"--{key}={value}".replace("$(", "$$(") for key, value in values.items()],
     }
     pool = {"machineSpec": machine, "diskSpec": {"bootDiskSizeGb": vertex.disk_gb}, "containerSpec": container}
-    scheduling = {"restartJobOnWorkerRestart": True, **({"strategy": "SPOT"} if vertex.spot else {})}
-    return {
-        "workerPoolSpecs": [{**pool, "replicaCount": count} for count in (1, nodes - 1) if count],
-        "scheduling": scheduling,
-        **({"serviceAccount": vertex.service_account} if vertex.service_account else {}),
-    }
+    # Vertex allows one replica in the first pool, so the other nodes form a second.
+    pools = [{**pool, "replicaCount": count} for count in (1, nodes - 1) if count]
+    scheduling: dict[str, Any] = {"restartJobOnWorkerRestart": True}
+    if vertex.spot:
+        scheduling["strategy"] = "SPOT"
+    spec: dict[str, Any] = {"workerPoolSpecs": pools, "scheduling": scheduling}
+    if vertex.service_account:
+        spec["serviceAccount"] = vertex.service_account
+    return spec

@@ -28,6 +28,10 @@ def number_between(low: float, high: float) -> Callable[[str], float]:
     return number
 
 
+_MOST_IMAGES = 10_000
+_LARGEST_SEED = 2**63 - 1 - _MOST_IMAGES
+"""Each image takes the next seed, and the last must still fit in 64 bits."""
+
 TYPES: dict[str, dict[str, Callable[[str], float]]] = {
     "doctor": {"--device_count": between(1, 100_000)},
     "inspect": {"--sheet_images": between(0, 1000)},
@@ -37,8 +41,8 @@ TYPES: dict[str, dict[str, Callable[[str], float]]] = {
         "--max_skipped_share": number_between(0, 1),
     },
     "generate": {
-        "--count": between(1, 10_000),
-        "--seed": between(0, 2**63 - 10_001),
+        "--count": between(1, _MOST_IMAGES),
+        "--seed": between(0, _LARGEST_SEED),
         "--steps": between(1, 1000),
         "--guidance_scale": number_between(0, 1000),
         "--size": between(8, 16_384),
@@ -46,7 +50,7 @@ TYPES: dict[str, dict[str, Callable[[str], float]]] = {
     "sbatch": {"--count": between(1, 100_000)},
     "ray": {"--restarts": between(0, 10_000)},
 }
-"""The type of each flag that takes plain numbers, by command."""
+"""This gives the type of each flag that takes plain numbers, by command."""
 
 
 def check(command: str, argv: Sequence[str]) -> None:

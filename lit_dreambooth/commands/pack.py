@@ -26,23 +26,25 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("source", metavar="SOURCE", help="the folder of images; it is only read")
-    add("destination", metavar="DEST", help="the folder for the shards: a path, s3:// or gs://")
+    add("source", metavar="SOURCE", help="Read the images in this folder, which is never changed.")
+    add("destination", metavar="DEST", help="Write the shards to this folder: a path, or an s3:// or gs:// URL.")
     add(
         "--shard_size",
         type=TYPES["pack"]["--shard_size"],
         default=packing.SHARD_SAMPLES,
-        help="most images in a shard (default: %(default)s)",
+        help="Put at most this many images in a shard (default: %(default)s).",
     )
-    add("--workers", type=TYPES["pack"]["--workers"], help="images read at once (default: one for each core)")
-    add("--caption_field", help="the file extension, JSON key or metadata column that holds the captions")
-    add("--caption_encoding", help="the encoding of the captions, such as gbk or shift_jis (default: Unicode)")
-    add("--mask_data", help="a folder of masks, named like the images")
+    add(
+        "--workers", type=TYPES["pack"]["--workers"], help="Read this many images at once (default: one for each core)."
+    )
+    add("--caption_field", help="Take the captions from this file extension, JSON key or metadata column.")
+    add("--caption_encoding", help="Read the captions in this encoding, such as gbk or shift_jis (default: Unicode).")
+    add("--mask_data", help="Take masks from this folder, where each is named like its image.")
     add(
         "--max_skipped_share",
         type=TYPES["pack"]["--max_skipped_share"],
         default=0.0,
-        help="the share of images that may be unreadable (default: 0)",
+        help="Go on if at most this share of the images is unreadable (default: 0).",
     )
     return parser.parse_args(argv)
 
@@ -78,9 +80,10 @@ def main(argv: list[str]) -> None:
         log.warning(f"Skipped {skip.key}: {_as_flags(skip.reason)}")
     for warning in index.remarks.warnings(_NAMES_SHOWN):
         log.warning(_as_flags(warning))
-    uncaptioned = sum(not caption for _, caption, _ in index.all_texts())
+    uncaptioned = sum(1 for _, caption, _ in index.all_texts() if not caption)
     size = gigabytes(sum(shard["size"] for shard in index.shards))
+    ending = f", {reused:,} of them already there." if reused else "."
     print(
         f"Packed {counted(len(index), 'image')} ({uncaptioned:,} with no caption) into {redact(destination)}: "
-        f"{counted(len(index.shards), 'shard')}, {size}" + (f", {reused:,} of them already there." if reused else ".")
+        f"{counted(len(index.shards), 'shard')}, {size}{ending}"
     )

@@ -14,12 +14,19 @@ def _fit(argv: list[str]) -> None:
 
 def main(argv: list[str]) -> None:
     parser = OwnFlags("ray", "Train on a Ray cluster, with trainer.devices x trainer.num_nodes workers.")
-    parser.add_argument("--address", help="the cluster's (default: RAY_ADDRESS, a running one, or a new local one)")
     parser.add_argument(
-        "--restarts", type=TYPES["ray"]["--restarts"], default=0, help="how often a failed run goes on by itself"
+        "--address",
+        help="Use the Ray cluster at this address (default: RAY_ADDRESS, a running cluster, or a new local one).",
+    )
+    parser.add_argument(
+        "--restarts",
+        type=TYPES["ray"]["--restarts"],
+        default=0,
+        help="Resume a failed run automatically, up to this many times (default: 0).",
     )
     own, rest = parser.parse_known_args(argv)
     parsed = cli.DreamBoothCLI(rest, "ray")
-    asked, flags = parsed.config.trainer, portable.as_flags(parsed.changed(absolute=True))
+    asked = parsed.config.trainer
+    flags = portable.as_flags(parsed.changed(absolute=True))
     workers = hardware.count(asked.devices) * asked.num_nodes
-    ray.run(_fit, flags, workers, asked.accelerator != "cpu", own.address, own.restarts)
+    ray.run(_fit, flags, workers, on_gpus=asked.accelerator != "cpu", address=own.address, restarts=own.restarts)

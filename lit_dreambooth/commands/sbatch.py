@@ -11,23 +11,33 @@ from lit_dreambooth.clusters.sbatch import Script, notice_seconds
 from lit_dreambooth.commands.flags import TYPES
 from lit_dreambooth.errors import UserError
 
+_SDXL_CHECKPOINT_BYTES = 12 * 2.6e9
+"""This is 2.6 billion fp32 weights with AdamW's state. It stands in where a dry run cannot see the model."""
+
 
 def main(argv: list[str]) -> None:
     parser = OwnFlags("sbatch", "Submit a config to SLURM. The keys under `slurm` name the partition, time and so on.")
-    parser.add_argument("--dry_run", action="store_true", help="print the job script, and submit nothing")
-    parser.add_argument("--sweep", metavar="ENTITY/PROJECT/ID", help="run trials of this W&B sweep, one job each")
-    parser.add_argument("--count", type=TYPES["sbatch"]["--count"], metavar="N", help="how many trials (default: 1)")
+    parser.add_argument("--dry_run", action="store_true", help="Print the job script, and submit nothing.")
+    parser.add_argument(
+        "--sweep", metavar="ENTITY/PROJECT/ID", help="Run trials of this W&B sweep, each in a job of its own."
+    )
+    parser.add_argument(
+        "--count", type=TYPES["sbatch"]["--count"], metavar="N", help="Run this many trials of the sweep (default: 1)."
+    )
     own, rest = parser.parse_known_args(argv)
     if own.count is not None and not own.sweep:
         raise UserError("--count is the number of a sweep's trials. Give --sweep too.")
     parsed = cli.DreamBoothCLI(rest, "sbatch")
-    asked, values = parsed.config.trainer, parsed.changed(leave_out=("slurm.", "vertex."))
-    nodes, on_node, on_gpus = asked.num_nodes, hardware.count(asked.devices), asked.accelerator != "cpu"
+    asked = parsed.config.trainer
+    values = parsed.changed(leave_out=("slurm.", "vertex."))
+    nodes = asked.num_nodes
+    on_node = hardware.count(asked.devices)
+    on_gpus = asked.accelerator != "cpu"
     job = parsed.job_elsewhere()
     if own.sweep and job.settings.slurm.array:
         raise UserError("--sweep makes an array of its own. Set slurm.array to null.")
 
-    checkpoint_bytes = 12 * 2.6e9  # SDXL's, for a dry run far from the model.
+    checkpoint_bytes = _SDXL_CHECKPOINT_BYTES
     try:
         preflight.check(job, nodes * on_node, nodes, with_data=not own.sweep)
         checkpoint_bytes = job.sizing.checkpoint_bytes()
@@ -39,18 +49,19 @@ def main(argv: list[str]) -> None:
     secrets = {portable.variable(key): values.pop(key) for key in portable.signed(values)}
     logs = os.getcwd() if job.run.is_remote else job.run.root
     notice = notice_seconds(job.settings.slurm, checkpoint_bytes)
-    places = os.getcwd(), logs, job.settings.output_dir
     script = Script(
-        job.settings.slurm,
-        nodes,
-        on_node,
-        on_gpus,
-        notice,
-        *places,
-        job.model.seed,
-        portable.as_flags(values),
-        own.sweep,
-        own.count or 1,
+        slurm=job.settings.slurm,
+        nodes=nodes,
+        on_node=on_node,
+        on_gpus=on_gpus,
+        notice=notice,
+        folder=os.getcwd(),
+        logs=logs,
+        output_dir=job.settings.output_dir,
+        seed=job.model.seed,
+        flags=portable.as_flags(values),
+        sweep=own.sweep,
+        trials=own.count or 1,
     ).text([f"{name} holds a secret, and comes from the environment." for name in secrets])
     if own.dry_run:
         print(script, end="")

@@ -12,18 +12,24 @@ from lit_dreambooth.storage import shipped
 
 def main(argv: list[str]) -> None:
     parsed = cli.DreamBoothCLI(argv, "vertex")
-    asked, values = parsed.config.trainer, parsed.changed(leave_out=("slurm.", "vertex."))
+    asked = parsed.config.trainer
+    values = parsed.changed(leave_out=("slurm.", "vertex."))
     if asked.accelerator in ("tpu", "xla"):
         raise UserError("The Dockerfile's image is for GPUs. Train on a TPU VM, or set trainer.accelerator to auto.")
-    nodes, gpus = asked.num_nodes, 0 if asked.accelerator == "cpu" else hardware.count(asked.devices)
+    nodes = asked.num_nodes
+    gpus = 0 if asked.accelerator == "cpu" else hardware.count(asked.devices)
     job = parsed.job_elsewhere()
     spec = job_spec(job.settings.vertex, nodes, gpus, values)
-    if keys := portable.signed(values):
+    keys = portable.signed(values)
+    if keys:
         raise UserError(f"{keys[0]} holds a secret, which all who see the job could read. Use a gs:// URL.")
     sources = [job.data.instance_data, *(subject.instance_data for subject in job.data.subjects or [])]
     if not any(sources):
         raise UserError("No images are named. Set data.instance_data to a gs:// URL.")
-    for place in filter(None, [*sources, job.data.class_data, job.model.base * os.path.exists(job.model.base)]):
+    places = [*sources, job.data.class_data]
+    if os.path.exists(job.model.base):  # Any other base is a name on the hub, which the job can download.
+        places.append(job.model.base)
+    for place in filter(None, places):
         if not (storage.is_url(place) or place.startswith(("/gcs/", shipped.DEMO_PREFIX))):
             raise UserError(f"The job cannot see {place}. Copy it to a bucket: gs://BUCKET/... or /gcs/BUCKET/...")
     print(json.dumps(spec, indent=2))

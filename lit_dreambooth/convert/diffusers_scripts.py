@@ -24,8 +24,13 @@ COMMON = {
     "max_grad_norm": 1.0,
 }
 LATER = {"learning_rate": 1e-4, "text_encoder_lr": 5e-6, "adam_weight_decay": 1e-4}
-SD3 = {**LATER, "output_dir": "sd3-dreambooth", "max_sequence_length": 77, "weighting_scheme": "logit_normal"}
-SD3 |= {"precondition_outputs": 1}
+SD3 = {
+    **LATER,
+    "output_dir": "sd3-dreambooth",
+    "max_sequence_length": 77,
+    "weighting_scheme": "logit_normal",
+    "precondition_outputs": 1,
+}
 FLUX = {**LATER, "max_sequence_length": 77, "weighting_scheme": "none", "guidance_scale": 3.5}
 DEFAULTS: dict[str, dict[str, Any]] = {
     "train_dreambooth.py": {},
@@ -34,11 +39,25 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "train_dreambooth_sd3.py": SD3,
     "train_dreambooth_lora_sd3.py": {**SD3, "rank": 4},
     "train_dreambooth_flux.py": {**FLUX, "output_dir": "flux-dreambooth"},
-    "train_dreambooth_lora_flux.py": {**FLUX, "output_dir": "flux-dreambooth-lora", "max_sequence_length": 512}
-    | {"rank": 4, "lora_alpha": 4},
-    "train_text_to_image.py": {"output_dir": "sd-model-finetuned", "learning_rate": 1e-4, "train_batch_size": 16}
-    | {"num_train_epochs": 100},
+    "train_dreambooth_lora_flux.py": {
+        **FLUX,
+        "output_dir": "flux-dreambooth-lora",
+        "max_sequence_length": 512,
+        "rank": 4,
+        "lora_alpha": 4,
+    },
+    "train_text_to_image.py": {
+        "output_dir": "sd-model-finetuned",
+        "learning_rate": 1e-4,
+        "train_batch_size": 16,
+        "num_train_epochs": 100,
+    },
 }
+"""These are each script's own defaults, where they differ from COMMON."""
+_OFFSET_NOISE = 0.1
+_EMA_DECAY = 0.9999
+"""The scripts have no option for these two values, only a switch."""
+_PRODIGY_OPTIONS = {"beta3": number, "decouple": switch, "use_bias_correction": switch, "safeguard_warmup": switch}
 NOT_NEEDED = {
     "enable_xformers_memory_efficient_attention set_grads_to_none pre_compute_text_embeddings cache_latents "
     "foreach_ema dataloader_num_workers sample_batch_size "
@@ -79,7 +98,8 @@ def _data(given: ForeignOptions, draft: Draft, processes: int) -> None:
     given.copy("data.instance_prompt", "instance_prompt")
     given.copy("data.caption_field", "caption_column")
     given.copy("data.repeats", "repeats", whole)
-    if has_prior := bool(given.get("with_prior_preservation", switch)):
+    has_prior = given.get("with_prior_preservation", switch)
+    if has_prior:
         draft.set(
             "data.class_prompt", given.get("class_prompt"), given.source("with_prior_preservation", "class_prompt")
         )
@@ -90,30 +110,35 @@ def _data(given: ForeignOptions, draft: Draft, processes: int) -> None:
     draft.set("data.buckets", False, "that script cuts every image square; true keeps their shapes")
     draft.set("data.random_crop", not given.get("center_crop", switch), given.source("center_crop"))
     given.copy("data.random_flip", "random_flip", switch)
-    batch, times = given.get("train_batch_size", whole), given.get("gradient_accumulation_steps", whole)
-    source = f"--train_batch_size {batch} x --gradient_accumulation_steps {times} x {processes} processes"
-    draft.set("data.global_batch_size", batch * times * processes, source)
-    draft.set(
-        "data.micro_batch_size", batch * (1 + has_prior), "as many in a pass as there; it never changes the result"
-    )
+    batch = given.get("train_batch_size", whole)
+    accumulation = given.get("gradient_accumulation_steps", whole)
+    source = f"--train_batch_size {batch} x --gradient_accumulation_steps {accumulation} x {processes} processes"
+    draft.set("data.global_batch_size", batch * accumulation * processes, source)
+    micro_batch = 2 * batch if has_prior else batch  # The scripts add a class image for each instance image.
+    draft.set("data.micro_batch_size", micro_batch, "as many in a pass as there; it never changes the result")
 
 
 def _optimizer(given: ForeignOptions, draft: Draft) -> None:
     is_prodigy = str(given.get("optimizer")).lower() == "prodigy"
-    name = "prodigy" if is_prodigy else "adamw8bit" if given.get("use_8bit_adam", switch) else "adamw"
+    if is_prodigy:
+        name = "prodigy"
+    elif given.get("use_8bit_adam", switch):
+        name = "adamw8bit"
+    else:
+        name = "adamw"
     draft.set("model.optimizer", name, given.source("optimizer", "use_8bit_adam"))
     names = ["adam_beta1", "adam_beta2", "adam_weight_decay", "adam_epsilon"]
-    *betas, decay, epsilon = (given.get(name, number) for name in names)
-    arguments = {"betas": betas, "weight_decay": decay, "eps": epsilon}
-    for key, kind in {
-        "beta3": number,
-        "decouple": switch,
-        "use_bias_correction": switch,
-        "safeguard_warmup": switch,
-    }.items():
-        if is_prodigy and (value := given.get(f"prodigy_{key}", kind)) is not None:
-            arguments[key] = value
-            names.append(f"prodigy_{key}")
+    arguments = {
+        "betas": [given.get("adam_beta1", number), given.get("adam_beta2", number)],
+        "weight_decay": given.get("adam_weight_decay", number),
+        "eps": given.get("adam_epsilon", number),
+    }
+    if is_prodigy:
+        for key, kind in _PRODIGY_OPTIONS.items():
+            value = given.get(f"prodigy_{key}", kind)
+            if value is not None:
+                arguments[key] = value
+                names.append(f"prodigy_{key}")
     draft.set("model.optimizer_args", arguments, given.source(*names))
     factor = draft.get("data.global_batch_size") if given.get("scale_lr", switch) else 1
     rate = factor * given.get("learning_rate", number)
@@ -122,7 +147,8 @@ def _optimizer(given: ForeignOptions, draft: Draft) -> None:
         own = None if is_prodigy else given.get("text_encoder_lr", number)
         draft.set("model.text_encoder_learning_rate", own or rate, given.source("text_encoder_lr"))
     given.copy("model.max_grad_norm", "max_grad_norm", number)
-    if (schedule := given.copy("model.lr_schedule", "lr_scheduler")) != "constant":
+    schedule = given.copy("model.lr_schedule", "lr_scheduler")
+    if schedule != "constant":
         given.copy("model.warmup_steps", "lr_warmup_steps", whole)
     if schedule in ("cosine_with_restarts", "polynomial"):
         given.copy("model.lr_cycles", "lr_num_cycles", whole)
@@ -170,14 +196,10 @@ def convert(script: str, settings: Mapping[str, Any], draft: Draft, processes: i
         _flow(given, draft, is_flux="flux" in script)
     if given.copy("model.min_snr_gamma", "snr_gamma", number) and draft.get("data.class_prompt"):
         draft.notes.append("Min-SNR weighs the class images too here. That script weighs only the instance images.")
-    draft.set(
-        "model.noise_offset",
-        0.1 if given.get("offset_noise", switch) else given.get("noise_offset", number),
-        given.source("offset_noise", "noise_offset"),
-    )
-    draft.set(
-        "model.ema_decay", 0.9999 if given.get("use_ema", switch) else None, "--use_ema; it is written to model-ema/"
-    )
+    noise_offset = _OFFSET_NOISE if given.get("offset_noise", switch) else given.get("noise_offset", number)
+    draft.set("model.noise_offset", noise_offset, given.source("offset_noise", "noise_offset"))
+    if given.get("use_ema", switch):
+        draft.set("model.ema_decay", _EMA_DECAY, "--use_ema; it is written to model-ema/")
     given.copy("model.gradient_checkpointing", "gradient_checkpointing", switch)
     given.copy("samples.prompts", "validation_prompt", lambda prompt: [text(prompt)])
     given.copy(

@@ -14,6 +14,7 @@ from lit_dreambooth.storage import redact
 SECRET = re.compile(r"(^|_)(token|key|secret|password)$", re.I)
 TOKEN = re.compile(r"hf_[A-Za-z0-9]{16,}")
 ORDER = ("", "model", "data", "samples", "wandb", "trainer")
+_COMMENT_WIDTH = 118
 
 
 def _yaml(value: Any) -> str:
@@ -30,40 +31,50 @@ def _yaml(value: Any) -> str:
 
 
 def _comment(text: str, indent: str = "") -> list[str]:
-    return textwrap.wrap(text, 118, initial_indent=f"# {indent}", subsequent_indent=f"# {indent}{indent}")
+    return textwrap.wrap(text, _COMMENT_WIDTH, initial_indent=f"# {indent}", subsequent_indent=f"# {indent}{indent}")
 
 
 @dataclass
 class Draft:
     values: dict[str, tuple[Any, str]] = field(default_factory=dict)
+    """Each of our keys has its value, and a note on where that came from."""
     notes: list[str] = field(default_factory=list)
     not_needed: dict[str, list[str]] = field(default_factory=dict)
-    """Options, by reason."""
+    """The options are listed under the reason that they share."""
     not_supported: dict[str, list[str]] = field(default_factory=dict)
 
     def set(self, key: str, value: Any, source: str) -> None:
-        if value is not None or key == "model.max_grad_norm":
+        if value is not None or key == "model.max_grad_norm":  # For that key, null turns clipping off.
             self.values[key] = value, source
 
     def get(self, key: str) -> Any:
-        return self.values.get(key, (None,))[0]
+        value, _ = self.values.get(key, (None, ""))
+        return value
 
     def skip(self, option: str, reason: str, matters: bool = False) -> None:
-        (self.not_supported if matters else self.not_needed).setdefault(reason, []).append(option)
+        skipped = self.not_supported if matters else self.not_needed
+        skipped.setdefault(reason, []).append(option)
+
+    def _key_lines(self, key: str) -> list[str]:
+        section, _, name = key.rpartition(".")
+        indent = "  " if section else ""
+        value, source = self.values[key]
+        note = " ".join(source.split())
+        if isinstance(value, list) and isinstance(value[0], dict):
+            return [f"{indent}{name}:  # {note}", *(f"    - {_yaml(row)}" for row in value)]
+        return [f"{indent}{name}: {_yaml(value)}  # {note}"]
 
     def text(self) -> str:
         lines = [line for note in self.notes for line in _comment(note)]
         for section in ORDER:
             keys = [key for key in self.values if key.rpartition(".")[0] == section]
-            lines += [f"{section}:"] * bool(section and keys)
+            if section and keys:
+                lines.append(f"{section}:")
             for key in keys:
-                value, source = self.values[key]
-                start, note = f"{'  ' * bool(section)}{key.rpartition('.')[2]}:", " ".join(source.split())
-                is_table = isinstance(value, list) and isinstance(value[0], dict)
-                lines.append(f"{start}{'' if is_table else ' ' + _yaml(value)}  # {note}")
-                lines += [f"    - {_yaml(row)}" for row in value] if is_table else []
+                lines += self._key_lines(key)
         for title, skipped in (("Not needed:", self.not_needed), ("Not supported:", self.not_supported)):
-            lines += ["", f"# {title}"] * bool(skipped)
+            if skipped:
+                lines += ["", f"# {title}"]
             for reason, options in skipped.items():
                 lines += _comment(f"{', '.join(dict.fromkeys(options))}: {reason}", "  ")
         return TOKEN.sub("TOKEN", redact("\n".join(lines))) + "\n"
@@ -76,13 +87,14 @@ def switch(value: Any) -> bool:
 
 
 def number(value: Any) -> float:
-    if isinstance(value, bool) or not math.isfinite(found := float(value)):
+    if isinstance(value, bool) or not math.isfinite(float(value)):
         raise ValueError
-    return found
+    return float(value)
 
 
 def whole(value: Any) -> int:
-    if not (found := number(value)).is_integer():
+    found = number(value)
+    if not found.is_integer():
         raise ValueError
     return int(found)
 
@@ -93,17 +105,28 @@ def text(value: Any) -> str:
     return " ".join(value) if isinstance(value, list) else str(value)
 
 
+def _reason(name: str, table: Mapping[str, str]) -> str | None:
+    return next((reason for names, reason in table.items() if name in names.split()), None)
+
+
 class ForeignOptions:
-    """What the user gave, over the other trainer's defaults. What no one asks for is accounted for by `finish`."""
+    """These are the options that the user gave, over the other trainer's defaults.
+
+    Reading an option marks it as used, and `finish` accounts for the rest.
+    """
 
     def __init__(self, draft: Draft, given: Mapping[str, Any], defaults: Mapping[str, Any], prefix: str = "") -> None:
-        self.draft, self.given, self.defaults, self.prefix = draft, dict(given), defaults, prefix
-        self._left = dict.fromkeys(given)
+        self.draft = draft
+        self.given = dict(given)
+        self.defaults = defaults
+        self.prefix = prefix
+        self._unused = dict.fromkeys(given)
 
     def get(self, name: str, kind: Callable[[Any], Any] = text) -> Any:
         value = self.given.get(name)
-        value = self.defaults.get(name) if value is None else value
-        self._left.pop(name, None)
+        if value is None:
+            value = self.defaults.get(name)
+        self._unused.pop(name, None)
         try:
             return None if value is None else kind(value)
         except (ValueError, TypeError):
@@ -117,23 +140,27 @@ class ForeignOptions:
         return ", ".join(given) or "that trainer's default"
 
     def copy(self, key: str, name: str, kind: Callable[[Any], Any] = text) -> Any:
-        self.draft.set(key, value := self.get(name, kind), self.source(name))
+        """Sets our `key` to the value of their option `name`, and returns that value."""
+        value = self.get(name, kind)
+        self.draft.set(key, value, self.source(name))
         return value
 
     def refuse(self, name: str, reason: str) -> None:
         self.draft.skip(f"{self.prefix}{name} {self.given.get(name, '')}".strip(), reason, matters=True)
 
     def finish(self, not_needed: Mapping[str, str], not_supported: Mapping[str, str]) -> None:
-        """Each table gives names, joined by spaces, their reason."""
-        for name in self._left:
-            reasons = [
-                (reason, table is not_supported)
-                for table in (not_needed, not_supported)
-                for names, reason in table.items()
-                if name in names.split()
-            ]
+        """Says why each unused option is left out. A table's key holds the names that share a reason, with spaces."""
+        for name in self._unused:
+            option = self.prefix + name
+            why_not_needed = _reason(name, not_needed)
+            why_not_supported = _reason(name, not_supported)
             if SECRET.search(name):
-                reasons = [("a secret is never copied. Use HF_TOKEN or WANDB_API_KEY", False)]
-            elif not reasons and self.given[name] in (False, None, "", {}, []):
-                reasons = [("it is switched off", False)]
-            self.draft.skip(self.prefix + name, *(reasons or [("it has no counterpart that is known here", True)])[0])
+                self.draft.skip(option, "a secret is never copied. Use HF_TOKEN or WANDB_API_KEY")
+            elif why_not_needed:
+                self.draft.skip(option, why_not_needed)
+            elif why_not_supported:
+                self.draft.skip(option, why_not_supported, matters=True)
+            elif self.given[name] in (False, None, "", {}, []):
+                self.draft.skip(option, "it is switched off")
+            else:
+                self.draft.skip(option, "it has no counterpart that is known here", matters=True)

@@ -17,6 +17,9 @@ from lit_dreambooth.errors import UserError
 
 KINDS = "a command for diffusers' or kohya's trainers, an accelerate YAML, kohya's TOML files, or a job's variables"
 LARGEST_BYTES = 1_000_000
+_ACCELERATE_KEYS = {"distributed_type", "num_processes", "compute_environment"}
+_KOHYA_LAUNCH_OPTIONS = ("deepspeed", "zero_stage", "offload_optimizer_device", "offload_param_device")
+"""kohya takes these among its training options, but they choose the strategy."""
 
 
 def _text(name: str) -> str:
@@ -43,7 +46,7 @@ class Sources:
     data_set: dict[str, Any] | None = None
     variables: dict[str, str] = field(default_factory=dict)
     references: list[tuple[str, str, Path]] = field(default_factory=list)
-    """The attribute that a named file would fill, its name, and the folder of the file that names it."""
+    """A reference is the attribute that a named file would fill, its name, and the folder of the file that names it."""
 
     def _once(self, attribute: str, value: Any, name: str) -> None:
         if getattr(self, attribute):
@@ -51,19 +54,18 @@ class Sources:
         setattr(self, attribute, value)
 
     def _refer(self, options: dict[str, Any], option: str, attribute: str, name: str) -> None:
-        if isinstance(target := options.pop(option, None), str):
+        target = options.pop(option, None)
+        if isinstance(target, str):
             self.references.append((attribute, target, Path(name).parent))
             self.draft.skip(option, "it names a file whose settings are above")
 
     def read(self, name: str) -> None:
-        text, suffix = _text(name), Path(name).suffix.lower()
+        text = _text(name)
+        suffix = Path(name).suffix.lower()
         try:
             if suffix in (".yaml", ".yml") or re.search(r"(?m)^(compute_environment|distributed_type):", text):
                 settings = yaml.safe_load(text)
-                if not (
-                    isinstance(settings, dict)
-                    and settings.keys() & {"distributed_type", "num_processes", "compute_environment"}
-                ):
+                if not isinstance(settings, dict) or _ACCELERATE_KEYS.isdisjoint(settings):
                     raise UserError(f"{name} is no config of accelerate's. Give {KINDS}.")
                 self._once("accelerate", launcher.flatten(settings), name)
             elif suffix == ".toml" or re.search(r"(?m)^(\[\[?[\w.]+\]|pretrained_model_name_or_path =)", text):
@@ -72,18 +74,19 @@ class Sources:
                 self._read_shell(shell.ShellScript.read(text, name), name)
         except (yaml.YAMLError, tomllib.TOMLDecodeError) as error:
             line = re.search(r"line \d+", str(error))  # The message may quote a line with a token in it.
-            raise UserError(
-                f"{name} has a syntax error{f' at {line[0]}' if line else ''}. Check its quotes and brackets."
-            ) from None
+            where = f" at {line[0]}" if line else ""
+            raise UserError(f"{name} has a syntax error{where}. Check its quotes and brackets.") from None
 
     def _read_toml(self, settings: dict[str, Any], name: str) -> None:
         if "datasets" in settings:
             return self._once("data_set", settings, name)
-        self._once("kohya_settings", flat := launcher.flatten(settings), name)
+        flat = launcher.flatten(settings)
+        self._once("kohya_settings", flat, name)
         self._refer(flat, "dataset_config", "data_set", name)
 
     def _read_shell(self, script: shell.ShellScript, name: str) -> None:
-        known, others = (*diffusers_scripts.DEFAULTS, *kohya.SCRIPTS), []
+        known = (*diffusers_scripts.DEFAULTS, *kohya.SCRIPTS)
+        others = []
         for words in script.commands:
             files = [PureWindowsPath(word).name for word in words]
             place = next((n for n, file in enumerate(files) if file in known), None)
@@ -91,15 +94,17 @@ class Sources:
                 others += [file for file in files if file.endswith(".py")]
                 continue
             self._once("script", files[place], name)
-            self.launch_flags, self.options = shell.options(words[:place]), shell.options(words[place + 1 :])
-            self.launch_flags |= {"accelerate": True} if "accelerate" in files else {}
-            self.launch_flags |= {
-                key: value for key, value in script.variables.items() if key == "CUDA_VISIBLE_DEVICES"
-            }
+            self.launch_flags = shell.options(words[:place])
+            self.options = shell.options(words[place + 1 :])
+            if "accelerate" in files:
+                self.launch_flags["accelerate"] = True
+            if "CUDA_VISIBLE_DEVICES" in script.variables:
+                self.launch_flags["CUDA_VISIBLE_DEVICES"] = script.variables["CUDA_VISIBLE_DEVICES"]
             self._refer(self.launch_flags, "config_file", "accelerate", name)
             self._refer(self.options, "config_file", "kohya_settings", name)
             self._refer(self.options, "dataset_config", "data_set", name)
-            if unknown := [f"--{key}" for key, value in self.options.items() if re.search(shell.EXPANSION, str(value))]:
+            unknown = [f"--{key}" for key, value in self.options.items() if re.search(shell.EXPANSION, str(value))]
+            if unknown:
                 self.draft.notes.append(
                     f"Fill in by hand what only the shell knows: the values of {', '.join(unknown)}."
                 )
@@ -111,25 +116,22 @@ class Sources:
 
     def _follow_references(self) -> None:
         for attribute, target, folder in self.references:  # Reading one may add another.
-            found = [
-                path
-                for path in (folder / target, Path(target).expanduser(), folder / Path(target).name)
-                if path.is_file()
-            ]
-            if getattr(self, attribute) is None and not found:
+            if getattr(self, attribute) is not None:
+                continue
+            candidates = (folder / target, Path(target).expanduser(), folder / Path(target).name)
+            found = [path for path in candidates if path.is_file()]
+            if not found:
                 raise UserError(f"{target} is named, but is not here. Give that file too, or remove the option.")
-            if getattr(self, attribute) is None:
-                self.read(str(found[0]))
+            self.read(str(found[0]))
 
     def config(self) -> str:
         self._follow_references()
-        draft, training = self.draft, {**(self.kohya_settings or {}), **self.options}
-        moved = ("deepspeed", "zero_stage", "offload_optimizer_device", "offload_param_device")
-        launch = {
-            **(self.accelerate or {}),
-            **self.launch_flags,
-            **{name: training.pop(name) for name in moved if name in training},
-        }
+        draft = self.draft
+        training = {**(self.kohya_settings or {}), **self.options}
+        launch = {**(self.accelerate or {}), **self.launch_flags}
+        for name in _KOHYA_LAUNCH_OPTIONS:
+            if name in training:
+                launch[name] = training.pop(name)
         processes = launcher.convert(launch, draft)
         if self.script in diffusers_scripts.DEFAULTS:
             if self.kohya_settings or self.data_set:

@@ -9,10 +9,24 @@ from lit_dreambooth.convert import kohya_data, launcher
 from lit_dreambooth.convert.draft import Draft, ForeignOptions, number, switch, whole
 
 SCRIPTS = ("train_db.py", "train_network.py", "fine_tune.py", "sdxl_train.py", "sdxl_train_network.py")
-DEFAULTS = {"learning_rate": 2e-6, "max_train_steps": 1600, "max_grad_norm": 1.0, "lr_scheduler": "constant"}
-DEFAULTS |= {"network_dim": 4, "network_alpha": 1, "optimizer_type": "AdamW", **kohya_data.DEFAULTS}
-OPTIMIZERS = {"adamw": "adamw", "adamw8bit": "adamw8bit", "pagedadamw8bit": "adamw8bit", "prodigy": "prodigy"}
-OPTIMIZERS |= {"adafactor": "adafactor", "sgdnesterov": "sgd"}
+DEFAULTS = {
+    "learning_rate": 2e-6,
+    "max_train_steps": 1600,
+    "max_grad_norm": 1.0,
+    "lr_scheduler": "constant",
+    "network_dim": 4,
+    "network_alpha": 1,
+    "optimizer_type": "AdamW",
+    **kohya_data.DEFAULTS,
+}
+OPTIMIZERS = {
+    "adamw": "adamw",
+    "adamw8bit": "adamw8bit",
+    "pagedadamw8bit": "adamw8bit",
+    "prodigy": "prodigy",
+    "adafactor": "adafactor",
+    "sgdnesterov": "sgd",
+}
 SCHEDULES = ("constant", "constant_with_warmup", "linear", "cosine", "cosine_with_restarts", "polynomial")
 UNET_LAYERS = ["to_q", "to_k", "to_v", "to_out.0", "ff.net.0.proj", "ff.net.2", "proj_in", "proj_out"]
 CONVOLUTIONS = ["conv1", "conv2", "conv_shortcut", "time_emb_proj", "conv"]
@@ -52,9 +66,10 @@ NOT_SUPPORTED = {
 
 
 def _pairs(words: Any) -> dict[str, Any]:
-    """Of a list like ["weight_decay=0.1", "betas=(0.9, 0.99)"]."""
+    """Reads a list like ["weight_decay=0.1", "betas=(0.9, 0.99)"] as a dict."""
     found = {}
-    for name, value in (word.split("=", 1) for word in ([words] if isinstance(words, str) else words)):
+    for word in [words] if isinstance(words, str) else words:
+        name, value = word.split("=", 1)
         try:
             literal = ast.literal_eval(value.strip())
             found[name.strip()] = list(literal) if isinstance(literal, tuple) else literal
@@ -63,73 +78,89 @@ def _pairs(words: Any) -> dict[str, Any]:
     return found
 
 
-def _method(given: ForeignOptions, draft: Draft, script: str | None) -> None:
-    module = given.get("network_module")
-    if module:
-        trains_text = not given.get("network_train_unet_only", switch)
-        source = given.source("network_train_unet_only")
-    else:
+def _fine_tuning(given: ForeignOptions, draft: Draft, script: str | None) -> None:
+    """train_db.py trains the text encoder unless it is told to stop. The other scripts do so only when asked."""
+    if script is None:
         base = str(draft.get("model.base")).lower()
-        is_sd = (
-            script == "train_db.py"
-            if script
-            else not re.search(r"xl|pony", base) and "train_text_encoder" not in given.given
-        )
-        stop = given.get("stop_text_encoder_training", whole)
-        if stop is not None and stop > 0:
-            given.refuse("stop_text_encoder_training", "the text encoder trains for all steps, or for none")
-        trains_text = (stop is None or stop > 0) if is_sd else bool(given.get("train_text_encoder", switch))
-        script = script or ("train_db.py" if is_sd else "sdxl_train.py")
-        source = given.source("train_text_encoder", "stop_text_encoder_training") + f", for {script}"
-    draft.set("model.train_text_encoder", trains_text, source)
-    if not module:
-        return
-    if module != "networks.lora":
+        is_sdxl = re.search(r"xl|pony", base) or "train_text_encoder" in given.given
+        script = "sdxl_train.py" if is_sdxl else "train_db.py"
+    stop = given.get("stop_text_encoder_training", whole)
+    if stop is not None and stop > 0:
+        given.refuse("stop_text_encoder_training", "the text encoder trains for all steps, or for none")
+    is_stopped = stop is not None and stop <= 0
+    trains_text = not is_stopped if script == "train_db.py" else bool(given.get("train_text_encoder", switch))
+    source = given.source("train_text_encoder", "stop_text_encoder_training")
+    draft.set("model.train_text_encoder", trains_text, f"{source}, for {script}")
+
+
+def _lora(given: ForeignOptions, draft: Draft) -> None:
+    trains_text = not given.get("network_train_unet_only", switch)
+    draft.set("model.train_text_encoder", trains_text, given.source("network_train_unet_only"))
+    if given.get("network_module") != "networks.lora":
         given.refuse("network_module", "a plain LoRA is trained in its place")
     rank = given.copy("model.lora_rank", "network_dim", whole)
     given.copy("model.lora_alpha", "network_alpha", number)
     given.copy("model.lora_dropout", "network_dropout", number)
     given.copy("model.lora_init", "network_weights")
-    more = given.get("network_args", _pairs) or {}
-    layers = UNET_LAYERS + CONVOLUTIONS * ("conv_dim" in more) + TEXT_LAYERS * trains_text
+    network_args = given.get("network_args", _pairs) or {}
+    layers = list(UNET_LAYERS)
+    if "conv_dim" in network_args:
+        layers += CONVOLUTIONS
+    if trains_text:
+        layers += TEXT_LAYERS
     draft.set("model.lora_targets", layers, "network_module adapts all layers of the transformer blocks")
-    for name in more.keys() - ({"conv_dim"} if more.get("conv_dim") == rank else set()):
-        draft.skip(f"network_args {name}", "every layer has one rank, alpha and rate", matters=True)
+    for name, value in network_args.items():
+        if name != "conv_dim" or value != rank:
+            draft.skip(f"network_args {name}", "every layer has one rank, alpha and rate", matters=True)
 
 
-def _optimizer(given: ForeignOptions, draft: Draft, processes: int, steps: int | None) -> None:
-    name = "adamw8bit" if given.get("use_8bit_adam", switch) else given.get("optimizer_type").lower() or "adamw"
+def _first_rate(value: Any) -> float:
+    """kohya takes a rate for each text encoder."""
+    return number(value[0] if isinstance(value, list) else value)
+
+
+def _optimizer(given: ForeignOptions, draft: Draft) -> None:
+    name = "adamw8bit" if given.get("use_8bit_adam", switch) else given.get("optimizer_type").lower()
+    name = name or "adamw"
     arguments = given.get("optimizer_args", _pairs) or {}
     if name not in OPTIMIZERS:
         given.refuse("optimizer_type", "AdamW stands in. model.optimizer also takes any optimizer's class path")
         arguments = {}
-    arguments = {"momentum": 0.9, "nesterov": True, **arguments} if name == "sgdnesterov" else arguments
+    if name == "sgdnesterov":
+        arguments = {"momentum": 0.9, "nesterov": True, **arguments}
     draft.set("model.optimizer", OPTIMIZERS.get(name, "adamw"), given.source("optimizer_type", "use_8bit_adam"))
     draft.set("model.optimizer_args", arguments or None, given.source("optimizer_args"))
     rate = given.get("learning_rate", number)
     draft.set("model.learning_rate", given.get("unet_lr", number) or rate, given.source("learning_rate", "unet_lr"))
     if draft.get("model.train_text_encoder"):
         names = ("text_encoder_lr", "learning_rate_te", "learning_rate_te1")
-        own = [given.get(name, lambda value: number(value[0] if isinstance(value, list) else value)) for name in names]
-        draft.set(
-            "model.text_encoder_learning_rate",
-            next((one for one in own if one is not None), rate),
-            given.source(*names),
-        )
+        text_rates = [given.get(name, _first_rate) for name in names]
+        text_rate = next((one for one in text_rates if one is not None), rate)
+        draft.set("model.text_encoder_learning_rate", text_rate, given.source(*names))
     given.copy("model.max_grad_norm", "max_grad_norm", lambda norm: number(norm) or None)
-    if (schedule := given.get("lr_scheduler")) not in SCHEDULES:
+
+
+def _warmup(given: ForeignOptions, draft: Draft, processes: int, steps: int | None) -> None:
+    warmup = given.get("lr_warmup_steps", number)
+    if not warmup:
+        return
+    if warmup >= 1:
+        source = f"lr_warmup_steps / {processes} processes, as in kohya"
+        draft.set("model.warmup_steps", round(warmup / processes), source)
+    elif steps:
+        draft.set("model.warmup_steps", round(warmup * steps), "lr_warmup_steps, as a share of the steps")
+    else:
+        given.refuse("lr_warmup_steps", "a share needs the number of steps. Set model.warmup_steps")
+
+
+def _schedule(given: ForeignOptions, draft: Draft, processes: int, steps: int | None) -> None:
+    schedule = given.get("lr_scheduler")
+    if schedule not in SCHEDULES:
         given.refuse("lr_scheduler", "the rate is constant instead")
-    elif given.copy("model.lr_schedule", "lr_scheduler") != "constant" and (
-        warmup := given.get("lr_warmup_steps", number)
-    ):
-        if warmup >= 1:
-            draft.set(
-                "model.warmup_steps", round(warmup / processes), f"lr_warmup_steps / {processes} processes, as in kohya"
-            )
-        elif steps:
-            draft.set("model.warmup_steps", round(warmup * steps), "lr_warmup_steps, as a share of the steps")
-        else:
-            given.refuse("lr_warmup_steps", "a share needs the number of steps. Set model.warmup_steps")
+        return
+    given.copy("model.lr_schedule", "lr_scheduler")
+    if schedule != "constant":
+        _warmup(given, draft, processes, steps)
     if schedule in ("cosine_with_restarts", "polynomial"):
         given.copy("model.lr_cycles", "lr_scheduler_num_cycles", whole)
         given.copy("model.lr_power", "lr_scheduler_power", number)
@@ -150,8 +181,12 @@ def convert(
     steps = None
     if not given.copy("trainer.max_epochs", "max_train_epochs", whole):
         steps = given.copy("trainer.max_steps", "max_train_steps", lambda count: round(whole(count) * stretch))
-    _method(given, draft, script)
-    _optimizer(given, draft, processes, steps)
+    if given.get("network_module"):
+        _lora(given, draft)
+    else:
+        _fine_tuning(given, draft, script)
+    _optimizer(given, draft)
+    _schedule(given, draft, processes, steps)
     given.copy("model.noise_offset", "noise_offset", number)
     given.copy("model.min_snr_gamma", "min_snr_gamma", lambda gamma: number(gamma) or None)
     given.copy("model.max_caption_tokens", "max_token_length", whole)

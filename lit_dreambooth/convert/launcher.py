@@ -28,47 +28,70 @@ WHY_FSDP = (
     "pipeline stage. FSDP gives each card its share of the weights, gradients, optimizer and EMA: of SD 1.5's 17 GB, "
     "4.3 GB on each of four cards. `lit-dreambooth doctor --device_memory 16GB` checks your own."
 )
+_STRATEGY_FLAGS = {
+    "use_deepspeed": "DEEPSPEED",
+    "deepspeed": "DEEPSPEED",
+    "use_fsdp": "FSDP",
+    "use_megatron_lm": "MEGATRON_LM",
+}
+"""Each of these flags stands for a value of distributed_type, and overrides it."""
 
 
 def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """accelerate's YAML with its sections' keys at the top, where its flags have them."""
+    """Moves the keys of a file's sections to the top, where the command line's flags have them."""
     flat: dict[str, Any] = {}
     for name, value in settings.items():
-        flat |= value if isinstance(value, dict) and value else {str(name): value}
+        if isinstance(value, dict) and value:
+            flat.update(value)
+        else:
+            flat[str(name)] = value
     return flat
 
 
+def _deepspeed(given: ForeignOptions, draft: Draft) -> None:
+    stage = given.get("zero_stage", whole)
+    names = ("offload_optimizer_device", "offload_param_device")
+    offload_devices = {given.get(name, str) for name in names}
+    if not stage:
+        strategy = "ddp"
+    elif offload_devices & {"cpu", "nvme"}:
+        strategy = f"deepspeed_stage_{stage}_offload"
+    else:
+        strategy = f"deepspeed_stage_{stage}"
+    draft.set("trainer.strategy", strategy, given.source("distributed_type", "zero_stage", *_STRATEGY_FLAGS, *names))
+
+
+def _fsdp(given: ForeignOptions, draft: Draft) -> None:
+    names = ("fsdp_sharding_strategy", "fsdp_reshard_after_forward")
+    sharding = " ".join(str(given.get(name, str)) for name in names)
+    offloads = given.get("fsdp_offload_params", switch)
+    if "NO_SHARD" in sharding:
+        strategy = "ddp"
+    elif offloads:
+        strategy = "fsdp_offload"
+    elif "HYBRID" in sharding:
+        strategy = "fsdp_hybrid"
+    else:
+        strategy = "fsdp"
+    source = given.source("distributed_type", "fsdp_offload_params", *_STRATEGY_FLAGS, *names)
+    draft.set("trainer.strategy", strategy, source)
+
+
 def _strategy(given: ForeignOptions, draft: Draft) -> None:
-    flags = {
-        "use_deepspeed": "DEEPSPEED",
-        "deepspeed": "DEEPSPEED",
-        "use_fsdp": "FSDP",
-        "use_megatron_lm": "MEGATRON_LM",
-    }
-    kinds = [kind for flag, kind in flags.items() if given.get(flag, switch)] + [given.get("distributed_type", str)]
-    source = given.source("distributed_type", *flags)
-    if kinds[0] == "DEEPSPEED":
-        stage, names = given.get("zero_stage", whole), ("offload_optimizer_device", "offload_param_device")
-        offloads = any([given.get(name, str) in ("cpu", "nvme") for name in names])  # noqa: C419
-        name = f"deepspeed_stage_{stage}{'_offload' * offloads}" if stage else "ddp"
-        draft.set("trainer.strategy", name, given.source("distributed_type", "zero_stage", *flags, *names))
-    elif kinds[0] == "FSDP":
-        names = ("fsdp_sharding_strategy", "fsdp_reshard_after_forward")
-        how = " ".join(str(given.get(name, str)) for name in names)
-        name = (
-            "fsdp_offload" if given.get("fsdp_offload_params", switch) else "fsdp_hybrid" if "HYBRID" in how else "fsdp"
-        )
-        draft.set(
-            "trainer.strategy",
-            "ddp" if "NO_SHARD" in how else name,
-            given.source("distributed_type", "fsdp_offload_params", *flags, *names),
-        )
-    elif kinds[0] == "MEGATRON_LM":
+    from_flags = [kind for flag, kind in _STRATEGY_FLAGS.items() if given.get(flag, switch)]
+    from_file = given.get("distributed_type", str)
+    kind = from_flags[0] if from_flags else from_file
+    source = given.source("distributed_type", *_STRATEGY_FLAGS)
+    if kind == "DEEPSPEED":
+        _deepspeed(given, draft)
+    elif kind == "FSDP":
+        _fsdp(given, draft)
+    elif kind == "MEGATRON_LM":
         draft.set("trainer.strategy", "fsdp", f"{source}: see above")
         draft.notes.append(WHY_FSDP)
-    elif kinds[0] in ("XLA", "TPU"):
+    elif kind in ("XLA", "TPU"):
         draft.set("trainer.accelerator", "tpu", source)
-    elif kinds[0] == "MULTI_CPU":
+    elif kind == "MULTI_CPU":
         draft.set("trainer.accelerator", "cpu", source)
     elif "distributed_type" in given.given:
         draft.skip("distributed_type", "several devices train with DDP unless told otherwise")
@@ -77,17 +100,34 @@ def _strategy(given: ForeignOptions, draft: Draft) -> None:
             draft.set("model.gradient_checkpointing", True, name)
 
 
+def _gpu_ids(given: ForeignOptions) -> list[int]:
+    from_option = given.get("gpu_ids", str)
+    from_variable = given.get("CUDA_VISIBLE_DEVICES", str)
+    words = (from_option or from_variable or "").strip("[]").split(",")
+    return [int(word) for word in words if word.strip().isdigit()]
+
+
+def _processes(given: ForeignOptions, nodes: int, gpu_ids: list[int]) -> int:
+    total = given.get("num_processes", whole)
+    if total:
+        return total
+    on_node = given.get("nproc_per_node", whole)
+    if not on_node and "multi_gpu" in given.given:
+        on_node = len(gpu_ids)
+    return nodes * (on_node or 1)
+
+
 def convert(settings: Mapping[str, Any], draft: Draft) -> int:
-    """Gives the number of processes."""
+    """Sets the keys under `trainer`, and returns the number of processes."""
     given = ForeignOptions(draft, settings, {"zero_stage": 2})
     nodes = given.get("num_machines", whole) or given.get("nnodes", whole) or 1
-    listed = [given.get(name, str) for name in ("gpu_ids", "CUDA_VISIBLE_DEVICES")]
-    ids = [int(word) for word in (listed[0] or listed[1] or "").strip("[]").split(",") if word.strip().isdigit()]
-    processes = given.get("num_processes", whole) or nodes * (given.get("nproc_per_node", whole) or 0)
-    processes = processes or nodes * (max(len(ids), 1) if "multi_gpu" in settings else 1)
+    ids = _gpu_ids(given)
+    processes = _processes(given, nodes, ids)
     on_node = max(processes // nodes, 1)
     if ids or processes > 1:
-        devices = ids[:on_node] if len(ids) >= on_node and ids[:on_node] != list(range(on_node)) else on_node
+        # A count says the same as a list of the first GPUs, and is shorter.
+        needs_list = len(ids) >= on_node and ids[:on_node] != list(range(on_node))
+        devices = ids[:on_node] if needs_list else on_node
         draft.set(
             "trainer.devices",
             devices,
@@ -95,7 +135,7 @@ def convert(settings: Mapping[str, Any], draft: Draft) -> int:
         )
     elif "multi_gpu" in settings or "accelerate" in settings:
         draft.notes.append("No number of processes was given, so the batch is one GPU's. Give accelerate's YAML too.")
-    given.get("accelerate", switch)
+    given.get("accelerate", switch)  # This only records who launched, so `finish` must not list it.
     if nodes > 1:
         draft.set("trainer.num_nodes", nodes, given.source("num_machines", "nnodes"))
     if given.get("use_cpu", switch) or given.get("cpu", switch):
@@ -112,8 +152,9 @@ def convert(settings: Mapping[str, Any], draft: Draft) -> int:
 
 
 def precision(given: ForeignOptions, draft: Draft) -> None:
-    """The trainer's own flag, read later, overrides the launcher's."""
-    if (name := given.get("mixed_precision", str)) in PRECISIONS:
+    """Sets trainer.precision. The trainer's own flag, read later, overrides the launcher's."""
+    name = given.get("mixed_precision", str)
+    if name in PRECISIONS:
         draft.set("trainer.precision", PRECISIONS[name], given.source("mixed_precision"))
     elif name:
         given.refuse("mixed_precision", "training is in fp32, fp16 or bf16")

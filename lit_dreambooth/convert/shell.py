@@ -23,65 +23,99 @@ class ShellScript:
     commands: list[list[str]] = field(default_factory=list)
 
     def _expand(self, piece: re.Match[str]) -> str:
-        """What only a shell could know stays as it is written. The environment is never read: it holds secrets."""
-        found = re.fullmatch(r"\$\{?(\w+)(?::?[-=](.*))?\}?", piece[0].removesuffix("}"), re.S)
-        if piece[0].startswith("\\"):
-            return piece[0][1] if piece[0][1] in '$`"\\ ' else piece[0]
-        if not found or (found[1] not in self.variables and found[2] is None):
-            return piece[0]
-        return self.variables.get(found[1]) or self._expanded((found[2] or "").strip("\"'"))
+        """Expands one escape or variable. What only a shell could know stays as it is written.
+
+        The environment is never read: it holds secrets.
+        """
+        written = piece[0]
+        if written.startswith("\\"):
+            return written[1] if written[1] in '$`"\\ ' else written
+        found = re.fullmatch(r"\$\{?(\w+)(?::?[-=](.*))?\}?", written.removesuffix("}"), re.S)
+        if not found:
+            return written
+        variable, default = found.groups()
+        if variable not in self.variables and default is None:
+            return written
+        return self.variables.get(variable) or self._expanded((default or "").strip("\"'"))
 
     def _expanded(self, text: str) -> str:
         return re.sub(rf"\\.|{EXPANSION}", self._expand, text, flags=re.S)
 
     def _lines(self, text: str, name: str) -> Iterator[list[str]]:
         words: list[str] = []
-        place, in_word = 0, False
+        place = 0
+        in_word = False
         while place < len(text):
             if text[place] == "#" and not in_word:
                 place = text.index("\n", place)
-            if not (piece := PIECE.match(text, place)):
+            piece = PIECE.match(text, place)
+            if not piece:
                 raise UserError(f"{name}: a quote near {text[place : place + 30]!r} is never closed. Close it.")
-            place, kind = piece.end(), piece.lastgroup or ""
+            place = piece.end()
+            kind = piece.lastgroup or ""
             if kind in ("single", "double", "bare"):
                 value = piece[kind] if kind == "single" else self._expanded(piece[kind])
                 if kind == "bare" and piece[0].startswith("$") and value != piece[0] and value.startswith("-"):
                     words += value.split()  # A variable that holds options.
+                elif in_word:
+                    words[-1] += value
                 else:
-                    words.append((words.pop() if in_word else "") + value)
+                    words.append(value)
             in_word = kind not in ("end", "space")
             if kind == "end" and words:
                 yield words
                 words = []
 
+    def _add_line(self, words: list[str]) -> None:
+        if words[0].startswith("--") and self.commands:  # A line whose backslash was forgotten.
+            self.commands[-1] += words
+            return
+        if words[0] in ("export", "set", "env"):
+            words = words[1:]
+        for place, word in enumerate(words):
+            assigned = ASSIGNMENT.fullmatch(word)
+            if not assigned:
+                self.commands.append(_without_redirections(words[place:]))
+                return
+            variable, value = assigned.groups()
+            self.variables[variable] = value
+
     @classmethod
     def read(cls, text: str, name: str) -> "ShellScript":
         script = cls()
         text = "\n".join(text.translate(TYPOGRAPHY).splitlines())
+        # Commands are pasted from Markdown, notebooks and terminals, with their fences, magics and prompts.
         text = re.sub(r"(?m)^```.*$|^[!$] ?(?=accelerate|python|torchrun)|^%env ", "", text)
         # People comment out a line in the middle of a command, and Windows joins lines with ^ or `.
         text = re.sub(r"[ \t][\\^`][ \t]*\n(?:[ \t]*#.*\n)*", " ", text + "\n").replace("\\\n", "") + "\n"
         for words in script._lines(text, name):
-            if words[0].startswith("--") and script.commands:  # A line whose backslash was forgotten.
-                script.commands[-1] += words
-                continue
-            words = words[words[0] in ("export", "set", "env") :]
-            while words and (assigned := ASSIGNMENT.fullmatch(words[0])):
-                script.variables[assigned[1]] = assigned[2]
-                words.pop(0)
-            ends = [n for n, word in enumerate(words) if re.match(r"\d?[<>]", word) and not word.endswith(">", 2)]
-            script.commands += [words[: min(ends, default=len(words))]] * bool(words)
+            script._add_line(words)
         return script
 
 
+def _without_redirections(words: list[str]) -> list[str]:
+    for place, word in enumerate(words):
+        is_placeholder = word.endswith(">", 2)  # Such as the token <my-cat>.
+        if re.match(r"\d?[<>]", word) and not is_placeholder:
+            return words[:place]
+    return words
+
+
+def _option_value(values: list[str]) -> Any:
+    if not values:
+        return True
+    return values[0] if len(values) == 1 else values
+
+
 def options(words: list[str]) -> dict[str, Any]:
-    """`--a 1 --b=2 --c --d x y` as {a: "1", b: "2", c: True, d: ["x", "y"]}."""
+    """Reads `--a 1 --b=2 --c --d x y` as {a: "1", b: "2", c: True, d: ["x", "y"]}."""
     found: dict[str, list[str]] = {}
     values: list[str] = []
     for word in words:
         if word.startswith("--"):
             name, equals, value = word[2:].partition("=")
-            values = found[name.replace("-", "_")] = [value] * bool(equals)
+            values = [value] if equals else []
+            found[name.replace("-", "_")] = values
         else:
             values.append(word)
-    return {name: (given if len(given) > 1 else given[0]) if given else True for name, given in found.items()}
+    return {name: _option_value(given) for name, given in found.items()}
