@@ -16,6 +16,16 @@ from lit_dreambooth.storage import redact
 log = logging.getLogger("lit_dreambooth")
 SECONDS_BETWEEN_LINES = 15.0
 LIBRARIES = ("lightning", "lightning.pytorch", "lightning.fabric", "torch", "DeepSpeed", "bitsandbytes", "accelerate")
+_QUIET_ENVIRONMENT = {
+    "TRANSFORMERS_VERBOSITY": "error",
+    "DIFFUSERS_VERBOSITY": "error",
+    "HF_HUB_VERBOSITY": "error",
+    "TORCH_CPP_LOG_LEVEL": "ERROR",
+    "KINETO_LOG_LEVEL": "6",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+_STDOUT = 1
+_STDERR = 2
 
 
 class _Handler(logging.Handler):
@@ -26,23 +36,17 @@ class _Handler(logging.Handler):
 
 
 def start() -> None:
-    """Route our log to standard error. LIT_DREAMBOOTH_DEBUG=1 leaves the libraries' own messages on."""
+    """Routes our log to standard error. LIT_DREAMBOOTH_DEBUG=1 leaves the libraries' own messages on."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A caption must not crash a terminal that is not UTF-8.
     log.handlers = [_Handler()]
     log.propagate = False
-    set_rank(int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or os.environ.get("LOCAL_RANK") or 0))
+    rank = os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or os.environ.get("LOCAL_RANK") or 0
+    set_rank(int(rank))
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if debugging():
         return
-    for name, value in {
-        "TRANSFORMERS_VERBOSITY": "error",
-        "DIFFUSERS_VERBOSITY": "error",
-        "HF_HUB_VERBOSITY": "error",
-        "TORCH_CPP_LOG_LEVEL": "ERROR",
-        "KINETO_LOG_LEVEL": "6",
-        "TOKENIZERS_PARALLELISM": "false",
-    }.items():
+    for name, value in _QUIET_ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     quiet_libraries()
 
@@ -68,29 +72,32 @@ def set_rank(rank: int) -> None:
 
 
 def speaks() -> bool:
-    """Whether to report an error that all ranks meet: not in the ranks that rank 0 started on its own terminal."""
+    """Says whether to report an error that all ranks meet. The ranks that share rank 0's terminal do not."""
     return "LIT_DREAMBOOTH_PARENT" not in os.environ or os.environ["LIT_DREAMBOOTH_PARENT"] == str(os.getpid())
 
 
 @contextmanager
 def stdout_kept_clean() -> Iterator[None]:
     """Sends to standard error what is printed meanwhile. torch 2.9's gloo prints a line for each group, from C++."""
-    stdout = os.dup(1)
-    os.dup2(2, 1)
+    stdout = os.dup(_STDOUT)
+    os.dup2(_STDERR, _STDOUT)
     try:
         yield
     finally:
         sys.stdout.flush()
-        os.dup2(stdout, 1)
+        os.dup2(stdout, _STDOUT)
         os.close(stdout)
 
 
 class Progress:
-    """A bar on a terminal; elsewhere a plain line now and then."""
+    """Progress shows as a bar on a terminal, and elsewhere as a plain line now and then."""
 
     def __init__(self, total: int | None, description: str, unit: str, done: int = 0) -> None:
-        self.total, self.description, self.unit = total, description, unit
-        self.done = self._first = done
+        self.total = total
+        self.description = description
+        self.unit = unit
+        self.done = done
+        self._done_at_start = done
         self._started = self._last_line = time.monotonic()
         self._bar = None
         if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
@@ -114,10 +121,11 @@ class Progress:
             self._bar.update(n)
         elif now - self._last_line >= SECONDS_BETWEEN_LINES:
             self._last_line = now
-            parts = [f"{self.description}: {self.done}{f'/{self.total}' if self.total else ''} {self.unit}", note]
-            if self.total and self.done > self._first:
-                left = (now - self._started) / (self.done - self._first) * (self.total - self.done)
-                parts.append(f"{tqdm.format_interval(left)} left")
+            count = f"{self.done}/{self.total}" if self.total else f"{self.done}"
+            parts = [f"{self.description}: {count} {self.unit}", note]
+            if self.total and self.done > self._done_at_start:
+                seconds_each = (now - self._started) / (self.done - self._done_at_start)
+                parts.append(f"{tqdm.format_interval(seconds_each * (self.total - self.done))} left")
             log.info(", ".join(filter(None, parts)))
 
     def close(self) -> None:

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 
 @contextmanager
 def uncollected() -> Iterator[None]:
-    """For large imports, whose million lasting objects the collector would search again and again."""
+    """Pauses the garbage collector for a large import, whose million lasting objects it would search many times."""
     gc.disable()
     try:
         yield
@@ -21,11 +21,13 @@ def uncollected() -> Iterator[None]:
 
 
 def import_bitsandbytes() -> None:
-    """peft imports it where it is installed, and on some CPUs it then asks the hub for code that we never use."""
+    """Imports bitsandbytes before peft does, and keeps it from asking the hub for code that we never use."""
     if "bitsandbytes" in sys.modules or find_spec("bitsandbytes") is None:
         return
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
-    kernels, sys.modules["kernels"] = sys.modules.get("kernels"), None  # type: ignore[assignment]
+    # On some CPUs it fetches that code through the `kernels` package. A None makes that import fail.
+    kernels = sys.modules.get("kernels")
+    sys.modules["kernels"] = None  # type: ignore[assignment]
     try:
         with uncollected(), suppress(Exception):  # A broken one is reported where it is needed.
             import_module("bitsandbytes")

@@ -5,13 +5,14 @@ import signal
 from types import FrameType
 
 STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+_INTERRUPTED_STATUS = 128 + signal.SIGINT
 _received = 0
 
 
 def _note(number: int, _frame: FrameType | None) -> None:
     global _received
     if number == signal.SIGINT and _received == signal.SIGINT:
-        os._exit(130)  # A second Ctrl-C does not wait. Every file is written whole or not at all.
+        os._exit(_INTERRUPTED_STATUS)  # A second Ctrl-C does not wait. Every file is written whole or not at all.
     _received = _received or number
 
 
@@ -23,5 +24,5 @@ def install() -> None:
 
 
 def received() -> int:
-    """The first stopping signal that this process got, or 0."""
+    """Returns the first stopping signal that this process got, or 0."""
     return _received

@@ -20,16 +20,20 @@ LPIPS = "lpips"
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 UNUSED_POOLER = "pooler."
 """transformers gives DINO's model a pooler, which its checkpoints do not have."""
+_IMAGENET_MEAN = (0.485, 0.456, 0.406)
+_IMAGENET_STD = (0.229, 0.224, 0.225)
 
 
 class Encoder:
-    """Any DINO, CLIP or SigLIP checkpoint, by hub name or folder. Embeddings have length 1."""
+    """An encoder is any DINO, CLIP or SigLIP checkpoint, by hub name or folder. Embeddings have length 1."""
 
     def __init__(self, name: str, device: torch.device | str = "cpu") -> None:
-        self.name, self.device = name, torch.device(device)
+        self.name = name
+        self.device = torch.device(device)
         self._model: Any = None
         self._tokenizer: Any = None
         self._known: dict[int, tuple[Image.Image, Tensor]] = {}
+        """Embeddings are kept by `id(image)`, each with its image so that no other object gets that id."""
         self._prompts: dict[str, Tensor] = {}
 
     @cached_property
@@ -49,7 +53,7 @@ class Encoder:
             ) from error
 
     def check(self, reads_text: bool = False) -> None:
-        """Loads no weights."""
+        """Refuses a checkpoint of the wrong kind, and loads no weights."""
         from transformers import AutoConfig
 
         config = self._open(AutoConfig.from_pretrained)
@@ -119,7 +123,8 @@ class Encoder:
         new = [image for image in images if id(image) not in self._known]
         for start in range(0, len(new), AT_ONCE):
             some = new[start : start + AT_ONCE]
-            self._known |= {id(image): (image, row) for image, row in zip(some, self._embed(some).cpu(), strict=True)}
+            for image, embedding in zip(some, self._embed(some).cpu(), strict=True):
+                self._known[id(image)] = (image, embedding)
         return torch.stack([self._known[id(image)][1] for image in images])
 
     @torch.no_grad()
@@ -136,16 +141,19 @@ class Encoder:
         return torch.stack([self._prompts[prompt] for prompt in prompts])
 
     def distances(self, images: Sequence[Image.Image]) -> Tensor:
-        """Of each pair: 1 minus the cosine."""
+        """Returns 1 minus the cosine for each pair of images."""
         return torch.pdist(self.images(images)).square() / 2
 
 
 class Lpips(Encoder):
-    """LPIPS (Zhang et al., arXiv 1801.03924) on VGG-16. torchmetrics has its heads, but needs torchvision for VGG."""
+    """This is LPIPS (Zhang et al., arXiv 1801.03924) on VGG-16.
+
+    torchmetrics has its heads, but needs torchvision for VGG.
+    """
 
     BACKBONE = "timm/vgg16.tv_in1k"
     STAGES = ((0, 2), (5, 7), (10, 12, 14), (17, 19, 21), (24, 26, 28))
-    """The numbers of each stage's convolutions."""
+    """These are the numbers of each stage's convolutions."""
     LARGEST_SIDE = 256
 
     def check(self, reads_text: bool = False) -> None:
@@ -164,21 +172,26 @@ class Lpips(Encoder):
 
     @torch.no_grad()
     def distances(self, images: Sequence[Image.Image]) -> Tensor:
-        weights, zoom = self.load(), min(1, self.LARGEST_SIDE / max(images[0].size))
+        weights = self.load()
+        zoom = min(1, self.LARGEST_SIDE / max(images[0].size))
         size = (round(zoom * images[0].width), round(zoom * images[0].height))
         pixels = torch.from_numpy(np.stack([np.array(image.convert("RGB").resize(size)) for image in images])) / 255
-        pixels = (pixels - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
-        features, total = pixels.permute(0, 3, 1, 2).to(self.device), torch.zeros(())
+        pixels = (pixels - torch.tensor(_IMAGENET_MEAN)) / torch.tensor(_IMAGENET_STD)
+        features = pixels.permute(0, 3, 1, 2).to(self.device)
+        total = torch.zeros(())
         for stage, layers in enumerate(self.STAGES):
-            features = nn.functional.max_pool2d(features, 2) if stage else features
-            for n in layers:
-                features = torch.conv2d(
-                    features, weights[f"features_{n}_weight"], weights[f"features_{n}_bias"], padding=1
-                ).relu()
+            if stage > 0:
+                features = nn.functional.max_pool2d(features, 2)
+            for layer in layers:
+                kernel = weights[f"features_{layer}_weight"]
+                bias = weights[f"features_{layer}_bias"]
+                features = torch.conv2d(features, kernel, bias, padding=1).relu()
+            # With the root of the head's weights inside, a squared distance is LPIPS's weighted sum.
             scaled = nn.functional.normalize(features, dim=1) * weights[f"lin{stage}_model_1_weight"].sqrt()
             total = total + torch.pdist(scaled.flatten(1)).square().cpu() / features[0, 0].numel()
         return total
 
 
 def open_encoder(name: str, device: torch.device | str = "cpu") -> Encoder:
-    return (Lpips if name == LPIPS else Encoder)(name, device)
+    kind = Lpips if name == LPIPS else Encoder
+    return kind(name, device)

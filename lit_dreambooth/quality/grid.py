@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 from collections.abc import Mapping, Sequence
 
 from PIL import Image, ImageDraw, ImageFont
@@ -9,25 +10,40 @@ from PIL.PngImagePlugin import PngInfo
 
 SMALLEST_SIDE = 96
 GAP = 4
+_SMALLEST_FONT = 13
+_LINES_PER_IMAGE = 24
+"""The font grows with the images, so that one is about this many times as high as the text."""
+_TITLE_FONT_EXTRA = 4
+_LINE_SPACING = 1.6
+_MOST_CHARACTERS = 300
 
 
 def _label(text: str, width: int, size: int) -> Image.Image:
-    label = Image.new("RGB", (width, round(1.6 * size)), "white")
+    label = Image.new("RGB", (width, round(_LINE_SPACING * size)), "white")
     font = ImageFont.load_default(size)
-    text = " ".join(text.split())[:300]
+    text = " ".join(text.split())[:_MOST_CHARACTERS]
     while font.getlength(text) > width - 2 * GAP and len(text) > 4:
         text = text[:-4] + "..."
     ImageDraw.Draw(label).text((GAP, size // 4), text, fill="black", font=font)
     return label
 
 
-def _join(parts: Sequence[Image.Image], across: bool, gap: int) -> Image.Image:
-    along = sum(part.size[not across] + gap for part in parts) - gap
-    other = max(part.size[across] for part in parts)
-    sheet, place = Image.new("RGB", (along, other) if across else (other, along), "white"), 0
+def _join_across(parts: Sequence[Image.Image], gap: int) -> Image.Image:
+    width = sum(part.width for part in parts) + gap * (len(parts) - 1)
+    sheet = Image.new("RGB", (width, max(part.height for part in parts)), "white")
+    left = 0
     for part in parts:
-        sheet.paste(part, (place, 0) if across else (0, place))
-        place += part.size[not across] + gap
+        sheet.paste(part, (left, 0))
+        left += part.width + gap
+    return sheet
+
+
+def _join_down(parts: Sequence[Image.Image]) -> Image.Image:
+    sheet = Image.new("RGB", (max(part.width for part in parts), sum(part.height for part in parts)), "white")
+    top = 0
+    for part in parts:
+        sheet.paste(part, (0, top))
+        top += part.height
     return sheet
 
 
@@ -35,23 +51,27 @@ def _png(image: Image.Image, **notes: str) -> bytes:
     info = PngInfo()
     for name, text in notes.items():
         info.add_text(name, text)
-    image.save(png := io.BytesIO(), "PNG", pnginfo=info)
+    png = io.BytesIO()
+    image.save(png, "PNG", pnginfo=info)
     return png.getvalue()
 
 
 def grid(title: str, rows: Mapping[str, Sequence[Image.Image]]) -> bytes:
-    """A PNG that notes where each prompt's row lies."""
+    """Returns a PNG that notes where each prompt's row lies."""
     first = next(iter(rows.values()))[0]
-    zoom = -(-SMALLEST_SIDE // min(first.size))
-    size, boxes = max(13, zoom * first.height // 24), {}
+    zoom = math.ceil(SMALLEST_SIDE / min(first.size))
+    font_size = max(_SMALLEST_FONT, zoom * first.height // _LINES_PER_IMAGE)
+    boxes = {}
     parts: list[Image.Image] = []
     for prompt, images in rows.items():
         zoomed = [image.resize((image.width * zoom, image.height * zoom), Image.Resampling.BICUBIC) for image in images]
-        strip = _join(zoomed, across=True, gap=GAP)
-        parts += [_label(title, strip.width, size + 4)] * (not parts) + [_label(prompt, strip.width, size), strip]
+        strip = _join_across(zoomed, GAP)
+        if not parts:
+            parts.append(_label(title, strip.width, font_size + _TITLE_FONT_EXTRA))
+        parts += [_label(prompt, strip.width, font_size), strip]
         bottom = sum(part.height for part in parts)
         boxes[prompt] = (0, bottom - strip.height, strip.width, bottom)
-    return _png(_join(parts, across=False, gap=0), rows=json.dumps(boxes))
+    return _png(_join_down(parts), rows=json.dumps(boxes))
 
 
 def is_whole(png: bytes) -> bool:
@@ -64,10 +84,10 @@ def is_whole(png: bytes) -> bool:
 
 
 def strips(png: bytes) -> dict[str, Image.Image]:
-    """A grid's rows, by prompt."""
+    """Returns a grid's rows, by prompt."""
     image = Image.open(io.BytesIO(png))
     return {prompt: image.crop(box) for prompt, box in json.loads(image.info.get("rows", "{}")).items()}
 
 
 def side_by_side(*pngs: bytes) -> bytes:
-    return _png(_join([Image.open(io.BytesIO(png)) for png in pngs], across=True, gap=6 * GAP))
+    return _png(_join_across([Image.open(io.BytesIO(png)) for png in pngs], gap=6 * GAP))

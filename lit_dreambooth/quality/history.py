@@ -17,10 +17,10 @@ VERSION = 1
 @dataclass
 class History:
     protocol: dict = field(default_factory=dict)
-    """The prompts, encoders and sampling that the scores were made with."""
+    """The protocol is the prompts, encoders and sampling that the scores were made with."""
     steps: dict[int, dict[str, float]] = field(default_factory=dict)
     skipped: dict[int, bool] = field(default_factory=dict)
-    """The steps that were due and have no scores, and whether each one's checkpoint is kept."""
+    """These steps were due and have no scores. Each says whether its checkpoint is kept."""
 
     @classmethod
     def _of(cls, stored: dict[str, Any]) -> "History":
@@ -31,7 +31,8 @@ class History:
     @classmethod
     def _from_file(cls, run: Run) -> "History | None":
         """Gives None for a file that is damaged."""
-        if (content := run.read_own(VALIDATION)) is None:
+        content = run.read_own(VALIDATION)
+        if content is None:
             return cls()
         try:
             stored = json.loads(content)
@@ -48,7 +49,8 @@ class History:
     @classmethod
     def read(cls, run: Run) -> "History":
         """Where the file is damaged, the newest checkpoint has the scores up to its step."""
-        if (history := cls._from_file(run)) is not None:
+        history = cls._from_file(run)
+        if history is not None:
             return history
         for saved in checkpoint.readable(run):
             if "validation" in saved.manifest:
@@ -58,8 +60,13 @@ class History:
         return cls(skipped=dict.fromkeys(checkpoint.steps(run), True))
 
     def stored(self) -> dict[str, Any]:
-        stored = {"version": VERSION, "best_step": self.best, "protocol": self.protocol, "steps": self.steps}
-        return stored | {"skipped": self.skipped}
+        return {
+            "version": VERSION,
+            "best_step": self.best,
+            "protocol": self.protocol,
+            "steps": self.steps,
+            "skipped": self.skipped,
+        }
 
     def write(self, run: Run) -> None:
         run.write(VALIDATION, json.dumps(self.stored(), indent=1).encode())
@@ -74,12 +81,12 @@ class History:
 
     @property
     def trained_steps(self) -> list[int]:
-        """Step 0 is the base, which the others are compared with."""
+        """Returns the scored steps but step 0, which is the base that the others are compared with."""
         return sorted(step for step in self.steps if step > 0)
 
     @property
     def waiting_steps(self) -> list[int]:
-        """The skipped steps that can still be scored."""
+        """Returns the skipped steps that can still be scored."""
         return sorted(step for step, is_kept in self.skipped.items() if is_kept)
 
     @property
@@ -92,7 +99,8 @@ class History:
 
     @property
     def since_best(self) -> int:
-        return sum(step > (self.best or 0) for step in self.trained_steps)
+        best = self.best or 0
+        return sum(1 for step in self.trained_steps if step > best)
 
     def summary(self) -> dict[str, Any]:
         """Gives what report.json says of the scores."""
@@ -118,7 +126,8 @@ class History:
                 f"Validation was skipped at {_listed(self.waiting_steps)} (validation.max_share), where the model may "
                 f"be better. To score them, run: lit-dreambooth evaluate {place} --skipped"
             )
-        if lost := sorted(self.skipped.keys() - set(self.waiting_steps)):
+        lost = sorted(self.skipped.keys() - set(self.waiting_steps))
+        if lost:
             found.append(
                 f"Validation was skipped at {_listed(lost)}, and those checkpoints were too large to keep. To score "
                 "every step of a run, set validation.max_share to 1."

@@ -36,7 +36,7 @@ class _Encoded(_Mean):
 
 
 class Likeness(_Encoded):
-    """The mean cosine over all pairs of a generated and a real image: DINO or CLIP-I, by the encoder.
+    """Likeness is the mean cosine over all pairs of a generated and a real image: DINO or CLIP-I, by the encoder.
 
     Given images of the plain class, it is PRES, and lower is better.
     """
@@ -46,7 +46,7 @@ class Likeness(_Encoded):
 
 
 class Copying(_Encoded):
-    """The mean cosine of a generated image with the training image nearest to it."""
+    """Copying is the mean cosine of a generated image with the training image nearest to it."""
 
     higher_is_better = False
 
@@ -55,7 +55,7 @@ class Copying(_Encoded):
 
 
 class PromptFidelity(_Encoded):
-    """CLIP-T: the mean cosine of an image with its prompt."""
+    """Prompt fidelity (CLIP-T) is the mean cosine of an image with its prompt."""
 
     higher_is_better = True
 
@@ -64,7 +64,7 @@ class PromptFidelity(_Encoded):
 
 
 class Diversity(_Encoded):
-    """DIV: the mean distance among the images of one prompt."""
+    """Diversity (DIV) is the mean distance among the images of one prompt."""
 
     higher_is_better = True
 
@@ -74,7 +74,7 @@ class Diversity(_Encoded):
 
 
 class HeldOutLoss(_Mean):
-    """The mean of images' errors. Padding has the weight 0."""
+    """The held-out loss is the mean of the images' errors. Padding has the weight 0."""
 
     higher_is_better = False
 

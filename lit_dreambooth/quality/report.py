@@ -3,6 +3,7 @@
 import base64
 import csv
 import io
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
@@ -17,6 +18,14 @@ from lit_dreambooth.run.names import grid_file
 
 MOST_COLUMNS = 12
 MOST_POINTS = 200
+_PHOTO_PIXELS = 256
+_SAMPLE_PIXELS = 400
+_BAR_PIXELS = 400
+# A curve is drawn within this box of its SVG, whose y runs downwards.
+_PLOT_LEFT = 50
+_PLOT_WIDTH = 220
+_PLOT_BOTTOM = 130
+_PLOT_HEIGHT = 100
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; margin: 2em auto; max-width: 1200px; padding: 0 1em; color: #1d2330 }
@@ -43,75 +52,119 @@ MEANINGS = {
 def _picture(image: Image.Image, most: int, text: str) -> str:
     image = image.convert("RGB")
     image.thumbnail((most, most))
-    image.save(data := io.BytesIO(), "JPEG", quality=90)
+    data = io.BytesIO()
+    image.save(data, "JPEG", quality=90)
     return f'<img alt="{escape(text)}" src="data:image/jpeg;base64,{base64.b64encode(data.getvalue()).decode()}">'
 
 
 def _number(value: float) -> str:
-    """Short enough for the margin beside an axis."""
+    """Writes a number short enough for the margin beside an axis."""
     return f"{value:.1e}" if 0 < abs(value) < 0.01 else f"{value:.3g}"
 
 
 def _curve(title: str, points: Sequence[tuple[float, float]]) -> str:
     steps, values = zip(*points, strict=True)
-    low, high = min(values), max(values)
-    places = [
-        (50 + 220 * (step - steps[0]) / (steps[-1] - steps[0] or 1), 130 - 100 * (value - low) / (high - low or 1))
-        for step, value in points
-    ]
-    labels = [(50, 14, title), (0, 34, _number(high)), (0, 134, _number(low)), (50, 150, f"step {steps[0]:.0f}")]
+    low = min(values)
+    high = max(values)
+    step_range = steps[-1] - steps[0] or 1
+    value_range = high - low or 1
+    places = []
+    for step, value in points:
+        x = _PLOT_LEFT + _PLOT_WIDTH * (step - steps[0]) / step_range
+        y = _PLOT_BOTTOM - _PLOT_HEIGHT * (value - low) / value_range
+        places.append(f"{x:.1f},{y:.1f}")
     return (
         '<svg width="285" height="160" role="img"><path d="M50 24V136H274" fill="none" stroke="#bbb"/>'
-        f'<polyline points="{" ".join(f"{x:.1f},{y:.1f}" for x, y in places)}" fill="none" stroke="#2f6fdb" '
-        'stroke-width="1.5"/>'
-        + "".join(f'<text x="{x}" y="{y}">{escape(text)}</text>' for x, y, text in labels)
-        + f'<text x="274" y="150" text-anchor="end">{steps[-1]:.0f}</text></svg>'
+        f'<polyline points="{" ".join(places)}" fill="none" stroke="#2f6fdb" stroke-width="1.5"/>'
+        f'<text x="50" y="14">{escape(title)}</text>'
+        f'<text x="0" y="34">{_number(high)}</text>'
+        f'<text x="0" y="134">{_number(low)}</text>'
+        f'<text x="50" y="150">step {steps[0]:.0f}</text>'
+        f'<text x="274" y="150" text-anchor="end">{steps[-1]:.0f}</text></svg>'
     )
 
 
-def _curves(run: Run, history: History) -> Iterable[str]:
+def _training_curves(run: Run) -> Iterable[str]:
     rows = list(csv.DictReader((run.read(METRICS) or b"").decode().splitlines()))
-    span = max(-(-len(rows) // MOST_POINTS), min(10, len(rows) // 10), 1)
+    if not rows:
+        return
+    # A step's loss is noisy, so a point is the mean of up to 10 steps even where there is room for all.
+    smoothing = min(10, len(rows) // 10)
+    span = max(math.ceil(len(rows) / MOST_POINTS), smoothing)
     chunks = [rows[start : start + span] for start in range(0, len(rows), span)]
-    for column in ("train/loss", "train/lr") if rows else ():
-        means = [(float(some[-1]["step"]), sum(float(row[column]) for row in some) / len(some)) for some in chunks]
-        yield _curve(column + f", mean of {span} steps" * (span > 1), means)
+    for column in ("train/loss", "train/lr"):
+        points = []
+        for chunk in chunks:
+            mean = sum(float(row[column]) for row in chunk) / len(chunk)
+            points.append((float(chunk[-1]["step"]), mean))
+        yield _curve(f"{column}, mean of {span} steps" if span > 1 else column, points)
+
+
+def _score_curves(history: History) -> Iterable[str]:
     for name, title in MEANINGS.items():
-        if points := [(step, values[name]) for step, values in sorted(history.steps.items()) if name in values]:
+        points = [(step, values[name]) for step, values in sorted(history.steps.items()) if name in values]
+        if points:
             yield _curve(title, points)
 
 
 def _row(cells: Iterable[str], tag: str = "td", best: bool = False) -> str:
-    return ('<tr class="best">' if best else "<tr>") + "".join(f"<{tag}>{cell}</{tag}>" for cell in cells) + "</tr>"
+    opening = '<tr class="best">' if best else "<tr>"
+    return opening + "".join(f"<{tag}>{cell}</{tag}>" for cell in cells) + "</tr>"
+
+
+def _steps_to_show(run: Run, stem: str, best: int | None) -> list[int]:
+    """Picks evenly spaced steps among those that have a grid, and adds the last and the best."""
+    matches = (re.fullmatch(rf"{stem}-(\d+)\.png", name) for name in run.names(SAMPLES))
+    steps = [int(found[1]) for found in matches if found]
+    if not steps:
+        return []
+    stride = math.ceil(len(steps) / MOST_COLUMNS)
+    shown = {*steps[::stride], steps[-1]}
+    if best in steps:
+        shown.add(best)
+    return sorted(shown)
 
 
 def _samples(run: Run, stem: str, best: int | None) -> Iterable[str]:
-    """A row for each prompt, and a column for each step."""
-    steps = [int(found[1]) for name in run.names(SAMPLES) if (found := re.fullmatch(rf"{stem}-(\d+)\.png", name))]
-    shown = {*steps[:: -(-len(steps) // MOST_COLUMNS) or 1], *steps[-1:], *(step for step in steps if step == best)}
-    pngs = {step: run.read(grid_file(stem, step)) or b"" for step in sorted(shown)}
-    strips = {step: grid.strips(png) for step, png in pngs.items() if grid.is_whole(png)}
-    if strips:
-        yield '<div class="wide"><table>'
-        yield _row(["", *(f"Step {step:,}{' (best)' * (step == best)}" for step in strips)], "th")
-        for prompt in dict.fromkeys(prompt for theirs in strips.values() for prompt in theirs):
-            cells = (_picture(theirs[prompt], 400, prompt) if prompt in theirs else "" for theirs in strips.values())
-            yield f'<tr><th class="prompt">{escape(prompt)}</th>{"".join(f"<td>{cell}</td>" for cell in cells)}</tr>'
-        yield "</table></div>"
+    """Yields a table with a row for each prompt, and a column for each step."""
+    pngs = {step: run.read(grid_file(stem, step)) or b"" for step in _steps_to_show(run, stem, best)}
+    columns = {step: grid.strips(png) for step, png in pngs.items() if grid.is_whole(png)}
+    if not columns:
+        return
+    yield '<div class="wide"><table>'
+    titles = [f"Step {step:,} (best)" if step == best else f"Step {step:,}" for step in columns]
+    yield _row(["", *titles], "th")
+    prompts = dict.fromkeys(prompt for strips in columns.values() for prompt in strips)
+    for prompt in prompts:
+        cells = ""
+        for strips in columns.values():
+            picture = _picture(strips[prompt], _SAMPLE_PIXELS, prompt) if prompt in strips else ""
+            cells += f"<td>{picture}</td>"
+        yield f'<tr><th class="prompt">{escape(prompt)}</th>{cells}</tr>'
+    yield "</table></div>"
 
 
 def _scores(history: History) -> Iterable[str]:
     names = [name for name in MEANINGS if any(name in values for values in history.steps.values())]
     encoders = history.protocol.get("encoders", {})
     yield "<h2>Scores</h2><table>"
-    yield _row(
-        ["Step", *(f"{MEANINGS[name]}<br><small>{escape(encoders.get(name, ''))}</small>" for name in names)], "th"
-    )
+    titles = [f"{MEANINGS[name]}<br><small>{escape(encoders.get(name, ''))}</small>" for name in names]
+    yield _row(["Step", *titles], "th")
     for step, values in sorted(history.steps.items()):
-        yield _row(
-            [f"{step:,}", *(f"{values[n]:.3f}" if n in values else "" for n in names)], best=step == history.best
-        )
+        cells = [f"{values[name]:.3f}" if name in values else "" for name in names]
+        yield _row([f"{step:,}", *cells], best=step == history.best)
     yield "</table>"
+
+
+def _figure(caption: str, photo: Image.Image) -> str:
+    return f"<figure>{_picture(photo, _PHOTO_PIXELS, caption)}<figcaption>{escape(caption)}</figcaption></figure>"
+
+
+def _time_rows(seconds: Mapping[str, float]) -> Iterable[str]:
+    total = sum(seconds.values()) or 1
+    for activity, spent in seconds.items():
+        bar = f'<div class="bar" style="width:{_BAR_PIXELS * spent / total:.0f}px"></div>'
+        yield _row([escape(activity), f"{spent:,.1f} s", bar])
 
 
 def _advice(run: Run, history: History, step: int) -> str:
@@ -126,8 +179,8 @@ def _advice(run: Run, history: History, step: int) -> str:
 
 
 def build(run: Run, step: int, photos: Sequence[tuple[str, Image.Image]], seconds: Mapping[str, float]) -> bytes:
-    """`photos` come with their captions, and `seconds` are by activity."""
-    history, whole = History.read(run), sum(seconds.values()) or 1
+    """Returns the page. `photos` come with their captions, and `seconds` are by activity."""
+    history = History.read(run)
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">',
@@ -136,23 +189,16 @@ def build(run: Run, step: int, photos: Sequence[tuple[str, Image.Image]], second
         *(f'<p class="warning">Warning: {escape(warning)}</p>' for warning in history.warnings(run.name)),
         f"<p>{_advice(run, history, step)}</p>",
         '<h2>Training photos</h2><div class="row">',
-        *(
-            f"<figure>{_picture(photo, 256, text)}<figcaption>{escape(text)}</figcaption></figure>"
-            for text, photo in photos
-        ),
+        *(_figure(caption, photo) for caption, photo in photos),
         "</div><h2>The same prompts and seeds at each checkpoint</h2>",
         *_samples(run, "validation", history.best),
         *_samples(run, "step", history.best),
         *(_scores(history) if history.steps else ()),
         '<h2>Curves</h2><div class="row">',
-        *_curves(run, history),
+        *_training_curves(run),
+        *_score_curves(history),
         "</div><h2>Where the time went</h2><table>",
-        *(
-            _row(
-                [escape(name), f"{spent:,.1f} s", f'<div class="bar" style="width:{400 * spent / whole:.0f}px"></div>']
-            )
-            for name, spent in seconds.items()
-        ),
+        *_time_rows(seconds),
         "</table></html>",
     ]
     return "\n".join(parts).encode()

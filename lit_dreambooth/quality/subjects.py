@@ -17,6 +17,8 @@ SCENES = ("in the snow", "on the beach", "in the jungle", "with a city in the ba
 MOST_SUBJECTS = 4
 MOST_PHOTOS = 32
 MOST_LOOKED_AT = 2000
+_MASK_DOWNSCALE = 8
+"""A photo's mask is not used here, so any value would do."""
 
 
 @dataclass(frozen=True)
@@ -26,11 +28,11 @@ class ScoredSubject:
     prompts: list[str]
     class_prompt: str | None
     is_guessed: bool = False
-    """Whether a whole caption stands for {subject} in the prompts, for want of the subject's own words."""
+    """This is true if a whole caption stands for {subject} in the prompts, for want of the subject's own words."""
 
 
 def prompts_of(subjects: Sequence[ScoredSubject]) -> list[str]:
-    """All that must be sampled to score them."""
+    """Returns all the prompts that must be sampled to score these subjects."""
     return [prompt for one in subjects for prompt in (*one.prompts, one.class_prompt) if prompt]
 
 
@@ -41,7 +43,9 @@ def fill_prompts(templates: Sequence[str], subject_prompt: str) -> list[str]:
 
 
 def _spread(items: Sequence[int], most: int) -> list[int]:
-    return [items[n] for n in np.linspace(0, len(items) - 1, min(most, len(items))).astype(int)]
+    """Picks up to `most` evenly spaced items."""
+    places = np.linspace(0, len(items) - 1, min(most, len(items))).astype(int)
+    return [items[place] for place in places]
 
 
 def find(
@@ -59,21 +63,28 @@ def find(
     groups: dict[tuple[int, str], list[int]] = {}
     for sample in _spread(range(len(samples)), MOST_LOOKED_AT):
         part = int(samples.part_of[sample])
-        groups.setdefault((part, str(samples.compose(part, "", samples.index.texts(sample)[2]))), []).append(sample)
+        _, _, from_folder = samples.index.texts(sample)
+        shared_prompt = str(samples.compose(part, "", from_folder))
+        groups.setdefault((part, shared_prompt), []).append(sample)
     subjects = []
     for (part, shared_prompt), members in list(groups.items())[:MOST_SUBJECTS]:
         prompt = shared_prompt or words
-        photos, captions = [], []
+        photos = []
+        captions = []
         for sample in _spread(members, MOST_PHOTOS):
             with suppress(BadSample):  # Training names it.
-                photos.append(
-                    Image.fromarray(read_view(samples, sample, samples.view(sample, 0), cache, options, 8)[0])
-                )
+                pixels, _ = read_view(samples, sample, samples.view(sample, 0), cache, options, _MASK_DOWNSCALE)
+                photos.append(Image.fromarray(pixels))
                 captions.append(str(samples.caption(sample)))
-        usual = [f"{prompt} {scene}" for scene in SCENES] if prompt else list(dict.fromkeys(captions))[: len(SCENES)]
-        if photos:
-            prompts = fill_prompts(templates, prompt or captions[0]) if templates else usual
-            is_guessed = not prompt and any("{subject}" in template for template in templates or ())
-            its_class = class_prompt or samples.parts[part].class_prompt
-            subjects.append(ScoredSubject(photos, captions, prompts, its_class, is_guessed))
+        if not photos:
+            continue
+        if templates:
+            prompts = fill_prompts(templates, prompt or captions[0])
+        elif prompt:
+            prompts = [f"{prompt} {scene}" for scene in SCENES]
+        else:
+            prompts = list(dict.fromkeys(captions))[: len(SCENES)]
+        is_guessed = not prompt and any("{subject}" in template for template in templates or ())
+        its_class = class_prompt or samples.parts[part].class_prompt
+        subjects.append(ScoredSubject(photos, captions, prompts, class_prompt=its_class, is_guessed=is_guessed))
     return subjects

@@ -8,12 +8,14 @@ import zlib
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import IO, Any
 
 import torch
 
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.run import CHECKPOINTS, Run
+from lit_dreambooth.run.folder import BLOCK_BYTES
 from lit_dreambooth.run.names import MANIFEST as MANIFEST
 from lit_dreambooth.run.names import STEP
 from lit_dreambooth.storage import tensorfile
@@ -39,19 +41,27 @@ def _digest(manifest: dict[str, Any]) -> int:
 
 def commit(run: Run, step: int, files: dict[str, dict[str, int]], facts: dict[str, Any]) -> None:
     """Writes the manifest, which makes the files that are already there a checkpoint."""
+    # The checksum is of the manifest as a reader will see it, with JSON's types.
     manifest = json.loads(json.dumps({"version": VERSION, "step": step, "files": files, **facts}))
     run.write(f"{folder_of(step)}/{MANIFEST}", json.dumps({**manifest, "crc32": _digest(manifest)}, indent=1).encode())
 
 
-def _again(file: IO[bytes]) -> IO[bytes]:
+def _reopen(file: IO[bytes]) -> IO[bytes]:
     copy = os.fdopen(os.dup(file.fileno()), "rb")
     copy.seek(0)
     return copy
 
 
+def _read_tensors(path: Path, pinned: bool) -> dict[str, Lazy]:
+    opener = partial(_reopen, path.open("rb")) if pinned else partial(path.open, "rb")
+    tensors, _ = tensorfile.read(opener)
+    return tensors
+
+
 def _mean(copies: list[Lazy]) -> torch.Tensor:
     if len(copies) == 1 or not copies[0].dtype.is_floating_point:
         return copies[0].load()
+    # Averaging the differences gives back exactly the same values where all replicas agree.
     first = copies[0].load()
     return first + sum(copy.load() - first for copy in copies[1:]) / len(copies)
 
@@ -90,7 +100,7 @@ class Checkpoint:
             try:
                 with self.run.local(f"{folder_of(self.step)}/{name}").open("rb") as file:
                     checksum = 0
-                    while block := file.read(1 << 22):
+                    while block := file.read(BLOCK_BYTES):
                         checksum = zlib.crc32(block, checksum)
                     found = {"size": file.tell(), "crc32": checksum}
             except FileNotFoundError:
@@ -99,22 +109,24 @@ class Checkpoint:
                 raise ValueError(f"{name} is {'cut off' if found['size'] < expected['size'] else 'damaged'}")
 
     def section(self, section: str, replica: int | None = None, pinned: bool = False) -> dict[str, Lazy]:
-        """One replica's tensors, or the mean over all replicas. Empty for a section that was not saved.
+        """Returns one replica's tensors, or the mean over all replicas. A section that was not saved is empty.
 
         `pinned` files stay readable when they are removed.
         """
         names = [name for name in self.manifest["files"] if name.startswith(f"{section}.")]
         if replica is not None:
-            names = [name for name in [file_name(section, replica), file_name(section)] if name in names][:1]
+            # A replica with no file of its own takes the first replica's.
+            preferred = (file_name(section, replica), file_name(section))
+            names = [name for name in preferred if name in names][:1]
+        if not names:
+            return {}
         paths = [self.run.local(f"{folder_of(self.step)}/{name}") for name in sorted(names)]
-        copies = [
-            tensorfile.read(partial(_again, path.open("rb")) if pinned else partial(path.open, "rb"))[0]
-            for path in paths
-        ]
-        return {
-            name: Lazy(lazy.shape, lazy.dtype, partial(_mean, [copy[name] for copy in copies if name in copy]))
-            for name, lazy in (copies[0] if copies else {}).items()
-        }
+        replicas = [_read_tensors(path, pinned) for path in paths]
+        tensors = {}
+        for name, lazy in replicas[0].items():
+            copies = [one[name] for one in replicas if name in one]
+            tensors[name] = Lazy(lazy.shape, lazy.dtype, partial(_mean, copies))
+        return tensors
 
 
 def folders(run: Run) -> list[int]:
@@ -123,7 +135,7 @@ def folders(run: Run) -> list[int]:
 
 
 def steps(run: Run) -> list[int]:
-    """Of the checkpoints whose writing was finished, oldest first."""
+    """Gives the steps of the checkpoints whose writing was finished, oldest first."""
     return [step for step in folders(run) if run.exists(f"{folder_of(step)}/{MANIFEST}")]
 
 
@@ -138,7 +150,7 @@ def readable(run: Run) -> Iterator[Checkpoint]:
 
 
 def newest(run: Run) -> Checkpoint | None:
-    """The newest checkpoint that is whole."""
+    """Returns the newest checkpoint that is whole."""
     committed = steps(run)
     for step in reversed(committed):
         try:

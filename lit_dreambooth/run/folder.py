@@ -30,7 +30,7 @@ def checksum_of(file: IO[bytes]) -> str:
 
 class Folder:
     def __init__(self, location: str, key: str = "output_dir") -> None:
-        """`key` is the setting that names it."""
+        """`key` is the setting that names the folder, for error messages."""
         self.key = key
         self.name = (storage.redact(location) if storage.is_url(location) else location).rstrip("/")
         if storage.is_http(location):
@@ -48,7 +48,7 @@ class Folder:
         return self.name if self.is_remote else self.root
 
     def check_writable(self) -> None:
-        """Leaves nothing behind."""
+        """Refuses a folder that cannot be written to. The test leaves nothing behind."""
         try:
             if self.is_remote:
                 name = storage.temporary_name("write-test")
@@ -138,7 +138,7 @@ class Folder:
         return tempfile.TemporaryDirectory(prefix="lit-dreambooth-")
 
     def local(self, relative: str) -> Path:
-        """The file on this machine. A bucket's is downloaded once, and kept until `forget_downloads`."""
+        """Returns the file's path on this machine. A bucket's is downloaded once, and kept until `forget_downloads`."""
         if not self.is_remote:
             return Path(self._path(relative))
         path = Path(self._scratch.name) / "downloads" / relative

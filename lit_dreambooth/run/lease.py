@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 LOCK = ".lock"
 RENEW_SECONDS = 5.0
 MISSED_RENEWALS = 3
+_LOOKS_PER_RENEWAL = 5
 
 
 class LockableFolder(Protocol):
@@ -63,28 +64,39 @@ class Lease:
     """A bucket has no locks. The holder keeps rewriting an object, and one that stays the same is a dead job's."""
 
     def __init__(self, folder: LockableFolder) -> None:
-        self.folder, self._mine = folder, f"{_holder()}\n{secrets.token_hex(8)}\n".encode()
-        if first := folder.read(LOCK):
-            log.info(f"Checking whether the job that last held {folder.name} is alive.")
-            deadline = time.monotonic() + MISSED_RENEWALS * RENEW_SECONDS
-            while time.monotonic() < deadline and (now := folder.read(LOCK)):
-                if now != first:
-                    raise self._refusal(now)
-                time.sleep(RENEW_SECONDS / 5)
+        self.folder = folder
+        self._mine = f"{_holder()}\n{secrets.token_hex(8)}\n".encode()
+        self._wait_until_free()
         folder.write(LOCK, self._mine)
-        time.sleep(RENEW_SECONDS / 5)  # Of two that start together, the later writer stays.
+        time.sleep(RENEW_SECONDS / _LOOKS_PER_RENEWAL)  # Of two that start together, the later writer stays.
         self.check()
         self._released = threading.Event()
         self._thread = threading.Thread(target=self._keep_renewing, daemon=True)
         self._thread.start()
+
+    def _wait_until_free(self) -> None:
+        """Returns once the last holder has left or has missed its renewals, and raises if it is alive."""
+        first = self.folder.read(LOCK)
+        if not first:
+            return
+        log.info(f"Checking whether the job that last held {self.folder.name} is alive.")
+        deadline = time.monotonic() + MISSED_RENEWALS * RENEW_SECONDS
+        while time.monotonic() < deadline:
+            content = self.folder.read(LOCK)
+            if not content:
+                return
+            if content != first:
+                raise self._refusal(content)
+            time.sleep(RENEW_SECONDS / _LOOKS_PER_RENEWAL)
 
     def _refusal(self, content: bytes) -> UserError:
         return _taken(self.folder.name, content.decode(errors="replace").partition("\n")[0])
 
     def check(self) -> None:
         """A job that was cut off for a while may have lost its lease, and must then write no more."""
-        if (now := self.folder.read(LOCK)) and not now.startswith(self._mine):
-            raise self._refusal(now)
+        content = self.folder.read(LOCK)
+        if content and not content.startswith(self._mine):
+            raise self._refusal(content)
 
     def renew(self) -> None:
         self.check()

@@ -34,7 +34,7 @@ class Run(Folder):
         super().__init__(location, key)
         self._lock: FileLock | Lease | None = None
         self._staged: dict[str, dict[str, str]] = {}
-        """For each folder that is being filled, the checksums of its files."""
+        """For each folder that is being filled, this holds the checksums of its files."""
 
     # ---- The lock ----
 
@@ -43,6 +43,7 @@ class Run(Folder):
         self.refuse(self.foreign(map(re.escape, (LOCK, RECORD))))
         was_run = self.is_run  # The lock that we are about to replace may be the only sign of that.
         self._lock = Lease(self) if self.is_remote else FileLock(Path(self.root), self.name)
+        # Another job may have changed the folder before we held it, so the cached properties are dropped.
         for outdated in ("record", "is_run", "config_name"):
             vars(self).pop(outdated, None)
         self.is_run = was_run or self.is_run
@@ -78,10 +79,12 @@ class Run(Folder):
 
     @cached_property
     def config_name(self) -> str:
-        """The name of the saved config."""
+        """Returns the name of the saved config. It takes a second name where the first is a file of the user's."""
         if self.exists(names.OTHER_CONFIG) and self.owns(names.OTHER_CONFIG):
             return names.OTHER_CONFIG
-        return names.OTHER_CONFIG if self.exists(names.CONFIG) and not self.owns(names.CONFIG) else names.CONFIG
+        if self.exists(names.CONFIG) and not self.owns(names.CONFIG):
+            return names.OTHER_CONFIG
+        return names.CONFIG
 
     def owns(self, name: str) -> bool:
         """Says whether we wrote the file of that name. It may have been changed since."""
@@ -106,7 +109,10 @@ class Run(Folder):
         files = "|".join((*names.LORA_FILES, *names.PIPELINE_FILES))
         places = "|".join(names.MODEL_FOLDERS)
         found = re.fullmatch(f"(?:({places})/)?(?:{files})", name)
-        if not found or self.listed_model_files(folder := found[1] or ""):
+        if not found:
+            return False
+        folder = found[1] or ""
+        if self.listed_model_files(folder):
             return False
         if folder and not self.is_run:
             return False
@@ -200,7 +206,8 @@ class Run(Folder):
         files = {name: [self.checksum(name)] for name in self.own(fixed)}
         if self.config_name in files and re.search(rb"(^|\s)#", self.read(self.config_name) or b""):
             self.keep_copy(self.config_name)  # We write no comments.
-        self.record.files |= files | {name: [] for name in self.own(names.SIDE_FILES)}
+        self.record.files.update(files)
+        self.record.files.update({name: [] for name in self.own(names.SIDE_FILES)})
         self.record.training = UNKNOWN
         self.record.write(self)
 
@@ -229,7 +236,8 @@ class Run(Folder):
         name = self.config_name
         checksums = [checksum_of(io.BytesIO(content))]
         if self.exists(name):
-            self.refuse([] if self.owns(name) else [name])
+            if not self.owns(name):
+                self.refuse([name])
             if not self.is_unchanged(name) and self.read(name) != content:
                 self.keep_copy(name)
             checksums.append(self.checksum(name))
@@ -250,7 +258,8 @@ class Run(Folder):
         # A new folder on disk appears at once. One that exists may be a link to another disk.
         appears_at_once = bool(relative) and not self.is_remote and not self.exists(relative)
         staging = names.join(parent if appears_at_once else relative, storage.temporary_name(name or "export"))
-        staged = self._staged[staging] = {}
+        staged: dict[str, str] = {}
+        self._staged[staging] = staged
         try:
             yield staging
             self._enter(relative, staged)
@@ -273,7 +282,9 @@ class Run(Folder):
         new = {names.join(folder, file): checksum for file, checksum in staged.items()}
         self.refuse(self.foreign(map(names.pattern_of, new), changed_too=True))
         for name, checksum in new.items():
-            old = self.record.files.get(name) or ([self.checksum(name)] if self.exists(name) else [])
+            old = self.record.files.get(name, [])
+            if not old and self.exists(name):
+                old = [self.checksum(name)]
             self.record.files[name] = [checksum, *old]
         self.record.write(self)
 
@@ -282,7 +293,8 @@ class Run(Folder):
         new = {names.join(folder, file): [checksum] for file, checksum in staged.items()}
         is_lora = any(names.matches(file, names.LORA_FILES) for file in staged)
         patterns = names.model_files(folder, is_lora)
-        for name in [name for name in self.record.files if name not in new and names.matches(name, patterns)]:
+        leftovers = [name for name in self.record.files if name not in new and names.matches(name, patterns)]
+        for name in leftovers:
             if self.is_file(name) and self.is_unchanged(name):
                 self.remove(name)
                 self.remove_if_empty(posixpath.dirname(name))

@@ -10,6 +10,10 @@ from lit_dreambooth.run.lease import LOCK
 HEAD_BYTES = 128
 MOST_TEXT_BYTES = 1 << 22
 PNG = b"\x89PNG\r\n\x1a\n"
+_PNG_SECOND_CHUNK_TYPE = 37
+"""The type of a PNG's second chunk starts here, after the signature, the header chunk and its own length."""
+_TENSORS_HEADER_START = 8
+"""A safetensors file begins with the length of its JSON header, in this many bytes."""
 METRICS_HEADER = b"step,train/loss,train/instance_loss,train/prior_loss,"
 OPENINGS = {
     record.RECORD: record.OPENING,
@@ -27,7 +31,7 @@ FIRST_CARD = re.compile(
     + CARD_SENTENCE
     + rb"\n## Trigger\n\n(?:    [^\n]*\n\n)*## Settings\n\n(?:    [^\n]*\n)+"
 )
-"""The whole of a card as release 0.1 wrote it."""
+"""This matches the whole of a card as release 0.1 wrote it."""
 
 
 def _begins(head: bytes, opening: bytes) -> bool:
@@ -52,13 +56,13 @@ def looks_like_ours(folder: Folder, name: str) -> bool:
     if name.endswith(".png"):
         return is_grid(head)
     if name.endswith(".safetensors"):
-        return _begins(head[8:], TENSORS_OPENING)
+        return _begins(head[_TENSORS_HEADER_START:], TENSORS_OPENING)
     return not name.endswith(".json") or _begins(head, b"{")
 
 
 def is_grid(head: bytes | None) -> bool:
     """A grid's first chunk after the PNG header notes its rows."""
-    return head is not None and _begins(head, PNG) and _begins(head[37:], b"tEXtrows\0")
+    return head is not None and _begins(head, PNG) and _begins(head[_PNG_SECOND_CHUNK_TYPE:], b"tEXtrows\0")
 
 
 def is_saved_config(folder: Folder, name: str) -> bool:
@@ -73,7 +77,7 @@ def has_first_release_lock(folder: Folder) -> bool:
 def is_exported_file(folder: Folder, name: str) -> bool:
     """A single file that we export holds the run's settings under a key of ours."""
     head = folder.head(name, MOST_TEXT_BYTES) or b""
-    return head[8:].startswith(TENSORS_OPENING) and b'"lit_dreambooth":"{' in head
+    return head[_TENSORS_HEADER_START:].startswith(TENSORS_OPENING) and b'"lit_dreambooth":"{' in head
 
 
 def sealed(card: bytes) -> bytes:
@@ -83,7 +87,8 @@ def sealed(card: bytes) -> bytes:
 
 def is_unedited_card(folder: Folder, name: str) -> bool:
     card = folder.head(name, MOST_TEXT_BYTES) or b""
-    return card == sealed(card[: -len(sealed(b""))]) or FIRST_CARD.fullmatch(card) is not None
+    seal_length = len(sealed(b""))
+    return card == sealed(card[:-seal_length]) or FIRST_CARD.fullmatch(card) is not None
 
 
 def has_card(folder: Folder, relative: str) -> bool:

@@ -10,18 +10,18 @@ from lit_dreambooth.run.folder import Folder
 RECORD = ".lit-dreambooth-files.json"
 VERSION = 1
 UNKNOWN = "unknown"
-"""Stands for what a run trains on, where it was started with no record."""
+"""This stands for what a run trains on, where it was started with no record."""
 OPENING = b'{\n "written_by": "lit-dreambooth",\n'
 
 
 @dataclass
 class RunRecord:
     files: dict[str, list[str]] = field(default_factory=dict)
-    """The checksums that each file may have: two while it is replaced, and none for one that keeps changing."""
+    """Each file has the checksums that it may have: two while it is replaced, and none if it keeps changing."""
     training: str | None = None
-    """Identifies the images, the base and the first LoRA of the run in the folder. An export has none."""
+    """This identifies the images, the base and the first LoRA of the run in the folder. An export has none."""
     location: str | None = None
-    """Where the run was when it last saved its config."""
+    """This is where the run was when it last saved its config."""
 
     @classmethod
     def read(cls, folder: Folder) -> "RunRecord":
@@ -30,7 +30,7 @@ class RunRecord:
             stored = json.loads(folder.read(RECORD) or b"")
             if stored["version"] > VERSION:
                 raise UserError(f"{folder.name}/{RECORD} is from a later release. Upgrade lit-dreambooth.")
-            record = cls(stored["files"], stored["training"], stored["location"])
+            record = cls(files=stored["files"], training=stored["training"], location=stored["location"])
             return record if record._crc32() == stored["crc32"] else cls()
         except (ValueError, KeyError, TypeError):
             return cls()

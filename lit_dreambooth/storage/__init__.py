@@ -8,6 +8,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -19,6 +20,10 @@ T = TypeVar("T")
 RETRY_PAUSES = (0.1, 0.3, 1.0, 2.0, 4.0, 8.0, 15.0)
 TEMPORARY_SUFFIX = ".partial"
 
+_NAME_CHARACTERS = 40
+"""A temporary name keeps this much of the final one, so that it is never too long for the file system."""
+_S3_CONNECTIONS = 32
+_TRANSIENT_CLIENT_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 _SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]{1,15}://")
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
 # Client libraries also quote a request's path and query with no scheme or host before them.
@@ -49,12 +54,12 @@ def is_http(location: str) -> bool:
 
 
 def redact(text: str) -> str:
-    """`text` without the credentials and query strings of its URLs."""
+    """Returns `text` without the credentials and query strings of its URLs."""
     return _QUERY.sub(lambda found: found[1] or found[2], _CREDENTIALS.sub("", text))
 
 
 def filesystem(location: str) -> tuple[Any, str]:
-    """An fsspec file system that caches no listings, and the location's path in it."""
+    """Returns an fsspec file system that caches no listings, and the location's path in it."""
     import fsspec
 
     location = resolve(location)
@@ -68,10 +73,11 @@ def filesystem(location: str) -> tuple[Any, str]:
     if scheme not in ("s3", "gs", "gcs"):
         raise UserError(f"{redact(location)}: cannot use {scheme}://. Give a path, or an s3://, gs:// or https:// URL.")
     try:
-        return _s3() if scheme == "s3" else _gcs(), path.rstrip("/")
+        store = _s3() if scheme == "s3" else _gcs()
     except ImportError:
         extra = "s3" if scheme == "s3" else "gcs"
         raise UserError(f"{scheme}:// needs the {extra} extra: pip install '.[{extra}]' in the checkout") from None
+    return store, path.rstrip("/")
 
 
 def _s3() -> Any:
@@ -82,7 +88,7 @@ def _s3() -> Any:
         # A machine's own role is for AWS, and asking for it elsewhere only waits for a time-out.
         os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
     return s3fs.S3FileSystem(
-        endpoint_url=endpoint, use_listings_cache=False, config_kwargs={"max_pool_connections": 32}
+        endpoint_url=endpoint, use_listings_cache=False, config_kwargs={"max_pool_connections": _S3_CONNECTIONS}
     )
 
 
@@ -107,11 +113,11 @@ def _status(error: BaseException) -> object:
 
 
 def is_transient(error: BaseException | None) -> bool:
-    """Whether the same request may succeed in a moment. Clients wrap their errors, so causes count too."""
+    """Says whether the same request may succeed in a moment. Clients wrap their errors, so causes count too."""
     while error is not None:
         status = _status(error)
         if isinstance(status, int) and 400 <= status < 600:
-            return status >= 500 or status in (408, 429)
+            return status >= HTTPStatus.INTERNAL_SERVER_ERROR or status in _TRANSIENT_CLIENT_STATUSES
         classes = {kind.__name__ for kind in type(error).__mro__}
         if "SSLError" in classes and "CERTIFICATE" in str(error):
             return False
@@ -122,7 +128,7 @@ def is_transient(error: BaseException | None) -> bool:
 
 
 def retrying(fn: Callable[[], T]) -> T:
-    """`fn()`, tried again for about half a minute after a dropped connection or a server's error."""
+    """Calls `fn`, and tries again for about half a minute after a dropped connection or a server's error."""
     for pause in RETRY_PAUSES:
         try:
             return fn()
@@ -136,18 +142,18 @@ def retrying(fn: Callable[[], T]) -> T:
 
 def temporary_name(name: str) -> str:
     """Gives a name for what is to be called `name` once it is whole."""
-    return f".{name[:40]}.{secrets.token_hex(6)}{TEMPORARY_SUFFIX}"
+    return f".{name[:_NAME_CHARACTERS]}.{secrets.token_hex(6)}{TEMPORARY_SUFFIX}"
 
 
 def is_temporary(name: str, of: str | None = None) -> bool:
     """Says whether `temporary_name` gave that name: for `of`, or for anything."""
-    stem = "[^/]+" if of is None else re.escape(of[:40])
+    stem = "[^/]+" if of is None else re.escape(of[:_NAME_CHARACTERS])
     return re.fullmatch(rf"\.{stem}\.[0-9a-f]{{12}}{re.escape(TEMPORARY_SUFFIX)}", name) is not None
 
 
 @contextmanager
 def atomic_file(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
-    """A local file that gets its name only once it is whole. `durable` makes that hold through a power cut."""
+    """Yields a local file that gets its name only once it is whole. `durable` makes that hold through a power cut."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(temporary_name(path.name))
     try:

@@ -7,7 +7,7 @@ DEMO_PREFIX = "demo:"
 
 
 def resolve(location: str) -> str:
-    """`demo:NAME` as the path of that shipped folder; any other location with `~` expanded."""
+    """Turns `demo:NAME` into the path of that shipped folder, and expands `~` in any other location."""
     if location.startswith(DEMO_PREFIX):
         return str(PACKAGE / "demo" / location.removeprefix(DEMO_PREFIX))
     return str(Path(location).expanduser()) if location.startswith("~") else location
