@@ -13,11 +13,13 @@ log = logging.getLogger(__name__)
 PARENT = "LIT_DREAMBOOTH_PARENT"
 AGREED_STATUSES = (0, 2, 75)
 """All ranks reach these together, so rank 0 needs no help to end."""
+_POLL_SECONDS = 0.2
+_REPORT_SECONDS = 3
 _children: list[subprocess.Popen] = []
 
 
 def follow_parent() -> None:
-    """In a rank that rank 0 started: end when it has. In any other process: let our own children do so."""
+    """Makes a rank that rank 0 started end when rank 0 has. Any other process lets its own children do so."""
     parent = os.environ.get(PARENT)
     if parent is None or os.environ.get("LOCAL_RANK", "0") == "0":
         os.environ[PARENT] = str(os.getpid())
@@ -25,7 +27,7 @@ def follow_parent() -> None:
 
     def follow() -> None:
         while os.getppid() == int(parent):
-            time.sleep(0.2)
+            time.sleep(_POLL_SECONDS)
         os._exit(1)
 
     threading.Thread(target=follow, daemon=True).start()
@@ -36,12 +38,13 @@ def watch(children: list[subprocess.Popen]) -> None:
 
     def observe() -> None:
         while True:
-            time.sleep(0.2)
+            time.sleep(_POLL_SECONDS)
             for rank, child in enumerate(children, start=1):
-                if (status := child.poll()) is not None and status not in AGREED_STATUSES:
+                status = child.poll()
+                if status is not None and status not in AGREED_STATUSES:
                     cause = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
                     log.error(f"Rank {rank} of this node {cause}. The same command continues the run.")
-                    time.sleep(3)  # Rank 0 may be about to report the same failure, with its cause.
+                    time.sleep(_REPORT_SECONDS)  # Rank 0 may be about to report the same failure, with its cause.
                     end(grace=0)
                     os._exit(1)
 
@@ -49,7 +52,7 @@ def watch(children: list[subprocess.Popen]) -> None:
 
 
 def end(grace: float) -> None:
-    """Leaves no process behind."""
+    """Gives each child `grace` seconds to end, and then kills it."""
     for child in _children:
         with suppress(subprocess.TimeoutExpired):
             child.wait(grace)

@@ -24,7 +24,7 @@ def between(start: Any, end: Any) -> float:
     if isinstance(start, float):
         return float(end - start)
     end.synchronize()
-    return float(start.elapsed_time(end)) / 1000
+    return float(start.elapsed_time(end)) / 1000  # Events give milliseconds.
 
 
 class Stopwatch:
@@ -48,13 +48,14 @@ class Stopwatch:
         self.stop()
 
     def take(self) -> Seconds:
-        """The time since the last call, to be read later."""
-        spans, self._spans = self._spans, []
+        """Returns a function that gives the time measured since the last call. Calling it waits for the device."""
+        spans = self._spans
+        self._spans = []
         return lambda: sum(between(*span) for span in spans)
 
 
 def timed(work: Callable[[], object], device: torch.device) -> float:
-    """Seconds that the work takes, waiting for the device."""
+    """Returns the seconds that the work takes, and waits for the device."""
     start = mark(device)
     work()
     return between(start, mark(device))

@@ -25,13 +25,17 @@ from lit_dreambooth.storage.tensorfile import Lazy
 
 log = logging.getLogger(__name__)
 
+_FP32_BYTES = 4
+_TIMINGS = 2
+"""The first call of some work also warms it up, so the faster of this many counts."""
+
 
 class DDP(Parallel, DDPStrategy):
     """Every device holds the whole model.
 
     Args:
-        bucket_cap_mb: Megabytes of gradients that are sent together.
-        process_group_backend: null is NCCL on GPUs and gloo on the CPU.
+        bucket_cap_mb: This many megabytes of gradients are sent together.
+        process_group_backend: The backend of torch.distributed to use. With null, GPUs use NCCL and CPUs use gloo.
     """
 
     label = "ddp"
@@ -50,7 +54,8 @@ class DDP(Parallel, DDPStrategy):
         self._island_group: Any = None
         self._powersgd: PowerSGD | None = None
         self._averager: Averager | None = None
-        self._saved_state: tuple[Mapping[str, Lazy], bool] = ({}, False)
+        self._saved_state: Mapping[str, Lazy] = {}
+        self._saved_state_is_merged = False
         self._apart = False
 
     def load(self, network: nn.Module, weights: Mapping[str, Lazy], blocks: list[nn.Module]) -> None:
@@ -63,7 +68,10 @@ class DDP(Parallel, DDPStrategy):
 
     @property
     def island_size(self) -> int:
-        """Ranks that exchange exactly under `local`: a node's. On a single node the slow link is inside it."""
+        """Returns how many ranks exchange exactly under `local`.
+
+        They are a node's. On a single node the slow link is inside it, so each rank is an island.
+        """
         return self.num_processes if self.num_nodes > 1 else 1
 
     @property
@@ -86,7 +94,9 @@ class DDP(Parallel, DDPStrategy):
         self.model.register_comm_hook(None, self._exchange_bucket)
 
     def _exchange_bucket(self, _state: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-        gradients, mode = bucket.buffer(), self.sync.mode
+        gradients = bucket.buffer()
+        mode = self.sync.mode
+        # These modes exchange around the optimizer's step, and not during the backward pass.
         if mode == "powersgd" or (mode == "local" and self.island_size == 1):
             untouched: torch.futures.Future[Tensor] = torch.futures.Future(
                 devices=[gradients.device] if gpu.is_gpu(gradients.device) else None
@@ -124,7 +134,8 @@ class DDP(Parallel, DDPStrategy):
         return norm
 
     def settle(self) -> bool:
-        was_apart, self._apart = self._apart, False
+        was_apart = self._apart
+        self._apart = False
         if self._averager and was_apart:
             with self.exchange_watch.running():
                 self._averager.average()
@@ -133,7 +144,8 @@ class DDP(Parallel, DDPStrategy):
     def start(self, rehearse: Callable[[], None]) -> None:
         trained = self._trained
         if self.sync.mode in ("auto", "local"):
-            self.link = link.measure(self.ranks, self.root_device, 4 * sum(p.numel() for p in trained.values()))
+            gradient_bytes = _FP32_BYTES * sum(parameter.numel() for parameter in trained.values())
+            self.link = link.measure(self.ranks, self.root_device, gradient_bytes)
         if self.sync.mode == "auto":
             self._choose(rehearse)
         if self.sync.mode != "exact":
@@ -142,26 +154,36 @@ class DDP(Parallel, DDPStrategy):
             self._powersgd = PowerSGD(trained, self.sync.rank)
         if self.sync.mode == "local":
             self._averager = Averager(trained)
-            self._apart = bool(self._saved_state[0]) and not self._saved_state[1]
+            self._apart = bool(self._saved_state) and not self._saved_state_is_merged
             if self.island_size > 1:
                 self._island_group, _ = dist.new_subgroups(self.island_size, timeout=self.timeout)
-        state, merged = self._saved_state
-        for name, tensor in self._sync_tensors().items():
-            if name in state and state[name].shape == tuple(tensor.shape) and not (merged and self._averager):
-                tensor.copy_(state[name].load())
-        self._saved_state = {}, False
+        self._restore_sync_state()
+
+    def _restore_sync_state(self) -> None:
+        state = self._saved_state
+        # Once the replicas are merged into one, the loaded weights are the anchors.
+        if not (self._averager and self._saved_state_is_merged):
+            for name, tensor in self._sync_tensors().items():
+                if name in state and state[name].shape == tuple(tensor.shape):
+                    tensor.copy_(state[name].load())
+        self._saved_state = {}
+        self._saved_state_is_merged = False
+
+    def _seconds_on_slowest_rank(self, work: Callable[[], None]) -> float:
+        own = min(timed(work, self.root_device) for _ in range(_TIMINGS))
+        return max(self.ranks.share(own))
 
     def _choose(self, rehearse: Callable[[], None]) -> None:
         assert self.link is not None
-        device, trained = self.root_device, self._trained
-        compute = min(timed(rehearse, device) for _ in range(2))
-        workload = Workload([tuple(p.shape) for p in trained.values()], self.world_size, max(self.ranks.share(compute)))
+        trained = self._trained
+        shapes = [tuple(parameter.shape) for parameter in trained.values()]
+        workload = Workload(shapes, self.world_size, self._seconds_on_slowest_rank(rehearse))
         module: Any = self.lightning_module
         workload = replace(workload, needs_ranks_alike=module.optimizer_choice.needs_ranks_alike)
         if workload.choose(self.link).mode == "powersgd":  # Only then is its arithmetic worth its memory to time.
             trial = PowerSGD(trained, Sync().rank)
-            compress = min(timed(lambda: trial.exchange(1.0, lambda _: None, 1), device) for _ in range(2))
-            workload = replace(workload, compress_seconds=max(self.ranks.share(compress)))
+            compress = self._seconds_on_slowest_rank(lambda: trial.exchange(scale=1.0, add_up=lambda _: None, ranks=1))
+            workload = replace(workload, compress_seconds=compress)
         self.optimizer.zero_grad(set_to_none=True)
         self.sync = workload.choose(self.link)
         why = f"a step computes for {workload.compute_seconds:.3g} s and the link carries {self.link}, so exchanging"
@@ -182,15 +204,21 @@ class DDP(Parallel, DDPStrategy):
         rank = self.ranks.rank
         if self.sync.mode == "powersgd" and section == "sync":
             return rank
-        return rank - rank % self.island_size if self.sync.mode == "local" and section != "sync" else 0
+        if self.sync.mode == "local" and section != "sync":
+            return rank - rank % self.island_size  # An island's first rank stands for it.
+        return 0
 
     @property
     def replicas(self) -> list[Any]:
-        layouts = {"powersgd": [self.world_size], "local": [self.world_size, self.island_size]}
-        return [self.sync.mode, *layouts[self.sync.mode]] if self.sync.mode in layouts else []
+        if self.sync.mode == "powersgd":
+            return ["powersgd", self.world_size]
+        if self.sync.mode == "local":
+            return ["local", self.world_size, self.island_size]
+        return []
 
     def get_sync_state(self) -> dict[str, Lazy]:
         return {name: Lazy.of(tensor) for name, tensor in self._sync_tensors().items()}
 
     def set_sync_state(self, state: Mapping[str, Lazy], merged: bool) -> None:
-        self._saved_state = state, merged
+        self._saved_state = state
+        self._saved_state_is_merged = merged

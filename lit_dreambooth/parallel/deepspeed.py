@@ -19,15 +19,17 @@ from lit_dreambooth.parallel.strategy import State
 from lit_dreambooth.process import console, gpu
 from lit_dreambooth.storage.tensorfile import Lazy
 
+_NEVER = 10**12
+
 
 class DeepSpeed(Sharded, DDPStrategy):
     """ZeRO splits the optimizer's state (stage 1), also the gradients (2), and also the weights (3).
 
     Args:
-        stage: The ZeRO stage.
+        stage: The ZeRO stage to train with, from 1 to 3.
         offload_optimizer: Keep the optimizer's state, and step it, on the host.
-        offload_parameters: Keep the weights' shards on the host. Stage 3 only.
-        process_group_backend: null is NCCL on GPUs and gloo on the CPU.
+        offload_parameters: Keep the weights' shards on the host. This works in stage 3 only.
+        process_group_backend: The backend of torch.distributed to use. With null, GPUs use NCCL and CPUs use gloo.
     """
 
     # Lightning's DeepSpeedStrategy is no base for this: it refuses the CPU, runs a whole step in one call of the
@@ -41,10 +43,14 @@ class DeepSpeed(Sharded, DDPStrategy):
         process_group_backend: str | None = None,
     ) -> None:
         DDPStrategy.__init__(self, process_group_backend=process_group_backend)
-        self.stage, self.offload_optimizer, self.offload_parameters = stage, offload_optimizer, offload_parameters
+        self.stage = stage
+        self.offload_optimizer = offload_optimizer
+        self.offload_parameters = offload_parameters
         self._linked = False
         self._local_rank: int | None = None
-        self.label = f"deepspeed_stage_{stage}" + "_offload" * (offload_optimizer or offload_parameters)
+        self.label = f"deepspeed_stage_{stage}"
+        if offload_optimizer or offload_parameters:
+            self.label += "_offload"
 
     @property
     def local_rank(self) -> int:
@@ -69,7 +75,7 @@ class DeepSpeed(Sharded, DDPStrategy):
         """DeepSpeed's default buffers hold 500 M weights, more than a shard of our models. Ours hold a block."""
         host = {"device": "cpu", "pin_memory": gpu.is_gpu(self.root_device)}
         bucket = block_size // 2
-        zero = {
+        zero: dict[str, Any] = {
             "stage": self.stage,
             "reduce_bucket_size": bucket,
             "allgather_bucket_size": 2 * bucket,
@@ -79,14 +85,17 @@ class DeepSpeed(Sharded, DDPStrategy):
             "stage3_max_live_parameters": block_size,
             "stage3_max_reuse_distance": 0,
             "stage3_param_persistence_threshold": min(10_000, block_size // 1000),
-            **({"offload_optimizer": host} if self.offload_optimizer else {}),
-            **({"offload_param": host} if self.offload_parameters else {}),
         }
+        if self.offload_optimizer:
+            zero["offload_optimizer"] = host
+        if self.offload_parameters:
+            zero["offload_param"] = host
+        # The batch, its accumulation and the clipping are set for each step, so the values here only have to be valid.
         return {
             "train_micro_batch_size_per_gpu": 1,
             "gradient_accumulation_steps": 1,
             "gradient_clipping": 0.0,
-            "steps_per_print": 10**12,
+            "steps_per_print": _NEVER,
             "zero_optimization": zero,
             "zero_allow_untested_optimizer": True,
             "zero_force_ds_cpu_optimizer": False,
@@ -97,7 +106,8 @@ class DeepSpeed(Sharded, DDPStrategy):
     def load(self, network: nn.Module, weights: Mapping[str, Lazy], blocks: list[nn.Module]) -> None:
         import deepspeed
 
-        self._network, self._weights = network, weights
+        self._network = network
+        self._weights = weights
         sizes = [sum(p.numel() for p in block.parameters()) for block in blocks]
         self._settings = self._config(max(sizes))
         # In 16 bits the engine computes with 16-bit weights, and keeps the fp32 ones in the optimizer's shards.
@@ -170,9 +180,10 @@ class DeepSpeed(Sharded, DDPStrategy):
         )
 
     def _my_part(self, parameter: Any, whole: Tensor) -> Tensor:
-        """Stage 3 pads its shards, which DeepSpeed's own setters of whole tensors overlook."""
+        """Returns this rank's shard of a tensor. Stage 3 pads shards, which DeepSpeed's own setters overlook."""
         size = parameter.ds_tensor.ds_numel
-        part = whole.reshape(-1)[self.global_rank * size :][:size]
+        start = self.global_rank * size
+        part = whole.reshape(-1)[start : start + size]
         return nn.functional.pad(part, (0, size - len(part)))
 
     def get_weight(self, parameter: nn.Parameter) -> Lazy:
@@ -194,7 +205,8 @@ class DeepSpeed(Sharded, DDPStrategy):
     def _link_state(self) -> None:
         """Stages 1 and 2 point parameters at their state after the first group's step, when the others have none."""
         if self.stage < 3 and not self._linked and any(self.optimizer.state.values()):
-            self.zero._hp_optimizer_states_linked, self._linked = False, True
+            self._linked = True
+            self.zero._hp_optimizer_states_linked = False
             self.zero._lazy_init_hp_params_optimizer_state()
 
     def get_state(self, parameter: nn.Parameter) -> State:
@@ -209,21 +221,24 @@ class DeepSpeed(Sharded, DDPStrategy):
                 return Lazy.of(value)
             return Lazy(self._shape(parameter), value.dtype, lambda: safe_get_full_optimizer_state(parameter, key))
 
-        return {key: read(key, value) for key, value in self.optimizer.state.get(self._flat_shards()[0], {}).items()}
+        # All shards have the same keys and scalars, so the first stands for them.
+        shard_state = self.optimizer.state.get(self._flat_shards()[0], {})
+        return {key: read(key, value) for key, value in shard_state.items()}
 
     def set_states(self, states: Mapping[nn.Parameter, State]) -> None:
         from deepspeed.utils import safe_set_full_optimizer_state, safe_set_local_optimizer_state
 
         example = next(iter(states.values()))
-        spread = [key for key, value in example.items() if isinstance(value, Lazy) and value.shape]
+        per_weight = [key for key, value in example.items() if isinstance(value, Lazy) and value.shape]
+        # DeepSpeed's setters write into state that exists, so each shard first gets zeros.
         for shard in self._flat_shards() if example else []:
             for key, value in example.items():
                 if isinstance(value, Lazy):
-                    value = torch.zeros_like(shard) if key in spread else value.load().to(shard.device)
+                    value = torch.zeros_like(shard) if key in per_weight else value.load().to(shard.device)
                 self.optimizer.state[shard][key] = value
         self._link_state()
         for parameter, state in states.items():
-            for key in spread:
+            for key in per_weight:
                 if self.stage == 3:
                     safe_set_local_optimizer_state(parameter, self._my_part(parameter, state[key].load()), key)
                 else:
@@ -239,4 +254,5 @@ class DeepSpeed(Sharded, DDPStrategy):
     def set_scaling(self, scaling: Mapping[str, Tensor]) -> None:
         if scaling and self.mixed.dtype == torch.float16:
             scaler = self.zero.loss_scaler
-            scaler.cur_scale, scaler.cur_iter = float(scaling["scale"]), int(scaling["good_steps"])
+            scaler.cur_scale = float(scaling["scale"])
+            scaler.cur_iter = int(scaling["good_steps"])

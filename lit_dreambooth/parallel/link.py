@@ -12,19 +12,28 @@ from lit_dreambooth.parallel.ranks import Ranks
 SMALLEST_BYTES = 1 << 18
 LARGEST_BYTES = 1 << 26
 LONG_ENOUGH_SECONDS = 0.15
+_FP32_BYTES = 4
+_LATENCY_TRIES = 4
+_GROWTH = 4
 
 
 def measure(ranks: Ranks, device: torch.device, at_most: int = LARGEST_BYTES, group: Any = None) -> Link:
     """Sends ever more, up to `at_most` bytes at once, until that takes long enough to time. All ranks agree."""
 
     def seconds(size: int) -> float:
-        payload = torch.zeros(size // 4, device=device)
-        ranks.share(None)
-        return max(ranks.share(timed(lambda: dist.all_reduce(payload, group=group), device)))
+        payload = torch.zeros(size // _FP32_BYTES, device=device)
+        ranks.share(None)  # All ranks start together, so that no wait for a late one is timed.
+        own = timed(lambda: dist.all_reduce(payload, group=group), device)
+        return max(ranks.share(own))
 
-    latency = min(seconds(4) for _ in range(4))
+    latency = min(seconds(_FP32_BYTES) for _ in range(_LATENCY_TRIES))
     size = SMALLEST_BYTES
-    while (taken := seconds(size)) < LONG_ENOUGH_SECONDS and 4 * size <= min(at_most, LARGEST_BYTES):
-        size *= 4
+    taken = seconds(size)
+    while taken < LONG_ENOUGH_SECONDS and _GROWTH * size <= min(at_most, LARGEST_BYTES):
+        size *= _GROWTH
+        taken = seconds(size)
     taken = min(taken, seconds(size))
-    return Link(size * ring_share(dist.get_world_size(group)) / max(taken - latency, taken / 2), latency)
+    # On a fast link the latency is most of the time, and noise could leave nothing for the transfer.
+    transfer_seconds = max(taken - latency, taken / 2)
+    sent_bytes = size * ring_share(dist.get_world_size(group))
+    return Link(sent_bytes / transfer_seconds, latency)

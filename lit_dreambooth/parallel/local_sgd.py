@@ -15,7 +15,7 @@ class Averager:
     def __init__(self, parameters: Mapping[str, nn.Parameter]) -> None:
         self.parameters = parameters
         self.anchors = {name: parameter.detach().to("cpu", copy=True) for name, parameter in parameters.items()}
-        """The last average. It stays on the host, to cost the device no memory."""
+        """The anchors are the last average. They stay on the host, to cost the device no memory."""
         self.chunks: list[list[str]] = [[]]
         size = 0
         for name, parameter in parameters.items():
@@ -30,7 +30,8 @@ class Averager:
         for names in self.chunks:
             weights = [self.parameters[name] for name in names]
             anchors = [self.anchors[name].to(weights[0].device) for name in names]
-            moves = torch.cat([(w - a).bfloat16().reshape(-1) for w, a in zip(weights, anchors, strict=True)])
+            pairs = zip(weights, anchors, strict=True)
+            moves = torch.cat([(weight - anchor).bfloat16().reshape(-1) for weight, anchor in pairs])
             dist.all_reduce(moves)
             parts = moves.split([weight.numel() for weight in weights])
             for name, weight, anchor, move in zip(names, weights, anchors, parts, strict=True):

@@ -40,7 +40,8 @@ LIGHTNING_CLASSES: dict[str, type[Parallel]] = {
 def by_name(name: str) -> Parallel:
     name = LIGHTNING_NAMES.get(name, name)
     if name not in NAMES:
-        guess = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, NAMES, 1))
+        close = difflib.get_close_matches(name, NAMES, n=1)
+        guess = f" Did you mean {close[0]}?" if close else ""
         raise UserError(f"trainer.strategy: {name} is not supported.{guess} Choose from auto, {', '.join(NAMES)}.")
     kind, arguments = NAMES[name]
     return kind(**arguments)
@@ -55,14 +56,17 @@ def check_installed(strategy: Parallel) -> None:
 
 
 def for_lightning_class(class_path: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    """The class path and arguments of our subclass of one of Lightning's strategies."""
+    """Returns the class path and arguments of our subclass of one of Lightning's strategies."""
     kind = LIGHTNING_CLASSES.get(class_path.rpartition(".")[2])
     if kind is None:
         raise UserError(f"trainer.strategy: {class_path} is not supported. Choose from auto, {', '.join(NAMES)}.")
-    arguments = {key: value for key, value in arguments.items() if key != "data_parallel_size"}  # It follows.
+    arguments = dict(arguments)
+    arguments.pop("data_parallel_size", None)  # It follows from the number of devices.
+    if ("gradient_as_bucket_view", True) in arguments.items():  # Ours always sets it.
+        del arguments["gradient_as_bucket_view"]
     known = list(inspect.signature(kind).parameters)
-    arguments = {key: value for key, value in arguments.items() if (key, value) != ("gradient_as_bucket_view", True)}
-    if others := sorted(set(arguments) - set(known)):
+    others = sorted(set(arguments) - set(known))
+    if others:
         raise UserError(
             f"trainer.strategy: {', '.join(others)} cannot be set. {kind.__name__} takes {', '.join(known)}; "
             "the keys `timeout` and `sync` set the time-out and the compression."

@@ -25,13 +25,15 @@ def sum_over_ranks(tensors: list[Tensor]) -> None:
 class PowerSGD:
     def __init__(self, parameters: Mapping[str, nn.Parameter], rank: int) -> None:
         self.parameters = parameters
-        generator = torch.Generator().manual_seed(0)
+        generator = torch.Generator().manual_seed(0)  # All ranks must start from the same bases.
         self.errors: dict[str, Tensor] = {}
         self.bases: dict[str, Tensor] = {}
         for name, parameter in parameters.items():
             if is_compressed(tuple(parameter.shape), rank):
-                self.errors[name] = parameter.new_zeros(len(parameter), parameter[0].numel())
-                self.bases[name] = torch.randn(parameter[0].numel(), rank, generator=generator).to(parameter.device)
+                rows = len(parameter)
+                columns = parameter[0].numel()
+                self.errors[name] = parameter.new_zeros(rows, columns)
+                self.bases[name] = torch.randn(columns, rank, generator=generator).to(parameter.device)
 
     @torch.no_grad()
     def exchange(self, scale: Tensor | float, add_up: Callable[[list[Tensor]], None], ranks: int) -> None:
@@ -47,15 +49,17 @@ class PowerSGD:
             error.view(gradient.shape).add_(gradient)
 
         lefts = {name: error @ self.bases[name] for name, error in self.errors.items()}
-        whole = [gradient for name, gradient in gradients.items() if name not in self.errors]
-        add_up([*lefts.values(), *whole, overflow])
+        uncompressed = [gradient for name, gradient in gradients.items() if name not in self.errors]
+        add_up([*lefts.values(), *uncompressed, overflow])
         lefts = {name: torch.linalg.qr(left).Q for name, left in lefts.items()}
         rights = {name: error.T @ lefts[name] for name, error in self.errors.items()}
         add_up(list(rights.values()))
 
         for name, error in self.errors.items():
-            left, right = lefts[name], rights[name]
+            left = lefts[name]
+            right = rights[name]
             error.addmm_(left, right.T, alpha=-1 / ranks)
-            gradients[name].copy_(((left * (scale + overflow)) @ right.T).view(gradients[name].shape))
+            scaled_left = left * (scale + overflow)  # `overflow` is 0, or a NaN that makes every rank skip the step.
+            gradients[name].copy_((scaled_left @ right.T).view(gradients[name].shape))
             # A zero gradient, as LoRA's first is, would leave a basis that can never grow again.
             self.bases[name] = torch.where(right.abs().amax(0) > 0, right, self.bases[name])

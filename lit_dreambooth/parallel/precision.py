@@ -12,6 +12,8 @@ from torch import Tensor
 DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 INITIAL_SCALE = 2.0**16
 STEPS_BEFORE_GROWTH = 2000
+_BACKOFF_FACTOR = 0.5
+_GROWTH_FACTOR = 2.0
 
 
 class MixedPrecision(Precision):
@@ -20,7 +22,7 @@ class MixedPrecision(Precision):
         self.precision = precision  # type: ignore[assignment]
         self.dtype = DTYPES[precision]
         self.scaling: dict[str, Tensor] = {}
-        """The loss scale and the steps since it changed; empty unless in fp16."""
+        """In fp16 this holds the loss scale and the steps since it changed. Otherwise it is empty."""
 
     def start_scaling(self, device: torch.device) -> None:
         if self.dtype == torch.float16:
@@ -36,7 +38,9 @@ class MixedPrecision(Precision):
 
     def update_scale(self, overflow: Tensor) -> None:
         if self.scaling:
+            # `torch.where` and not `if`, so that the host never waits for the device.
             good_steps = torch.where(overflow, 0.0, self.scaling["good_steps"] + 1)
             grows = good_steps >= STEPS_BEFORE_GROWTH
-            scale = self.scaling["scale"] * torch.where(overflow, 0.5, torch.where(grows, 2.0, 1.0))
+            factor = torch.where(overflow, _BACKOFF_FACTOR, torch.where(grows, _GROWTH_FACTOR, 1.0))
+            scale = self.scaling["scale"] * factor
             self.scaling = {"scale": scale.clamp(min=1.0), "good_steps": torch.where(grows, 0.0, good_steps)}

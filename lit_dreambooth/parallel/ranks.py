@@ -23,21 +23,22 @@ class Ranks:
         self.size = dist.get_world_size() if together else 1
 
     def share(self, value: T) -> list[T]:
-        """Every rank's value."""
+        """Returns every rank's value."""
         values = [value] * self.size
         if self.group is not None:
             dist.all_gather_object(values, value, group=self.group)
         return values
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value. Raises `Stopped` on all ranks once one has been signalled."""
+        """Returns every rank's value. Raises `Stopped` on all ranks once one has been signalled."""
         pairs = self.share((value, signals.received()))
-        if number := max(number for _, number in pairs):
-            raise stopped_by(number)
+        signal_number = max(received for _, received in pairs)
+        if signal_number:
+            raise stopped_by(signal_number)
         return [value for value, _ in pairs]
 
     def each(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result. A failure that we can explain is raised on all ranks."""
+        """Runs `work`, and returns every rank's result. A failure that we can explain is raised on all ranks."""
         try:
             outcome: T | Exception = work()
         except (UserError, RunError, OSError) as error:
@@ -52,7 +53,7 @@ class Ranks:
         return results
 
     def first(self, work: Callable[[], T]) -> T:
-        """What `work` gives on rank 0, which alone runs it."""
+        """Runs `work` on rank 0 alone, and returns its result on every rank."""
         return self.each(work if self.rank == 0 else lambda: None)[0]  # type: ignore[return-value]
 
     def post(self, numbers: Sequence[float]) -> Callable[[], list[list[float]]]:

@@ -10,9 +10,11 @@ from lit_dreambooth.parallel.clock import Seconds
 from lit_dreambooth.parallel.strategy import Parallel
 from lit_dreambooth.process import gpu
 
+_PROFILED_STEPS = 2
+
 
 def covered(spans: Iterable[tuple[int, int]]) -> int:
-    """The length of the union of (start, end) spans."""
+    """Returns the length of the union of (start, end) spans."""
     total = reached = 0
     for start, end in sorted(spans):
         total += max(0, end - max(start, reached))
@@ -21,7 +23,7 @@ def covered(spans: Iterable[tuple[int, int]]) -> int:
 
 
 class Sharded(Parallel):
-    """Its exchanges are spread all through a pass, so the profiler times them, on the run's first two steps."""
+    """A sharded strategy exchanges all through a micro-batch, so the profiler times that, on the first steps."""
 
     shards_optimizer: ClassVar[bool] = True
     equal_passes = True
@@ -31,7 +33,7 @@ class Sharded(Parallel):
     _measured = 0.0
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        if self._profiled_steps < 2 and not torch.autograd._profiler_enabled():
+        if self._profiled_steps < _PROFILED_STEPS and not torch.autograd._profiler_enabled():
             self._profiled_steps += 1
             on_gpu = gpu.is_gpu(self.root_device)
             self._profiler = profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU])

@@ -20,6 +20,8 @@ BROKEN_COLLECTIVE = ("gloo", "nccl", "connection closed", "connection reset", "b
 
 @dataclass
 class _Seen:
+    """This is what one rank last posted, and when this rank saw each of those values change."""
+
     place: str
     beat: int = -1
     collectives: int = 0
@@ -31,7 +33,9 @@ class Watchdog:
     """Every rank posts a heartbeat, and how many collectives it has entered, to the store that started the job."""
 
     def __init__(self, ranks: Ranks, timeout: float, end_job: Callable[[str], None]) -> None:
-        self.ranks, self.timeout, self.end_job = ranks, timeout, end_job
+        self.ranks = ranks
+        self.timeout = timeout
+        self.end_job = end_job
         self._store: Any = internals.own_store_client()
         self._store.set(f"watchdog/{ranks.rank}", "[0, 0]")
         places = ranks.share(f"process {os.getpid()} on {socket.gethostname()}")
@@ -43,18 +47,21 @@ class Watchdog:
             thread.start()
 
     def _beat(self) -> None:
-        """Blocks while the store's host is frozen, so it cannot also judge."""
-        beat, keys = 0, [f"watchdog/{rank}" for rank in range(self.ranks.size)]
+        """Posts and reads the heartbeats. It blocks while the store's host is frozen, so it cannot also judge."""
+        keys = [f"watchdog/{rank}" for rank in range(self.ranks.size)]
+        beat = 0
         with suppress(RuntimeError, ValueError):  # The store's host is gone, or this rank has left the job.
             while not self._stopped.wait(BEAT_SECONDS):
                 beat += 1
                 self._store.set(keys[self.ranks.rank], json.dumps([beat, internals.collectives(self.ranks.group)]))
                 for seen, posted in zip(self._seen, self._store.multi_get(keys), strict=True):
-                    theirs, collectives = json.loads(posted)
-                    if theirs != seen.beat:
-                        seen.beat, seen.beat_at = theirs, time.monotonic()
+                    their_beat, collectives = json.loads(posted)
+                    if their_beat != seen.beat:
+                        seen.beat = their_beat
+                        seen.beat_at = time.monotonic()
                     if collectives != seen.collectives:
-                        seen.collectives, seen.moved_at = collectives, time.monotonic()
+                        seen.collectives = collectives
+                        seen.moved_at = time.monotonic()
 
     def _names(self, ranks: list[int]) -> str:
         return " and ".join(f"Rank {rank} ({self._seen[rank].place})" for rank in ranks)
@@ -62,25 +69,30 @@ class Watchdog:
     def _silent(self, seconds: float) -> list[int]:
         silent = [rank for rank, seen in enumerate(self._seen) if time.monotonic() - seen.beat_at > seconds]
         if self.ranks.rank in silent:  # Not even our own beat comes back, and the store is on the first node.
-            return [0] * (self.ranks.rank != 0)
+            return [] if self.ranks.rank == 0 else [0]
         return silent
+
+    def _culprits(self, now: float) -> list[int]:
+        """Returns the ranks that have fallen silent, or else those that the others wait for in a collective."""
+        silent = self._silent(self.timeout)
+        if silent:
+            return silent
+        counts = [seen.collectives for seen in self._seen]
+        last_move = max(seen.moved_at for seen in self._seen)
+        if min(counts) == max(counts) or now - last_move <= self.timeout:
+            return []
+        behind = [rank for rank, count in enumerate(counts) if count == min(counts)]
+        return self._silent(GONE_AFTER_SECONDS) or behind
 
     def _judge(self) -> None:
         looked = awake_since = time.monotonic()
         while not self._stopped.wait(BEAT_SECONDS):
             if time.monotonic() - looked > GONE_AFTER_SECONDS:  # We were suspended, perhaps with the whole job.
                 awake_since = time.monotonic()
-            if (looked := time.monotonic()) - awake_since < self.timeout:
+            looked = time.monotonic()
+            if looked - awake_since < self.timeout:
                 continue
-            culprits = self._silent(self.timeout)
-            counts = [seen.collectives for seen in self._seen]
-            if (
-                not culprits
-                and min(counts) < max(counts)
-                and looked - max(s.moved_at for s in self._seen) > self.timeout
-            ):
-                behind = [rank for rank, count in enumerate(counts) if count == min(counts)]
-                culprits = self._silent(GONE_AFTER_SECONDS) or behind
+            culprits = self._culprits(looked)
             if culprits and self.ranks.rank not in culprits:
                 self.end_job(
                     f"{self._names(culprits)} has kept the others waiting for {self.timeout:g} s. Check that node, or "
@@ -88,7 +100,7 @@ class Watchdog:
                 )
 
     def explain(self, error: Exception) -> str | None:
-        """Which rank's death broke a collective."""
+        """Says which rank's death broke a collective, or returns None if the error has another cause."""
         if not any(sign in str(error).lower() for sign in BROKEN_COLLECTIVE):
             return None
         time.sleep(GONE_AFTER_SECONDS + BEAT_SECONDS)

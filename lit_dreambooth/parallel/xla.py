@@ -19,7 +19,7 @@ from lit_dreambooth.parallel.strategy import Parallel
 
 
 class SpmdAccelerator(XLAAccelerator):
-    """Lightning's counts TPUs on the PCI bus, and so refuses XLA's CPU device."""
+    """Lightning's own accelerator counts TPUs on the PCI bus, and so refuses XLA's CPU device."""
 
     @staticmethod
     def is_available() -> bool:  # type: ignore[override]
@@ -35,8 +35,9 @@ class SpmdAccelerator(XLAAccelerator):
 
 
 def padded(images: MicroBatch, count: int) -> MicroBatch:
-    """With its first image repeated at weight 0, so that a bucket has one shape."""
-    rows = torch.arange(count).where(torch.arange(count) < len(images.keys), 0)
+    """Fills a micro-batch up to `count` with its first image at weight 0, so that a bucket has one shape."""
+    rows = torch.arange(count)
+    rows[len(images.keys) :] = 0
 
     def pad(value: Any) -> Any:
         if isinstance(value, dict):
@@ -55,7 +56,9 @@ class XLA(Parallel, SingleDeviceXLAStrategy):
     def __init__(self, chips: int) -> None:
         import torch_xla
 
-        self._xla, self._mesh, self.chips = torch_xla, None, chips
+        self._xla = torch_xla
+        self.chips = chips
+        self._mesh = None
         if chips > 1:
             from torch_xla.distributed.spmd import Mesh
 
@@ -69,7 +72,8 @@ class XLA(Parallel, SingleDeviceXLAStrategy):
     def setup(self, trainer: Trainer) -> None:
         super().setup(trainer)
         for options in (self.optimizer.defaults, *self.optimizer.param_groups):
-            options |= {"fused": False} if options.get("fused") else {}  # XLA fuses by itself.
+            if options.get("fused"):  # XLA fuses by itself.
+                options["fused"] = False
             if "capturable" in options:  # Keeps Adam's step count on the device.
                 options["capturable"] = True
 
@@ -79,10 +83,16 @@ class XLA(Parallel, SingleDeviceXLAStrategy):
         count = min(most, self.chips * math.ceil(batch.images / self.chips))
         batch.micro_batches = [padded(images, count) for images in batch.micro_batches]
         batch.to(self.root_device, non_blocking=False)
-        for images in batch.micro_batches if self._mesh else ():
-            for tensor in (images.noise, images.latent_draw, *(images.text or images.tokens or {}).values()):
-                self._xla.distributed.spmd.mark_sharding(tensor, self._mesh, ("images", *[None] * (tensor.ndim - 1)))
+        if self._mesh:
+            for images in batch.micro_batches:
+                self._split_over_chips(images)
         return batch
+
+    def _split_over_chips(self, images: MicroBatch) -> None:
+        text = images.text or images.tokens or {}
+        for tensor in (images.noise, images.latent_draw, *text.values()):
+            whole_axes = [None] * (tensor.ndim - 1)
+            self._xla.distributed.spmd.mark_sharding(tensor, self._mesh, ("images", *whole_axes))
 
     @contextmanager
     def one_pass(self, last: bool) -> Iterator[None]:

@@ -12,6 +12,10 @@ PAYING_EFFICIENCY = 0.7
 """Added devices pay when the run is at least this share of their number times as fast as on one."""
 LORA_RANK = 16
 USABLE_SHARE = 0.95
+_WORTHWHILE_GAIN = 1.05
+_BATCH_FACTORS = (2, 4, 8, 16)
+_ADAMW_8BIT_BYTES = 2.1
+_MEMORY_FIXES_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -22,11 +26,19 @@ class Fix:
     note: str = ""
 
     def helps(self, now: float) -> bool:
-        return self.images_per_second > 1.05 * now
+        return self.images_per_second > _WORTHWHILE_GAIN * now
 
     def line(self, now: float) -> str:
         gain = f"{self.images_per_second:.3g} images/s ({self.images_per_second / now:.1f} times as fast)"
         return f"{self.flags}: about {gain}{self.note}"
+
+
+def _batch_factor(work: Workload, link: Link) -> int:
+    """Returns the least factor on the batch that makes an exact exchange tolerable, or else the largest."""
+    for factor in _BATCH_FACTORS:
+        if work.times(factor).share(Sync(), link) <= TOLERATED_SHARE:
+            return factor
+    return _BATCH_FACTORS[-1]
 
 
 def speed_fixes(
@@ -40,44 +52,53 @@ def speed_fixes(
     lora_shapes: list[tuple[int, ...]] | None,
     can_sync: bool,
 ) -> list[Fix]:
-    """The exact ones first. `images` are a step's, and `one_device` is the images/s of one device alone."""
-    exact, fixes = Sync(), []
+    """Returns the fixes, the exact ones first. `images` are a step's, and `one_device` is one device's images/s."""
+    exact = Sync()
+    fixes = []
     if lora_shapes:
         rate = images / replace(work, shapes=lora_shapes).step_seconds(exact, link)
-        fixes.append(Fix(f"--model.lora_rank {LORA_RANK}", rate, True, "; trains a LoRA, not all weights"))
-    factor = next((2**n for n in range(1, 4) if work.times(2**n).share(exact, link) <= TOLERATED_SHARE), 16)
+        note = "; trains a LoRA, not all weights"
+        fixes.append(Fix(f"--model.lora_rank {LORA_RANK}", rate, exact=True, note=note))
+    factor = _batch_factor(work, link)
     rate = factor * images / work.times(factor).step_seconds(exact, link)
-    fixes.append(Fix(f"--data.global_batch_size {factor * batch}", rate, True, f"; with 1/{factor} of the steps"))
+    note = f"; with 1/{factor} of the steps"
+    fixes.append(Fix(f"--data.global_batch_size {factor * batch}", rate, exact=True, note=note))
     if nodes > 1:
         on_node = work.devices // nodes
-        note = "; if the links inside the node are fast" * (on_node > 1)
-        fixes.append(Fix("--trainer.num_nodes 1", one_device * on_node, True, note))
+        note = "; if the links inside the node are fast" if on_node > 1 else ""
+        fixes.append(Fix("--trainer.num_nodes 1", one_device * on_node, exact=True, note=note))
     else:
-        fixes.append(Fix("--trainer.devices 1", one_device, True))
+        fixes.append(Fix("--trainer.devices 1", one_device, exact=True))
     for sync in work.modes(link)[1:]:
         flags = sync.flags if can_sync else f"--trainer.strategy ddp {sync.flags}"
         note = "; the result then depends on the number of devices"
-        fixes.append(Fix(flags, images / work.step_seconds(sync, link), False, note))
+        fixes.append(Fix(flags, images / work.step_seconds(sync, link), exact=False, note=note))
     return sorted(fixes, key=lambda fix: (not fix.exact, -fix.images_per_second))
 
 
 def _leaner(placement: Placement, optimizer_bytes: float) -> Iterator[tuple[str, Placement]]:
-    """Ever leaner settings, each building on those before. The ones that keep the result come first."""
+    """Yields ever leaner settings, each building on those before. The ones that keep the result come first."""
     flags = []
     if min(placement.micro_batch_size, placement.images) > 1:
         flags.append("--data.micro_batch_size 1")
-        yield " ".join(flags), (placement := replace(placement, micro_batch_size=1))
+        placement = replace(placement, micro_batch_size=1)
+        yield " ".join(flags), placement
     if not placement.checkpointing:
         flags.append("--model.gradient_checkpointing true")
-        yield " ".join(flags), (placement := replace(placement, checkpointing=True))
-    exact = " --sync exact" * (placement.sync != "exact")
+        placement = replace(placement, checkpointing=True)
+        yield " ".join(flags), placement
+    exact = "" if placement.sync == "exact" else " --sync exact"
     if placement.devices > 1 and placement.strategy != "fsdp":
         yield " ".join([*flags, f"--trainer.strategy fsdp{exact}"]), replace(placement, strategy="fsdp", sync="exact")
-    if optimizer_bytes > 2.1:
-        whole = "ddp" if placement.devices > 1 else "one device"
-        back = [f"--trainer.strategy {'ddp' if placement.devices > 1 else 'auto'}"] * (placement.strategy != whole)
-        lean = replace(placement, strategy=whole, state_bytes=placement.state_bytes - optimizer_bytes + 2.1)
-        yield " ".join([*flags, *back, "--model.optimizer adamw8bit"]), lean
+    if optimizer_bytes > _ADAMW_8BIT_BYTES:
+        # The 8-bit optimizer cannot be sharded, so every device must hold the whole model.
+        unsharded = "ddp" if placement.devices > 1 else "one device"
+        changes = list(flags)
+        if placement.strategy != unsharded:
+            changes.append("--trainer.strategy ddp" if placement.devices > 1 else "--trainer.strategy auto")
+        changes.append("--model.optimizer adamw8bit")
+        state_bytes = placement.state_bytes - optimizer_bytes + _ADAMW_8BIT_BYTES
+        yield " ".join(changes), replace(placement, strategy=unsharded, state_bytes=state_bytes)
     if placement.strategy != "fsdp_offload":
         offloaded = replace(placement, strategy="fsdp_offload", sync="exact")
         yield " ".join([*flags, f"--trainer.strategy fsdp_offload{exact}"]), offloaded
@@ -86,13 +107,16 @@ def _leaner(placement: Placement, optimizer_bytes: float) -> Iterator[tuple[str,
 def memory_fixes(
     footprint: Footprint, lora: Footprint | None, placement: Placement, optimizer_bytes: float, memory: int
 ) -> list[tuple[str, int]]:
-    """Flags that are predicted to fit, each with its peak. `lora` is the footprint if a LoRA were trained."""
+    """Returns flags that are predicted to fit, each with its peak. `lora` is the footprint if a LoRA were trained."""
+    usable = USABLE_SHARE * memory
     options = [(flags, footprint.peak(leaner)) for flags, leaner in _leaner(placement, optimizer_bytes)]
-    fitting = [option for option in options if option[1] <= USABLE_SHARE * memory][:3]
+    fitting = [(flags, peak) for flags, peak in options if peak <= usable][:_MEMORY_FIXES_SHOWN]
     if lora:
-        plain = [("", placement), *_leaner(placement, 0)]
-        with_lora = [(f"--model.lora_rank {LORA_RANK} {flags}".strip(), lora.peak(leaner)) for flags, leaner in plain]
-        fitting += [option for option in with_lora if option[1] <= USABLE_SHARE * memory][:1]
+        for flags, leaner in [("", placement), *_leaner(placement, optimizer_bytes=0)]:
+            peak = lora.peak(leaner)
+            if peak <= usable:
+                fitting.append((f"--model.lora_rank {LORA_RANK} {flags}".strip(), peak))
+                break
     return fitting
 
 
@@ -102,12 +126,15 @@ def memory_lines(fixes: list[tuple[str, int]]) -> list[str]:
 
 
 def too_few_images(images: int, batch: int, devices: int, steps: int | None, rate: float, scales_rate: bool) -> str:
+    """Says how to give each device an image. `images` are a step's, so they include the class images."""
     new_batch = math.ceil(devices / (images // batch))
     flags = f"--data.global_batch_size {new_batch}"
     if steps:
         flags += f" --trainer.max_steps {math.ceil(steps * batch / new_batch)}"
-    flags += f" --model.learning_rate {rate * (math.sqrt(new_batch / batch) if scales_rate else 1):.3g}"
+    new_rate = rate * math.sqrt(new_batch / batch) if scales_rate else rate
+    flags += f" --model.learning_rate {new_rate:.3g}"
+    plural = "s" if images > 1 else ""
     return (
-        f"A step has {images} image{'s' * (images > 1)}, too few for {devices} devices. To see as many images in all, "
-        f"use {flags}; or use at most {images} device{'s' * (images > 1)}."
+        f"A step has {images} image{plural}, too few for {devices} devices. To see as many images in all, "
+        f"use {flags}; or use at most {images} device{plural}."
     )

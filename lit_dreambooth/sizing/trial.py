@@ -17,16 +17,29 @@ from lit_dreambooth.storage.tensorfile import Lazy
 
 SECONDS = 3.0
 SAMPLED_WEIGHTS = 50_000_000
+_FEWEST_CALLS = 4
+_MOST_CALLS = 20
+_UNIFORM_WEIGHT_BOUND = 0.03
+_NORMAL_WEIGHT_STD = 0.02
+
+
+def _needs_another_call(times: list[float]) -> bool:
+    if not times:
+        return True
+    if times[0] >= 10 * SECONDS:  # Repeating such slow work would keep the user waiting for minutes.
+        return False
+    return len(times) < _FEWEST_CALLS or (sum(times) < SECONDS and len(times) < _MOST_CALLS)
 
 
 def typical_seconds(work: Callable[[], object], device: torch.device, ranks: Ranks | None = None) -> float:
-    """The median of a few calls. The first warms up, and counts only if there is no time for another.
+    """Returns the median time of a few calls. The first warms up, and counts only if there is no time for another.
 
     `ranks` that work together make equally many calls.
     """
+    ranks = ranks or Ranks()
     times: list[float] = []
-    while not times or (times[0] < 10 * SECONDS and (len(times) < 4 or (sum(times) < SECONDS and len(times) < 20))):
-        times.append(max((ranks or Ranks()).share(timed(work, device))))
+    while _needs_another_call(times):
+        times.append(max(ranks.share(timed(work, device))))
     return statistics.median(times[1:] or times)
 
 
@@ -36,10 +49,12 @@ def _is_gain(name: str, empty: Tensor) -> bool:
 
 
 def noise_weights(network: nn.Module) -> dict[str, Lazy]:
-    """For a strategy to load in place of the base's."""
+    """Returns random weights, for a strategy to load in place of the base's."""
 
     def draw(is_gain: bool, shape: Shape) -> Tensor:
-        return torch.ones(shape) if is_gain else torch.empty(shape).uniform_(-0.03, 0.03)
+        if is_gain:
+            return torch.ones(shape)
+        return torch.empty(shape).uniform_(-_UNIFORM_WEIGHT_BOUND, _UNIFORM_WEIGHT_BOUND)
 
     return {
         name: Lazy(tuple(empty.shape), torch.float32, partial(draw, _is_gain(name, empty), tuple(empty.shape)))
@@ -50,13 +65,13 @@ def noise_weights(network: nn.Module) -> dict[str, Lazy]:
 def fill_with_noise(network: nn.Module, device: torch.device) -> None:
     """All weights of a type share one buffer, and each gradient is dropped as it comes."""
     largest = max(parameter.numel() for parameter in network.parameters())
-    noise = 0.02 * torch.randn(largest, device=device)
-    buffers = {dtype: noise.to(dtype) for dtype in {parameter.dtype for parameter in network.parameters()}}
+    noise = _NORMAL_WEIGHT_STD * torch.randn(largest, device=device)
+    dtypes = {parameter.dtype for parameter in network.parameters()}
+    buffers = {dtype: noise.to(dtype) for dtype in dtypes}
     for name, empty in list(network.named_parameters()):
         owner, _, attribute = name.rpartition(".")
-        value = (
-            torch.ones_like(empty, device=device) if _is_gain(name, empty) else buffers[empty.dtype][: empty.numel()]
-        )
+        shared = buffers[empty.dtype][: empty.numel()]
+        value = torch.ones_like(empty, device=device) if _is_gain(name, empty) else shared
         parameter = nn.Parameter(value.view(empty.shape), empty.requires_grad)
         if parameter.requires_grad:
             parameter.register_post_accumulate_grad_hook(lambda done: setattr(done, "grad", None))
@@ -65,7 +80,7 @@ def fill_with_noise(network: nn.Module, device: torch.device) -> None:
 
 
 def _sample(shapes: Sequence[Shape], device: torch.device) -> tuple[list[nn.Parameter], float]:
-    """Some of the weights, with gradients, and how many times as many there are in all."""
+    """Returns some of the weights, with gradients, and how many times as many there are in all."""
     total = sum(map(math.prod, shapes))
     stride = math.ceil(total / SAMPLED_WEIGHTS) | 1  # Odd, since weights and biases alternate.
     weights = [nn.Parameter(torch.randn(shape, device=device)) for shape in shapes[::stride]]
@@ -88,7 +103,7 @@ def update_seconds(
 
 
 def compress_seconds(shapes: Sequence[Shape], rank: int, device: torch.device) -> float:
-    """PowerSGD's own arithmetic."""
+    """Times PowerSGD's own arithmetic, with no exchange."""
     weights, factor = _sample(shapes, device)
     powersgd = PowerSGD({str(number): weight for number, weight in enumerate(weights)}, rank)
-    return factor * typical_seconds(lambda: powersgd.exchange(1.0, lambda _: None, 1), device)
+    return factor * typical_seconds(lambda: powersgd.exchange(scale=1.0, add_up=lambda _: None, ranks=1), device)

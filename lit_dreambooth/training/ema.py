@@ -30,4 +30,5 @@ class MovingAverage:
                 optimizer.state[weight][KEY] = weight.detach().clone()
         # The decay grows with the steps, or a short run's average would be mostly its first weights.
         decay = min(self.decay, (1 + self.step) / (10 + self.step))
-        torch._foreach_lerp_([optimizer.state[weight][KEY] for weight in weights], weights, 1 - decay)
+        averages = [optimizer.state[weight][KEY] for weight in weights]
+        torch._foreach_lerp_(averages, weights, 1 - decay)

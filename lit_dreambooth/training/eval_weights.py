@@ -43,7 +43,7 @@ def eval_weights(optimizer: Any, park_on_host: bool = True) -> Iterator[None]:
 
 @contextmanager
 def evaluating(network: nn.Module, strategy: Parallel) -> Iterator[None]:
-    """The network as it would be exported now: with no dropout, and with the optimizer's eval weights."""
+    """Holds the network as it would be exported now: with no dropout, and with the optimizer's eval weights."""
     network.eval()
     try:
         with eval_weights(strategy.optimizer) if strategy.optimizers else nullcontext():

@@ -1,10 +1,12 @@
 """Images from the network as it is now, shared out over the ranks."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
 from PIL.Image import Image
+from torch import Tensor
 
 from lit_dreambooth.families.contract import Text
 from lit_dreambooth.parallel.strategy import Parallel
@@ -20,15 +22,21 @@ FIRST_SEED = 1_000_000
 
 
 def seeds_for(prompts: Sequence[str], count: int, first: int = FIRST_SEED) -> dict[str, range]:
-    return {
-        prompt: range(first + n * count, first + (n + 1) * count) for n, prompt in enumerate(dict.fromkeys(prompts))
-    }
+    """Gives each distinct prompt `count` seeds of its own."""
+    seeds = {}
+    for number, prompt in enumerate(dict.fromkeys(prompts)):
+        start = first + number * count
+        seeds[prompt] = range(start, start + count)
+    return seeds
 
 
 class ImageGenerator:
     def __init__(self, network: Network, frozen: FrozenBase, strategy: Parallel, release: Callable[[], None]) -> None:
         """`release` frees the frozen models that training does not need."""
-        self.network, self.frozen, self.strategy, self.release = network, frozen, strategy, release
+        self.network = network
+        self.frozen = frozen
+        self.strategy = strategy
+        self.release = release
 
     def _text(self, prompt: str) -> Text:
         return self.frozen.tokenize([prompt]) if self.network.encoders else self.frozen.embed_prompt(prompt)
@@ -36,7 +44,8 @@ class ImageGenerator:
     def generate(
         self, wanted: Mapping[str, Sequence[int]], sampler: Sampler, size: tuple[int, int], negative: str = ""
     ) -> dict[str, list[Image]]:
-        """An image for each prompt's seeds. Call on all ranks; all get every image."""
+        """Generates an image for each of each prompt's seeds. Call it on all ranks; all get every image."""
+        # All prompts are embedded first, so that the text encoders can leave the device before sampling.
         for prompt in (negative, *wanted):
             self._text(prompt)
         self.release()
@@ -48,24 +57,35 @@ class ImageGenerator:
             self.release()
         return {prompt: [next(images) for _ in seeds] for prompt, seeds in wanted.items()}
 
+    def _sample(self, pairs: list[tuple[str, int]], sampler: Sampler, size: tuple[int, int], negative: str) -> Tensor:
+        prompts, seeds = zip(*pairs, strict=True)
+        # Guidance takes the negative prompt's rows first, and then the prompts' own.
+        rows = [self._text(prompt) for prompt in (negative,) * len(prompts) + prompts]
+        text = {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
+        network = partial(self.strategy.forward, self.network)
+        return sampler.sample(network, text, seeds, size, self.strategy.root_device, blank=not negative)
+
     def _in_rounds(
         self, pairs: list[tuple[str, int]], sampler: Sampler, size: tuple[int, int], negative: str
     ) -> list[Image]:
         """A sharded network needs all ranks in each round, so spare ones repeat another's work."""
-        strategy, ranks = self.strategy, self.strategy.ranks
-        at_once = min(images_at_once(size), -(-len(pairs) // strategy.dp_size))
+        strategy = self.strategy
+        ranks = strategy.ranks
+        at_once = min(images_at_once(size), math.ceil(len(pairs) / strategy.dp_size))
         batches = [pairs[start : start + at_once] for start in range(0, len(pairs), at_once)]
-        network = partial(strategy.forward, self.network)
+        # The ranks of a tensor-parallel group compute the same latents, so only the first decodes them.
+        decodes = ranks.rank % strategy.tp_size() == 0
         images: list[Image] = []
         with progress(len(pairs), "Sampling", "images") as shown:
             for first in range(0, len(batches), strategy.dp_size):
-                spare, made = first + strategy.dp_rank >= len(batches), []
-                if not spare or strategy.equal_passes:
-                    prompts, seeds = zip(*batches[min(first + strategy.dp_rank, len(batches) - 1)], strict=True)
-                    rows = [self._text(prompt) for prompt in (negative,) * len(prompts) + prompts]
-                    both = {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
-                    latents = sampler.sample(network, both, seeds, size, strategy.root_device, blank=not negative)
-                    made = [] if spare or ranks.rank % strategy.tp_size() else self.frozen.decode(latents)
+                own = first + strategy.dp_rank
+                made: list[Image] = []
+                if own < len(batches):
+                    latents = self._sample(batches[own], sampler, size, negative)
+                    if decodes:
+                        made = self.frozen.decode(latents)
+                elif strategy.equal_passes:
+                    self._sample(batches[-1], sampler, size, negative)
                 for theirs in ranks.gather(made):
                     images += theirs
                     shown.update(len(theirs))

@@ -24,17 +24,19 @@ STEPS_BEFORE_STOP = 7
 STEPS = 14
 LONGEST_SIDE = 96
 ROUNDING = 1e-3
-"""How far a resumed run may end from an undisturbed one, as a share of how far the weights moved."""
+"""A resumed run may end this far from an undisturbed one, as a share of how far the weights moved."""
+_SHRINK = 100
+"""Random weights and gradients are divided by this, to be about as small as real ones."""
 
 
-class _Run:
-    """The optimizer with weights of its own."""
+class _TrialRun:
+    """A trial run has an optimizer and weights of its own."""
 
     def __init__(self, trial: "Trial") -> None:
         self.name = trial.choice.name
         generator = torch.Generator().manual_seed(0)
         self.weights = {
-            name: nn.Parameter(torch.randn(shape, generator=generator).div(100).to(trial.device))
+            name: nn.Parameter(torch.randn(shape, generator=generator).div(_SHRINK).to(trial.device))
             for name, shape in trial.small_shapes().items()
         }
         self.slopes = [torch.randn(weight.shape, generator=generator) for weight in self.weights.values()]
@@ -47,7 +49,7 @@ class _Run:
         for step in steps:
             torch.manual_seed(step)
             for weight, slope in zip(self.weights.values(), self.slopes, strict=True):
-                weight.grad = (slope + torch.randn_like(slope)).div(100).to(weight.device)
+                weight.grad = (slope + torch.randn_like(slope)).div(_SHRINK).to(weight.device)
             self._step()
 
     def _step(self) -> None:
@@ -57,7 +59,7 @@ class _Run:
         if len(calls) > 1:
             raise needs_closure(self.name)
 
-    def hand_over(self, other: "_Run") -> None:
+    def hand_over(self, other: "_TrialRun") -> None:
         """Resumes the other run from this one's state, through the files of a checkpoint."""
         sections, facts = optimizer_state.collect(self.weights, self.strategy)
         for name, tensors in sections.items():
@@ -76,9 +78,9 @@ class _Run:
 class Trial:
     choice: OptimizerSpec
     shapes: Mapping[str, Sequence[int]]
-    """The shapes of the trained weights, by their names in the network."""
+    """These are the shapes of the trained weights, by their names in the network."""
     rates: Mapping[str, float]
-    """The learning rate of each component."""
+    """Each component has its own learning rate."""
     ema_decay: float | None
     device: torch.device
     must_resume_exactly: bool = True
@@ -119,7 +121,7 @@ class Trial:
 
     def _train_and_resume(self) -> None:
         name = self.choice.name
-        whole = _Run(self)
+        whole = _TrialRun(self)
         if whole.optimizer.defaults.get("fused") and not getattr(whole.optimizer, "_step_supports_amp_scaling", False):
             raise UserError(
                 f"model.optimizer: the fused step of {name} does not divide gradients as torch's does, so they would "
@@ -139,11 +141,11 @@ class Trial:
                 "another model. Choose another optimizer, such as adamw."
             )
 
-    def _resumes_apart_from(self, whole: _Run) -> float:
+    def _resumes_apart_from(self, whole: _TrialRun) -> float:
         """Gives how far from that run a stopped and resumed one ends."""
-        stopped = _Run(self)
+        stopped = _TrialRun(self)
         stopped.train(range(STEPS_BEFORE_STOP))
-        resumed = _Run(self)
+        resumed = _TrialRun(self)
         try:
             stopped.hand_over(resumed)
             resumed.train(range(STEPS_BEFORE_STOP, STEPS))

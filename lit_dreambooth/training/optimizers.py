@@ -16,6 +16,9 @@ from lit_dreambooth.errors import UserError
 from lit_dreambooth.training.eval_weights import has_eval_weights
 
 Schedule = Literal["constant", "constant_with_warmup", "linear", "cosine", "cosine_with_restarts", "polynomial"]
+_FP32_BYTES = 4
+_SGD_RATE_FACTOR = 500
+"""SGD does not divide by the gradients' size, so its default rate is this many times Adam's."""
 
 
 @dataclass(frozen=True)
@@ -23,17 +26,17 @@ class Kind:
     class_path: str
     arguments: dict[str, Any] = field(default_factory=dict)
     state_bytes: float = 8
-    """For each trained weight."""
+    """The optimizer keeps this many bytes for each trained weight."""
     elementwise: bool = False
-    """Whether a weight's update depends on that weight alone, so that it is the same on any shard or layout."""
+    """This says that a weight's update depends on that weight alone, and so is the same on any shard or layout."""
     normalises: bool = False
-    """Whether it divides by the gradients' size, as Adam does, and takes its step size from the rate."""
+    """This says that it divides by the gradients' size, as Adam does, and takes its step size from the rate."""
     rate: Callable[[float], float] = lambda adam_rate: adam_rate
-    """Gives the default learning rate from the one that suits Adam."""
+    """This gives the default learning rate from the one that suits Adam."""
     finds_rate: bool = False
-    """Whether it estimates the step size itself, and the learning rate only multiplies that."""
+    """This says that it estimates the step size itself, and the learning rate only multiplies that."""
     is_schedule_free: bool = False
-    """Whether its result is an average, and not the weights that it takes gradients at."""
+    """This says that its result is an average, and not the weights that it takes gradients at."""
 
 
 KINDS = {
@@ -49,7 +52,13 @@ KINDS = {
         rate=lambda _: 1.0,
         finds_rate=True,
     ),
-    "sgd": Kind("torch.optim.SGD", {"fused": True}, state_bytes=0, elementwise=True, rate=lambda rate: 500 * rate),
+    "sgd": Kind(
+        "torch.optim.SGD",
+        {"fused": True},
+        state_bytes=0,
+        elementwise=True,
+        rate=lambda adam_rate: _SGD_RATE_FACTOR * adam_rate,
+    ),
 }
 OTHER_ELEMENTWISE = ("Adam", "AdamW", "SGD", "RMSprop", "Adamax", "NAdam", "RAdam", "Adadelta")
 INSTALL = {
@@ -62,11 +71,12 @@ _AS_BUILT: WeakKeyDictionary[Optimizer, dict[str, Any]] = WeakKeyDictionary()
 def attributes_in_use(optimizer: Optimizer) -> dict[str, Any]:
     """Gives its attributes, but for the constants that it was built with, such as the rank of this process."""
     built = _AS_BUILT.get(optimizer, {})
-    return {
-        name: value
-        for name, value in vars(optimizer).items()
-        if not (isinstance(value, int | float | str) and value is built.get(name))
-    }
+    in_use = {}
+    for name, value in vars(optimizer).items():
+        is_constant = isinstance(value, int | float | str) and value is built.get(name)
+        if not is_constant:
+            in_use[name] = value
+    return in_use
 
 
 def _package_of(path: str) -> str:
@@ -74,7 +84,7 @@ def _package_of(path: str) -> str:
 
 
 def is_well_known(optimizer: type) -> bool:
-    """Whether it is from a package of the named optimizers, which draw no random numbers and have no hidden state."""
+    """Says whether it is from a named optimizer's package. Those draw no random numbers and have no hidden state."""
     return _package_of(optimizer.__module__) in {_package_of(kind.class_path) for kind in KINDS.values()}
 
 
@@ -117,7 +127,7 @@ def _kind_of(class_path: str) -> Kind:
 
 
 class OptimizerSpec:
-    """`model.optimizer` with its arguments."""
+    """This is `model.optimizer` with its arguments."""
 
     def __init__(self, optimizer: str | dict[str, Any], arguments: dict[str, Any] | None) -> None:
         given = dict(arguments or {})
@@ -126,7 +136,7 @@ class OptimizerSpec:
             optimizer = str(optimizer.get("class_path"))
         self.name = optimizer
         self.is_named = optimizer.lower() in KINDS
-        """Whether it is one of `KINDS`, and no class path."""
+        """This is true for a name in `KINDS`, and false for a class path."""
         if "." not in optimizer and not self.is_named:
             raise UserError(f"model.optimizer: {optimizer} is unknown. Choose {', '.join(KINDS)}, or a class path.")
         if "lr" in given:
@@ -138,16 +148,16 @@ class OptimizerSpec:
 
     @property
     def needs_ranks_alike(self) -> bool:
-        """Whether ranks that train apart would each have another rate or average, which `sync: local` cannot merge."""
+        """Says whether ranks that train apart would differ in rate or average, which `sync: local` cannot merge."""
         return self.kind.finds_rate or self.kind.is_schedule_free
 
     def state_bytes(self, shapes: Sequence[Sequence[int]]) -> float:
-        """For each trained weight, on average."""
+        """Returns the bytes of state for each trained weight, on average."""
         if self.kind is not KINDS["adafactor"]:
             return self.kind.state_bytes
         # It keeps sums along a tensor's last two axes: next to nothing for a matrix, two thirds of a 3 x 3 kernel.
         kept = sum(math.prod(shape[:-2]) * sum(shape[-2:]) for shape in shapes)
-        return 4 * kept / sum(map(math.prod, shapes))
+        return _FP32_BYTES * kept / sum(map(math.prod, shapes))
 
     def load_class(self) -> type[Optimizer]:
         return _import_class(self.kind.class_path)
@@ -180,12 +190,15 @@ class OptimizerSpec:
 
 
 def schedule_factor(schedule: Schedule, step: int, warmup: int, total: int, cycles: int, power: float) -> float:
-    """The share of the full rate at a step counted from 0. No step of the warm-up is wasted at rate 0."""
+    """Returns the share of the full rate at a step counted from 0. No step of the warm-up is wasted at rate 0."""
     if step < warmup:
         return (step + 1) / warmup
     done = (step - warmup) / max(1, total - warmup)
-    if schedule in ("linear", "polynomial"):
-        return float((1 - done) ** (power if schedule == "polynomial" else 1))
+    if schedule == "linear":
+        return 1 - done
+    if schedule == "polynomial":
+        return float((1 - done) ** power)
     if schedule in ("cosine", "cosine_with_restarts"):
-        return (1 + math.cos(math.pi * (done * (1 if schedule == "cosine" else cycles) % 1))) / 2
+        cycles_done = done if schedule == "cosine" else done * cycles
+        return (1 + math.cos(math.pi * (cycles_done % 1))) / 2
     return 1.0
