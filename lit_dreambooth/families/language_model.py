@@ -1,5 +1,6 @@
 """Text for the families whose one text encoder is a language model, such as Qwen3."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.families.classes import library_class
 from lit_dreambooth.families.text import Text, TextEncoding, TokenizerOf
+from lit_dreambooth.storage.tensorfile import Lazy
 
 if TYPE_CHECKING:
     from lit_dreambooth.families.contract import Family
@@ -17,6 +19,11 @@ if TYPE_CHECKING:
 MASK = "mask"
 """Beside the token ids, this tensor is 1 for a token and 0 for padding."""
 HEAD = "lm_head.weight"
+VISION_LANGUAGE_NAMES = {
+    r"^model\.(?=embed_tokens\.|layers\.|norm\.)": "model.language_model.",
+    r"^visual\.": "model.visual.",
+}
+"""Files of a model that also reads images, such as Qwen2.5-VL, keep the names that it had in transformers 4."""
 
 
 class LanguageModelEncoding(TextEncoding):
@@ -59,9 +66,13 @@ class LanguageModelEncoding(TextEncoding):
         """Gives the first layer's input and then each layer's output. The last one has passed the final norm."""
         ids = tokens[self.encoder]
         without_head: Any = encoders[self.encoder].base_model
-        with torch.autocast(ids.device.type, enabled=False):  # It may overflow fp16, so its weights' type decides.
+        device_type = ids.device.type
+        with torch.autocast(device_type, enabled=False):  # It may overflow fp16, so its weights' type decides.
             output = without_head(ids, attention_mask=tokens[MASK], output_hidden_states=True, use_cache=False)
-        return output.hidden_states
+        if not torch.is_autocast_enabled(device_type):
+            return output.hidden_states
+        # Under fp16's autocast, the family could not join tensors of bf16.
+        return tuple(states.to(torch.get_autocast_dtype(device_type)) for states in output.hidden_states)
 
     def load_tokenizer(self, encoder: str, folder: Path) -> Any:
         from transformers import PreTrainedTokenizerBase
@@ -103,6 +114,16 @@ class LanguageModelEncoding(TextEncoding):
         """The head never runs. A tied one is in no file, and transformers ties it again when it loads an export."""
         if hasattr(model, "lm_head") and getattr(model.config, "tie_word_embeddings", False):
             del model.lm_head
+
+    def renamed(self, encoder: str, stored: dict[str, Lazy]) -> dict[str, Lazy]:
+        if "vision_config" not in self.family.configs[encoder]:
+            return stored
+        weights = {}
+        for name, lazy in stored.items():
+            for old, new in VISION_LANGUAGE_NAMES.items():
+                name = re.sub(old, new, name)
+            weights[name] = lazy
+        return weights
 
     def is_never_read(self, encoder: str, name: str) -> bool:
         return name == HEAD or name.endswith(".inv_freq")

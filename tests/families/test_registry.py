@@ -1,0 +1,164 @@
+"""How a family is found, and that nothing outside families/ knows one."""
+
+import ast
+import re
+import sys
+
+import pytest
+
+from lit_dreambooth import register_family
+from lit_dreambooth.errors import UserError
+from lit_dreambooth.families import open_family, registry
+from lit_dreambooth.families.flow import FlowFamily
+from lit_dreambooth.families.sd import StableDiffusion
+from tests.families.installing import KLEIN, install
+from tests.families.klein import Klein
+from tests.families.others import KleinWithOriginalNames
+from tests.running import ROOT
+
+PACKAGE = ROOT / "lit_dreambooth"
+
+
+@pytest.fixture(autouse=True)
+def fresh_registry(monkeypatch):
+    monkeypatch.setattr(registry, "_registered", {})
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    registry._installed.cache_clear()
+    yield
+    registry._installed.cache_clear()
+
+
+@pytest.fixture
+def klein(tiny_base):
+    return str(tiny_base("klein"))
+
+
+def test_a_registered_family_opens_its_pipeline(klein):
+    with pytest.raises(UserError, match=r"Flux2KleinPipeline.*no installed family.*new-family\.md.*SDXL"):
+        open_family(klein)
+    assert register_family(Klein) is Klein
+    assert type(open_family(klein)) is Klein
+
+
+def test_a_class_that_is_defined_again_replaces_itself(klein):
+    for scale in (1.0, 2.0):
+
+        @register_family
+        class Edited(Klein):
+            guidance_scale = scale
+
+    assert open_family(klein).guidance_scale == 2.0
+
+
+def test_a_pipeline_has_one_family():
+    class Copy(StableDiffusion):
+        pass
+
+    with pytest.raises(UserError, match=r"Copy is for StableDiffusionPipeline, which already has .*StableDiffusion\."):
+        register_family(Copy)
+    register_family(Klein)
+    with pytest.raises(UserError, match=r"Flux2KleinPipeline, which already has .*klein\.Klein"):
+        register_family(KleinWithOriginalNames)
+
+
+class Unfinished(FlowFamily):
+    pipelines = ("SomePipeline",)
+
+
+class WithoutComma(Klein):
+    pipelines = "SomePipeline"
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ("Klein", "'Klein' is no subclass of lit_dreambooth.Family"),
+        (dict, "is no subclass of lit_dreambooth.Family"),
+        (Unfinished, "Unfinished lacks title, guidance_scale, embed(), embedding_shapes(), predict()."),
+        (WithoutComma, "WithoutComma.pipelines is 'SomePipeline'. Give a tuple"),
+    ],
+)
+def test_what_is_no_whole_family_is_refused(given, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        register_family(given)
+
+
+def test_an_entry_points_module_may_also_register_its_family(klein, tmp_path):
+    code = "import lit_dreambooth, tests.families.klein as k\nKlein = lit_dreambooth.register_family(k.Klein)"
+    (tmp_path / "registers_too.py").write_text(code)
+    install(tmp_path, klein="registers_too:Klein")()
+    assert type(open_family(klein)) is Klein
+
+
+def test_two_packages_for_one_pipeline_are_both_named(klein, tmp_path):
+    install(tmp_path, "first", klein=KLEIN)
+    install(tmp_path, "second", klein="tests.families.others:KleinWithOriginalNames")()
+    with pytest.raises(UserError, match="may have only one family") as refused:
+        open_family(klein)
+    assert sorted(re.findall(r"of the package (\w+)", str(refused.value))) == ["first", "second"]
+
+
+@pytest.mark.parametrize(
+    ("target", "cause"),
+    [
+        ("no_such_module:Klein", "cannot be loaded (ModuleNotFoundError"),
+        ("tests.families.klein:Gross", "cannot be loaded (AttributeError"),
+        ("tests.families.klein", "is no subclass"),
+    ],
+)
+def test_a_broken_entry_point_is_named_and_stops_no_other_family(
+    klein, tiny_base, tmp_path, monkeypatch, target, cause
+):
+    install(tmp_path, klein=target)()
+    with pytest.raises(UserError, match=rf"`klein = {target}` of the package klein-family.*{re.escape(cause)}"):
+        open_family(klein)
+    warnings = []
+    monkeypatch.setattr(registry.log, "warning", warnings.append)
+    for _ in range(2):
+        assert type(open_family(str(tiny_base("sd1")))) is StableDiffusion
+    assert len(warnings) == 1
+    assert cause in warnings[0]
+
+
+FAMILY_MODULES = r"families\.(clip|language_model|flow|sd|sd3|sdxl|flux|published|original_names)\b"
+FAMILY_WORDS = (
+    r"(?i:(\b|_)t5)|\bclips\b|CLIP(Text|Token|Encoder)|text_encoder_\d|text_model\.|AutoencoderKL|latent_dist|"
+    r"tiled_decode|scaling_factor|shift_factor|latent_scale|latent_shift|configs\['vae'\]"
+)
+
+
+def family_knowledge(source):
+    """Gives what the code says of certain models. Comments and docstrings may name them."""
+    tree = ast.parse(source)
+    imported = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            node.value.value = ""
+        if isinstance(node, ast.ImportFrom):
+            imported += [f"{node.module}.{alias.name}" for alias in node.names]
+    text = "\n".join([ast.unparse(tree), *imported])
+    return [match[0] for match in re.finditer(f"{FAMILY_WORDS}|{FAMILY_MODULES}", text)]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "frozen = name == family.t5",
+        "from lit_dreambooth.families import clip",
+        "from transformers import CLIPTokenizer",
+        "moments = vae.encode(x).latent_dist",
+        'widths = family.configs["vae"]',
+    ],
+)
+def test_knowledge_of_a_family_is_noticed(line):
+    assert family_knowledge(line)
+    assert not family_knowledge(f'"""{line} """')
+
+
+def test_nothing_outside_families_knows_clip_t5_or_the_vaes_class():
+    """Only the table of old names does, and the readers of other trainers' settings."""
+    exempt = ("families", "convert", "_moved.py")
+    files = [file for file in PACKAGE.rglob("*.py") if file.relative_to(PACKAGE).parts[0] not in exempt]
+    found = {str(file.relative_to(PACKAGE)): family_knowledge(file.read_text()) for file in files}
+    assert "training/frozen.py" in found
+    assert not {file: words for file, words in found.items() if words}
