@@ -6,13 +6,24 @@ from typing import TYPE_CHECKING, Any
 from lit_dreambooth import _moved
 
 if TYPE_CHECKING:
+    from lit_dreambooth.datamodule import DreamBoothDataModule
     from lit_dreambooth.families import register_family
     from lit_dreambooth.families.contract import Family
+    from lit_dreambooth.module import DreamBooth
+    from lit_dreambooth.trained import load_run
+    from lit_dreambooth.trainer import make_trainer
 
 __version__ = "0.2.0"
-__all__ = ["Family", "register_family"]
+__all__ = ["DreamBooth", "DreamBoothDataModule", "Family", "load_run", "make_trainer", "register_family"]
 
-_HOMES = {"Family": "families.contract", "register_family": "families"}
+_HOMES = {
+    "DreamBooth": "module",
+    "DreamBoothDataModule": "datamodule",
+    "Family": "families.contract",
+    "load_run": "trained",
+    "make_trainer": "trainer",
+    "register_family": "families",
+}
 
 
 def __getattr__(name: str) -> Any:

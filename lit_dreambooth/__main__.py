@@ -39,7 +39,7 @@ def run(argv: Sequence[str]) -> int:
         print(__version__ if "--version" in argv else USAGE, file=sys.stdout if argv else sys.stderr)
         return 0 if argv else 2
 
-    from lit_dreambooth.arguments import early
+    from lit_dreambooth.cli.arguments import early
     from lit_dreambooth.commands import flags
     from lit_dreambooth.process import console
 

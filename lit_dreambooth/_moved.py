@@ -17,14 +17,19 @@ from typing import Any
 PACKAGE = "lit_dreambooth"
 
 MODULES = {
+    "arguments": "cli.arguments",
     "checkpoint": "run.checkpoint",
     "console": "process.console",
+    "doctor": "cli.doctor",
     "hardware": "clusters.hardware",
+    "job": "cli.job",
     "lease": "run.lease",
     "libraries": "process.libraries",
     "parallel.advice": "sizing.advice",
     "parallel.memory": "sizing.memory",
     "parallel.trial": "sizing.trial",
+    "portable": "cli.portable",
+    "preflight": "fitting.preflight",
     "shipped": "storage.shipped",
     "signals": "process.signals",
     "tensorfile": "storage.tensorfile",
@@ -33,17 +38,36 @@ MODULES = {
 """Each old module, and the one that it is now."""
 
 NAMES = {
+    "callbacks:for_job": "callbacks:for_run",
+    "callbacks.metrics_file:LOG_EVERY": "trainer:LOG_EVERY",
+    "cli:DreamBoothCLI": "cli.lightning_cli:DreamBoothCLI",
+    "cli:build_data": "cli.job:build_data",
+    "cli:fit": "cli.job:fit",
+    "cli:is_out_of_memory": "trainer:is_out_of_memory",
+    "cli:log": "cli.lightning_cli:log",
+    "cli:out_of_memory_advice": "trainer:out_of_memory_advice",
+    "cli:parse_config": "cli.job:parse_config",
+    "cli:train": "cli.job:train",
+    "cli.portable:MODELS": "run.config_paths:MODELS",
+    "cli.portable:PLACES": "run.config_paths:PLACES",
     "clusters.slurm:Step": "clusters.slurm:JobStep",
     "convert.draft:Options": "convert.draft:ForeignOptions",
     "convert.shell:Script": "convert.shell:ShellScript",
     "data.contract:Pass": "data.contract:MicroBatch",
     "data.contract:Ranks": "data.contract:RankGroup",
     "data.folders:Folder": "data.folders:ImageFolder",
+    "data.keys:DataKeys": "data.keys:CheckedKeys",
     "data.ranks:each": "data.ranks:run_on_all",
     "families.components:OLD_ATTENTION_NAMES": "families.vae:OLD_ATTENTION_NAMES",
     "families.objectives:Exercise": "families.objectives:NoisyLatents",
     "families.objectives:Timing": "families.objectives:TimestepSettings",
     "families.source:Source": "families.source:ModelSource",
+    "fitting.preflight:EVERY_STEP": "fitting.options:EVERY_STEP",
+    "fitting.preflight:HARMLESS": "fitting.options:HARMLESS",
+    "fitting.preflight:NO_VALIDATION": "fitting.options:NO_VALIDATION",
+    "fitting.preflight:RANGES": "cli.checks:RANGES",
+    "fitting.preflight:REFUSED_TRAINER_KEYS": "fitting.options:REFUSED_TRAINER_KEYS",
+    "fitting.preflight:check_values": "cli.checks:check_values",
     "parallel.tensor:GATHERED": "families.tensor_plan:JOINT_ATTENTION.gathered",
     "parallel.tensor:HEAD_NORMS": "families.tensor_plan:JOINT_ATTENTION.head_norms",
     "parallel.tensor:SPLIT_INPUT": "families.tensor_plan:JOINT_ATTENTION.split_input",
@@ -53,6 +77,11 @@ NAMES = {
     "run.lease:Folder": "run.lease:LockableFolder",
     "settings:Samples": "settings:SampleSettings",
     "settings:Validation": "settings:ValidationSettings",
+    "sizing:ADVISED_LORA": "sizing.planner:ADVISED_LORA",
+    "sizing:Sizing": "sizing.planner:Sizing",
+    "trained:ALONE": "cli.opening:ALONE",
+    "trained:Trained": "cli.job:Trained",
+    "trained:add_flags": "cli.opening:add_flags",
     "training.generation:Painter": "training.generation:ImageGenerator",
     "training.optimizers:Choice": "training.optimizers:OptimizerSpec",
 }
@@ -69,8 +98,38 @@ METHODS = {
 ATTRIBUTES = {
     "data.contract:Step": {"passes": "micro_batches"},
     "families.contract:Family": {"clips": "trainable_encoders"},
+    "training.model:Model": {"timing": "timestep_settings"},
 }
 """The old names of an instance's attributes."""
+
+ADDED_METHODS = {
+    "cli.lightning_cli:DreamBoothCLI.job": "cli.job:job",
+    "cli.lightning_cli:DreamBoothCLI.job_elsewhere": "cli.job:job_elsewhere",
+}
+"""The methods that have left their class, and the functions that stand in for them."""
+
+HELD_A_JOB = [
+    "callbacks.base:RunCallback",
+    "callbacks.nan_watch:NanWatch",
+    "callbacks.throughput:Throughput",
+    "cli.doctor:Doctor",
+]
+"""These classes had a `job` where they now have a `trainer`."""
+
+_CALLBACKS = (
+    "checkpoints:Checkpoints finish:Finish metrics_file:MetricsFile nan_watch:NanWatch progress:ProgressBar "
+    "rank_watch:RankWatch samples:SampleGrids setup:Setup step_log:StepLog throughput:Throughput "
+    "validation:Validation wandb_run:WandbRun"
+)
+_CHECKS = "check check_batch check_model check_output check_strategy check_tensor_parallel check_validation"
+TOOK_A_JOB = [
+    *(f"callbacks.{place}.__init__" for place in _CALLBACKS.split()),
+    *(f"fitting.preflight:{name}" for name in _CHECKS.split()),
+    "callbacks:for_run",
+    "cli.doctor:Doctor.__init__",
+    "trainer:out_of_memory_advice",
+]
+"""These functions took a `job` where they now take a `trainer`. They still take either."""
 
 PARAMETERS = {
     "data.contract:Step.__init__": {"passes": "micro_batches"},
@@ -80,6 +139,7 @@ PARAMETERS = {
     "training.network:Network.forward": {"heard": "text_mask"},
 }
 """The old names of a function's parameters."""
+PARAMETERS |= {place: {"job": "trainer"} for place in TOOK_A_JOB}
 
 
 def _load(place: str) -> Any:
@@ -135,10 +195,26 @@ def _forwarding(name: str) -> property:
     return property(attrgetter(name), lambda self, value: setattr(self, name, value))
 
 
+class _Later:
+    """A method or a property whose function loads on first use, since its module imports the class."""
+
+    def __init__(self, place: str, wrap: Callable[[Any], Any] = lambda function: function) -> None:
+        self._place = place
+        self._wrap = wrap
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self._wrap(_load(self._place)).__get__(instance, owner)
+
+
+def _as_it_is_today(value: Any) -> Any:
+    return value.stands_for if hasattr(type(value), "stands_for") else value
+
+
 def _with_parameters(function: Callable[..., Any], names: dict[str, str]) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(*positional: Any, **named: Any) -> Any:
-        return function(*positional, **{names.get(name, name): value for name, value in named.items()})
+        named = {names.get(name, name): _as_it_is_today(value) for name, value in named.items()}
+        return function(*map(_as_it_is_today, positional), **named)
 
     signature = inspect.signature(function)
     old_names = {new: old for old, new in names.items()}
@@ -156,6 +232,11 @@ def _add_old_names(module: ModuleType) -> None:
     for name, names in _entries(ATTRIBUTES, own).items():
         for old, new in names.items():
             setattr(getattr(module, name), old, _forwarding(new))
+    for path, place in _entries(ADDED_METHODS, own).items():
+        name, _, method = path.partition(".")
+        setattr(getattr(module, name), method, _Later(place))
+    for name in _entries(dict.fromkeys(HELD_A_JOB), own):
+        getattr(module, name).job = _Later("cli.job:job_of_callback", property)
     for path, names in _entries(PARAMETERS, own).items():
         parent, _, name = path.rpartition(".")
         owner = getattr(module, parent) if parent else module

@@ -2,23 +2,31 @@
 
 import logging
 import math
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
 import numpy as np
-from lightning.pytorch import LightningDataModule
+import torch
+from lightning.pytorch import LightningDataModule, LightningModule
 from PIL import ImageColor
+from torch.utils.data import DataLoader
 
-from lit_dreambooth.data import sources
+from lit_dreambooth.data import pixels, sources
 from lit_dreambooth.data.buckets import Buckets, Views
 from lit_dreambooth.data.cache import Cache
-from lit_dreambooth.data.contract import Base, Layout, RankGroup, Step
+from lit_dreambooth.data.contract import Base, Consumer, Layout, MicroBatch, Needs, RankGroup, Step
+from lit_dreambooth.data.epochs import Epochs
 from lit_dreambooth.data.filling import Filled, Filler, latent_bytes
 from lit_dreambooth.data.index import Skip, name_of
-from lit_dreambooth.data.keys import DataKeys
-from lit_dreambooth.data.keys import Subject as Subject
+from lit_dreambooth.data.keys import CheckedKeys
 from lit_dreambooth.data.limits import MAX_EPOCH_IMAGES
 from lit_dreambooth.data.loader import Loader
+from lit_dreambooth.data.pixels import PixelsOnly
 from lit_dreambooth.data.ranks import run_on_all
 from lit_dreambooth.data.remarks import MASKS_ARE_OFF, NAMES_IN_A_WARNING, Remarks
 from lit_dreambooth.data.samples import Part, Samples
@@ -26,7 +34,10 @@ from lit_dreambooth.data.steps import Options, Steps
 from lit_dreambooth.data.survey import Survey, Truncation
 from lit_dreambooth.data.words import counted
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.parallel import internals
+from lit_dreambooth.parallel.ranks import Ranks
 from lit_dreambooth.process.console import gigabytes
+from lit_dreambooth.settings.data import Subject as Subject
 from lit_dreambooth.storage import cache_root, redact
 
 log = logging.getLogger(__name__)
@@ -37,23 +48,50 @@ NOT_TRAINING_KEYS = frozenset(
     | {"micro_batch_size", "max_skipped_share", "cache", "cache_dir", "cache_limit_gb"}
 )
 """Keys that a resume may alter. Where they change the samples, the fingerprint changes."""
+VALIDATION_IMAGES = 32
+WAIT_FOR_RANKS = timedelta(minutes=30)
 _SKIPS_IN_REPORT = 1000
 
 
-class DreamBoothDataModule(DataKeys, LightningDataModule):
+def _encode(images: MicroBatch, base: Base) -> None:
+    """Puts latents and embeddings in the place of pixels and tokens."""
+    assert images.pixels is not None
+    images.moments = torch.stack([base.encode_image(image) for image in images.pixels])
+    images.pixels = None
+    if not base.trains_text:
+        texts = [base.encode_caption(caption) for caption in images.captions]
+        images.text = {name: torch.stack([text[name] for text in texts]) for name in texts[0]}
+        images.tokens = None
+
+
+class DreamBoothDataModule(CheckedKeys, LightningDataModule):
     """Instance and class images in aspect buckets. A step depends only on the seed, the data and its number."""
 
+    free_keys = NOT_TRAINING_KEYS
     layout: Layout | None = None
     """How steps are spread over devices; None is one device at `micro_batch_size`."""
     _filled = Filled("ahead", "ahead")  # Until `prepare`, no step needs any model.
     _loader: Loader | None = None
     _waited_before = 0.0
+    _needs: Needs | None = None
+    """What the images are indexed for."""
+    _base: Base | None = None
+    """What they are prepared for."""
+    _is_for_consumer = False
+    _chose_resolution = False
+    _chosen_micro_batch_size: int | None = None
+    _validation_step: Step | None = None
 
     # The index
 
     def index(self, *, resolution: int, size_multiple: int, seed: int, ranks: RankGroup, strict: bool = True) -> None:
         """Find and check every image. With `strict` off, what would stop a run is left in `problems`."""
-        self.resolution, self._seed = self.resolution or resolution, seed
+        self._needs = Needs(resolution, size_multiple, seed, ranks)
+        self._seed = seed
+        self._base = self._validation_step = None
+        if self.resolution is None or self._chose_resolution:
+            self.resolution = resolution
+            self._chose_resolution = True
         self._buckets = Buckets.choose(
             self.resolution,
             size_multiple,
@@ -65,7 +103,8 @@ class DreamBoothDataModule(DataKeys, LightningDataModule):
         )
         self.store = Cache(cache_root(self.cache_dir), int(self.cache_limit_gb * 1e9))
         run_on_all(ranks, self.store.create)
-        subjects, parts = self._subjects(), []
+        subjects = self._subjects()
+        parts = []
         for key, one in subjects.items():
             reading = self._reading(one.mask_data)
             source = sources.open_source(one.instance_data, f"{key}instance_data", reading, self.store, ranks)
@@ -154,6 +193,31 @@ class DreamBoothDataModule(DataKeys, LightningDataModule):
             )
         return found
 
+    def given(self) -> dict[str, Any]:
+        return super().given() | ({"resolution": None} if self._chose_resolution else {})
+
+    def keep_reading_of(self, manifest: Mapping[str, Any]) -> None:
+        before = self.reading_version
+        super().keep_reading_of(manifest)
+        if self.reading_version != before:
+            self._needs = None
+
+    @property
+    def is_indexed(self) -> bool:
+        return self._needs is not None
+
+    @property
+    def images_at_once(self) -> int | None:
+        """The micro-batch size in force, once one is given or chosen."""
+        return self.micro_batch_size or self._chosen_micro_batch_size
+
+    def training_keys(self) -> dict[str, Any]:
+        values = super().training_keys()
+        for number, subject in enumerate(self.subjects or []):
+            compared = sorted(vars(subject).keys() - self.free_keys)
+            values |= {f"data.subjects[{number}].{name}": getattr(subject, name) for name in compared}
+        return values
+
     def resolved(self) -> dict[str, Any]:
         chosen = self._buckets
         return {
@@ -184,22 +248,23 @@ class DreamBoothDataModule(DataKeys, LightningDataModule):
         return self._survey.prompts
 
     def summary(self) -> list[str]:
-        count, sizes = len(self.instances), self.instances.sizes
-        facts = [
-            counted(count, "image") + (f" ({self.images_per_epoch:,} with repeats)" * (self.images_per_epoch > count))
-        ]
-        facts[0] += f" at {sizes[0][0]}x{sizes[0][1]}" if len(sizes) == 1 else f" in {len(sizes)} buckets"
-        facts.append(f"{self._survey.uncaptioned:,} with no caption of their own")
-        if self.masks == "files" and (masked := int((self.instances.index.rows["mask_length"] > 0).sum())):
+        images = counted(len(self.instances), "image")
+        if self.images_per_epoch > len(self.instances):
+            images += f" ({self.images_per_epoch:,} with repeats)"
+        sizes = self.instances.sizes
+        images += f" at {sizes[0][0]}x{sizes[0][1]}" if len(sizes) == 1 else f" in {len(sizes)} buckets"
+        facts = [images, f"{self._survey.uncaptioned:,} with no caption of their own"]
+        masked = int((self.instances.index.rows["mask_length"] > 0).sum())
+        if self.masks == "files" and masked:
             facts.append(f"{masked:,} with a mask")
         lines = [", ".join(facts)]
         if self.has_prior:
             given = sum(len(one.given.index) for one in self._classes if one.given)
             lacking = self.class_images_lacking
-            lines.append(
-                counted(given + lacking, "class image") + f", {lacking:,} of them from the base model" * (lacking > 0)
-            )
-        if skipped := self.skipped:
+            generated = f", {lacking:,} of them from the base model" if lacking else ""
+            lines.append(counted(given + lacking, "class image") + generated)
+        skipped = self.skipped
+        if skipped:
             lines.append(
                 f"{sum(skip.images for skip in skipped):,} skipped, first {skipped[0].key}: {skipped[0].reason}"
             )
@@ -212,14 +277,15 @@ class DreamBoothDataModule(DataKeys, LightningDataModule):
         """About what latents and embeddings for `steps` steps would take, whether or not that fits the limit."""
         if self.cache in ("off", False):
             return 0
-        uses, views = steps * self.global_batch_size, self.instances.views.count
+        uses = steps * self.global_batch_size
+        views = self.instances.views.count
         given = sum(len(one.given.index) for one in self._classes if one.given)
         total = min(uses, len(self.instances) * views) * float(latent_bytes(base, self.instances).mean())
         square = 8 * base.latent_channels * math.prod(self._buckets.square) // base.downscale**2
         total += min(uses, (given + self.class_images_lacking) * views) * square
         if not base.trains_text and not self.shuffle_tags:
             captioned = len(self.instances) - self._survey.uncaptioned
-            prompts = len(self.prompts) * (self._survey.uncaptioned > 0) + len(self._classes)
+            prompts = len(self._classes) + (len(self.prompts) if self._survey.uncaptioned else 0)
             total += (min(uses, captioned) + prompts) * base.caption_bytes
         return int(total)
 
@@ -232,11 +298,17 @@ class DreamBoothDataModule(DataKeys, LightningDataModule):
             background, self.masks, self.caption_dropout, self.shuffle_tags, self.keep_tags, self.max_skipped_share
         )
 
+    def is_prepared_for(self, base: Base, last_step: int) -> bool:
+        return self._base is base and last_step <= self.last_step
+
     def prepare(self, *, base: Base, ranks: RankGroup, first_step: int, last_step: int) -> None:
         """Generate the class images that are missing, and encode what those steps reach."""
-        self.first_step, self.last_step = first_step, last_step
+        self.teardown("fit")
+        self.first_step = first_step
+        self.last_step = last_step
         if self.class_images_lacking:
-            size, reading = self._buckets.square, self._reading()
+            size = self._buckets.square
+            reading = self._reading()
             self.classes = self._class_samples(
                 [c.complete(base, size, reading, self.store, ranks) for c in self._classes]
             )
@@ -246,7 +318,7 @@ class DreamBoothDataModule(DataKeys, LightningDataModule):
         self.fingerprint = name_of(self.instances_fingerprint, self.classes.fingerprint())
         if len(set(ranks.gather(self.fingerprint))) > 1:
             raise UserError("The ranks see different class images. Give every node the same data.class_data.")
-        for group in self._classes:
+        for group in [] if isinstance(base, PixelsOnly) else self._classes:
             run_on_all(ranks, partial(group.compare_with, base, self._buckets.square))
         for warning in self.warnings():
             log.warning(warning)
@@ -256,8 +328,9 @@ class DreamBoothDataModule(DataKeys, LightningDataModule):
         self._truncation.check(longest, complete=len(longest) == sum(map(len, sets)))
         self.steps = Steps(sets, self._seed, self.global_batch_size, base, self.store, self.options)
         self._filled = Filled()
-        if self.cache not in ("off", False):
+        if self.cache not in ("off", False) and not isinstance(base, PixelsOnly):
             self._filled = Filler(self.steps, ranks, first_step, last_step, self.cache in ("on", True)).fill()
+        self._base = base
 
     @property
     def needs_vae(self) -> bool:
@@ -282,18 +355,104 @@ class DreamBoothDataModule(DataKeys, LightningDataModule):
             "fingerprint": self.fingerprint,
         }
 
-    # Training
+    # Lightning's hooks
+
+    def _module(self) -> LightningModule | None:
+        return self.trainer.lightning_module if self.trainer else None
+
+    def _plain_needs(self) -> Needs:
+        seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
+        is_together = self.trainer is not None and self.trainer.world_size > 1
+        ranks = Ranks(WAIT_FOR_RANKS) if is_together else Ranks()
+        return Needs(pixels.RESOLUTION, pixels.SIZE_MULTIPLE, seed, ranks)
+
+    def setup(self, stage: str | None = None) -> None:
+        """Indexes the images for the Trainer's module, unless they are indexed for it already."""
+        module = self._module()
+        if isinstance(module, Consumer):
+            needs = module.data_needs()
+        elif self._needs is None or self._is_for_consumer:
+            needs = self._plain_needs()
+        else:
+            return
+        if self._needs is None or replace(self._needs, ranks=needs.ranks) != needs:
+            self.check()
+            self.index(**vars(needs))
+        elif not isinstance(module, Consumer):
+            self._base = None
+        self._needs = needs
+        self._is_for_consumer = isinstance(module, Consumer)
+
+    def spread(self, layout: Layout, micro_batch_size: int) -> None:
+        """Says how a step's images are spread over the devices, each of which takes so many at once."""
+        self.teardown("fit")
+        self.layout = layout
+        self._chosen_micro_batch_size = micro_batch_size
 
     def _layout(self) -> Layout:
         return self.layout or Layout(micro_batch_size=self.micro_batch_size)
 
+    def _prepare_pixels(self) -> None:
+        self.setup()
+        assert self._needs is not None
+        ranks = self._needs.ranks
+        if ranks.size > 1:
+            self.layout = Layout(ranks.rank, ranks.size, self.micro_batch_size, equal_passes=True)
+        self.prepare(base=PixelsOnly(), ranks=ranks, first_step=0, last_step=sys.maxsize)
+
     def load_step(self, number: int) -> Step:
         return self.steps.load(number, self._layout())
 
-    def train_dataloader(self) -> Loader:
+    def _next_number(self) -> int:
+        if self.trainer is None:
+            return self._loader.next_number if self._loader else self.first_step
+        # Another module may take several steps for one of its optimizer's.
+        return self.trainer.global_step if self._is_for_consumer else internals.batches_read(self.trainer)
+
+    def _start_loader(self, number: int) -> Loader:
         self.teardown("fit")
-        self._loader = Loader(self.steps, self._layout(), self.first_step, self.last_step, self._truncation)
+        is_endless = self.trainer is not None and self.trainer.max_steps < 0
+        last_step = sys.maxsize if is_endless else self.last_step
+        self._loader = Loader(self.steps, self._layout(), number, last_step, self._truncation)
         return self._loader
+
+    def _read(self, number: int) -> Step:
+        loader = self._loader
+        if loader is None or loader.next_number != number:
+            loader = self._start_loader(number)
+        return next(loader)
+
+    def train_dataloader(self) -> Iterable[Step]:
+        """Gives an epoch of steps at a time. Data that was prepared by hand, for no Trainer, comes without end."""
+        if self._base is None:
+            self._prepare_pixels()
+        if self.trainer is None and not isinstance(self._base, PixelsOnly):
+            return self._start_loader(self.first_step)
+        return Epochs(self.steps_for_epochs(1), self._next_number, self._read)
+
+    def prepare_validation(self, base: Base) -> None:
+        """Draws the step that `val_dataloader` gives. Its seed is no run's own, so that runs can be compared."""
+        count = min(len(self.instances), VALIDATION_IMAGES)
+        options = replace(self.options, caption_dropout=0.0, shuffle_tags=False)
+        step = Steps([self.instances], 0, count, base, self.store, options).load(0, self._layout())
+        if not isinstance(base, PixelsOnly):
+            for images in step.micro_batches:
+                _encode(images, base)
+        self._validation_step = step
+
+    def val_dataloader(self) -> Iterable[Step]:
+        """Gives one step of the instance images, with the same noise each time."""
+        if self._validation_step is None or (not self._is_for_consumer and self._base is None):
+            self._prepare_pixels()
+            self.prepare_validation(PixelsOnly())
+        step = self._validation_step
+        assert step is not None
+        return Epochs(1, lambda: 0, lambda _: step)
+
+    def predict_dataloader(self) -> Iterable[list[str]]:
+        """Gives the instance prompts or the first captions, and the class prompts, one at a time."""
+        self.setup()
+        return DataLoader([*self.prompts, *self.class_prompts], batch_size=1)  # type: ignore[arg-type]
 
     @property
     def waited_seconds(self) -> float:
@@ -302,4 +461,5 @@ class DreamBoothDataModule(DataKeys, LightningDataModule):
     def teardown(self, stage: str) -> None:
         if self._loader is not None:
             self._loader.close()
-            self._waited_before, self._loader = self.waited_seconds, None
+            self._waited_before = self.waited_seconds
+            self._loader = None

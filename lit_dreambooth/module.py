@@ -1,33 +1,32 @@
 """The LightningModule: DreamBooth's loss (Ruiz et al., arXiv 2208.12242), and one optimizer step."""
 
-import math
-from functools import cached_property
-from typing import Any, Literal
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback
+from PIL.Image import Image
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lit_dreambooth import storage
-from lit_dreambooth.data.contract import MicroBatch, Step
+from lit_dreambooth.data.contract import MicroBatch, Needs, Step
+from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.families import DEFAULT_BASE, open_family
-from lit_dreambooth.families.components import build_empty
-from lit_dreambooth.families.contract import Family
-from lit_dreambooth.families.objectives import TimestepSettings
-from lit_dreambooth.families.tokens import Tokenizers
+from lit_dreambooth.parallel import internals
+from lit_dreambooth.parallel.stock import StockAdapter
 from lit_dreambooth.parallel.strategy import Parallel
-from lit_dreambooth.quality.sampling import Sampler
-from lit_dreambooth.run.checkpoint import Checkpoint
-from lit_dreambooth.training import state
-from lit_dreambooth.training.compiling import compile_blocks
+from lit_dreambooth.settings import DEFAULT_STEPS
+from lit_dreambooth.sizing.planner import Sizing
+from lit_dreambooth.training import checks, lightning_checkpoint, trainer_checks
+from lit_dreambooth.training.compiling import eager
 from lit_dreambooth.training.ema import MovingAverage
-from lit_dreambooth.training.frozen import FrozenBase
-from lit_dreambooth.training.lora import ExistingLora, Lora
-from lit_dreambooth.training.network import Network
-from lit_dreambooth.training.optimizers import OptimizerSpec, Schedule, is_well_known, schedule_factor
+from lit_dreambooth.training.eval_weights import evaluating
+from lit_dreambooth.training.model import Model
+from lit_dreambooth.training.optimizers import is_well_known
+from lit_dreambooth.training.schedules import RateSchedule
 
 NOT_TRAINING_KEYS = frozenset(
     {"base", "base_config", "vae", "text_encoders", "lora_init", "gradient_checkpointing", "compile", "channels_last"}
@@ -35,129 +34,32 @@ NOT_TRAINING_KEYS = frozenset(
 """Keys that a resume may alter. The base is compared by its content."""
 OPTIMIZER_STREAM = 2**31
 """Keeps the optimizer's random numbers apart from the dropout's, which are keyed by the rank."""
+MONITORED = "lr_monitored"
 
 
 def _seed_torch(*key: int) -> None:
     torch.manual_seed(int(np.random.SeedSequence(key).generate_state(1)[0]))
 
 
-class DreamBooth(LightningModule):
-    """What is trained, and how.
+class DreamBooth(Model):
+    """What is trained, and how."""
 
-    Args:
-        base: A hub name, a diffusers folder, or one .safetensors file of any family.
-        base_config: A pipeline, by hub name or folder, that gives a single file its configs, its tokenizers and the
-            parts that it lacks. With null, the configs follow from the file, and the tokenizers come from the hub.
-        vae: A VAE to use in place of the base's own, as a .safetensors file, a folder or a hub name.
-        text_encoders: Text encoders to use in place of the base's own, in any order. Each is a .safetensors file, a
-            folder or a hub name.
-        prediction_type: What the base predicts; null believes its config, or a single file's marker.
-        train_text_encoder: Train the text encoders too.
-        lora_rank: Train a LoRA of this rank; null trains all weights, or takes the rank of lora_init.
-        lora_alpha: The LoRA acts with the strength alpha / rank; null takes the rank.
-        lora_targets: The ends of the names of the layers to adapt; null takes the attention projections.
-        lora_dropout: The share of a LoRA's inputs dropped. With it, the result depends on the devices and passes.
-        lora_dora: Also train each output's magnitude (DoRA).
-        lora_init: A LoRA to go on from: a run's folder, or a file or folder that diffusers, peft, kohya, OneTrainer or
-            ai-toolkit wrote.
-        prior_loss_weight: The weight of the class images' loss.
-        min_snr_gamma: Weigh timesteps by min(SNR, gamma); 5 is usual. null weighs them equally.
-        noise_offset: Add this much noise that is the same all over a channel; 0.05 to 0.1 is usual.
-        max_caption_tokens: Read longer captions, such as 150 or 225 tokens; null takes CLIP's 75, or T5's usual length.
-        timestep_sampling: How SD 3's and FLUX's timesteps are drawn.
-        logit_mean: Of logit_normal. Above 0 favours noisier timesteps.
-        logit_std: Of logit_normal.
-        timestep_shift: Moves those timesteps toward noise; 1 does not, and null does as the base's sampler.
-        flow_target: Whose error SD 3 and FLUX are trained on.
-        guidance: The guidance scale that FLUX is told in training.
-        quantize: Keep a LoRA's frozen base in 8 bits, which halves its memory.
-        optimizer: adamw, adamw8bit, adafactor, prodigy, sgd, or the class path of a torch optimizer, such as
-            schedulefree.AdamWScheduleFree. A class is tried at start-up, and is refused if it cannot train and resume.
-        optimizer_args: More arguments for the optimizer, such as {weight_decay: 0.1, betas: [0.9, 0.99]}.
-        learning_rate: null takes a sound value for the family, the method and the optimizer.
-        text_encoder_learning_rate: The text encoders' rate. null takes half of learning_rate, or all of it for an
-            optimizer whose default rate is 1, such as prodigy.
-        lr_schedule: How the rate falls after the warm-up.
-        warmup_steps: Optimizer steps over which the rate rises.
-        lr_cycles: Of cosine_with_restarts.
-        lr_power: Of polynomial.
-        max_grad_norm: Clip the gradient to this norm; null does not clip.
-        ema_decay: Also keep a moving average of the weights, such as 0.999, and write it to model-ema/.
-        gradient_checkpointing: Recompute activations: much less memory, for about a third more time.
-        compile: Compile the denoiser's blocks with torch.compile.
-        channels_last: The memory format of convolutions; null takes it where it is the faster one.
-        class_image_steps: Sampling steps for a generated class image.
-        class_image_guidance_scale: Their guidance; null takes the family's.
-    """
+    free_keys = NOT_TRAINING_KEYS
+    _schedule: RateSchedule | None = None
+    _saved_optimizer: dict[str, Any] | None = None
+    _spread_for: tuple[Parallel, DreamBoothDataModule] | None = None
+    _is_muted = False
+    _given_max_steps: int | None = None
 
-    def __init__(
-        self,
-        base: str = DEFAULT_BASE,
-        base_config: str | None = None,
-        prediction_type: Literal["epsilon", "v_prediction", "flow"] | None = None,
-        train_text_encoder: bool = False,
-        lora_rank: int | None = None,
-        lora_alpha: float | None = None,
-        lora_targets: list[str] | None = None,
-        lora_dropout: float = 0.0,
-        lora_dora: bool = False,
-        lora_init: str | None = None,
-        prior_loss_weight: float = 1.0,
-        min_snr_gamma: float | None = None,
-        noise_offset: float = 0.0,
-        max_caption_tokens: int | None = None,
-        optimizer: str | dict[str, Any] = "adamw",
-        optimizer_args: dict[str, Any] | None = None,
-        learning_rate: float | None = None,
-        text_encoder_learning_rate: float | None = None,
-        lr_schedule: Schedule = "constant",
-        warmup_steps: int = 0,
-        lr_cycles: int = 1,
-        lr_power: float = 1.0,
-        max_grad_norm: float | None = 1.0,
-        ema_decay: float | None = None,
-        gradient_checkpointing: bool = False,
-        compile: bool = False,
-        channels_last: bool | None = None,
-        class_image_steps: int = 30,
-        class_image_guidance_scale: float | None = None,
-        timestep_sampling: Literal["logit_normal", "uniform"] = "logit_normal",
-        logit_mean: float = 0.0,
-        logit_std: float = 1.0,
-        timestep_shift: float | None = None,
-        flow_target: Literal["velocity", "image"] = "velocity",
-        guidance: float = 1.0,
-        quantize: Literal["int8"] | None = None,
-        vae: str | None = None,
-        text_encoders: list[str] | None = None,
-    ) -> None:
-        super().__init__()
+    def _finish_init(self, frame: FrameType | None) -> None:
+        super()._finish_init(frame)
         self.automatic_optimization = False
-        self.base, self.base_config, self.prediction_type = base, base_config, prediction_type
-        self.vae = vae
-        self.text_encoders = text_encoders
-        self.train_text_encoder, self.max_caption_tokens = train_text_encoder, max_caption_tokens
-        self.lora_rank, self.lora_alpha, self.lora_targets = lora_rank, lora_alpha, lora_targets
-        self.lora_dropout, self.lora_dora, self.lora_init = lora_dropout, lora_dora, lora_init
-        self.prior_loss_weight, self.noise_offset, self.guidance = prior_loss_weight, noise_offset, guidance
-        self.timing = TimestepSettings(
-            min_snr_gamma, timestep_sampling, logit_mean, logit_std, timestep_shift, flow_target
-        )
-        self.quantize = quantize
-        self.optimizer, self.optimizer_args, self.max_grad_norm = optimizer, optimizer_args, max_grad_norm
-        self.learning_rate, self.text_encoder_learning_rate = learning_rate, text_encoder_learning_rate
-        self.lr_schedule, self.warmup_steps, self.ema_decay = lr_schedule, warmup_steps, ema_decay
-        self.lr_cycles, self.lr_power = lr_cycles, lr_power
-        self.gradient_checkpointing, self.compiles, self.channels_last = gradient_checkpointing, compile, channels_last
-        self.class_image_steps, self.class_image_guidance_scale = class_image_steps, class_image_guidance_scale
+        self._monitored: list[float] = []
 
-        self.seed, self.cache_root = 0, storage.cache_root()
-        self.resumes: Checkpoint | None = None
-
-    # ---- The loss and the step ----
+    # ---- The loss ----
 
     def errors(self, images: MicroBatch, noise_offset: float = 0.0) -> tuple[Tensor, Tensor]:
-        """Each image's mean squared error, and its timestep's weight."""
+        """Gives each image's mean squared error, and its timestep's weight."""
         moments = self.frozen.moments(images.pixels) if images.pixels is not None else images.moments
         assert moments is not None
         latents = self.family.draw_latents(moments, images.latent_draw)
@@ -169,150 +71,265 @@ class DreamBooth(LightningModule):
         if images.text is None and not self.train_text_encoder:
             text = self.frozen.embed(text)
         conditions = self.family.conditions(images.geometry, self.guidance)
-        error = (self.parallel.forward(self.network, noisy, timesteps, text, conditions) - target).square()
+        prediction = self.parallel.forward(self.network, noisy, timesteps, text, conditions)
+        error = self.distance(prediction, target)
         if images.mask is not None:
             error = error * images.mask
         return error.mean(dim=(1, 2, 3)), time_weight
 
+    def distance(self, prediction: Tensor, target: Tensor) -> Tensor:
+        """Gives the error of each cell of the latents."""
+        return (prediction - target).square()
+
     def losses(self, images: MicroBatch) -> Tensor:
-        """Each image's share of the step's loss. Over a step they add up to mean(instance) + weight * mean(class)."""
+        """Gives each image's share of the step's loss. The shares add up to mean(instance) + weight * mean(class)."""
         errors, time_weight = self.errors(images, self.noise_offset)
         return errors * time_weight * torch.where(images.is_prior, self.prior_loss_weight, 1.0) * images.weights
 
+    # ---- The step ----
+
     def training_step(self, step: Step) -> dict[str, Any]:
         """One item is this rank's whole optimizer step, so steps count the same on any number of devices."""
-        if self.network.has_dropout:
-            _seed_torch(self.seed, step.number, self.parallel.dp_rank)
+        parallel = self.parallel
+        if self.network.has_dropout or type(self) is not DreamBooth:  # A subclass's loss may draw random numbers.
+            _seed_torch(self.seed, step.number, parallel.dp_rank)
         instance_loss = prior_loss = torch.zeros((), device=self.device)
         for images in step.micro_batches:
-            with self.parallel.one_pass(last=images is step.micro_batches[-1]):
+            with parallel.one_pass(last=images is step.micro_batches[-1]):
                 losses = self.losses(images)
-                self.manual_backward(losses.sum() * self.parallel.loss_factor)
+                if losses.shape != images.weights.shape:
+                    raise UserError(
+                        f"{type(self).__name__}.losses gave the shape {tuple(losses.shape)}. It must give one number "
+                        "for each image, multiplied by the batch's `weights`, or the model would depend on the devices."
+                    )
+                self.manual_backward(losses.sum() * parallel.loss_factor)
                 instance_loss = instance_loss + torch.where(images.is_prior, 0.0, losses.detach()).sum()
                 prior_loss = prior_loss + torch.where(images.is_prior, losses.detach(), 0.0).sum()
 
-        rate = schedule_factor(
-            self.lr_schedule, step.number, self.warmup_steps, self.trainer.max_steps, self.lr_cycles, self.lr_power
-        )
-        rate *= self.parallel.rate_factor if self.optimizer_choice.kind.normalises else 1.0
-        for group in self.parallel.optimizer.param_groups:
-            group["lr"] = group["full_lr"] * rate
+        norm = self._update(step.number)
+        figures = torch.stack([instance_loss, prior_loss, norm.to(self.device)])
+        rate = parallel.optimizer.param_groups[0]["lr"]
+        outputs = {"figures": figures, "lr": rate}
+        # A run's own log gathers these figures later, which no rank has to wait for.
+        if getattr(self.trainer, "wants_loss_at_once", True):
+            outputs["loss"] = self._log_step(figures, rate)
+        return outputs
+
+    def _set_rates(self, number: int) -> None:
+        if self._schedule is None:
+            raise UserError("configure_optimizers was replaced. Set model.optimizer and model.lr_schedule instead.")
+        scale = self.parallel.rate_factor if self.optimizer_choice.kind.normalises else 1.0
+        self._schedule.apply(number, self.trainer.max_steps, scale, self._monitored)
+
+    def _set_next_rates(self) -> None:
+        """LearningRateMonitor reads a step's rates before any hook of the module's is called for that step."""
+        if self.trainer.global_step != self.trainer.max_steps:
+            self._set_rates(self.trainer.global_step)
+
+    def on_train_start(self) -> None:
+        self._set_next_rates()
+
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self._set_next_rates()
+
+    def _update(self, number: int) -> Tensor:
+        """Makes the optimizer's step, and gives the gradient's norm."""
+        self._set_rates(number)
         if self.average:
-            self.average.step = step.number
+            self.average.step = number
         if not is_well_known(type(self.parallel.optimizer)):
             # If it draws random numbers, they must be the same on every rank and after a resume.
-            _seed_torch(self.seed, step.number, OPTIMIZER_STREAM)
-        norm = self.optimizers().step(max_norm=self.max_grad_norm)  # type: ignore[union-attr]
-        figures = torch.stack([instance_loss, prior_loss, norm.to(self.device)])
-        return {"figures": figures, "lr": self.parallel.optimizer.param_groups[0]["lr"]}
+            _seed_torch(self.seed, number, OPTIMIZER_STREAM)
+        self.note_step(number + 1)
+        norm: Tensor = self.optimizers().step(max_norm=self.max_grad_norm)  # type: ignore[union-attr]
+        return norm
 
-    def rehearse(self, step: Step) -> None:
-        """A step's passes, with no exchange and no update, to time them."""
-        for images in step.micro_batches:
-            self.losses(images).sum().backward()
-
-    # ---- Building. Nothing loads weights before `configure_model`. ----
-
-    @cached_property
-    def family(self) -> Family:
-        return open_family(
-            self.base, self.base_config, self.prediction_type, self.max_caption_tokens, self.vae, self.text_encoders
-        )
-
-    @cached_property
-    def optimizer_choice(self) -> OptimizerSpec:
-        return OptimizerSpec(self.optimizer, self.optimizer_args)
-
-    @cached_property
-    def lora(self) -> Lora | None:
-        existing = None
-        if self.lora_init:
-            parts = (self.family.denoiser, *self.family.trainable_encoders)
-            existing = ExistingLora(
-                self.lora_init, self.family, {name: build_empty(self.family, name) for name in parts}
-            )
-        rank = self.lora_rank or (existing.rank if existing else None)
-        if rank is None:
-            return None
-        targets = tuple(self.lora_targets) if self.lora_targets else None
-        dora = self.lora_dora or bool(existing and existing.is_dora)
-        return Lora(rank, self.lora_alpha or rank, targets, self.lora_dropout, dora, existing)
+    def _log_step(self, figures: Tensor, rate: float) -> Tensor:
+        """Logs the step's figures over all ranks, and gives its loss."""
+        parallel = self.parallel
+        if parallel.sync.mode == "local":  # The ranks must not meet in each step, so each estimates from its own share.
+            instance_loss, prior_loss = figures[:2] * parallel.dp_size
+        else:
+            shares = self.trainer.strategy.reduce(figures[:2].clone(), reduce_op="sum")
+            instance_loss, prior_loss = shares / parallel.tp_size()
+        loss: Tensor = instance_loss + prior_loss
+        # A run's own log passes these on to its loggers.
+        to_loggers = isinstance(parallel, StockAdapter) and bool(self.trainer.loggers)
+        # A bar reads the number at once, for which the host waits for the device.
+        self.log("train/loss", loss, prog_bar=self.trainer.progress_bar_callback is not None, logger=to_loggers)
+        others = {"instance_loss": instance_loss, "prior_loss": prior_loss, "grad_norm": figures[2]}
+        others["lr"] = torch.full_like(loss, rate)
+        self.log_dict({f"train/{name}": value for name, value in others.items()}, logger=to_loggers)
+        if self.trainer.is_last_batch:
+            self._follow_monitor(after_validation=False)
+        return loss
 
     @property
-    def parallel(self) -> Parallel:
-        if not isinstance(strategy := self.trainer.strategy, Parallel):
+    def monitor(self) -> str | None:
+        """The metric that the learning rate follows, once the optimizer is built."""
+        return self._schedule.monitor if self._schedule else None
+
+    def _follow_monitor(self, after_validation: bool) -> None:
+        """A ReduceLROnPlateau gets a `val/` metric after each validation, and any other after each epoch."""
+        monitor = self.monitor
+        if monitor and monitor.startswith("val/") == after_validation:
+            metrics = self.trainer.callback_metrics
+            if monitor not in metrics:
+                raise UserError(f"model.lr_schedule monitors {monitor}, which is not one of {', '.join(metrics)}.")
+            self._monitored.append(self.parallel.ranks.first(lambda: float(metrics[monitor])))
+
+    def rehearse(self, step: Step) -> None:
+        """Runs a step's micro-batches with no exchange and no update, to time them."""
+        with self.without_logging():
+            for images in step.micro_batches:
+                self.losses(images).sum().backward()
+
+    @contextmanager
+    def without_logging(self) -> Iterator[None]:
+        """Keeps what a subclass logs in its loss out of the log, where that loss belongs to no step."""
+        self._is_muted = True
+        try:
+            yield
+        finally:
+            self._is_muted = False
+
+    def log(self, *args: Any, **kwargs: Any) -> None:
+        """All steps have one size, so each weighs the same in a mean over an epoch."""
+        if not self._is_muted:
+            super().log(*args, **{**kwargs, "batch_size": kwargs.get("batch_size") or 1})
+
+    def validation_step(self, step: Step) -> None:
+        """Logs the mean error of images whose noise is the same each time."""
+        with evaluating(self.network, self.parallel), eager():
+            shares = [self.errors(images)[0] @ images.weights for images in step.micro_batches]
+        loss = self.trainer.strategy.reduce(torch.stack(shares).sum(), reduce_op="sum")
+        self.log("val/loss", loss, prog_bar=True, sync_dist=True)
+
+    def on_validation_end(self) -> None:
+        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
+            self._follow_monitor(after_validation=True)
+            self._set_next_rates()
+
+    def predict_step(self, prompts: str | Sequence[str]) -> list[Image]:
+        """Samples an image of each prompt."""
+        return self.generate(prompts)
+
+    # ---- Setting itself up ----
+
+    def data_needs(self) -> Needs:
+        return Needs(self.family.resolution, self.family.size_multiple, self.seed, self.parallel.ranks)
+
+    def configure_callbacks(self) -> Sequence[Callback] | Callback:
+        """This is Lightning's first hook, so a Trainer is refused here before Lightning fails on it."""
+        trainer_checks.check(self.trainer)
+        return []
+
+    def setup(self, stage: str) -> None:
+        """Encodes the data before the denoiser loads, since the text encoders may not fit beside it."""
+        if isinstance(self.parallel, StockAdapter):
+            trainer_checks.check(self.trainer)
+            checks.check_keys(self)
+            checks.check_layout(self)
+            self.parallel.take_over_precision()
+        elif stage != "fit" and self.parallel.shards_optimizer:
             raise UserError(
-                "DreamBooth needs the trainer that `lit-dreambooth fit` builds. Call lit_dreambooth.cli.fit."
+                f"trainer.{stage} cannot run under {self.parallel.label}. Call model.generate on all ranks, or open "
+                "the run with load_run."
             )
-        return strategy
+        if stage == "predict":
+            return
+        if self.data is None:
+            raise UserError(
+                f"DreamBooth needs our datamodule, as in trainer.{stage}(model, DreamBoothDataModule(...))."
+            )
+        if not self.data.is_indexed:
+            raise UserError(f"{type(self.data).__name__}.setup has indexed nothing. It must call super().setup(stage).")
+        self.spread(self.data)
+        if stage == "fit":
+            self.settle_length(self.data)
+        self._encode_for(stage, self.data, self.trainer.global_step)
 
-    @cached_property
-    def frozen(self) -> FrozenBase:
-        sampler = Sampler(self.family, self.class_image_steps, self.resolved()["class_image_guidance_scale"])
-        tokenizers = Tokenizers(self.family, self.max_caption_tokens)
-        return FrozenBase(
-            self.family, tokenizers, sampler, self.parallel.mixed.dtype, self.train_text_encoder, bool(self.quantize)
-        )
+    def _encode_for(self, stage: str, data: DreamBoothDataModule, first_step: int) -> None:
+        if stage == "fit":
+            self.prepare(data, first_step)
+        if stage != "fit" or self.trainer.enable_validation:
+            data.prepare_validation(self.frozen)
+        self.release_frozen()
 
-    def resolved(self) -> dict[str, Any]:
-        """The values in force for the keys that may be null."""
-        family, kind, lora = self.family, self.optimizer_choice.kind, self.lora
-        rate = self._given_rate("learning_rate")
-        if rate is None:
-            rate = kind.rate(family.lora_learning_rate if lora else family.full_learning_rate)
-        guidance = self.class_image_guidance_scale
-        values = {
-            "prediction_type": family.prediction_type,
-            "learning_rate": rate,
-            "class_image_guidance_scale": family.guidance_scale if guidance is None else guidance,
-        }
-        if self.train_text_encoder:
-            usual = rate if math.isclose(kind.rate(0.0), 1.0) else rate / 2
-            given = self._given_rate("text_encoder_learning_rate")
-            values["text_encoder_learning_rate"] = usual if given is None else given
-        if lora:
-            values |= {"lora_rank": lora.rank, "lora_alpha": float(lora.alpha), "lora_dora": lora.dora}
-        return values
+    def spread(self, data: DreamBoothDataModule) -> None:
+        """Spreads the data's steps over this Trainer's devices, unless they are spread over them already."""
+        if self._spread_for != (self.parallel, data):
+            sizing = getattr(self.trainer, "sizing", None) or Sizing(self, data)
+            sizing.spread_steps()
+            self._spread_for = (self.parallel, data)
 
-    def _given_rate(self, key: str) -> float | None:
-        """A class's default rate is not ours to keep fixed, so a run that goes on keeps the rate that it had."""
-        if getattr(self, key) is None and self.resumes and not self.optimizer_choice.is_named:
-            return self.resumes.manifest["config"].get(f"model.{key}")
-        return getattr(self, key)
+    def settle_length(self, data: DreamBoothDataModule) -> None:
+        """Turns the Trainer's max_epochs into max_steps. An epoch need not end at the end of a step."""
+        trainer = self.trainer
+        if self._given_max_steps is None:
+            self._given_max_steps = trainer.max_steps
+        limits = [trainer.max_steps] if trainer.max_steps >= 0 else []
+        if (trainer.max_epochs or -1) > 0:
+            limits.append(data.steps_for_epochs(trainer.max_epochs or 0))
+        schedule = self.schedule_choice
+        if limits:
+            internals.set_max_steps(trainer, min(limits))
+            schedule.check(self.optimizer_choice, list(self.rates().values()), trainer.max_steps)
+        elif schedule.depends_on_length:
+            raise UserError(f"model.lr_schedule {schedule.name} needs the run's length. Give the Trainer max_steps.")
 
-    def rates(self) -> dict[str, float]:
-        """Gives the learning rate of each component that may train, the denoiser's first."""
-        values = self.resolved()
-        rates = {self.family.denoiser: values["learning_rate"]}
-        if self.train_text_encoder:
-            rates |= dict.fromkeys(self.family.text_encoders, values["text_encoder_learning_rate"])
-        return rates
-
-    def empty_network(self, dtype: torch.dtype) -> Network:
-        return Network(self.family, self.train_text_encoder, self.lora, dtype, bool(self.quantize))
-
-    def configure_model(self) -> None:
-        parallel = self.parallel
-        network = self.empty_network(parallel.mixed.dtype)
-        weights = network.initial_weights(self.seed)
-        if self.resumes:
-            weights |= state.section(self.resumes, "weights", parallel)
-        weights = network.prepare(weights, parallel.root_device)
-        if self.gradient_checkpointing:
-            network.recompute_activations()
-        if self.compiles:
-            compile_blocks(network.blocks(self.family.repeated_blocks), self.cache_root / "compiled")
-        parallel.load(network, weights, network.blocks(self.family.sharded_blocks))
-        if self.channels_last:
-            # An optimizer of another package may take its weights for contiguous.
-            takes_any_layout = is_well_known(self.optimizer_choice.load_class())
-            for parameter in network.parameters():
-                if parameter.ndim == 4 and (takes_any_layout or not parameter.requires_grad):
-                    parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
-        self.network = network
-        self.objective = self.family.objective(self.timing, parallel.root_device)
+    def prepare(self, data: DreamBoothDataModule, first_step: int) -> None:
+        """Has the data encoded for the steps from that one on, unless it is already."""
+        last_step = self.trainer.max_steps if self.trainer.max_steps >= 0 else first_step + DEFAULT_STEPS
+        if not data.is_prepared_for(self.frozen, last_step):
+            ranks = self.parallel.ranks
+            data.prepare(base=self.frozen, ranks=ranks, first_step=first_step, last_step=max(first_step, last_step))
+        self.note_training(data)
 
     def configure_optimizers(self) -> Optimizer:
+        strays = [name for name, weight in self.named_parameters() if weight.requires_grad]
+        strays = [name for name in strays if not name.startswith(lightning_checkpoint.PREFIX)]
+        if strays:
+            raise UserError(
+                f"{strays[0]} wants a gradient, but only the base's weights or a LoRA are trained and saved. "
+                "Freeze it with requires_grad_(False)."
+            )
         optimizer = self.optimizer_choice.build_for(self.network.trained(), self.rates())
         self.average = MovingAverage(optimizer, self.ema_decay) if self.ema_decay else None
+        self._schedule = self.schedule_choice.start(optimizer)
+        if isinstance(self.parallel, StockAdapter):
+            self.parallel.optimizers = [optimizer]
+        if self._saved_optimizer:
+            lightning_checkpoint.restore_optimizer(self._saved_optimizer, self.network, self.parallel)
+            self._saved_optimizer = None
+        else:
+            self._monitored = []
         return optimizer
+
+    def teardown(self, stage: str) -> None:
+        if isinstance(self.parallel, StockAdapter):
+            self.parallel.hand_back_precision()
+            if self._given_max_steps is not None:  # The script may raise max_epochs, and fit again.
+                internals.set_max_steps(self.trainer, self._given_max_steps)
+        self._given_max_steps = None
+
+    # ---- Checkpoints. A run's own have no `state_dict`: their weights and optimizer are stored apart. ----
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self._monitored:
+            checkpoint[MONITORED] = list(self._monitored)
+        if "state_dict" in checkpoint:
+            lightning_checkpoint.store(checkpoint, self.network, self.parallel, self.facts())
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._monitored = list(checkpoint.get(MONITORED, []))
+        if "state_dict" not in checkpoint:
+            return
+        ours = lightning_checkpoint.read(checkpoint, self.network)
+        has_other_seed = ours["seed"] != self.seed
+        self.take_up_facts(ours)
+        if self._trainer and self.trainer.state.fn == "fit" and self.data:
+            self._saved_optimizer = ours if "optimizer" in ours else None
+            if has_other_seed:
+                self.data.setup("fit")
+                self._encode_for("fit", self.data, checkpoint["global_step"])

@@ -1,33 +1,30 @@
-"""A trained model, opened to be used: a run's checkpoint, or another trainer's pipeline or LoRA."""
+"""`load_run`: a run's trained model, opened to be used. It needs no Trainer."""
 
-import argparse
 import logging
-import tempfile
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any
 
-from lit_dreambooth import cli, storage
+import torch
+from PIL.Image import Image
+
+from lit_dreambooth.clusters import hardware
+from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.export.card import Card
-from lit_dreambooth.families.existing_lora import find_files
-from lit_dreambooth.families.source import read_weights
-from lit_dreambooth.job import Job
-from lit_dreambooth.portable import saved_config
+from lit_dreambooth.module import DreamBooth
+from lit_dreambooth.process import gpu
 from lit_dreambooth.quality.history import History
-from lit_dreambooth.run import CONFIG, Run, checkpoint
+from lit_dreambooth.run import Run, checkpoint, saved_config
 from lit_dreambooth.run.checkpoint import Checkpoint
+from lit_dreambooth.settings import SampleSettings, Settings
 from lit_dreambooth.storage.tensorfile import Lazy
 
 log = logging.getLogger(__name__)
 
-ALONE = ["--trainer.devices=1", "--trainer.num_nodes=1", "--trainer.strategy=auto"]
-
-
-def add_flags(parser: argparse.ArgumentParser, run_help: str = "a run's folder") -> None:
-    parser.add_argument("run", metavar="RUN", help=run_help)
-    parser.add_argument("--checkpoint", default="last", metavar="best|last|STEP", help="default: last")
-    parser.add_argument("--ema", action="store_true", help="take the moving average of the weights")
+WITHOUT_CLASSES = {"optimizer": "adamw", "optimizer_args": None, "lr_schedule": "constant", "lr_schedule_args": None}
+ACCELERATORS = ("auto", "cpu", "cuda", "gpu", "tpu", "xla")
 
 
 def _find(run: Run, which: str) -> int:
@@ -64,10 +61,24 @@ def _pin(run: Run, which: str, section: str) -> tuple[Checkpoint, dict[str, Lazy
                 ) from None
 
 
-def _config_of(saved: Checkpoint) -> bytes:
-    """The checkpoint says what was trained, whatever has since been written into the config.
+def open_checkpoint(run: Run, which: str, ema: bool) -> tuple[Checkpoint, dict[str, Lazy]]:
+    """Gives the checkpoint that is called best, last or by its step, and its weights or their moving average."""
+    if not run.is_run:
+        raise UserError(f"{run.name} is no run: it has no checkpoints. Give the output_dir of a `fit`.")
+    saved, weights = _pin(run, which, "ema" if ema else "weights")
+    if not weights:
+        raise UserError(f"{run.name} kept no moving average. Leave out --ema, or train with model.ema_decay.")
+    return saved, weights
 
-    A run may come from someone else, so no class that its config names is imported.
+
+def _only(values: Any, names: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name in names} if isinstance(values, dict) else {}
+
+
+def config_of(saved: Checkpoint) -> saved_config.Values:
+    """Gives the run's config. The checkpoint says what was trained, whatever has since been written into the file.
+
+    A run may come from someone else, so only the package's own keys are kept, and none that names a class to import.
     """
     run = saved.run
     values = saved_config.read(run)
@@ -75,69 +86,83 @@ def _config_of(saved: Checkpoint) -> bytes:
         raise UserError(f"{run.name}/{run.config_name} is missing or damaged. Its `fit` command makes it again.")
     trained_with = {key: value for key, value in saved.manifest["config"].items() if "[" not in key}
     values = saved_config.updated(values, saved_config.corrections(values, run) | trained_with)
-    values["trainer"] = {key: value for key, value in values["trainer"].items() if key in ("accelerator", "max_steps")}
-    values["model"] |= {"optimizer": "adamw", "optimizer_args": None}
-    return saved_config.as_yaml(values)
+    kept = _only(values, ["seed_everything", *(one.name for one in fields(Settings))])
+    for one in fields(Settings):
+        if is_dataclass(one.type):
+            kept[one.name] = _only(values.get(one.name), [inner.name for inner in fields(one.type)])
+    kept["trainer"] = _only(values["trainer"], ["max_steps"])
+    if values["trainer"].get("accelerator") in ACCELERATORS:
+        kept["trainer"]["accelerator"] = values["trainer"]["accelerator"]
+    kept["model"] = _only(values["model"], DreamBooth.parameters_of_keys()) | WITHOUT_CLASSES
+    kept["data"] = _only(values["data"], DreamBoothDataModule.parameters_of_keys())
+    return kept
 
 
-def _foreign_flags(location: str) -> list[str]:
-    path = Path(location)
-    if path.is_file():
-        is_lora = any(mark in key for key in read_weights(path)[0] for mark in ("lora", "lokr_", "hada_"))
-    else:
-        is_lora = bool(find_files(location))
-    return (
-        [f"--model.lora_init={location}", "--model.train_text_encoder=true"]
-        if is_lora
-        else [f"--model.base={location}"]
-    )
+def match_checkpoint(model: DreamBooth, saved: Checkpoint) -> None:
+    """Gives the module the checkpoint's LoRA layers, and refuses another base than the checkpoint's."""
+    if model.lora_init or saved_config.began_from_lora(saved):
+        model.take_up_lora(saved)
+    if model.family.source.digest(*model.family.models) != saved.manifest["base"]:
+        raise UserError(
+            f"{model.base} is not the base that {saved.run.name} was trained on. Give that as --model.base."
+        )
 
 
 @dataclass
-class Trained:
-    job: Job
-    weights: Mapping[str, Lazy]
-    """In place of the base's, or of the LoRA's first ones."""
-    saved: Checkpoint | None = None
+class TrainedRun:
+    """One checkpoint of a run. Its network loads with the first image."""
 
-    @classmethod
-    def open(cls, own: argparse.Namespace, rest: Sequence[str], command: str, foreign: bool = False) -> "Trained":
-        """`own` holds the flags of `add_flags`, and `rest` overrides the run's config."""
-        run = Run(own.run)
-        if not run.is_run:
-            if not foreign:
-                raise UserError(f"{run.name} is no run: it has no checkpoints. Give the output_dir of a `fit`.")
-            if own.ema or own.checkpoint != "last":
-                raise UserError(f"{run.name} is no run, so it has no checkpoints. Leave out --checkpoint and --ema.")
-            return cls(cli.DreamBoothCLI([*rest, *_foreign_flags(own.run), *ALONE], command).job(alone=True), {})
+    model: DreamBooth
+    weights: Mapping[str, Lazy] = field(repr=False)
+    step: int
+    samples: SampleSettings
+    """The run's own sampling settings, which are the defaults here."""
 
-        saved, weights = _pin(run, own.checkpoint, "ema" if own.ema else "weights")
-        if not weights:
-            raise UserError(f"{run.name} kept no moving average. Leave out --ema, or train with model.ema_decay.")
-        with tempfile.TemporaryDirectory() as scratch:
-            storage.write_atomic(path := Path(scratch, CONFIG), _config_of(saved))
-            job = cli.DreamBoothCLI([f"--config={path}", *rest, *ALONE], command).job(alone=True)
-        job.run = run
-        job.data.keep_reading_of(saved.manifest)
-        if job.model.lora_init or saved_config.began_from_lora(saved):
-            job.take_up_lora(saved)
-        if job.model.family.source.digest(*job.model.family.models) != saved.manifest["base"]:
-            raise UserError(
-                f"{job.model.base} is not the base that {run.name} was trained on. Give that as --model.base."
-            )
-        log.info(f"Using step {saved.step:,} of {run.name}.")
-        return cls(job, weights, saved)
+    def generate(self, prompt: str | Sequence[str], **options: Any) -> list[Image]:
+        """Samples images. It takes the options of `DreamBooth.generate`."""
+        prompts = [prompt] if isinstance(prompt, str) else list(prompt)
+        if not hasattr(self.model, "network"):
+            self.model.load_for_sampling(self.weights, [*prompts, options.get("negative_prompt", "")])
+        defaults: dict[str, Any] = {"steps": self.samples.steps, "guidance_scale": self.samples.guidance_scale}
+        given = {name: value for name, value in options.items() if value is not None}
+        return self.model.generate(prompts, **(defaults | given))
 
-    @property
-    def card(self) -> Card:
-        assert self.saved is not None
-        return Card.of(self.job.model.base, self.saved)
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Writes into that folder what the run's model/ would hold at this checkpoint."""
+        self.model.write(os.fspath(path), self.weights)
 
-    def load(self, prompts: Sequence[str]) -> Job:
-        """Puts the network on the device, so that the job can paint those prompts."""
-        self.job.model.frozen.device = self.job.strategy.root_device
-        self.job.embed_prompts(prompts)
-        self.job.release_frozen()
-        self.job.model.network = self.job.load_network(self.weights)
-        self.job.choose_sampling()
-        return self.job
+
+def _device(asked: str | torch.device | None, was_on_cpu: bool) -> torch.device:
+    if asked is not None:
+        return torch.device(asked)
+    if gpu.backend().is_available():
+        return gpu.visible()[0]
+    if not was_on_cpu:
+        log.warning(f"No GPU was found ({hardware.no_gpu_reason()}), so the run samples on the CPU, which is slow.")
+    return torch.device("cpu")
+
+
+def load_run(
+    path: str | os.PathLike[str],
+    checkpoint: str | int = "last",
+    ema: bool = False,
+    device: str | torch.device | None = None,
+    **model_keys: Any,
+) -> TrainedRun:
+    """Opens a run, which may still be training. No code that the run names is imported.
+
+    Args:
+        path: This is the run's folder or bucket.
+        checkpoint: This is best, last, or a step.
+        ema: The moving average of the weights is taken.
+        device: Images are sampled on this device. None takes a GPU if there is one.
+        model_keys: These replace the run's own, as `base` does for a base that has moved.
+    """
+    saved, weights = open_checkpoint(Run(os.fspath(path), "path"), str(checkpoint), ema)
+    config = config_of(saved)
+    model = DreamBooth(**(config["model"] | model_keys))
+    model.check_ranges()
+    match_checkpoint(model, saved)
+    place = _device(device, was_on_cpu=config["trainer"].get("accelerator") == "cpu")
+    model.stand_alone(place, hardware.precision(None, place), Card.of(model.base, saved), config["seed_everything"])
+    return TrainedRun(model, weights, saved.step, SampleSettings(**config["samples"]))

@@ -140,6 +140,20 @@ def fit(command, usual, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def fit_here(usual, tmp_path_factory):
+    """fit_here({key: value}) trains as `fit` does, but in this process, and gives the run's folder."""
+
+    def run(settings):
+        from tests.in_process import train_run
+
+        folder = tmp_path_factory.mktemp("run")
+        train_run({**usual, **settings}, folder)
+        return folder
+
+    return run
+
+
+@pytest.fixture(scope="session")
 def validating(tmp_path_factory):
     """Settings that score every second step with a small random CLIP."""
     from tests.encoders import write_clip

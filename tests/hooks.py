@@ -76,7 +76,7 @@ class LosePatience(Callback):
     def on_train_batch_start(self, trainer, *_):
         if trainer.global_step + 1 == self.step and trainer.global_rank == self.rank:
             watch = next(one for one in trainer.callbacks if isinstance(one, RankWatch))
-            assert watch._watchdog.timeout == watch.job.settings.timeout
+            assert watch._watchdog.timeout == trainer.settings.timeout
             watch._watchdog.timeout = self.seconds
 
 

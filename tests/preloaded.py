@@ -17,7 +17,7 @@ import diffusers  # noqa: E402
 import peft  # noqa: E402, F401
 import transformers  # noqa: E402
 
-import lit_dreambooth.cli  # noqa: E402, F401
+import lit_dreambooth.cli.lightning_cli  # noqa: E402, F401
 
 LAZY = (
     diffusers.UNet2DConditionModel,

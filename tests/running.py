@@ -34,7 +34,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _child(argv, environment, directory, logs, before):
+def _child(argv, environment, directory, logs, before, program):
     from lit_dreambooth.__main__ import run
 
     os.environ.clear()
@@ -44,9 +44,9 @@ def _child(argv, environment, directory, logs, before):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
     if before:
         before()
-    status = run(argv)
+    status = program() if program else run(argv)
     sys.stdout.flush()
-    os._exit(status)
+    os._exit(status or 0)
 
 
 @dataclass
@@ -66,9 +66,12 @@ class Result:
 
 
 class Started:
-    """One process for each rank, with the variables that torchrun sets. `before` is called in each; it must pickle."""
+    """One process for each rank, with the variables that torchrun sets.
 
-    def __init__(self, argv, scratch, ranks=1, nodes=1, before=None, env=None):
+    Each calls `before`, and then the command, or `program` in its place. Both functions must pickle.
+    """
+
+    def __init__(self, argv, scratch, ranks=1, nodes=1, before=None, env=None, program=None):
         self.logs = [scratch / f"{time.monotonic_ns()}.{name}" for name in ("out", "err")]
         self.processes = []
         port, per_node = free_port(), ranks // nodes
@@ -79,7 +82,7 @@ class Started:
             place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "TORCHELASTIC_RUN_ID": "test"}
             added = {**(place if ranks > 1 else {}), **(env or {})}
             environment = {**os.environ, **{name: str(value) for name, value in added.items()}}
-            process = FORKS.Process(target=_child, args=(argv, environment, os.getcwd(), self.logs, before))
+            process = FORKS.Process(target=_child, args=(argv, environment, os.getcwd(), self.logs, before, program))
             process.start()
             self.processes.append(process)
 

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 from lit_dreambooth.training.optimizers import schedule_factor
 from tests import hooks, reference
+from tests.in_process import train
 from tests.running import metrics, weights
 
 # One step of SGD at rate 1 moves each weight by minus its gradient.
@@ -19,7 +20,6 @@ ONE_STEP = {
     "data.cache": "off",
     "data.global_batch_size": 5,
     "trainer.max_steps": 1,
-    **hooks.callback(hooks.Record),
 }
 TEXT = {"model.train_text_encoder": True, "model.text_encoder_learning_rate": 0.5}
 WEIGHTED = {"model.prior_loss_weight": 0.3, "model.min_snr_gamma": 0.5, "model.noise_offset": 0.1}
@@ -37,10 +37,12 @@ WEIGHTED = {"model.prior_loss_weight": 0.3, "model.min_snr_gamma": 0.5, "model.n
         ("sdxl", {**TEXT, "model.lora_rank": 2, "model.lora_alpha": 1, "model.lora_dora": True}),
     ],
 )
-def test_loss_and_gradients(fit, tiny_base, family, settings):
-    run = fit({**ONE_STEP, **settings, "model.base": tiny_base(family)}).run
-    passes, before = torch.load(run / "first-step.pt")
-    after = load_file(run / "checkpoints/step-00000001/weights.safetensors")
+def test_loss_and_gradients(usual, tiny_base, tmp_path, family, settings):
+    given = {**usual, **ONE_STEP, **settings, "model.base": tiny_base(family)}
+    trainer = train(given, callbacks=[hooks.Record()], default_root_dir=tmp_path)
+    passes, before = torch.load(tmp_path / "first-step.pt")
+    after = trainer.lightning_module.network.trained()
+    logged = {name: float(value) for name, value in trainer.callback_metrics.items()}
     assert len({one["noise"].shape[2:] for one in passes}) > 1
 
     pipeline = reference.load(tiny_base(family))
@@ -48,7 +50,7 @@ def test_loss_and_gradients(fit, tiny_base, family, settings):
         reference.add_lora(pipeline, rank, settings["model.lora_alpha"], "model.lora_dora" in settings, before)
     loss = reference.loss(pipeline, passes, *(WEIGHTED.values() if WEIGHTED.items() <= settings.items() else ()))
     loss.backward()
-    assert metrics(run)[0]["train/loss"] == pytest.approx(loss.item(), rel=1e-5)
+    assert logged["train/loss"] == pytest.approx(loss.item(), rel=1e-5)
 
     trained = [name for name in reference.models(pipeline) if name == "unet" or TEXT.items() <= settings.items()]
     gradients = {
@@ -59,7 +61,7 @@ def test_loss_and_gradients(fit, tiny_base, family, settings):
     }
     assert {name for some in gradients.values() for name in some} == set(after)
     norm = math.hypot(*(gradient.norm() for some in gradients.values() for gradient in some.values()))
-    assert metrics(run)[0]["train/grad_norm"] == pytest.approx(norm, rel=1e-4)
+    assert logged["train/grad_norm"] == pytest.approx(norm, rel=1e-4)
     clipped = min(1, settings.get("model.max_grad_norm", math.inf) / norm)
     assert (clipped < 1) == ("model.max_grad_norm" in settings)
     for component, some in gradients.items():
@@ -79,8 +81,8 @@ def test_after_the_warm_up_schedules_are_diffusers(schedule):
     assert ours[4:] == pytest.approx([theirs.lr_lambdas[0](step) for step in range(4, 20)], abs=1e-6)
 
 
-def test_the_moving_average_follows_the_weights(fit):
-    run = fit({"model.ema_decay": 0.2, "checkpoint_every": 1, "keep_checkpoints": 4}).run
+def test_the_moving_average_follows_the_weights(fit_here):
+    run = fit_here({"model.ema_decay": 0.2, "checkpoint_every": 1, "keep_checkpoints": 4})
     name, average = "unet.conv_in.weight", None
     for step in range(4):
         now = load_file(run / f"checkpoints/step-{step + 1:08d}/weights.safetensors")[name]
@@ -96,9 +98,9 @@ class CheckTypes(hooks.Callback):
         assert not module.frozen._loaded
 
 
-def test_in_mixed_precision_trained_weights_are_fp32_and_unused_models_are_gone(fit):
+def test_in_mixed_precision_trained_weights_are_fp32_and_unused_models_are_gone(fit_here):
     lora = {"model.lora_rank": 2}
-    mixed = fit({**lora, "trainer.precision": "bf16-mixed", **hooks.callback(CheckTypes)}).run
-    ours, exact = ([row["train/loss"] for row in metrics(run)] for run in (mixed, fit(lora).run))
+    mixed = fit_here({**lora, "trainer.precision": "bf16-mixed", "trainer.callbacks": [CheckTypes()]})
+    ours, exact = ([row["train/loss"] for row in metrics(run)] for run in (mixed, fit_here(lora)))
     assert ours != exact
     assert ours == pytest.approx(exact, rel=0.02)

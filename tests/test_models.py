@@ -38,8 +38,8 @@ def assert_same(loaded, trained, base):
 
 
 @pytest.mark.parametrize("family", ["sd1", "sd2", "sdxl"])
-def test_diffusers_loads_a_pipeline(fit, tiny_base, family):
-    run = fit({"model.base": tiny_base(family), "model.train_text_encoder": True}).run
+def test_diffusers_loads_a_pipeline(fit_here, tiny_base, family):
+    run = fit_here({"model.base": tiny_base(family), "model.train_text_encoder": True})
     pipeline = DiffusionPipeline.from_pretrained(run / "model")
     assert_same(reference.output(pipeline), trained_output(tiny_base(family), run), tiny_base(family))
     assert pipeline.scheduler.config.prediction_type == ("v_prediction" if family == "sd2" else "epsilon")
@@ -49,11 +49,11 @@ def test_diffusers_loads_a_pipeline(fit, tiny_base, family):
 @pytest.mark.parametrize(
     ("family", "dora"), [("sd1", False), pytest.param("sdxl", False, marks=needs_second_encoder), ("sd1", True)]
 )
-def test_diffusers_loads_both_lora_files_at_the_trained_strength(fit, tiny_base, family, dora):
+def test_diffusers_loads_both_lora_files_at_the_trained_strength(fit_here, tiny_base, family, dora):
     base = tiny_base(family)
-    run = fit({**LORA, "model.base": base, "model.lora_dora": dora}).run
+    run = fit_here({**LORA, "model.base": base, "model.lora_dora": dora})
     # diffusers maps kohya's SDXL names by the true model's layer count, and drops its DoRA magnitudes.
-    for file in ["model"] + ["model/kohya/lora.safetensors"] * (not dora):
+    for file in ["model"] if dora else ["model", "model/kohya/lora.safetensors"]:
         pipeline = reference.load(base)
         pipeline.load_lora_weights(run / file)
         assert_same(reference.output(pipeline), trained_output(base, run, dora), base)
@@ -61,26 +61,26 @@ def test_diffusers_loads_both_lora_files_at_the_trained_strength(fit, tiny_base,
 
 @needs_second_encoder
 @pytest.mark.parametrize(("file", "rank"), [("", None), ("model/kohya/lora.safetensors", 5)])
-def test_a_lora_goes_on_from_an_existing_one(fit, tiny_base, file, rank):
+def test_a_lora_goes_on_from_an_existing_one(fit_here, tiny_base, file, rank):
     base = tiny_base("sdxl")
-    first = fit({**LORA, "model.base": base}).run
+    first = fit_here({**LORA, "model.base": base})
     still = {"model.lora_rank": rank, "model.lora_alpha": 2, "model.learning_rate": 0.0, "trainer.max_steps": 1}
-    second = fit({**LORA, **still, "model.base": base, "model.lora_init": first / file}).run
+    second = fit_here({**LORA, **still, "model.base": base, "model.lora_init": first / file})
     pipeline = reference.load(base)
     pipeline.load_lora_weights(second / "model")
     assert_same(reference.output(pipeline), trained_output(base, first), base)
 
 
-def test_lora_targets_choose_the_layers(fit):
-    run = fit({"model.lora_rank": 2, "model.lora_targets": ["conv1", "ff.net.2"]}).run
+def test_lora_targets_choose_the_layers(fit_here):
+    run = fit_here({"model.lora_rank": 2, "model.lora_targets": ["conv1", "ff.net.2"]})
     layers = {key.split(".lora_")[0] for key in load_file(run / "model/pytorch_lora_weights.safetensors")}
     assert {layer.rpartition(".")[2] for layer in layers} == {"conv1", "2"}
 
 
-def test_our_sampler_draws_what_diffusers_does(fit, tiny_base, tmp_path):
+def test_our_sampler_draws_what_diffusers_does(fit_here, tiny_base, tmp_path):
     for family in ("sd2", "sdxl"):
         classes = tmp_path / family
-        fit({"model.base": tiny_base(family), "data.class_data": classes, "trainer.max_steps": 1})
+        fit_here({"model.base": tiny_base(family), "data.class_data": classes, "trainer.max_steps": 1})
         theirs = reference.load(tiny_base(family))(
             "a thing", num_inference_steps=2, generator=torch.Generator().manual_seed(1), output_type="pt"
         ).images[0]
@@ -89,9 +89,9 @@ def test_our_sampler_draws_what_diffusers_does(fit, tiny_base, tmp_path):
         assert (ours - 255 * theirs).abs().max() < 1.5
 
 
-def test_the_cache_is_keyed_by_the_models_content(fit, tiny_base, tmp_path):
+def test_the_cache_is_keyed_by_the_models_content(fit_here, tiny_base, tmp_path):
     def encoded(base):
-        cache = report(fit({"model.base": base, "data.cache_dir": tmp_path / "cache"}).run)["data"]["cache"]
+        cache = report(fit_here({"model.base": base, "data.cache_dir": tmp_path / "cache"}))["data"]["cache"]
         return cache["encoded_images"], cache["encoded_captions"]
 
     base = shutil.copytree(tiny_base(), tmp_path / "base")
@@ -104,7 +104,7 @@ def test_the_cache_is_keyed_by_the_models_content(fit, tiny_base, tmp_path):
 
 
 @pytest.mark.parametrize("lora", [False, True])
-def test_real_photos_and_the_real_vae(fit, subject_photos, served, tmp_path, lora):
+def test_real_photos_and_the_real_vae(fit_here, subject_photos, served, tmp_path, lora):
     words = random_models.tokenizer()
     parts = words, random_models.text_config(words, 16, 2, 2), random_models.two_level_unet((8, 16), 16)
     random_models.sd_pipeline(AutoencoderKL.from_pretrained(served(REAL_VAE)), *parts).save_pretrained(tmp_path)
@@ -119,7 +119,7 @@ def test_real_photos_and_the_real_vae(fit, subject_photos, served, tmp_path, lor
         "samples.prompts": None,
         "samples.steps": 2,
     }
-    run = fit(settings).run
+    run = fit_here(settings)
     assert (report(run)["data"]["images"], report(run)["data"]["class_images"]) == (5, 2)
     assert Image.open(run / "samples/before-after.png").width > 128
 

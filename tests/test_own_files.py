@@ -17,7 +17,7 @@ from lit_dreambooth.commands import evaluate, export, generate
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.export import pipeline
 from lit_dreambooth.families import open_family
-from lit_dreambooth.preflight import check_output
+from lit_dreambooth.fitting.preflight import check_output
 from lit_dreambooth.run import Run
 from lit_dreambooth.run.names import model_files
 from lit_dreambooth.run.record import RECORD
@@ -128,11 +128,11 @@ def test_fit_changes_no_foreign_byte(fit, usual, kinds, finished, tmp_path, kind
     planted = set()
     for steps in (4, 6):
         settings = {**kinds[kind], "output_dir": folder, "trainer.max_steps": steps}
-        job = cli.DreamBoothCLI(flags({**usual, **settings})).job(alone=True)
+        trainer = cli.DreamBoothCLI(flags({**usual, **settings})).build(joins_cluster=False)
 
-        def check(job=job):
-            job.run = Run(str(folder))
-            check_output(job)
+        def check(trainer=trainer):
+            trainer.run = Run(str(folder))
+            check_output(trainer)
 
         if steps == 6:  # Half of a checkpoint of our own is known by its content alone.
             names = {name for name in names if not re.search(r"/(weights|optimizer|ema)\.safetensors", name)}

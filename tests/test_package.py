@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -16,30 +17,10 @@ from lit_dreambooth import cli
 from tests.running import ROOT, flags, report
 
 PACKAGE = ROOT / "lit_dreambooth"
-LAYERS = [
-    "__main__",
-    "commands",
-    "doctor trained",
-    "cli",
-    "preflight arguments",
-    "callbacks",
-    "clusters convert portable",
-    "job",
-    "sizing",
-    "module datamodule",
-    "training",
-    "export",
-    "quality",
-    "settings ranges",
-    "parallel",
-    "families",
-    "data",
-    "run",
-    "process",
-    "storage",
-    "__version__",
-    "errors _moved",
-]
+ARCHITECTURE = (ROOT / "docs/architecture.md").read_text()
+ROWS = re.findall(r"^\| (`\w+(?:\.py|/)`.*?) \|", ARCHITECTURE.partition("## Stored formats")[0], re.M)
+LAYERS = [re.findall(r"`(\w+)(?:\.py|/)`", row) for row in ROWS]
+"""The rows of the architecture page's table of parts."""
 
 
 def imports(file):
@@ -48,8 +29,13 @@ def imports(file):
             yield from (f"{node.module}.{alias.name}".split(".")[1] for alias in node.names)
 
 
+def test_the_architecture_page_lists_every_top_level_part():
+    parts = {path.stem for path in PACKAGE.iterdir() if path.suffix == ".py" or (path / "__init__.py").exists()}
+    assert sorted(name for row in LAYERS for name in row) == sorted(parts)
+
+
 def test_imports_only_go_down():
-    depth = {name: number for number, names in enumerate(LAYERS) for name in names.split()}
+    depth = {name: number for number, names in enumerate(LAYERS) for name in names} | {"__version__": len(LAYERS)}
     for file in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
         own = file.relative_to(PACKAGE).parts[0].removesuffix(".py")
         assert not [other for other in imports(file) if other != own and depth[other] <= depth[own]], file
@@ -88,10 +74,11 @@ def test_every_shipped_config_passes_doctor_on_a_small_model(command, usual, tin
     ],
 )
 def test_recipes_fit_their_cards_at_true_size(tmp_path, model, config, devices, card):
-    job = cli.DreamBoothCLI([f"--config={config}", f"--model.base={true_size.write(model, tmp_path)}"]).job_elsewhere()
-    stages = peak_memory.stages(job, devices, card * 2**30)
+    parsed = cli.DreamBoothCLI([f"--config={config}", f"--model.base={true_size.write(model, tmp_path)}"])
+    trainer = parsed.build_elsewhere()
+    stages = peak_memory.stages(trainer, devices, card * 2**30)
     assert max(stages.values()) < card * 2**30, stages
-    predicted = job.sizing.footprint("cuda", job.square).peak(job.sizing.placement(devices, 1))
+    predicted = trainer.sizing.footprint("cuda", trainer.module.square).peak(trainer.sizing.placement(devices, 1))
     assert predicted == pytest.approx(max(stages.values()), rel=0.2)
 
 

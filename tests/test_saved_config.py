@@ -7,20 +7,20 @@ import re
 import shutil
 import struct
 import typing
-from types import NoneType, SimpleNamespace, UnionType
+from functools import partial
+from types import NoneType, UnionType
 
 import pytest
 import yaml
 from jsonargparse import Namespace
 
-from lit_dreambooth import cli, portable, preflight
+from lit_dreambooth import cli
 from lit_dreambooth.callbacks.comparison import Comparison
+from lit_dreambooth.cli import checks, lightning_cli
 from lit_dreambooth.commands import export
-from lit_dreambooth.data.ranks import OneRank
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.job import ADJUSTABLE_KEYS
-from lit_dreambooth.portable import saved_config
-from lit_dreambooth.run import checkpoint
+from lit_dreambooth.fitting import keys, options
+from lit_dreambooth.run import checkpoint, config_paths, saved_config
 from tests import hooks
 from tests.running import contents, disagreement, flags, metrics
 
@@ -29,7 +29,7 @@ TEXTS = [
     *["#1 dog", "a: b", "[a]", "{subject}", "*a", "$HOME", 'it\'s "so"', "a\\b", " a ", "two\nlines", "犬 🐕", ""],
 ]
 NUMBERS = {int: [1, 7, 100, 2**31], float: [0.1, 1e-5, 1 / 3, 2.0, 1e20]}
-PATHS = [*portable.PLACES.split(), *portable.MODELS.split(), "model.text_encoders"]
+PATHS = [*config_paths.PLACES.split(), *config_paths.MODELS.split(), "model.text_encoders"]
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +37,7 @@ def hints():
     """The type of every config key that the parser knows."""
     parser = cli.DreamBoothCLI([]).parser
     keys = set(parser.get_defaults().keys()) - {"config", "config_version"}
-    found = {action.dest: action._typehint for action in parser._actions if action.dest in keys}
+    found = {key: hint for key, hint in parser.hints().items() if key in keys}
     assert found.keys() == keys and len(keys) > 100
     return found
 
@@ -60,7 +60,7 @@ def values_for(key, hint, rng):
     if hint is str:
         if key in PATHS or key.endswith("_data"):
             return [rng.choice(["/a b/#1", "/photos/$HOME", "/犬: 1", "s3://bucket/dog"])]
-        return rng.sample(TEXTS if key.endswith(portable.WORDS) else [text for text in TEXTS if "?" not in text], 2)
+        return rng.sample(TEXTS if key.endswith(config_paths.WORDS) else [text for text in TEXTS if "?" not in text], 2)
     if hint in NUMBERS:
         return [rng.choice(NUMBERS[hint])]
     return {bool: [False, True], NoneType: [None]}.get(hint, [])
@@ -80,6 +80,9 @@ NARROWER = {
     "trainer.default_root_dir": [None],
     "trainer.callbacks": [None, hooks.callback(hooks.StuckAt, step=2)["trainer.callbacks"]],
     "model.optimizer": ["sgd", "torch.optim.RMSprop"],
+    "model.lr_schedule": ["cosine", "torch.optim.lr_scheduler.StepLR"],
+    "model.class_path": [None],
+    "data.class_path": [None],
 }
 """Keys that do not take every value of their type."""
 
@@ -95,7 +98,7 @@ def plain(value):
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 12))])
 def test_every_value_of_every_key_is_read_back_as_it_was_saved(hints, tmp_path, monkeypatch, seed):
     """Each round sets all keys. The config that it follows on the command line is the round before."""
-    monkeypatch.setattr(preflight, "check_values", lambda *_, **__: None)  # The values need not go together.
+    monkeypatch.setattr(checks, "check_values", lambda *_, **__: None)  # The values need not go together.
     rng = random.Random(seed)
     choices = {key: NARROWER.get(key) or values_for(key, hint, rng) for key, hint in hints.items()}
     assert all(choices.values())
@@ -105,9 +108,9 @@ def test_every_value_of_every_key_is_read_back_as_it_was_saved(hints, tmp_path, 
         wanted = {key: values[number % len(values)] for key, values in choices.items()}
         for key, value in wanted.items():
             parsed.config[key] = value
-        job = SimpleNamespace(config=parsed.config, dump=parsed.parser.dump)
+        dumped = json.loads(parsed.parser.dump(parsed.config, format="json", skip_unset=False))
         files.append(tmp_path / f"{number}.yaml")
-        files[-1].write_bytes(saved_config.as_yaml(saved_config.values_of(job)))
+        files[-1].write_bytes(saved_config.as_yaml(saved_config.for_saving(dumped)))
         loaded = cli.parse_config([f"--config={file}" for file in files[-2:]])
         for key, value in wanted.items():
             assert plain(loaded[key]) == value, key
@@ -193,6 +196,7 @@ FREE = {
     "trainer.enable_progress_bar": False,
     "trainer.deterministic": True,
     "trainer.benchmark": False,
+    "trainer.enable_model_summary": True,
     "trainer.detect_anomaly": True,
     "trainer.inference_mode": False,
     "trainer.use_distributed_sampler": False,
@@ -228,39 +232,40 @@ USERS_CODE = ["trainer.callbacks", "trainer.plugins"]
 
 
 @pytest.fixture(scope="module")
-def job(usual, unusual, half):
-    job = cli.DreamBoothCLI(flags({**usual, **unusual, "output_dir": half})).job(alone=True)
-    job.index(OneRank())
-    return job
+def trainer(usual, unusual, half):
+    trainer = cli.DreamBoothCLI(flags({**usual, **unusual, "output_dir": half})).build(joins_cluster=False)
+    trainer.index_alone()
+    return trainer
 
 
-def test_every_key_is_compared_unless_a_test_shows_what_it_does(hints, job):
+def test_every_key_is_compared_unless_a_test_shows_what_it_does(hints, trainer):
     """A new key is compared by default. One that is declared free belongs in `FREE` or `BY_CONTENT`."""
-    shown = {*FREE, *FREE_PLACES, *BY_CONTENT, *(key for keys in SHOWN_ELSEWHERE.values() for key in keys)}
-    said = {*ADJUSTABLE_KEYS, *LENGTH, *USERS_CODE}
-    never_used = {f"trainer.{name}" for name in preflight.REFUSED_TRAINER_KEYS}
-    assert {key for key in hints if not key.startswith(("slurm.", "vertex."))} - job.identity().keys() == (
+    shown = {*FREE, *FREE_PLACES, *BY_CONTENT, *(key for some in SHOWN_ELSEWHERE.values() for key in some)}
+    said = {*keys.ADJUSTABLE_KEYS, *LENGTH, *USERS_CODE}
+    never_used = {f"trainer.{name}" for name in options.REFUSED_TRAINER_KEYS}
+    assert {key for key in hints if not key.startswith(("slurm.", "vertex."))} - keys.identity(trainer).keys() == (
         shown | said | never_used
     )
 
 
-def test_another_value_of_a_compared_key_is_refused_by_name(hints, job, monkeypatch):
+def test_another_value_of_a_compared_key_is_refused_by_name(hints, trainer, monkeypatch):
     rng = random.Random(0)
-    comparison = Comparison(job, checkpoint.newest(job.run), saved_config.read(job.run))
+    comparison = Comparison(trainer, checkpoint.newest(trainer.run), saved_config.read(trainer.run))
     comparison.keys()
-    for key, then in job.identity().items():
+    for key, then in keys.identity(trainer).items():
         name = key.rpartition(".")[2]
-        hint = typing.get_type_hints(type(job.data.subjects[0]))[name] if "[" in key else hints[key]
+        hint = typing.get_type_hints(type(trainer.data.subjects[0]))[name] if "[" in key else hints[key]
         others = [value for _ in range(5) for value in NARROWER.get(key) or values_for(key, hint, rng) if value != then]
         assert others
         for value in others:
             with monkeypatch.context() as patch, pytest.raises(UserError, match=f"^{re.escape(key)} is "):
                 if key == "seed_everything":
-                    patch.setattr(job.model, "seed", value)
+                    patch.setattr(trainer.module, "seed", value)
                 elif "[" in key:
-                    patch.setattr(job.data.subjects[0], name, value)
+                    patch.setattr(trainer.data.subjects[0], name, value)
                 else:
-                    patch.setitem(vars(job.config[key.rpartition(".")[0]]), name, value)
+                    owner = trainer.module if key.startswith("model.") else trainer.data
+                    patch.setattr(owner, "training_keys", partial(dict, owner.training_keys() | {key: value}))
                 comparison.keys()
 
 
@@ -307,7 +312,7 @@ def test_other_files_are_refused_even_by_a_finished_run(usual, unusual, other_fi
     before = contents(whole) | {".lock": None}
     settings = {**usual, **unusual, key: other_files[key], "output_dir": whole}
     with pytest.raises(UserError, match=BY_CONTENT[key]):
-        cli.train(cli.DreamBoothCLI(flags(settings)).job())
+        lightning_cli.fit(flags(settings))
     assert contents(whole) | {".lock": None} == before
 
 

@@ -12,7 +12,6 @@ import yaml
 from lit_dreambooth import cli
 from lit_dreambooth.callbacks.comparison import Comparison
 from lit_dreambooth.commands import export
-from lit_dreambooth.data.ranks import OneRank
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.run import Run, checkpoint
 from tests.running import ROOT, contents, flags, metrics, weights
@@ -61,14 +60,14 @@ def test_it_is_finished_trains_on_and_keeps_what_the_user_added(command, run, va
 
 
 def test_a_null_in_a_key_that_takes_none_equals_what_it_acted_as(run):
-    job = cli.DreamBoothCLI([f"--config={run}/config.yaml"]).job(alone=True)
-    job.index(OneRank())
-    saved = checkpoint.newest(job.run)
+    trainer = cli.DreamBoothCLI([f"--config={run}/config.yaml"]).build(joins_cluster=False)
+    trainer.index_alone()
+    saved = checkpoint.newest(trainer.run)
     saved.manifest["config"] |= {"model.noise_offset": None, "data.random_flip": None}
-    Comparison(job, saved, None).keys()
+    Comparison(trainer, saved, None).keys()
     saved.manifest["config"]["data.buckets"] = None
     with pytest.raises(UserError, match=r"data\.buckets is true, but .* false"):
-        Comparison(job, saved, None).keys()
+        Comparison(trainer, saved, None).keys()
 
 
 def test_a_run_that_died_before_its_first_step_is_ours(run, tmp_path):

@@ -22,12 +22,18 @@ LORA = {"model.lora_rank": 2, "model.lora_alpha": 5}
 
 
 @pytest.fixture(scope="module")
-def train(fit, tiny_base):
-    def run(family, settings, **options):
-        usual = {"model.base": tiny_base(family), "model.max_caption_tokens": TOKENS, "data.bucket_step": 8}
-        return fit({**usual, **settings}, **options)
+def keys_of(tiny_base):
+    return lambda family: {"model.base": tiny_base(family), "model.max_caption_tokens": TOKENS, "data.bucket_step": 8}
 
-    return run
+
+@pytest.fixture(scope="module")
+def train(fit, keys_of):
+    return lambda family, settings, **options: fit({**keys_of(family), **settings}, **options)
+
+
+@pytest.fixture(scope="module")
+def train_here(fit_here, keys_of):
+    return lambda family, settings: fit_here({**keys_of(family), **settings})
 
 
 def velocity(pipeline, noisy, sigma, caption, guidance=1.0):
@@ -95,8 +101,8 @@ def with_weights(base, values):
         ("flux", {**LORA, "model.train_text_encoder": True, "model.text_encoder_learning_rate": 1.0}),
     ],
 )
-def test_loss_and_gradients(train, tiny_base, family, settings):
-    run = train(family, {**ONE_STEP, **settings}).run
+def test_loss_and_gradients(train_here, tiny_base, family, settings):
+    run = train_here(family, {**ONE_STEP, **settings, "trainer.callbacks": [hooks.Record()]})
     passes, before = torch.load(run / "first-step.pt")
     after = load_file(run / "checkpoints/step-00000001/weights.safetensors")
     pipeline, parameters = with_weights(tiny_base(family), before)
@@ -121,12 +127,12 @@ RECIPES = {
 
 
 @pytest.fixture(scope="module")
-def alone(train):
+def alone(train_here):
     runs = {}
 
     def find(family, recipe):
         if (family, recipe) not in runs:
-            runs[family, recipe] = train(family, {**SGD, **SHOWN, **RECIPES[recipe]}).run
+            runs[family, recipe] = train_here(family, {**SGD, **SHOWN, **RECIPES[recipe]})
         return runs[family, recipe]
 
     return find
@@ -159,9 +165,9 @@ def test_ranks_give_the_model_of_one_process(train, alone, tiny_base, family, re
     assert max(abs(a - b) for a, b in zip(*grids, strict=True)) <= 3
 
 
-def test_a_quantized_base_trains_nearly_the_same_lora(alone, train):
+def test_a_quantized_base_trains_nearly_the_same_lora(alone, train_here):
     dora = {**SGD, **LORA, "model.lora_dora": True}
-    assert 0 < disagreement(train("sd3", dora).run, train("sd3", {**dora, "model.quantize": "int8"}).run) < 0.05
+    assert 0 < disagreement(train_here("sd3", dora), train_here("sd3", {**dora, "model.quantize": "int8"})) < 0.05
     assert 0 < disagreement(alone("flux", "lora"), alone("flux", "int8")) < 0.05
 
 
@@ -209,8 +215,8 @@ def from_original(family, tensors):
 
 
 @pytest.mark.parametrize("family", ["sd3", "flux"])
-def test_our_sampler_draws_what_diffusers_does(train, tiny_base, tmp_path, family):
-    train(family, {"data.class_data": tmp_path, "trainer.max_steps": 1, "model.class_image_guidance_scale": 3})
+def test_our_sampler_draws_what_diffusers_does(train_here, tiny_base, tmp_path, family):
+    train_here(family, {"data.class_data": tmp_path, "trainer.max_steps": 1, "model.class_image_guidance_scale": 3})
     pipeline, noise = (
         reference.load(tiny_base(family)),
         torch.randn(1, 4, 8, 8, generator=torch.Generator().manual_seed(1)),

@@ -4,8 +4,8 @@ import json
 import re
 from pathlib import Path
 
-from lit_dreambooth import preflight
-from lit_dreambooth.cli import DreamBoothCLI
+from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
+from lit_dreambooth.fitting import options
 
 PAGE = Path(__file__).parent.parent / "docs" / "config.md"
 HEAD = """# Config reference
@@ -23,24 +23,27 @@ Exit status: 0 done; 2 bad input or config; 75 stopped by a signal, with nothing
 TRAINER = """
 ## trainer
 
-These are Lightning's own keys. Those not named here, such as `logger`, `callbacks` and `max_time`, work as there.
+These are Lightning's own keys. Those not named here, such as `logger`, `callbacks` and `max_time`, work as there: see
+[Lightning's own parts](extending.md#lightnings-own-parts).
 
 | key | default | meaning |
 |---|---|---|
-| `accelerator` | `auto` | `auto` or `cuda` for GPUs, `tpu`, or `cpu`, which must be asked for. |
-| `devices` | `1` | On each node: a number, a list of GPUs, or `auto` for all. |
-| `num_nodes` | `1` | |
+| `accelerator` | `auto` | This is `auto` or `cuda` for GPUs, `tpu`, or `cpu`, which must be asked for. |
+| `devices` | `1` | Each node trains on these devices: a number, a list of GPUs, or `auto` for all. |
+| `num_nodes` | `1` | The run trains on this many machines. |
 | `strategy` | `auto` | See [scaling](scaling.md). `auto` is DDP on several devices. |
-| `precision` | `null` | `32-true`, `bf16-mixed` or `16-mixed`; null takes 16 bits on a GPU, and 32 on the CPU. |
-| `max_steps` | `800` | Optimizer steps, whatever the number of devices. |
-| `max_epochs` | `null` | Passes over the instance images, rounded up to a whole step. |
+| `precision` | `null` | This is `32-true`, `bf16-mixed` or `16-mixed`. null takes 16 bits on a GPU. |
+| `max_steps` | `800` | The run makes this many optimizer steps, whatever the number of devices. |
+| `max_epochs` | `null` | The run makes this many passes over the instance images, rounded up to a whole step. |
 """
 
 
 def page() -> str:
     parser = DreamBoothCLI([]).parser
     defaults, sections = parser.get_defaults(), {}
-    helps = {action.dest: action.help for action in parser._actions} | {"seed_everything": "The seed."}
+    helps = {action.dest: action.help for action in parser._actions} | {
+        "seed_everything": "The plan, the noise and a LoRA's first weights follow from this seed."
+    }
     for key, default in defaults.items():
         section, _, name = key.rpartition(".")
         if section != "trainer" and key != "config":
@@ -48,7 +51,7 @@ def page() -> str:
             sections.setdefault(section or "The run", []).append(f"| `{name}` | `{json.dumps(default)}` | {text} |")
     table = "\n\n| key | default | meaning |\n|---|---|---|\n"
     parts = [f"\n## {section}{table}" + "\n".join(rows) + "\n" for section, rows in sections.items()]
-    refused = ", ".join(f"`{key}`" for key in preflight.REFUSED_TRAINER_KEYS)
+    refused = ", ".join(f"`{key}`" for key in options.REFUSED_TRAINER_KEYS)
     return "".join([HEAD, *parts, TRAINER, f"\nThese are refused, with the key to use instead: {refused}.\n"])
 
 

@@ -18,9 +18,9 @@ from torch._subclasses import FakeTensorMode
 from torch.distributed._tools.mem_tracker import MemTracker
 
 import true_size
-from lit_dreambooth import cli
+from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
 from lit_dreambooth.families.components import build_empty
-from lit_dreambooth.job import Job
+from lit_dreambooth.fitting.base import RunTrainer
 from lit_dreambooth.quality.sampling import images_at_once
 from lit_dreambooth.sizing.memory import RESERVED_BYTES, SLACK
 from lit_dreambooth.training.frozen import TILE_CELLS
@@ -63,11 +63,14 @@ def _beyond(module: nn.Module, work: Callable[[], object]) -> int:
     return sum(device["Total"] for device in tracker.get_tracker_snapshot("peak").values()) - _size(module)
 
 
-def stages(job: Job, devices: int, card: float = math.inf) -> dict[str, float]:
+def stages(trainer: RunTrainer, devices: int, card: float = math.inf) -> dict[str, float]:
     """Bytes of the card in each stage, with CUDA's context and the allocator's gaps."""
-    model, dtype = job.model, torch.bfloat16
-    family, side, footprint = model.family, job.square[0], job.sizing.footprint("cuda", job.square)
-    placement = job.sizing.placement(devices, 1)
+    model = trainer.module
+    dtype = torch.bfloat16
+    family = model.family
+    side = model.square[0]
+    footprint = trainer.sizing.footprint("cuda", model.square)
+    placement = trainer.sizing.placement(devices, 1)
     network = Network(family, False, model.lora, dtype, bool(model.quantize))
     network.quantize(None, torch.device("meta"))
     if model.gradient_checkpointing:
@@ -75,7 +78,7 @@ def stages(job: Job, devices: int, card: float = math.inf) -> dict[str, float]:
     vae = build_empty(family, "vae")
     text = sum(2 * weight.numel() for name in family.text_encoders for weight in build_empty(family, name).parameters())
     cells, images = side // family.downscale, min(placement.micro_batch_size, placement.images)
-    sharded = job.strategy.shards_optimizer
+    sharded = trainer.parallel.shards_optimizer
 
     def run(count: int) -> torch.Tensor:
         shapes = family.embedding_shapes(model.frozen.tokenizers.length)
@@ -92,7 +95,7 @@ def stages(job: Job, devices: int, card: float = math.inf) -> dict[str, float]:
                 _size(vae) + _beyond(vae, lambda n=n: vae.decode(torch.empty(1, family.latent_channels, n, n)))
                 for n in (cells, TILE_CELLS)
             )
-            sample = _beyond(network, lambda: run(images_at_once(job.square) * (2 - family.guides_itself)))
+            sample = _beyond(network, lambda: run(images_at_once(model.square) * (2 - family.guides_itself)))
         keeps_gradients = sharded or devices > 1 or images < placement.images
         for weight in network.trained().values() if keeps_gradients else ():
             weight.register_post_accumulate_grad_hook(lambda done: setattr(done, "grad", None))
@@ -103,7 +106,8 @@ def stages(job: Job, devices: int, card: float = math.inf) -> dict[str, float]:
         raise SystemExit("Trained text encoders are not tracked. Use `lit-dreambooth doctor`.")
     resting = _size(network) + trained * (placement.state_bytes + 4 * keeps_gradients)
     if sharded:
-        resting = resting * ("offload" not in placement.strategy) / devices + 2 * footprint.largest_block * (2 + 4)
+        shard = 0 if placement.traits.offloads else resting / devices
+        resting = shard + 2 * footprint.largest_block * (2 + 4)
 
     def total(held: float) -> float:
         return RESERVED_BYTES["cuda"] + SLACK["cuda"] * held
@@ -133,10 +137,9 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         base = true_size.write(args.model, Path(folder))
-        job = cli.DreamBoothCLI(
-            [*(f"--config={name}" for name in args.configs), f"--model.base={base}"]
-        ).job_elsewhere()
-        for name, size in stages(job, args.devices, args.card * 2**30).items():
+        flags = [*(f"--config={name}" for name in args.configs), f"--model.base={base}"]
+        trainer = DreamBoothCLI(flags).build_elsewhere()
+        for name, size in stages(trainer, args.devices, args.card * 2**30).items():
             print(f"{name:<14}{size / 2**30:5.1f} GiB")
 
 

@@ -2,8 +2,10 @@
 
 from lightning.pytorch import Callback
 
+from lit_dreambooth.callbacks.base import EpochEnd
 from lit_dreambooth.callbacks.checkpoints import Checkpoints
 from lit_dreambooth.callbacks.finish import Finish
+from lit_dreambooth.callbacks.loggers import Loggers
 from lit_dreambooth.callbacks.metrics_file import MetricsFile
 from lit_dreambooth.callbacks.nan_watch import NanWatch
 from lit_dreambooth.callbacks.progress import ProgressBar
@@ -12,18 +14,24 @@ from lit_dreambooth.callbacks.samples import SampleGrids
 from lit_dreambooth.callbacks.setup import Setup
 from lit_dreambooth.callbacks.step_log import StepLog
 from lit_dreambooth.callbacks.throughput import Throughput
+from lit_dreambooth.callbacks.users_parts import UsersParts
 from lit_dreambooth.callbacks.validation import Validation
 from lit_dreambooth.callbacks.wandb_run import WandbRun
-from lit_dreambooth.job import Job
+from lit_dreambooth.fitting.base import RunTrainer
 
 
-def for_job(job: Job) -> list[Callback]:
-    """In the order in which they must be called."""
-    setup, steps = Setup(job), StepLog(job)
-    metrics, nans, speed, bar = MetricsFile(job), NanWatch(job), Throughput(job), ProgressBar(job)
+def for_run(trainer: RunTrainer) -> list[Callback]:
+    """Gives a run's callbacks in the order in which they must be called. They come after the user's."""
+    setup = Setup(trainer)
+    steps = StepLog(trainer)
+    metrics = MetricsFile(trainer)
+    nans = NanWatch(trainer)
+    speed = Throughput(trainer)
+    bar = ProgressBar(trainer)
     steps.readers += [metrics.read, nans.read, speed.read, bar.read]
-    grids = SampleGrids(job, steps)
-    checkpoints = Checkpoints(job, setup, steps, metrics, nans, speed)
-    scores = Validation(job, steps, metrics, checkpoints)
-    finish = Finish(job, checkpoints, grids, scores, speed, bar)
-    return [RankWatch(job), setup, WandbRun(job), metrics, steps, grids, scores, bar, checkpoints, finish]
+    grids = SampleGrids(trainer, steps)
+    checkpoints = Checkpoints(trainer, setup, steps, metrics, nans, speed)
+    scores = Validation(trainer, steps, metrics, checkpoints)
+    finish = Finish(trainer, checkpoints, grids, scores, speed, bar)
+    starting = [RankWatch(trainer), setup, UsersParts(trainer), Loggers(trainer), WandbRun(trainer)]
+    return [*starting, metrics, steps, grids, scores, bar, checkpoints, finish, EpochEnd()]

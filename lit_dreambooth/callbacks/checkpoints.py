@@ -6,14 +6,17 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
+from lit_dreambooth.callbacks.base import RunCallback
 from lit_dreambooth.callbacks.metrics_file import MetricsFile
 from lit_dreambooth.callbacks.nan_watch import NanWatch
 from lit_dreambooth.callbacks.setup import Setup
 from lit_dreambooth.callbacks.step_log import StepLog
 from lit_dreambooth.callbacks.throughput import Throughput
-from lit_dreambooth.job import Job
+from lit_dreambooth.callbacks.users_parts import STOPPED_BY, pack_states
+from lit_dreambooth.fitting import monitors
+from lit_dreambooth.fitting.base import RunTrainer
 from lit_dreambooth.parallel.ranks import Ranks, stopped_by
 from lit_dreambooth.process import signals
 from lit_dreambooth.run import checkpoint
@@ -23,12 +26,16 @@ from lit_dreambooth.training import state
 BACKGROUND_FROM_BYTES = 100_000_000
 
 
-class Checkpoints(Callback):
+class Checkpoints(RunCallback):
     def __init__(
-        self, job: Job, setup: Setup, steps: StepLog, metrics: MetricsFile, nans: NanWatch, speed: Throughput
+        self, trainer: RunTrainer, setup: Setup, steps: StepLog, metrics: MetricsFile, nans: NanWatch, speed: Throughput
     ) -> None:
-        self.job, self.run_setup, self.steps = job, setup, steps
-        self.metrics, self.nans, self.speed = metrics, nans, speed
+        super().__init__(trainer)
+        self.run_setup = setup
+        self.steps = steps
+        self.metrics = metrics
+        self.nans = nans
+        self.speed = speed
         self.protected: list[int] = []
         """Steps that are never pruned."""
         self.scores: dict[str, Any] | None = None
@@ -39,12 +46,16 @@ class Checkpoints(Callback):
         self._votes: deque[Callable[[], list[list[float]]]] = deque()
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._saved_at, self._saved_step = time.monotonic(), trainer.global_step
-        if self.job.model.resumes:
-            self.nans.restore(self.job.model.resumes)
+        self._saved_at = time.monotonic()
+        self._saved_step = trainer.global_step
+        if self.trainer.module.resumes:
+            self.nans.restore(self.trainer.module.resumes)
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        settings, strategy, step = self.job.settings, self.job.strategy, trainer.global_step
+    def after_step(self) -> None:
+        trainer = self.trainer
+        settings = self.trainer.settings
+        strategy = self.trainer.parallel
+        step = trainer.global_step
         if step == trainer.max_steps or trainer.should_stop:
             return
         minutes = settings.checkpoint_every_minutes
@@ -52,7 +63,8 @@ class Checkpoints(Callback):
         self._votes.append(strategy.ranks.post([signals.received(), overdue]))
         # Ranks that train apart would lose time by meeting every step, so they count the votes a step late.
         stop = due = 0.0
-        if len(self._votes) > (strategy.sync.mode == "local"):
+        late_by = 1 if strategy.sync.mode == "local" else 0
+        if len(self._votes) > late_by:
             stop, due = map(max, zip(*self._votes.popleft()(), strict=True))
         if stop or due or (settings.checkpoint_every and step % settings.checkpoint_every == 0):
             self.save(required=bool(stop))
@@ -62,13 +74,15 @@ class Checkpoints(Callback):
     def save_last(self) -> None:
         self.steps.drain()
         self.nans.check_end()
-        if self.job.strategy.settle():
+        if self.trainer.parallel.settle():
             self._saved_step = 0
         self.save()
 
     def save(self, required: bool = True) -> None:
         """Call on all ranks. One that is not `required` may be written in the background, or be left out for NaN."""
-        job, ranks, step = self.job, self.job.strategy.ranks, self.job.trainer.global_step
+        trainer = self.trainer
+        ranks = self.trainer.parallel.ranks
+        step = self.trainer.global_step
         if step == self._saved_step:
             return ranks.first(self._wait) if required else None
         with self.steps.paused("Saving"):
@@ -79,36 +93,40 @@ class Checkpoints(Callback):
                 return
             if self.nans.bad_losses:
                 raise self.nans.error()
-            ranks.first(job.run.check_lock)
+            ranks.first(trainer.run.check_lock)
             ranks.first(self.metrics.make_durable)
-            was_auto = job.settings.sync == "auto" and ranks.size > 1 and not job.strategy.shards_optimizer
+            was_auto = trainer.settings.sync == "auto" and ranks.size > 1 and not trainer.parallel.shards_optimizer
             facts = {**self.run_setup.facts, "speed": self.speed.figures(), "sync_was_auto": was_auto}
-            facts |= {"prompts": job.data.prompts, "seconds": job.seconds, "divergence": self.nans.state()}
+            facts |= {"prompts": trainer.data.prompts, "seconds": trainer.seconds, "divergence": self.nans.state()}
             if self.scores:
                 facts["validation"] = self.scores
+            facts[STOPPED_BY] = monitors.rule_that_stopped(trainer)
+            facts[state.STATES], tensors = pack_states(trainer)
             ranks.first(self._wait)
-            snapshot = state.Snapshot.of(job.model.network, job.strategy, facts, self.run_setup.folder_is_shared)
+            is_shared = self.run_setup.folder_is_shared
+            snapshot = state.Snapshot.of(trainer.module.network, trainer.parallel, facts, is_shared, tensors)
             protected = list(self.protected)
 
             def write(writers: Ranks) -> None:
-                snapshot.write(job.run, step, writers)
-                writers.first(lambda: checkpoint.prune(job.run, step, job.settings.keep_checkpoints, protected))
+                snapshot.write(trainer.run, step, writers)
+                writers.first(lambda: checkpoint.prune(trainer.run, step, trainer.settings.keep_checkpoints, protected))
 
             if required or not ranks.first(lambda: self._suits_background(snapshot)):
                 write(ranks)
             elif ranks.rank == 0:
                 snapshot.copy_to_host()
                 self._writing = self._thread.submit(write, Ranks())
-            self._saved_at, self._saved_step = time.monotonic(), step
+            self._saved_at = time.monotonic()
+            self._saved_step = step
 
     def prune(self) -> None:
         """For a run that was killed between its last checkpoint and the removal of older ones."""
-        job = self.job
-        checkpoint.prune(job.run, job.trainer.global_step, job.settings.keep_checkpoints, self.protected)
+        trainer = self.trainer
+        checkpoint.prune(trainer.run, trainer.global_step, trainer.settings.keep_checkpoints, self.protected)
 
     def _suits_background(self, snapshot: state.Snapshot) -> bool:
         """Rank 0 holds all of it, it is slow to write, and the host has ample room for a copy."""
-        is_slow = snapshot.size >= BACKGROUND_FROM_BYTES or self.job.run.is_remote
+        is_slow = snapshot.size >= BACKGROUND_FROM_BYTES or self.trainer.run.is_remote
         return is_slow and not (snapshot.together or snapshot.facts["replicas"]) and snapshot.size < host_room() / 3
 
     def _wait(self) -> None:

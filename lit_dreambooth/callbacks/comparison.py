@@ -5,15 +5,15 @@ import json
 import logging
 from typing import Any
 
-from lit_dreambooth import portable, storage
+from lit_dreambooth import storage
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.families.existing_lora import find_files
 from lit_dreambooth.families.source import file_digest
-from lit_dreambooth.job import ADJUSTABLE_KEYS, Job
-from lit_dreambooth.portable import saved_config
+from lit_dreambooth.fitting import keys, places
+from lit_dreambooth.fitting.base import RunTrainer
+from lit_dreambooth.run import config_paths, saved_config
 from lit_dreambooth.run.checkpoint import Checkpoint
 from lit_dreambooth.run.record import UNKNOWN
-from lit_dreambooth.training.optimizers import schedule_factor
 
 log = logging.getLogger(__name__)
 
@@ -29,26 +29,27 @@ class Comparison:
     Release 0.1 noted fewer. What its manifests lack is taken from the config that the run saved, or is not compared.
     """
 
-    def __init__(self, job: Job, saved: Checkpoint | None, earlier: saved_config.Values | None) -> None:
+    def __init__(self, trainer: RunTrainer, saved: Checkpoint | None, earlier: saved_config.Values | None) -> None:
         """`earlier` is the config that is saved in the run's folder."""
-        self.job = job
+        self.trainer = trainer
         self.saved = saved
         self.earlier = earlier
         self.facts: dict[str, Any] = {}
+        self._began_from: str | None = None
 
     def refusal(self, what: str, instead: str = "put it back") -> UserError:
-        place = self.job.another_output_dir()
+        place = places.another_output_dir(self.trainer.run)
         return UserError(f"{what}. To go on with that run, {instead}. For a new run, add --output_dir {place}.")
 
     def _note(self, name: str, digest: str, difference: str) -> None:
         self.facts[name] = digest
         if self.saved and self.saved.manifest.get(name, digest) != digest:
-            raise self.refusal(f"{difference} from those that the run in {self.job.run.name} was trained with")
+            raise self.refusal(f"{difference} from those that the run in {self.trainer.run.name} was trained with")
 
     def lora_init(self) -> None:
         """A checkpoint holds all that came from the file, so the file may be gone, and the key null."""
-        given = self.job.model.lora_init
-        now = self.facts["lora_init"] = self.job.strategy.ranks.first(lambda: _digest_of_lora(given))
+        given = self.trainer.module.lora_init
+        now = self.facts["lora_init"] = self.trainer.parallel.ranks.first(lambda: _digest_of_lora(given))
         if not self.saved:
             return
         place = saved_config.get(self.earlier or {}, "model.lora_init")
@@ -56,37 +57,48 @@ class Comparison:
             then = self.saved.manifest["lora_init"]
             had_none = then is None and place is None
         else:
-            then = self.job.strategy.ranks.first(lambda: _digest_of_lora(place))
+            then = self.trainer.parallel.ranks.first(lambda: _digest_of_lora(place))
             had_none = self.earlier is not None and place is None
         self.facts["lora_init"] = then
         if given and (had_none or (now and then and now != then)):
             began = "none" if had_none else "another LoRA"
             raise self.refusal(
-                f"model.lora_init is {given}, but the run in {self.job.run.name} began from {began}", "set it to null"
+                f"model.lora_init is {given}, but the run in {self.trainer.run.name} began from {began}",
+                "set it to null",
             )
         if not now and (given or place):
             log.info(f"The run began from model.lora_init {place or given}, and its checkpoint holds all of that.")
-            self.job.config.model.lora_init = place or given
+            self._began_from = place or given
+
+    def config_to_save(self) -> saved_config.Values:
+        """Gives the job's config, which goes on naming the LoRA that the run began from."""
+        values = keys.config_of(self.trainer)
+        if self._began_from:
+            values = saved_config.updated(values, {"model.lora_init": self._began_from})
+        return saved_config.for_saving(values)
 
     def keys(self) -> None:
         """A key that is newer than the run must have its default, which is what the run was trained with."""
-        job = self.job
-        self.facts["config"] = json.loads(json.dumps(job.identity()))
+        trainer = self.trainer
+        self.facts["config"] = json.loads(json.dumps(keys.identity(trainer)))
         if not self.saved:
             return
         trained_with = self.saved.manifest["config"]
+        chosen = keys.chosen(trainer)
         for key, now in self.facts["config"].items():
             if key in trained_with:
                 then = trained_with[key]
                 if then is None and now is not None:
-                    then = job.in_place_of_null(key)
+                    then = keys.in_place_of_null(trainer, key)
             elif key.startswith("data.subjects[") and "lora_init" not in self.saved.manifest:
                 then = self._saved_for_subject(key, now)
             else:
-                then = now if key in job.chosen else json.loads(json.dumps(job.default_of(key)))
+                then = now if key in chosen else json.loads(json.dumps(keys.default_of(trainer, key)))
             if now != then:
                 shown = [json.dumps(value, ensure_ascii=False) for value in (now, then)]
-                raise self.refusal(f"{key} is {shown[0]}, but the run in {job.run.name} was trained with {shown[1]}")
+                raise self.refusal(
+                    f"{key} is {shown[0]}, but the run in {trainer.run.name} was trained with {shown[1]}"
+                )
 
     def _saved_for_subject(self, key: str, now: Any) -> Any:
         """Another number of subjects shows as other instance images."""
@@ -94,32 +106,32 @@ class Comparison:
         subjects = saved_config.get(self.earlier or {}, "data.subjects") or []
         if int(number) >= len(subjects):
             return now
-        then = subjects[int(number)].get(name, self.job.default_of(key))
+        then = subjects[int(number)].get(name, keys.default_of(self.trainer, key))
         return now if isinstance(now, str) and storage.redact(now) == then else then
 
     def instance_images(self) -> None:
-        self._note("instance_data", self.job.data.instances_fingerprint, "The instance images or captions differ")
+        self._note("instance_data", self.trainer.data.instances_fingerprint, "The instance images or captions differ")
 
     def base(self) -> None:
-        family = self.job.model.family
+        family = self.trainer.module.family
         parts = (family.models, (*family.text_encoders.values(), "scheduler"))
-        digests = self.job.strategy.ranks.each(lambda: tuple(family.source.digest(*some) for some in parts))
+        digests = self.trainer.parallel.ranks.each(lambda: tuple(family.source.digest(*some) for some in parts))
         if len(set(digests)) > 1:
             raise UserError("model.base is not the same model on every node. Copy the same files to each.")
         weights, others = digests[0]
-        given = [f"model.{name}" for name in ("base", "vae", "text_encoders") if self.job.config.model[name]]
+        given = [f"model.{name}" for name in ("base", "vae", "text_encoders") if getattr(self.trainer.module, name)]
         self._note("base", weights, f"The weights of {' or '.join(given)} differ")
-        source = "model.base_config" if self.job.model.base_config else "model.base"
+        source = "model.base_config" if self.trainer.module.base_config else "model.base"
         self._note("base_config", others, f"The scheduler or tokenizer files of {source} differ")
 
     def given_class_images(self) -> None:
         """Needs no weights, so it can tell only where none are left to generate."""
-        if not self.job.data.class_images_lacking:
-            self._note("class_data", self.job.data.classes.fingerprint(), "The images in class_data differ")
+        if not self.trainer.data.class_images_lacking:
+            self._note("class_data", self.trainer.data.classes.fingerprint(), "The images in class_data differ")
 
     def all_class_images(self) -> None:
         """Call once they are generated."""
-        data = self.job.data
+        data = self.trainer.data
         has_folder = bool(data.class_data) or any(one.class_data for one in data.subjects or [])
         self.facts |= {"data": data.fingerprint, "class_data": data.classes.fingerprint(), "has_class_data": has_folder}
         if self.saved and self.saved.manifest["data"] != data.fingerprint:
@@ -128,7 +140,7 @@ class Comparison:
             )
             if has_folder or had_folder or not data.class_images_lacking:
                 raise self.refusal(
-                    f"The class images (class_data) differ from those that {self.job.run.name} was trained with"
+                    f"The class images (class_data) differ from those that {self.trainer.run.name} was trained with"
                 )
             log.warning(
                 "The class images were generated anew and differ a little, as they do on other hardware. "
@@ -145,10 +157,11 @@ class Comparison:
         if self.earlier is None:
             return False
         now = {key: value for key, value in self.facts["config"].items() if "[" not in key}
-        noted = self.job.run.record.training
+        noted = self.trainer.run.record.training
         if noted in (None, UNKNOWN):
-            paths = portable.with_absolute_paths(self.job.config)
-            now |= {key: paths[key] for key in ("model.base", "model.lora_init", "data.instance_data")}
+            config = keys.config_of(self.trainer)
+            for key in ("model.base", "model.lora_init", "data.instance_data"):
+                now[key] = config_paths.absolute(key, saved_config.get(config, key))
         elif noted != self.inputs_digest():
             return False
         then = {key: saved_config.get(self.earlier, key, absent=value) for key, value in now.items()}
@@ -159,13 +172,13 @@ class Comparison:
 
     def adjustments(self, finished_steps: int | None) -> None:
         """Says what changes the model a little, and that a run must be able to change: its hardware and its length."""
-        job = self.job
-        now = self.facts["adjustable"] = {key: job.config[key] for key in ADJUSTABLE_KEYS}
-        now["trainer.max_steps"] = job.trainer.max_steps
-        if not self.saved or self.saved.step >= job.trainer.max_steps:
+        trainer = self.trainer
+        now = self.facts["adjustable"] = keys.adjustable(trainer)
+        now["trainer.max_steps"] = trainer.max_steps
+        if not self.saved or self.saved.step >= trainer.max_steps:
             return
         then = self.saved.manifest.get("adjustable") or {key: saved_config.get(self.earlier or {}, key) for key in now}
-        for key in ADJUSTABLE_KEYS:
+        for key in keys.ADJUSTABLE_KEYS:
             if then.get(key) not in (None, now[key]):
                 log.warning(
                     f"{key} is {now[key]}, but was {then[key]} up to step {self.saved.step:,}. The run goes on, and "
@@ -173,22 +186,22 @@ class Comparison:
                 )
         length = then["trainer.max_steps"]
         length = length if length and length > 0 else finished_steps
-        if length and length != job.trainer.max_steps:
+        if length and length != trainer.max_steps:
             self._say_rate_change(self.saved.step, length)
 
     def _say_rate_change(self, step: int, old_length: int) -> None:
-        model = self.job.model
-        length = self.job.trainer.max_steps
-        if model.lr_schedule.startswith("constant") or step <= model.warmup_steps:
+        model = self.trainer.module
+        length = self.trainer.max_steps
+        schedule = model.schedule_choice
+        if not schedule.depends_on_length or step <= model.warmup_steps:
             return
 
         def rate(at: int, total: int) -> float:
-            share = schedule_factor(model.lr_schedule, at, model.warmup_steps, total, model.lr_cycles, model.lr_power)
-            return float(self.job.config.model.learning_rate * share)
+            return float(model.resolved()["learning_rate"] * schedule.factor(at, total))
 
         log.warning(
-            f"trainer.max_steps was {old_length:,} and is now {length:,}, and the {model.lr_schedule} schedule is laid "
+            f"trainer.max_steps was {old_length:,} and is now {length:,}, and the {schedule.name} schedule is laid "
             f"over the new length: the learning rate jumps from {rate(step - 1, old_length):.3g} to "
             f"{rate(step, length):.3g}. For the model of a run that had {length:,} steps from the start, add "
-            f"--output_dir {self.job.another_output_dir()}."
+            f"--output_dir {places.another_output_dir(self.trainer.run)}."
         )

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from lit_dreambooth.callbacks.step_log import Row
 from lit_dreambooth.errors import RunError
-from lit_dreambooth.job import Job
+from lit_dreambooth.fitting import places
+from lit_dreambooth.fitting.base import RunTrainer
 from lit_dreambooth.run import checkpoint
 from lit_dreambooth.storage.tensorfile import Lazy
 
@@ -25,8 +26,8 @@ LARGEST_WEIGHT = torch.finfo(torch.float16).max
 
 
 class NanWatch:
-    def __init__(self, job: Job) -> None:
-        self.job = job
+    def __init__(self, trainer: RunTrainer) -> None:
+        self.trainer = trainer
         self.bad_losses = 0
         self.bad_gradients = 0
         self.skipped_steps = 0
@@ -63,7 +64,7 @@ class NanWatch:
 
     @property
     def _is_fp16(self) -> bool:
-        return bool(self.job.config.trainer.precision == "16-mixed")
+        return self.trainer.precision == "16-mixed"
 
     @property
     def is_suspect(self) -> bool:
@@ -89,20 +90,24 @@ class NanWatch:
 
         return {name: Lazy(lazy.shape, lazy.dtype, partial(load, name)) for name, lazy in weights.items()}
 
+    @property
+    def _rate(self) -> float:
+        return float(self.trainer.module.resolved()["learning_rate"])
+
     def _lower_rates(self) -> str:
         """A resume must keep its rates, and the checkpoints may hold diverged weights. So the fix is a new run."""
-        job = self.job
-        family = job.model.family
-        usual = job.model.optimizer_choice.kind.rate(
-            family.lora_learning_rate if job.model.lora else family.full_learning_rate
+        trainer = self.trainer
+        family = trainer.module.family
+        usual = trainer.module.optimizer_choice.kind.rate(
+            family.lora_learning_rate if trainer.module.lora else family.full_learning_rate
         )
-        flags = [f"--model.learning_rate {min(usual, job.config.model.learning_rate / 10):.3g}"]
-        if job.model.train_text_encoder:
+        flags = [f"--model.learning_rate {min(usual, self._rate / 10):.3g}"]
+        if trainer.module.train_text_encoder:
             flags.append("--model.text_encoder_learning_rate null")
-        return " ".join([*flags, f"--output_dir {job.another_output_dir()}"])
+        return " ".join([*flags, f"--output_dir {places.another_output_dir(trainer.run)}"])
 
     def _diverged(self, sign: str, from_the_start: bool = False) -> RunError:
-        model = self.job.config.model
+        model = self.trainer.module
         causes = []
         if self._is_fp16:
             causes.append("fp16 overflows: set trainer.precision to bf16-mixed or 32-true")
@@ -110,9 +115,7 @@ class NanWatch:
             files = "model.base or model.lora_init" if model.lora_init else "model.base"
             causes.append(f"{files} holds NaN: download it again")
         else:
-            causes.append(
-                f"model.learning_rate ({model.learning_rate:g}) is too high: start again with {self._lower_rates()}"
-            )
+            causes.append(f"model.learning_rate ({self._rate:g}) is too high: start again with {self._lower_rates()}")
         return RunError(f"The run has diverged, and no model was written: {sign}. Most likely {'; or '.join(causes)}.")
 
     def error(self) -> RunError:

@@ -1,29 +1,30 @@
-"""The one progress bar."""
+"""The run's progress bar. One of Lightning's among the callbacks takes its place."""
 
 from collections import deque
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
+from lit_dreambooth.callbacks.base import RunCallback
 from lit_dreambooth.callbacks.step_log import Row
-from lit_dreambooth.job import Job
+from lit_dreambooth.fitting.base import RunTrainer
 from lit_dreambooth.process.console import Progress
 
 
-class ProgressBar(Callback):
-    def __init__(self, job: Job) -> None:
-        self.job = job
+class ProgressBar(RunCallback):
+    def __init__(self, trainer: RunTrainer) -> None:
+        super().__init__(trainer)
         self._shown: Progress | None = None
         self._recent: deque[Row] = deque(maxlen=64)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.job.config.trainer.enable_progress_bar is not False:
+        if self.trainer.asked_for("enable_progress_bar") is not False and not trainer.progress_bar_callback:
             self._shown = Progress(trainer.max_steps, "Training", "steps", done=trainer.global_step)
 
     def read(self, row: Row) -> None:
         self._recent.append(row)
         if self._shown:
             count = len(self._recent)
-            speed = count * self.job.data.images_per_step / sum(row.seconds for row in self._recent)
+            speed = count * self.trainer.data.images_per_step / sum(row.seconds for row in self._recent)
             self._shown.update(1, f"{speed:.3g} images/s, loss {sum(row.loss for row in self._recent) / count:.4f}")
 
     def close(self) -> None:

@@ -3,11 +3,12 @@
 import logging
 import os
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
+from lit_dreambooth.callbacks.base import RunCallback
 from lit_dreambooth.clusters import slurm
 from lit_dreambooth.errors import RunError
-from lit_dreambooth.job import Job
+from lit_dreambooth.fitting.base import RunTrainer
 from lit_dreambooth.parallel import children
 from lit_dreambooth.parallel.watchdog import Watchdog
 
@@ -21,14 +22,15 @@ def _end_job(reason: str) -> None:
     os._exit(1)
 
 
-class RankWatch(Callback):
-    def __init__(self, job: Job) -> None:
-        self.job = job
+class RankWatch(RunCallback):
+    def __init__(self, trainer: RunTrainer) -> None:
+        super().__init__(trainer)
         self._watchdog: Watchdog | None = None
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if (ranks := self.job.strategy.ranks).size > 1:
-            self._watchdog = Watchdog(ranks, self.job.settings.timeout, _end_job)
+    def before_setup(self) -> None:
+        ranks = self.trainer.parallel.ranks
+        if ranks.size > 1:
+            self._watchdog = Watchdog(ranks, self.trainer.settings.timeout, _end_job)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         reason = self._watchdog and isinstance(exception, RuntimeError) and self._watchdog.explain(exception)

@@ -5,10 +5,9 @@ import re
 from typing import Any
 
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.portable import saved_config
 from lit_dreambooth.quality import grid
 from lit_dreambooth.quality.history import History
-from lit_dreambooth.run import Run, checkpoint, names, recognition
+from lit_dreambooth.run import Run, checkpoint, names, recognition, saved_config
 
 
 def read_report(run: Run) -> dict[str, Any]:

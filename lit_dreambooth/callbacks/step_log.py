@@ -4,13 +4,15 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
 
-from lit_dreambooth.job import Job
-from lit_dreambooth.parallel import clock
+from lit_dreambooth.callbacks.base import RunCallback
+from lit_dreambooth.fitting.base import RunTrainer
+from lit_dreambooth.parallel import clock, internals
 from lit_dreambooth.process import gpu
 
 STEPS_AHEAD = 2
@@ -33,20 +35,28 @@ class Row:
     data_seconds: float
     alone_seconds: float
     """What one device would take for all of the step's images."""
+    logged: dict[str, float] = field(default_factory=dict)
+    """What a subclass or a callback gave to `self.log` in this step, on this rank."""
 
     @property
     def loss(self) -> float:
         return self.instance_loss + self.prior_loss
 
 
-class StepLog(Callback):
-    def __init__(self, job: Job) -> None:
-        self.job = job
+def _to_host(tensor: Tensor) -> Tensor:
+    """Only queues the copy from a GPU. It is done once a later time of the stopwatch can be read."""
+    return tensor.to("cpu", non_blocking=gpu.is_gpu(tensor.device))
+
+
+class StepLog(RunCallback):
+    def __init__(self, trainer: RunTrainer) -> None:
+        super().__init__(trainer)
         self.readers: list[Callable[[Row], None]] = []
         self._on_device: deque[tuple[int, float, Callable[[], list[float]]]] = deque()
         self._in_transit: deque[tuple[int, float, Callable[[], list[list[float]]]]] = deque()
         self._waited = self.seconds_per_step = 0.0
         self._rows = 0
+        self._logged: dict[int, dict[str, Any]] = {}
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._watch = clock.Stopwatch(pl_module.device)
@@ -55,22 +65,29 @@ class StepLog(Callback):
     @contextmanager
     def paused(self, activity: str) -> Iterator[None]:
         """Keeps sampling and saving out of the step's time, and counts them under their own names."""
-        watch = getattr(self, "_watch", None) or clock.Stopwatch(self.job.model.device)
+        watch = getattr(self, "_watch", None) or clock.Stopwatch(self.trainer.module.device)
         watch.stop()
         started = time.monotonic()
         try:
             yield
         finally:
-            self.job.seconds[activity] += time.monotonic() - started
+            self.trainer.seconds[activity] += time.monotonic() - started
             watch.start()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
-        strategy, device = self.job.strategy, pl_module.device
-        figures = outputs["figures"].to("cpu", non_blocking=gpu.is_gpu(device))
+        strategy = self.trainer.parallel
+        device = pl_module.device
+        figures = _to_host(outputs["figures"])
+        if "loss" in outputs:  # Without it, nothing has called `self.log`.
+            logged = internals.logged_in_step(trainer).items()
+            self._logged[trainer.global_step] = {name: _to_host(value) for name, value in logged}
         self._watch.stop()
-        seconds, exchange, update = self._watch.take(), strategy.exchange_seconds(), strategy.update_watch.take()
+        seconds = self._watch.take()
+        exchange = strategy.exchange_seconds()
+        update = strategy.update_watch.take()
         self._watch.start()
-        waited, self._waited = self.job.data.waited_seconds - self._waited, self.job.data.waited_seconds
+        waited = self.trainer.data.waited_seconds - self._waited
+        self._waited += waited
 
         def read() -> list[float]:
             return [seconds(), exchange(), waited, update(), *figures.tolist()]  # `seconds` waits for the copy.
@@ -87,16 +104,31 @@ class StepLog(Callback):
     def _pass_on(self, on_device: int, in_transit: int) -> None:
         while len(self._on_device) > on_device:
             step, rate, read = self._on_device.popleft()
-            self._in_transit.append((step, rate, self.job.strategy.ranks.post(read())))
+            self._in_transit.append((step, rate, self.trainer.parallel.ranks.post(read())))
         while len(self._in_transit) > in_transit:
             step, rate, collect = self._in_transit.popleft()
-            seconds, exchange, waited, update, instance, prior, norm = zip(*collect(), strict=True)
-            passes = sum(seconds) - sum(exchange) - sum(waited) - sum(update)
-            times = (sum(seconds) / len(seconds), min(exchange), max(waited), passes + max(update))
+            row = self._row(step, rate, collect())
             self._rows += 1
-            self.seconds_per_step += (times[0] - self.seconds_per_step) / self._rows
-            computing = max(times[0] - times[1] - times[2], 0.0)
-            self.job.spend({"Training": computing, "Communication": times[1], "Waiting for data": times[2]})
-            tp_size = self.job.strategy.tp_size()
+            self.seconds_per_step += (row.seconds - self.seconds_per_step) / self._rows
+            computing = max(row.seconds - row.exchange_seconds - row.data_seconds, 0.0)
+            waits = {"Communication": row.exchange_seconds, "Waiting for data": row.data_seconds}
+            self.trainer.spend({"Training": computing, **waits})
             for reader in self.readers:
-                reader(Row(step, sum(instance) / tp_size, sum(prior) / tp_size, sum(norm) / len(norm), rate, *times))
+                reader(row)
+
+    def _row(self, step: int, rate: float, by_rank: list[list[float]]) -> Row:
+        seconds, exchange, waited, update, instance, prior, norm = zip(*by_rank, strict=True)
+        passes = sum(seconds) - sum(exchange) - sum(waited) - sum(update)
+        tp_size = self.trainer.parallel.tp_size()
+        return Row(
+            step=step,
+            instance_loss=sum(instance) / tp_size,
+            prior_loss=sum(prior) / tp_size,
+            grad_norm=sum(norm) / len(norm),
+            lr=rate,
+            seconds=sum(seconds) / len(seconds),
+            exchange_seconds=min(exchange),
+            data_seconds=max(waited),
+            alone_seconds=passes + max(update),
+            logged={name: float(value) for name, value in self._logged.pop(step, {}).items()},
+        )

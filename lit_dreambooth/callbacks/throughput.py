@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any
 
 from lit_dreambooth.callbacks.step_log import Row
-from lit_dreambooth.job import Job
+from lit_dreambooth.fitting.base import RunTrainer
 from lit_dreambooth.parallel.cost import Link, Workload
 from lit_dreambooth.parallel.ddp import DDP
 from lit_dreambooth.sizing import advice
@@ -18,8 +18,8 @@ TIMES = ("seconds", "exchange_seconds", "data_seconds", "alone_seconds")
 
 
 class Throughput:
-    def __init__(self, job: Job) -> None:
-        self.job = job
+    def __init__(self, trainer: RunTrainer) -> None:
+        self.trainer = trainer
         self._seen = self._timed = 0
         self._totals: Counter[str] = Counter()
         self._advice: list[str] = []
@@ -27,10 +27,11 @@ class Throughput:
     def read(self, row: Row) -> None:
         self._seen += 1
         if self._seen <= WARM_UP_STEPS + 1:  # A run that ends inside its warm-up is timed by its last step.
-            self._timed, self._totals = 0, Counter()
+            self._timed = 0
+            self._totals = Counter()
         self._timed += 1
         self._totals.update({name: getattr(row, name) for name in TIMES})
-        trainer = self.job.trainer
+        trainer = self.trainer
         last = row.step == trainer.max_steps
         if self._seen == EXPLAIN_AFTER_STEPS or last:
             if trainer.world_size > 1 and trainer.is_global_zero and self._seen <= EXPLAIN_AFTER_STEPS:
@@ -44,10 +45,10 @@ class Throughput:
 
     def figures(self) -> dict[str, Any]:
         if not self._timed:
-            saved = self.job.model.resumes
+            saved = self.trainer.module.resumes
             return dict(saved.manifest["speed"]) if saved else {}
         seconds, exchange, data, alone = map(self._mean, TIMES)
-        images = self.job.data.images_per_step
+        images = self.trainer.data.images_per_step
         return {
             "seconds_per_step": seconds,
             "images_per_second": images / seconds,
@@ -60,17 +61,20 @@ class Throughput:
         }
 
     def _explain(self) -> None:
-        job, strategy = self.job, self.job.strategy
+        trainer = self.trainer
+        strategy = self.trainer.parallel
         seconds, exchange, data, alone = map(self._mean, TIMES)
         compute = max(seconds - exchange - data, 1e-9)
-        devices, images = job.trainer.world_size, job.data.images_per_step
-        work = Workload(list(job.sizing.trained_shapes.values()), devices, compute)
+        devices = trainer.world_size
+        images = trainer.data.images_per_step
+        work = Workload(list(trainer.sizing.trained_shapes.values()), devices, compute)
         link = strategy.link if isinstance(strategy, DDP) else None
         if link and strategy.sync.mode == "local":  # These few steps need not hold a whole period.
             exchange = work.exchange_seconds(strategy.sync, link)
             seconds = compute + exchange + data
         link = link or Link(work.bytes_per_step(strategy.sync) / max(exchange, 1e-6))
-        now, one_device = images / seconds, images / max(alone, 1e-9)
+        now = images / seconds
+        one_device = images / max(alone, 1e-09)
         log.info(
             f"Speed:    {now:.3g} images/s on {devices} devices, against about {one_device:.3g} on one "
             f"({now / one_device:.2f} times). A step takes {seconds:.3g} s: {compute:.3g} s compute, "
@@ -78,7 +82,7 @@ class Throughput:
         )
         if now >= advice.PAYING_EFFICIENCY * devices * one_device:
             return
-        fixes = job.sizing.speed_fixes(work, link, one_device, job.trainer.num_nodes)
+        fixes = trainer.sizing.speed_fixes(work, link, one_device, trainer.num_nodes)
         self._advice = [fix.line(now) for fix in fixes if fix.helps(now)]
         if data > 0.1 * seconds:
             self._advice.insert(

@@ -5,24 +5,26 @@ import math
 import shutil
 import time
 from contextlib import suppress
-from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
+from lit_dreambooth.callbacks.base import RunCallback
 from lit_dreambooth.callbacks.checkpoints import Checkpoints
 from lit_dreambooth.callbacks.metrics_file import MetricsFile
 from lit_dreambooth.callbacks.step_log import StepLog
+from lit_dreambooth.callbacks.users_parts import call_validation_hooks
 from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.errors import Stopped
 from lit_dreambooth.export import lora
 from lit_dreambooth.export.card import Card
-from lit_dreambooth.job import Job
+from lit_dreambooth.fitting.base import RunTrainer
+from lit_dreambooth.fitting.evaluation import Evaluation, generate
+from lit_dreambooth.fitting.monitors import BEST_SCORE
 from lit_dreambooth.quality import grid
 from lit_dreambooth.quality.history import History
 from lit_dreambooth.quality.metrics import HeldOutLoss
 from lit_dreambooth.quality.scoring import SCORE, score
-from lit_dreambooth.quality.subjects import prompts_of
 from lit_dreambooth.run import VALIDATION, checkpoint
 from lit_dreambooth.run.checkpoint import Checkpoint
 from lit_dreambooth.run.names import grid_file, lora_folder
@@ -36,20 +38,29 @@ SKIPPED_BYTES = 50e9
 """The most that the checkpoints of skipped validations may take. On a disk it is also at most half of what is free."""
 
 
-class Validation(Callback):
-    def __init__(self, job: Job, steps: StepLog, metrics: MetricsFile, checkpoints: Checkpoints) -> None:
-        self.job, self.steps, self.metrics, self.checkpoints = job, steps, metrics, checkpoints
-        self.settings, self.history = job.settings.validation, History()
+class Validation(RunCallback):
+    def __init__(self, trainer: RunTrainer, steps: StepLog, metrics: MetricsFile, checkpoints: Checkpoints) -> None:
+        super().__init__(trainer)
+        self.steps = steps
+        self.metrics = metrics
+        self.checkpoints = checkpoints
+        self.settings = trainer.settings.validation
+        self.history = History()
+        self.evaluation = Evaluation(trainer)
         self._held_out: DreamBoothDataModule | None = None
-        self._last_seconds, self._has_skipped = 0.0, False
+        self._last_seconds = 0.0
+        self._has_skipped = False
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.trainer.module.embed_prompts(self.evaluation.prompts)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        job = self.job
-        self.history = job.strategy.ranks.first(lambda: History.read(job.run))
+        trainer = self.trainer
+        self.history = trainer.parallel.ranks.first(lambda: History.read(trainer.run))
         self.history.drop_after(trainer.global_step)
         if self.settings.every:
             self._say_if_guessed()
-            protocol = job.validation_protocol()
+            protocol = self.evaluation.protocol()
             if self.history.steps and self.history.protocol != protocol:
                 log.warning(
                     "The validation's prompts, sampling or encoders changed, so later scores are not comparable."
@@ -57,11 +68,13 @@ class Validation(Callback):
             self.history.protocol = protocol
             if self.settings.data:
                 self._held_out = self._open_held_out()
+        if self.history.steps:
+            self.metrics.offer(self._logged(max(self.history.steps)))
         self._protect()
-        job.strategy.ranks.first(self._mend_files)
+        trainer.parallel.ranks.first(self._mend_files)
 
     def _say_if_guessed(self) -> None:
-        for subject in self.job.scored_subjects:
+        for subject in self.evaluation.scored_subjects:
             if subject.is_guessed:
                 log.warning(
                     "These images have captions and no trigger, so a whole caption stands for {subject} in "
@@ -70,10 +83,10 @@ class Validation(Callback):
 
     def _mend_files(self) -> None:
         """A kill may have come after a step's scores, or after its checkpoint and before its LoRA."""
-        run = self.job.run
+        run = self.trainer.run
         if run.read_own(VALIDATION) is not None:
             self.history.write(run)
-        if not self.job.model.lora:
+        if not self.trainer.module.lora:
             return
         for step in sorted(set(self.checkpoints.protected) & set(checkpoint.steps(run))):
             folder = lora_folder(step)
@@ -84,23 +97,28 @@ class Validation(Callback):
 
     def _open_held_out(self) -> DreamBoothDataModule:
         """Its step 0 is the fixed images and noise. The seed is no run's own, so that runs can be compared."""
-        job, family = self.job, self.job.model.family
-        data = job.held_out()
-        data.index(resolution=family.resolution, size_multiple=family.size_multiple, seed=0, ranks=job.strategy.ranks)
-        data.prepare(base=job.model.frozen, ranks=job.strategy.ranks, first_step=0, last_step=1)
-        data.layout = job.data.layout
-        job.release_frozen()
+        trainer = self.trainer
+        family = self.trainer.module.family
+        data = self.evaluation.held_out()
+        data.index(
+            resolution=family.resolution, size_multiple=family.size_multiple, seed=0, ranks=trainer.parallel.ranks
+        )
+        data.prepare(base=trainer.module.frozen, ranks=trainer.parallel.ranks, first_step=0, last_step=1)
+        assert trainer.data.layout and trainer.data.images_at_once
+        data.spread(trainer.data.layout, trainer.data.images_at_once)
+        trainer.module.release_frozen()
         return data
 
     def _protect(self) -> None:
         """A LoRA's checkpoints are small enough to keep all."""
         best = [self.history.best] if self.history.best else []
-        scored = self.history.trained_steps if self.job.model.lora else best
+        scored = self.history.trained_steps if self.trainer.module.lora else best
         self.checkpoints.protected = [*scored, *self.history.waiting_steps]
         self.checkpoints.scores = self.history.stored() if self.history.steps else None
 
     def _is_due(self, trainer: Trainer) -> bool:
-        every, step = self.settings.every, trainer.global_step
+        every = self.settings.every
+        step = trainer.global_step
         return bool(every and step % every == 0 and step < trainer.max_steps and step not in self.history.steps)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -108,11 +126,11 @@ class Validation(Callback):
             self._validate()
         self._stop_if_stale()
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        if not self._is_due(trainer):
+    def after_step(self) -> None:
+        if not self._is_due(self.trainer):
             return
         self.steps.drain()  # On a GPU the steps' times arrive late.
-        if self.job.strategy.ranks.first(self._has_time):
+        if self.trainer.parallel.ranks.first(self._has_time):
             with suppress(Stopped):  # The checkpoint callback comes next, saves, and stops the run.
                 self._validate()
                 self._stop_if_stale()
@@ -121,29 +139,31 @@ class Validation(Callback):
 
     def _skip(self) -> None:
         """Keeps the step's checkpoint, so that `evaluate --skipped` can score it."""
-        ranks = self.job.strategy.ranks
-        self.history.skipped[self.job.trainer.global_step] = ranks.first(self._has_room)
-        ranks.first(lambda: self.history.write(self.job.run))
+        ranks = self.trainer.parallel.ranks
+        self.history.skipped[self.trainer.global_step] = ranks.first(self._has_room)
+        ranks.first(lambda: self.history.write(self.trainer.run))
         self._keep_step()
 
     def _has_room(self) -> bool:
         """Spreads over the run as many checkpoints as fit."""
-        job = self.job
-        size = job.sizing.checkpoint_bytes()
+        trainer = self.trainer
+        size = trainer.sizing.checkpoint_bytes()
         room = SKIPPED_BYTES
-        if not job.run.is_remote:
-            room = min(room, (shutil.disk_usage(job.run.root).free + size * len(self.history.waiting_steps)) / 2)
-        so_far = math.ceil(room // size * job.trainer.global_step / job.trainer.max_steps)
+        if not trainer.run.is_remote:
+            room = min(room, (shutil.disk_usage(trainer.run.root).free + size * len(self.history.waiting_steps)) / 2)
+        so_far = math.ceil(room // size * trainer.global_step / trainer.max_steps)
         return len(self.history.waiting_steps) < so_far
 
     def finish(self) -> None:
-        step = self.job.trainer.global_step
+        step = self.trainer.global_step
         if self.settings.every and step not in self.history.steps:
             self._validate()
 
     def _has_time(self) -> bool:
         """Spreads over the run as many validations as fit their share of its time, beside the first and the last."""
-        trainer, share, each = self.job.trainer, self.settings.max_share, self._last_seconds
+        trainer = self.trainer
+        share = self.settings.max_share
+        each = self._last_seconds
         spare = share / max(1 - share, 1e-9) * self.steps.seconds_per_step * trainer.max_steps - 2 * each
         fits = (len(self.history.trained_steps) + 1) * each <= spare * trainer.global_step / trainer.max_steps
         if not fits and not self._has_skipped:
@@ -158,25 +178,32 @@ class Validation(Callback):
     def _stop_if_stale(self) -> None:
         if self.is_stale:
             log.info(f"Stopping early: val/score was best at step {self.history.best:,}.")
-            self.job.trainer.should_stop = True
+            self.trainer.should_stop = True
 
     @torch.no_grad()
     def _loss(self, data: DreamBoothDataModule) -> float:
-        model, ranks = self.job.model, self.job.strategy.ranks
+        model = self.trainer.module
+        ranks = self.trainer.parallel.ranks
         loss = HeldOutLoss(process_group=ranks.group, sync_on_compute=ranks.size > 1)
-        with evaluating(model.network, self.job.strategy), eager():
+        with evaluating(model.network, self.trainer.parallel), eager(), model.without_logging():
             for images in data.load_step(0).to(model.device).micro_batches:
                 loss.update(model.errors(images)[0], images.weights)
-        self.job.release_frozen()
+        model.release_frozen()
         return float(loss.compute())
 
     def _validate(self) -> None:
-        job, history, ranks, step = self.job, self.history, self.job.strategy.ranks, self.job.trainer.global_step
+        trainer = self.trainer
+        history = self.history
+        ranks = self.trainer.parallel.ranks
+        step = self.trainer.global_step
+        if step:  # The base is no candidate for the best model, so the user's callbacks are not told of it.
+            call_validation_hooks(trainer, "on_validation_start", "on_validation_epoch_start")
         with self.steps.paused("Validating"):
-            ranks.each(job.scorer.load)
+            ranks.each(self.evaluation.scorer.load)
             started = time.monotonic()
-            images = job.paint(seeds_for(prompts_of(job.scored_subjects), self.settings.images_per_prompt))
-            values = job.scorer.measure(job.scored_subjects, images, ranks.rank, ranks.size, ranks.group)
+            images = generate(trainer, seeds_for(self.evaluation.prompts, self.settings.images_per_prompt))
+            subjects = self.evaluation.scored_subjects
+            values = self.evaluation.scorer.measure(subjects, images, ranks.rank, ranks.size, ranks.group)
             if self._held_out:
                 values["loss"] = self._loss(self._held_out)
             values[SCORE] = score(values, history.steps.get(0, values))
@@ -185,34 +212,45 @@ class Validation(Callback):
             self.steps.drain()
             ranks.first(lambda: self._publish(step, values, images))
         self._last_seconds = time.monotonic() - started
+        self.metrics.offer(self._logged(step))
+        if step:
+            with self.steps.paused("Saving"):
+                call_validation_hooks(trainer, "on_validation_epoch_end", "on_validation_end")
         self._keep_step()
-        ranks.first(job.write_report_page)
+        ranks.first(self.evaluation.write_report_page)
 
     def _keep_step(self) -> None:
         """Call once validation.json lists the step: a checkpoint that it lacks would not be protected after a kill."""
-        step = self.job.trainer.global_step
+        step = self.trainer.global_step
         self._protect()
         if step in self.checkpoints.protected:
             self.checkpoints.save()
-            self.job.strategy.ranks.first(lambda: self._keep_lora(step))
+            self.trainer.parallel.ranks.first(lambda: self._keep_lora(step))
+
+    def _logged(self, step: int) -> dict[str, float]:
+        history = self.history
+        logged = {f"val/{name}": value for name, value in history.steps[step].items()}
+        if history.best:
+            logged[BEST_SCORE] = history.steps[history.best][SCORE]
+        return logged
 
     def _publish(self, step: int, values: dict[str, float], images: dict) -> None:
-        job, history = self.job, self.history
-        job.run.write(grid_file("validation", step), grid.grid(f"Step {step:,}", images))
-        history.write(job.run)
-        logged = {f"val/{name}": value for name, value in values.items()}
-        if history.best:
-            logged["val/best_score"] = history.steps[history.best][SCORE]
-        self.metrics.add(step, logged)
-        for show in job.image_readers:
+        trainer = self.trainer
+        history = self.history
+        trainer.run.write(grid_file("validation", step), grid.grid(f"Step {step:,}", images))
+        history.write(trainer.run)
+        self.metrics.add(step, self._logged(step))
+        for show in trainer.image_readers:
             show("validation", step, images)
         shown = ", ".join(
             f"{name} {value:.3f}" for name, value in values.items() if name not in (SCORE, "copy_of_photos")
         )
-        log.info(f"Step {step:,}: val/score {values[SCORE]:.3f}{' (best)' * (step == history.best)}; {shown}")
+        mark = " (best)" if step == history.best else ""
+        log.info(f"Step {step:,}: val/score {values[SCORE]:.3f}{mark}; {shown}")
 
     def _keep_lora(self, step: int) -> None:
-        run, model = self.job.run, self.job.model
+        run = self.trainer.run
+        model = self.trainer.module
         if model.lora:
             saved = Checkpoint.open(run, step)
             card = Card.of(model.base, saved)

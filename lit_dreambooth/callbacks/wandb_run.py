@@ -9,13 +9,16 @@ from contextlib import contextmanager
 from typing import Any
 
 import yaml
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loggers import WandbLogger
+from lightning.pytorch.loggers.logger import DummyLogger
 from PIL.Image import Image
 
 from lit_dreambooth import storage
+from lit_dreambooth.callbacks.base import RunCallback
 from lit_dreambooth.errors import Stopped, UserError
-from lit_dreambooth.job import Job
+from lit_dreambooth.fitting.base import RunTrainer
+from lit_dreambooth.fitting.evaluation import Evaluation
 from lit_dreambooth.run import MODEL
 from lit_dreambooth.run.names import WANDB_ID
 
@@ -33,25 +36,32 @@ def _only_warning(task: str) -> Iterator[None]:
         log.warning(f"W&B did not {task} ({type(error).__name__}). The run's own folder has everything.")
 
 
-class WandbRun(Callback):
-    def __init__(self, job: Job) -> None:
-        self.job = job
+class WandbRun(RunCallback):
+    def __init__(self, trainer: RunTrainer) -> None:
+        super().__init__(trainer)
         self._run: Any = None
 
+    def before_setup(self) -> None:
+        """Lightning's callbacks that write to a logger refuse to start on a rank that has none."""
+        if self.trainer.settings.uses_wandb and not self.trainer.loggers:
+            self.trainer.loggers = [DummyLogger()]
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if self.job.uses_wandb:
-            self.job.strategy.ranks.first(self._start)
+        if self.trainer.settings.uses_wandb:
+            self.trainer.parallel.ranks.first(self._start)
 
     def _start(self) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
-        job, folder, asked = self.job, self.job.run, self.job.settings.wandb
+        trainer = self.trainer
+        folder = self.trainer.run
+        asked = self.trainer.settings.wandb
         name = (folder.read(RUN_ID) or b"").decode() or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6)
         folder.write(RUN_ID, name.encode())
         config = yaml.safe_load(folder.read(folder.config_name) or b"")
-        if job.settings.validation.every:
-            config["encoders"] = job.scorer.encoder_names
+        if trainer.settings.validation.every:
+            config["encoders"] = Evaluation(trainer).scorer.encoder_names
         command = " ".join(sys.argv)
         try:
             self._run = wandb.init(
@@ -72,8 +82,8 @@ class WandbRun(Callback):
             ) from error
         self._run.config.update(config, allow_val_change=True)
         self._run.define_metric("*", step_metric="trainer/global_step")
-        job.trainer.loggers.append(WandbLogger(experiment=self._run))
-        job.image_readers.append(self._show)
+        trainer.loggers.append(WandbLogger(experiment=self._run))
+        trainer.image_readers.append(self._show)
 
     def _show(self, kind: str, step: int, images: Mapping[str, Sequence[Image]]) -> None:
         import wandb
@@ -83,7 +93,7 @@ class WandbRun(Callback):
             self._run.log({kind: wandb.Table(["step", "prompt", "image"], rows), "trainer/global_step": step})
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if self._run and self.job.settings.wandb.log_model:
+        if self._run and self.trainer.settings.wandb.log_model:
             with _only_warning("take the model"):
                 self._log_model()
         self._finish(0)
@@ -93,7 +103,7 @@ class WandbRun(Callback):
         from wandb.sdk.artifacts.artifact_manifest_entry import ArtifactManifestEntry
 
         artifact = wandb.Artifact(f"model-{self._run.id}", "model")
-        folder = self.job.run
+        folder = self.trainer.run
         if folder.is_remote:
             # `add_reference` would make this same entry, after starting a client of its own for the bucket. That needs
             # more packages, and knows neither our credentials nor our endpoint.

@@ -8,11 +8,12 @@ from dataclasses import replace
 
 import torch.distributed as dist
 
-from lit_dreambooth import cli, storage
-from lit_dreambooth.arguments import OwnFlags
+from lit_dreambooth import storage
+from lit_dreambooth.cli.arguments import OwnFlags
+from lit_dreambooth.cli.doctor import Doctor, Findings, Hardware
+from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
 from lit_dreambooth.clusters import hardware, launch
 from lit_dreambooth.commands.flags import TYPES
-from lit_dreambooth.doctor import Doctor, Findings, Hardware
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.parallel import children
 from lit_dreambooth.parallel.cost import Link
@@ -101,7 +102,8 @@ def _lines(found: Findings) -> Iterator[str]:
 def main(argv: list[str]) -> None:
     own, rest = _parse(argv)
     children.follow_parent()
-    parsed, problems = cli.DreamBoothCLI(rest, "doctor"), []
+    parsed = DreamBoothCLI(rest, "doctor")
+    problems = []
     asked = parsed.config.trainer
     if asked.accelerator in ("tpu", "xla"):
         raise UserError("doctor has no predictions for TPUs. Run `fit` with a small trainer.max_steps.")
@@ -126,28 +128,27 @@ def main(argv: list[str]) -> None:
     given = own.device_memory, own.link_speed, own.step_seconds
     meant = Hardware(kind, count, asked.num_nodes, at_hand, *given, started=together)
     if together:
-        job = parsed.job()
+        trainer = parsed.build()
     else:
-        job = parsed.job(alone=True, devices=1, num_nodes=1) if at_hand else parsed.job_elsewhere()
+        trainer = parsed.build(joins_cluster=False, devices=1, num_nodes=1) if at_hand else parsed.build_elsewhere()
     if at_hand and not meant.memory:
-        meant = replace(meant, memory=job.sizing.device_memory)
+        meant = replace(meant, memory=trainer.sizing.device_memory)
 
     def examine() -> Findings:
         if together:
-            job.strategy.connect(job.model)
-            job.strategy.setup_environment()
-        return Doctor(job, meant, problems).examine()
+            trainer.parallel.setup_environment()
+        return Doctor(trainer, meant, problems).examine()
 
     try:
-        launcher = job.strategy.launcher if together else None
+        launcher = trainer.parallel.launcher if together else None
         with stdout_kept_clean():
             found = launcher.launch(examine) if launcher else examine()
         if dist.is_initialized():
-            job.strategy.ranks.share(None)
+            trainer.parallel.ranks.share(None)
             dist.destroy_process_group()
     finally:
         children.end(grace=10)
-    if job.strategy.ranks.rank == 0:
+    if trainer.parallel.ranks.rank == 0:
         print(storage.redact(json.dumps(found, indent=2) if own.json else "\n".join(_lines(found))), flush=True)
     if found["problems"]:
         raise UserError("\n".join(found["problems"]))

@@ -6,13 +6,14 @@ import posixpath
 import re
 from pathlib import Path
 
-from lit_dreambooth import trained
-from lit_dreambooth.arguments import OwnFlags
 from lit_dreambooth.callbacks.side_files import read_report
+from lit_dreambooth.cli import opening
+from lit_dreambooth.cli.arguments import OwnFlags
+from lit_dreambooth.cli.opening import Opened
 from lit_dreambooth.data import captions
 from lit_dreambooth.data.limits import BadSample
-from lit_dreambooth.data.ranks import OneRank
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.fitting.evaluation import Evaluation, generate
 from lit_dreambooth.quality import grid
 from lit_dreambooth.quality.history import History
 from lit_dreambooth.quality.scoring import SCORE, score
@@ -50,28 +51,29 @@ def _grid_destination(location: str) -> tuple[Run, str]:
     return out, name
 
 
-def _open(own: argparse.Namespace, rest: list[str], foreign: bool) -> trained.Trained:
-    opened = trained.Trained.open(own, rest, "evaluate", foreign)
-    opened.job.data.check()
-    opened.job.scorer.check()
-    opened.job.index(OneRank())
-    return opened
+def _open(own: argparse.Namespace, rest: list[str], foreign: bool) -> tuple[Opened, Evaluation]:
+    opened = opening.open_model(own, rest, "evaluate", foreign)
+    evaluation = Evaluation(opened.trainer)
+    opened.trainer.data.check()
+    evaluation.scorer.check()
+    opened.trainer.index_alone()
+    return opened, evaluation
 
 
-def _score_step(opened: trained.Trained, history: History, step: int) -> None:
-    job = opened.job
-    if job.validation_protocol() != history.protocol:
+def _score_step(opened: Opened, evaluation: Evaluation, history: History, step: int) -> None:
+    run = opened.trainer.run
+    if evaluation.protocol() != history.protocol:
         raise UserError(
             "--skipped: the prompts, sampling or encoders are not those of the run's own scores, so the two could not "
             "be compared. Leave those keys as the run had them, or score one step with --checkpoint."
         )
-    prompts = prompts_of(job.scored_subjects)
-    images = opened.load(prompts).paint(seeds_for(prompts, job.settings.validation.images_per_prompt))
-    values = job.scorer.measure(job.scored_subjects, images)
+    opened.load(evaluation.prompts)
+    images = generate(opened.trainer, seeds_for(evaluation.prompts, evaluation.settings.images_per_prompt))
+    values = evaluation.scorer.measure(evaluation.scored_subjects, images)
     values[SCORE] = score(values, history.steps.get(0, values))
     history.add(step, values)
-    job.run.write(names.grid_file("validation", step), grid.grid(f"Step {step:,}", images))
-    history.write(job.run)
+    run.write(names.grid_file("validation", step), grid.grid(f"Step {step:,}", images))
+    history.write(run)
 
 
 def _score_skipped(own: argparse.Namespace, rest: list[str]) -> None:
@@ -87,13 +89,14 @@ def _score_skipped(own: argparse.Namespace, rest: list[str]) -> None:
     try:
         history = History.read(run)
         for step in sorted(set(history.waiting_steps) & set(checkpoint.steps(run))):
-            opened = _open(argparse.Namespace(run=own.run, checkpoint=str(step), ema=False), rest, foreign=False)
-            opened.job.run = run
-            _score_step(opened, history, step)
+            which = argparse.Namespace(run=own.run, checkpoint=str(step), ema=False)
+            opened, evaluation = _open(which, rest, foreign=False)
+            opened.trainer.run = run
+            _score_step(opened, evaluation, history, step)
             if report := read_report(run):
                 run.write(names.REPORT, json.dumps(report | history.summary(), indent=2).encode())
-            opened.job.spend(report.get("seconds", {}))
-            opened.job.write_report_page(checkpoint.steps(run)[-1])
+            opened.trainer.spend(report.get("seconds", {}))
+            evaluation.write_report_page(checkpoint.steps(run)[-1])
     finally:
         run.unlock()
     if not history.steps:
@@ -109,7 +112,7 @@ def main(argv: list[str]) -> None:
     parser = OwnFlags(
         "evaluate", f"Sample {IMAGES_PER_PROMPT} images of each prompt, and score them against the photos."
     )
-    trained.add_flags(parser, "a run's folder; or any pipeline or LoRA, with --data.instance_data and its prompt")
+    opening.add_flags(parser, "a run's folder; or any pipeline or LoRA, with --data.instance_data and its prompt")
     parser.add_argument("--prompts", type=Path, metavar="FILE", help="one a line; {subject} stands for the subject")
     parser.add_argument("--subject", metavar="WORDS", help="such as 'sks dog', for images that have captions alone")
     parser.add_argument("--skipped", action="store_true", help="score the steps whose validation the run skipped")
@@ -120,17 +123,18 @@ def main(argv: list[str]) -> None:
         return _score_skipped(own, rest)
     templates = read_prompts(own.prompts) if own.prompts else None
     destination = _grid_destination(own.grid) if own.grid else None
-    opened = _open(own, rest, foreign=True)
-    job = opened.job
-    subjects = job.subjects(templates or job.settings.validation.prompts, own.subject)
+    opened, evaluation = _open(own, rest, foreign=True)
+    subjects = evaluation.subjects(templates or evaluation.settings.prompts, own.subject)
     if any(subject.is_guessed for subject in subjects):
         raise UserError(
             "The prompts hold {subject}, but these images have captions and no trigger or instance prompt, so the "
             "subject's words are unknown. Give them, as in --subject 'sks dog'."
         )
     prompts = prompts_of(subjects)
-    images = opened.load(prompts).paint(seeds_for(prompts, IMAGES_PER_PROMPT))
-    values, encoders = job.scorer.measure(subjects, images), job.scorer.encoder_names
+    opened.load(prompts)
+    images = generate(opened.trainer, seeds_for(prompts, IMAGES_PER_PROMPT))
+    values = evaluation.scorer.measure(subjects, images)
+    encoders = evaluation.scorer.encoder_names
     if destination:
         out, name = destination
         out.write(name, grid.grid(Path(own.run).name, images))

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import torch
 
-from lit_dreambooth import storage, trained
-from lit_dreambooth.arguments import OwnFlags
+from lit_dreambooth import storage
+from lit_dreambooth.cli import opening
+from lit_dreambooth.cli.arguments import OwnFlags
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.export import lora, merge, pipeline, single_file
 from lit_dreambooth.export.card import DORA_NOTE
-from lit_dreambooth.job import Job
+from lit_dreambooth.module import DreamBooth
 from lit_dreambooth.run import CARD, Run, names, recognition
 from lit_dreambooth.run.record import RECORD
 from lit_dreambooth.storage import shipped, tensorfile
@@ -60,26 +61,26 @@ def _replaced(out: Run, name: str, kind: str, overwrite: bool) -> list[str]:
     return replaced
 
 
-def _check_inputs_stay(job: Job, out: Run, written: list[str]) -> None:
+def _check_inputs_stay(model: DreamBooth, out: Run, written: list[str]) -> None:
     """A base that we exported is ours to replace, but the run is of no use without it. `written` are paths in `out`."""
-    for key, location in [] if out.is_remote else job.model_locations():
+    for key, location in [] if out.is_remote else model.locations():
         source = Path(shipped.resolve(location)).resolve()
         if any(out.local(name).resolve().is_relative_to(source) for name in written):
             raise UserError(f"--out would replace {location}, which is the run's own {key}. Choose another place.")
 
 
-def _weights(opened: trained.Trained, kind: str, dtype: torch.dtype) -> Mapping[str, Lazy]:
-    model = opened.job.model
+def _weights(opened: opening.Opened, kind: str, dtype: torch.dtype) -> Mapping[str, Lazy]:
+    model = opened.model
     if kind in MERGED_FORMATS:
         return merge.merged(model.family, opened.weights, model.lora.alpha) if model.lora else opened.weights
     if model.lora is None:
-        run = opened.job.run
+        run = opened.trainer.run
         raise UserError(f"{run.name} trained all weights, so it has no LoRA. Use --format single-file or diffusers.")
     return {key: lazy.to(dtype) for key, lazy in opened.weights.items()}
 
 
-def _write_folder(opened: trained.Trained, out: Run, kind: str, dtype: torch.dtype) -> None:
-    model = opened.job.model
+def _write_folder(opened: opening.Opened, out: Run, kind: str, dtype: torch.dtype) -> None:
+    model = opened.model
     weights = _weights(opened, kind, dtype)
     with out.replace_folder("") as folder:
         if kind == "diffusers-lora" and model.lora:
@@ -89,9 +90,9 @@ def _write_folder(opened: trained.Trained, out: Run, kind: str, dtype: torch.dty
         out.write(f"{folder}/{CARD}", opened.card.text())
 
 
-def _write_file(opened: trained.Trained, out: Run, name: str, kind: str, dtype: torch.dtype) -> None:
+def _write_file(opened: opening.Opened, out: Run, name: str, kind: str, dtype: torch.dtype) -> None:
     """The file and its card say themselves that they are ours, so the user's folder gets no record."""
-    model = opened.job.model
+    model = opened.model
     card = opened.card
     weights = _weights(opened, kind, dtype)
     out.remove_unfinished("", of=name)
@@ -113,7 +114,7 @@ def _write_file(opened: trained.Trained, out: Run, name: str, kind: str, dtype: 
 
 def main(argv: list[str]) -> None:
     parser = OwnFlags("export", "Write a run's weights for another program, with a model card.")
-    trained.add_flags(parser)
+    opening.add_flags(parser)
     parser.add_argument("--format", required=True, choices=FORMATS, help="; ".join(map(": ".join, FORMATS.items())))
     parser.add_argument("--out", required=True, metavar="PATH")
     parser.add_argument("--dtype", choices=DTYPES, default="fp32", help="fp16 halves the size (default: fp32)")
@@ -122,8 +123,8 @@ def main(argv: list[str]) -> None:
     out, name = _destination(own.out, is_file=own.format not in FOLDER_FORMATS)
     out.check_writable()
     replaced = _replaced(out, name, own.format, own.overwrite)
-    opened = trained.Trained.open(own, [*rest, "--trainer.accelerator=cpu"], "export")
-    _check_inputs_stay(opened.job, out, replaced if name else ["", *replaced])
+    opened = opening.open_model(own, [*rest, "--trainer.accelerator=cpu"], "export")
+    _check_inputs_stay(opened.model, out, replaced if name else ["", *replaced])
     if name:
         _write_file(opened, out, name, own.format, DTYPES[own.dtype])
     else:

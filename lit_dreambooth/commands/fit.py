@@ -18,11 +18,11 @@ def main(argv: list[str]) -> None:
     with libraries.uncollected():
         import torch.distributed as dist
 
-        from lit_dreambooth import cli
+        from lit_dreambooth.cli import lightning_cli
         from lit_dreambooth.parallel import children
 
     try:
-        cli.fit(argv)
+        lightning_cli.fit(argv)
         if dist.is_initialized():
             dist.destroy_process_group()
     finally:

@@ -3,14 +3,14 @@
 import io
 import itertools
 import re
+from dataclasses import replace
 
 from PIL.PngImagePlugin import PngInfo
 
-from lit_dreambooth import trained
-from lit_dreambooth.arguments import OwnFlags
+from lit_dreambooth.cli import opening
+from lit_dreambooth.cli.arguments import OwnFlags
 from lit_dreambooth.commands.flags import TYPES
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.quality.sampling import Sampler
 from lit_dreambooth.run import Run
 
 
@@ -22,7 +22,7 @@ def _free_name(stem: str, taken: set[str]) -> str:
 
 def main(argv: list[str]) -> None:
     parser = OwnFlags("generate", "Sample from a run, which may still be training.")
-    trained.add_flags(parser)
+    opening.add_flags(parser)
     parser.add_argument("--prompt", action="append", required=True, help="may be given several times")
     parser.add_argument("--out", required=True, metavar="DIR")
     parser.add_argument("--negative_prompt", default="")
@@ -42,25 +42,29 @@ def main(argv: list[str]) -> None:
     own, rest = parser.parse_known_args(argv)
     out = Run(own.out, "--out")
     out.check_writable()
-    opened = trained.Trained.open(own, rest, "generate")
-    family = opened.job.model.family
+    opened = opening.open_model(own, rest, "generate")
+    family = opened.model.family
     if any(side % family.size_multiple for side in own.size or ()):
         raise UserError(f"--size must be multiples of {family.size_multiple}.")
-    job, seeds = opened.load([own.negative_prompt, *own.prompt]), range(own.seed, own.seed + own.count)
-    guidance = job.config.samples.guidance_scale if own.guidance_scale is None else own.guidance_scale
-    sampler = Sampler(family, own.steps or job.config.samples.steps, guidance)
-    painted = job.painter.generate(
-        dict.fromkeys(own.prompt, seeds), sampler, own.size or job.square, own.negative_prompt
+    opened.load([own.negative_prompt, *own.prompt])
+    seeds = range(own.seed, own.seed + own.count)
+    given = {name: value for name in ("steps", "guidance_scale") if (value := getattr(own, name)) is not None}
+    samples = replace(opened.trainer.settings.samples, **given).resolved(
+        family.guidance_scale, on_cpu=opened.model.is_on_cpu
     )
+    sampler = opened.model.sampler(samples)
+    size = own.size or opened.model.square
+    generated = opened.model.generator().generate(dict.fromkeys(own.prompt, seeds), sampler, size, own.negative_prompt)
     taken = {name.lower() for name in out.names()}
-    for prompt, images in painted.items():
+    for prompt, images in generated.items():
         words = "-".join(re.findall(r"\w+", prompt.lower()))[:48] or "image"
         for seed, image in zip(seeds, images, strict=True):
             name = _free_name(f"{words}-{seed}", taken)
             taken.add(name)
-            (notes := PngInfo()).add_itxt(
-                "parameters", f"{prompt}\nSteps: {sampler.steps}, CFG scale: {guidance}, Seed: {seed}"
-            )
-            image.save(png := io.BytesIO(), "PNG", pnginfo=notes)
+            notes = PngInfo()
+            settings = f"Steps: {samples.steps}, CFG scale: {samples.guidance_scale}, Seed: {seed}"
+            notes.add_itxt("parameters", f"{prompt}\n{settings}")
+            png = io.BytesIO()
+            image.save(png, "PNG", pnginfo=notes)
             out.write(name, png.getvalue())
             print(f"{out.name}/{name}")

@@ -7,7 +7,8 @@ import logging
 import os
 import sys
 
-from lit_dreambooth import cli, families
+from lit_dreambooth import families
+from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
 from lit_dreambooth.commands.flags import TYPES
 from lit_dreambooth.data import files, preview
 from lit_dreambooth.data.limits import MAX_FILE_BYTES, BadSample, check_size
@@ -121,15 +122,15 @@ def _write_sheet(data: DreamBoothDataModule, location: str, most: int) -> None:
 
 def main(argv: list[str]) -> None:
     own, rest = _parse(argv)
-    config = cli.parse_config(rest, command="inspect")
-    data = cli.build_data(config)
+    parsed = DreamBoothCLI(rest, "inspect")
+    data = parsed.build_data()
     data.check(need_captions=False)
     wants_sheet = own.sheet_images and (own.sheet or not own.json)
     sheet = files.normalize(own.sheet or str(cache_root(data.cache_dir) / "contact-sheet.png"))
     if wants_sheet:
         _check_sheet(sheet)
     resolution, multiple = GEOMETRY_WITHOUT_MODEL
-    model = config.model
+    model = parsed.config.model
     if data.resolution is None or os.path.isdir(shipped.resolve(model.base)):
         resolution, multiple = families.native_geometry(model.base, model.base_config, model.vae, model.text_encoders)
     data.index(resolution=resolution, size_multiple=multiple, seed=0, ranks=OneRank(), strict=False)

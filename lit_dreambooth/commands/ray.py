@@ -1,7 +1,7 @@
 """`lit-dreambooth ray`: `fit` on a Ray cluster."""
 
-from lit_dreambooth import cli, portable
-from lit_dreambooth.arguments import OwnFlags
+from lit_dreambooth.cli import lightning_cli, portable
+from lit_dreambooth.cli.arguments import OwnFlags
 from lit_dreambooth.clusters import hardware, ray
 from lit_dreambooth.commands.flags import TYPES
 from lit_dreambooth.process import console
@@ -9,7 +9,7 @@ from lit_dreambooth.process import console
 
 def _fit(argv: list[str]) -> None:
     console.start()
-    cli.fit(argv)
+    lightning_cli.fit(argv)
 
 
 def main(argv: list[str]) -> None:
@@ -25,7 +25,7 @@ def main(argv: list[str]) -> None:
         help="Resume a failed run automatically, up to this many times (default: 0).",
     )
     own, rest = parser.parse_known_args(argv)
-    parsed = cli.DreamBoothCLI(rest, "ray")
+    parsed = lightning_cli.DreamBoothCLI(rest, "ray")
     asked = parsed.config.trainer
     flags = portable.as_flags(parsed.changed(absolute=True))
     workers = hardware.count(asked.devices) * asked.num_nodes

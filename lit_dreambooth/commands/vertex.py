@@ -1,36 +1,43 @@
 """`lit-dreambooth vertex`: prints a Vertex AI custom job's spec."""
 
 import json
+import logging
 import os
 
-from lit_dreambooth import cli, portable, storage
+from lit_dreambooth import storage
+from lit_dreambooth.cli import portable
+from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
 from lit_dreambooth.clusters import hardware
 from lit_dreambooth.clusters.vertex import job_spec
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.storage import shipped
 
+log = logging.getLogger(__name__)
+
 
 def main(argv: list[str]) -> None:
-    parsed = cli.DreamBoothCLI(argv, "vertex")
+    parsed = DreamBoothCLI(argv, "vertex")
     asked = parsed.config.trainer
     values = parsed.changed(leave_out=("slurm.", "vertex."))
     if asked.accelerator in ("tpu", "xla"):
         raise UserError("The Dockerfile's image is for GPUs. Train on a TPU VM, or set trainer.accelerator to auto.")
     nodes = asked.num_nodes
     gpus = 0 if asked.accelerator == "cpu" else hardware.count(asked.devices)
-    job = parsed.job_elsewhere()
-    spec = job_spec(job.settings.vertex, nodes, gpus, values)
+    trainer = parsed.build_elsewhere()
+    data = trainer.data
+    base = trainer.module.base
+    spec = job_spec(trainer.settings.vertex, nodes, gpus, values)
     keys = portable.signed(values)
     if keys:
         raise UserError(f"{keys[0]} holds a secret, which all who see the job could read. Use a gs:// URL.")
-    sources = [job.data.instance_data, *(subject.instance_data for subject in job.data.subjects or [])]
+    sources = [data.instance_data, *(subject.instance_data for subject in data.subjects or [])]
     if not any(sources):
         raise UserError("No images are named. Set data.instance_data to a gs:// URL.")
-    places = [*sources, job.data.class_data]
-    if os.path.exists(job.model.base):  # Any other base is a name on the hub, which the job can download.
-        places.append(job.model.base)
+    places = [*sources, data.class_data]
+    if os.path.exists(base):  # Any other base is a name on the hub, which the job can download.
+        places.append(base)
     for place in filter(None, places):
         if not (storage.is_url(place) or place.startswith(("/gcs/", shipped.DEMO_PREFIX))):
             raise UserError(f"The job cannot see {place}. Copy it to a bucket: gs://BUCKET/... or /gcs/BUCKET/...")
     print(json.dumps(spec, indent=2))
-    cli.log.info("Submit it: gcloud ai custom-jobs create --region REGION --display-name NAME --config THIS_FILE")
+    log.info("Submit it: gcloud ai custom-jobs create --region REGION --display-name NAME --config THIS_FILE")

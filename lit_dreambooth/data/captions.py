@@ -4,7 +4,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from lit_dreambooth.data import remarks
 from lit_dreambooth.data.limits import MAX_CAPTION_CHARACTERS, BadSample
@@ -17,11 +17,11 @@ from lit_dreambooth.data.reading import Reading
 from lit_dreambooth.data.remarks import Remark
 from lit_dreambooth.data.text import decode as decode
 from lit_dreambooth.data.text import read_text
+from lit_dreambooth.settings.data import Lines as Lines
 
 TEXT_SUFFIXES = ("txt", "caption")
 PLACEHOLDER = re.compile(r"\[(?:trigger|name)\]")
 """This stands for the trigger in ai-toolkit's captions."""
-Lines = Literal["comma", "space", "first", "random"]
 _PUNCTUATION = tuple(",.;:!?\u3001\u3002\uff0c\uff1b\uff1a\uff01\uff1f")
 _REFUSED_BY_VERSION_1 = re.compile(rb"[\x80-\xff]{4}")
 """A run that began without the images of such captions must resume without them."""

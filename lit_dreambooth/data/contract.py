@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, Self, TypeVar
+from typing import Protocol, Self, TypeVar, runtime_checkable
 
 import torch
 from PIL.Image import Image
@@ -74,15 +74,33 @@ class RankGroup(Protocol):
 
 
 @dataclass(frozen=True)
+class Needs:
+    """What the images are indexed for."""
+
+    resolution: int
+    """The base's own resolution."""
+    size_multiple: int
+    seed: int
+    ranks: RankGroup
+
+
+@runtime_checkable
+class Consumer(Protocol):
+    """A module that has the data prepared for its base. Any other module is given pixels and captions."""
+
+    def data_needs(self) -> Needs: ...
+
+
+@dataclass(frozen=True)
 class Layout:
     """How a step's slots are spread over devices. It changes memory and speed, never the result."""
 
     rank: int = 0
     world_size: int = 1
     micro_batch_size: int | None = None
-    """Most images in one pass; None puts all of one shape in one pass."""
+    """A micro-batch has at most this many images. None puts all of one shape into one."""
     equal_passes: bool = False
-    """Give every rank equally many passes, by adding passes of one real slot at weight 0."""
+    """Every rank gets equally many micro-batches, padded with ones of a single real image at weight 0."""
 
 
 @dataclass(eq=False)
@@ -106,7 +124,7 @@ class MicroBatch:
     geometry: Tensor
     """fp32 (n, 6): upright original height and width, crop top and left after scaling, bucket height and width."""
     mask: Tensor | None
-    """fp32 (n, 1, h, w) in [0, 1]; None when no image of the pass has one."""
+    """fp32 (n, 1, h, w) in [0, 1]; None when no image of the micro-batch has one."""
     latent_draw: Tensor
     """Standard normal (n, channels, h, w), to draw a latent from the moments."""
     noise: Tensor

@@ -1,9 +1,8 @@
-"""The `data` keys, and what can be checked of them before any image is read."""
+"""What can be checked of the `data` keys before any image is read."""
 
-import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Any
 
 from PIL import ImageColor
 
@@ -11,36 +10,14 @@ from lit_dreambooth.data import captions, files, sources, text
 from lit_dreambooth.data.cache import Cache
 from lit_dreambooth.data.classes import ClassSet
 from lit_dreambooth.data.folders import ImageFolder
-from lit_dreambooth.data.limits import MAX_REPEATS, BadSample
+from lit_dreambooth.data.limits import BadSample
 from lit_dreambooth.data.names import kohya_name
 from lit_dreambooth.data.reading import READING_VERSION, Reading
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.settings import data as declared
+from lit_dreambooth.settings import ranges
+from lit_dreambooth.settings.data import Subject
 from lit_dreambooth.storage import cache_root, redact
-
-
-@dataclass
-class Subject:
-    """One of several subjects in a run.
-
-    Args:
-        instance_data: Its images, in any form that data.instance_data takes.
-        instance_prompt: For its images that have no caption of their own.
-        trigger: Put in front of its captions that lack it; null takes data.trigger.
-        repeats: Times each of its images comes in an epoch; null takes the number in a kohya folder's name, or 1.
-        mask_data: A folder of masks, named like its images.
-        class_prompt: Turns prior preservation on for its class.
-        class_data: Images of that class; null keeps generated ones in the cache folder.
-        num_class_images: How many that class has at least; null takes data.num_class_images.
-    """
-
-    instance_data: str
-    instance_prompt: str | None = None
-    trigger: str | None = None
-    repeats: int | None = None
-    mask_data: str | None = None
-    class_prompt: str | None = None
-    class_data: str | None = None
-    num_class_images: int | None = None
 
 
 def _text(key: str, value: str | None) -> str | None:
@@ -50,105 +27,11 @@ def _text(key: str, value: str | None) -> str | None:
         raise UserError(f"{key}: {error}. Shorten it.") from None
 
 
-class DataKeys:
-    """Instance and class images in aspect buckets. A step depends only on the seed, the data and its number.
-
-    Args:
-        instance_data: The images: a folder, a folder of WebDataset shards, a pattern like shards/{000..099}.tar,
-            or an s3://, gs:// or http(s):// URL of one of these.
-        instance_prompt: The caption of images that have none of their own, like "a photo of sks dog".
-        class_data: Images of the class; generated ones are added to it. null keeps them in the cache folder.
-        class_prompt: Describes the class, like "a photo of a dog". Setting it turns prior preservation on.
-        num_class_images: The base model generates as many as class_data lacks of this number.
-        resolution: Buckets have about this squared as their area; null takes the base model's own.
-        global_batch_size: Instance images in one optimizer step, over all devices.
-        micro_batch_size: Most images, class ones included, in one pass on one device; null takes as many as fit.
-        subjects: More subjects, each with its instance_data and, as needed, instance_prompt, trigger, repeats,
-            mask_data, class_prompt, class_data and num_class_images.
-        repeats: Times each image of instance_data comes in an epoch; null takes the number in a kohya folder's
-            name, or 1.
-        kohya_folders: Read repeats and a prompt from folder names like "10_sks dog".
-        caption_field: The file extension, JSON key or metadata column that holds the captions; null takes .txt and
-            .caption files, and fields named text, caption or prompt.
-        trigger: Words put in place of [trigger] in instance captions, and in front of those that lack them.
-        caption_dropout: The chance that an instance image trains with an empty caption.
-        shuffle_tags: Shuffle the comma-separated tags of instance captions in each step.
-        keep_tags: How many tags stay in front when the rest are shuffled.
-        random_flip: Mirror images half of the time.
-        random_crop: Cut images at one of 8 places, not always at the centre.
-        buckets: Keep each image's shape; false cuts all of them square.
-        bucket_step: Bucket sides are multiples of this; null takes 64, or an eighth of a resolution under 512.
-        min_bucket_size: The shortest bucket side; null takes 256, or half of a resolution under 512.
-        max_bucket_size: The longest bucket side; null takes twice the resolution.
-        upscale: Enlarge small images to fill a bucket; false trains them at their own size.
-        background: The colour behind transparent pixels, as a name or as "#rrggbb".
-        masks: What weights the loss: files (NAME.mask.png beside an image, or mask_data), the images' alpha, or none.
-        mask_data: A folder of masks, named like the images of instance_data. White counts, black does not.
-        max_skipped_share: The share of images, from 0 to 1, that may be unreadable before the run stops.
-        cache: Keep latents and text embeddings on disk. auto does when they fit and it pays; on encodes all before
-            the first step; off encodes in every step. The result is the same.
-        cache_dir: The cache folder; null takes lit-dreambooth under XDG_CACHE_HOME or ~/.cache.
-        cache_limit_gb: The most that latents, embeddings and downloaded shards take in the cache folder.
-        caption_encoding: The encoding of caption and metadata files that have no byte-order mark, such as gbk or
-            shift_jis. null takes Unicode; a file that is not Unicode is then named, and read as Windows-1252.
-        caption_lines: What the lines of a caption, or the items of a list, are. comma joins them as tags, space
-            joins them as wrapped text, first keeps only the first, and random draws one for each step. null takes
-            comma, with a warning.
-    """
+class CheckedKeys(declared.DataKeys):
+    """The keys, with all that follows from them alone."""
 
     reading_version = READING_VERSION
     """The rules by which files become images and captions."""
-
-    def __init__(
-        self,
-        instance_data: str | None = None,
-        instance_prompt: str | None = None,
-        class_data: str | None = None,
-        class_prompt: str | None = None,
-        num_class_images: int = 200,
-        resolution: int | None = None,
-        global_batch_size: int = 1,
-        micro_batch_size: int | None = None,
-        subjects: list[Subject] | None = None,
-        repeats: int | None = None,
-        kohya_folders: bool = True,
-        caption_field: str | None = None,
-        trigger: str | None = None,
-        caption_dropout: float = 0.0,
-        shuffle_tags: bool = False,
-        keep_tags: int = 0,
-        random_flip: bool = False,
-        random_crop: bool = False,
-        buckets: bool = True,
-        bucket_step: int | None = None,
-        min_bucket_size: int | None = None,
-        max_bucket_size: int | None = None,
-        upscale: bool = True,
-        background: str = "white",
-        masks: Literal["files", "alpha", "none"] = "files",
-        mask_data: str | None = None,
-        max_skipped_share: float = 0.0,
-        cache: Literal["auto", "on", "off"] | bool = "auto",
-        cache_dir: str | None = None,
-        cache_limit_gb: float = 50.0,
-        caption_encoding: str | None = None,
-        caption_lines: captions.Lines | None = None,
-    ) -> None:
-        super().__init__()
-        self.instance_data, self.instance_prompt = instance_data, instance_prompt
-        self.class_data, self.class_prompt, self.num_class_images = class_data, class_prompt, num_class_images
-        self.resolution, self.global_batch_size, self.micro_batch_size = resolution, global_batch_size, micro_batch_size
-        self.subjects, self.repeats, self.kohya_folders = subjects, repeats, kohya_folders
-        self.caption_field, self.trigger, self.caption_dropout = caption_field, trigger, caption_dropout
-        self.shuffle_tags, self.keep_tags = shuffle_tags, keep_tags
-        self.random_flip, self.random_crop = random_flip, random_crop
-        self.buckets, self.bucket_step, self.upscale = buckets, bucket_step, upscale
-        self.min_bucket_size, self.max_bucket_size = min_bucket_size, max_bucket_size
-        self.background, self.masks, self.mask_data = background, masks, mask_data
-        self.max_skipped_share = max_skipped_share
-        self.cache, self.cache_dir, self.cache_limit_gb = cache, cache_dir, cache_limit_gb
-        self.caption_encoding = caption_encoding
-        self.caption_lines = caption_lines
 
     def keep_reading_of(self, manifest: Mapping[str, Any]) -> None:
         """Reads the data by the rules that a checkpoint's run began with. Call it before `index`."""
@@ -208,16 +91,10 @@ class DataKeys:
         return self.global_batch_size * (2 if self.has_prior else 1)
 
     def _check_values(self) -> None:
-        positive = ("resolution", "global_batch_size", "micro_batch_size", "bucket_step")
-        ranges = dict.fromkeys((*positive, "min_bucket_size", "max_bucket_size"), (1, math.inf))
-        ranges |= dict.fromkeys(("num_class_images", "keep_tags", "cache_limit_gb"), (0, math.inf))
-        ranges |= {"caption_dropout": (0, 1), "max_skipped_share": (0, 1), "repeats": (1, MAX_REPEATS)}
-        for key, owner in {"data.": self, **{k: one for k, one in self._subjects().items() if k != "data."}}.items():
-            for name, (low, high) in ranges.items():
-                value = getattr(owner, name, None)
-                if value is not None and not (low <= value <= high and math.isfinite(value)):
-                    wanted = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-                    raise UserError(f"{key}{name} is {value}, but must be {wanted}.")
+        self.check_ranges()
+        for number, subject in enumerate(self.subjects or []):
+            for name, allowed in ranges.stated_by(Subject).items():
+                ranges.check(f"data.subjects[{number}].{name}", getattr(subject, name), allowed)
         try:
             ImageColor.getcolor(self.background, "RGB")
         except ValueError:

@@ -1,12 +1,13 @@
 """The most that the data may hold, and the error for a sample that cannot be used."""
 
+from lit_dreambooth.settings.data import MAX_REPEATS as MAX_REPEATS
+
 MAX_PIXELS = 268_435_456
 """This is 16,384 squared. The largest phone sensors give 200 million."""
 MAX_FILE_BYTES = 512 * 2**20
 MAX_CAPTION_CHARACTERS = 20_000
 MAX_SIDECAR_BYTES = 4 * 2**20
 """This limits a caption or JSON file beside one image."""
-MAX_REPEATS = 10_000
 MAX_METADATA_BYTES = 2**30
 """This limits one metadata file, to about five million captions."""
 MAX_PARQUET_ROWS = 20_000_000

@@ -18,10 +18,12 @@ from lit_dreambooth.process import gpu
 
 
 class _LateStep(Step):
-    """Lightning fetches one step beyond the last. This one is read only if someone looks inside."""
+    """A step beyond the last, which a loop may fetch ahead. It is read only if someone looks inside."""
 
     def __init__(self, number: int, images: int, load: Callable[[], Step]) -> None:
-        self.number, self.images, self._load = number, images, load
+        self.number = number
+        self.images = images
+        self._load = load
 
     @cached_property
     def micro_batches(self) -> list[MicroBatch]:  # type: ignore[override]
@@ -43,14 +45,18 @@ def _pin(step: Step, device: int) -> Step:
 
 class Loader:
     def __init__(self, steps: Steps, layout: Layout, first_step: int, last_step: int, truncation: Truncation) -> None:
-        self._steps, self._layout, self._truncation = steps, layout, truncation
-        self._next, self._last = first_step, last_step
+        self._steps = steps
+        self._layout = layout
+        self._truncation = truncation
+        self._next = first_step
+        self._last = last_step
         self._device = gpu.backend().current_device() if gpu.backend().is_initialized() else None
         self._images = steps.batch * len(steps.sets)
         # Enough steps that small ones keep many requests under way, and few enough that large ones fit in memory.
         self._depth = min(max(REQUESTS_AT_ONCE * layout.world_size // self._images, 2), 8)
         self._ahead: deque[Future[Step | list[list[Item]]]] = deque()
-        self._builders, self._readers = Pool(self._depth), Pool(REQUESTS_AT_ONCE)
+        self._builders = Pool(self._depth)
+        self._readers = Pool(REQUESTS_AT_ONCE)
         self.waited_seconds = 0.0
         atexit.register(self.close)
 
@@ -65,6 +71,10 @@ class Loader:
     def _read_ahead(self) -> None:
         for number in range(self._next + len(self._ahead), min(self._next + self._depth, self._last)):
             self._ahead.append(self._builders.submit(self._build, number))
+
+    @property
+    def next_number(self) -> int:
+        return self._next
 
     def __iter__(self) -> Self:
         self._read_ahead()

@@ -8,8 +8,8 @@ from lit_dreambooth.families.registry import family_of
 from lit_dreambooth.families.registry import register_family as register_family
 from lit_dreambooth.families.single_file import SingleFile
 from lit_dreambooth.families.source import ModelSource
+from lit_dreambooth.settings.model import DEFAULT_BASE as DEFAULT_BASE
 
-DEFAULT_BASE = "stable-diffusion-v1-5/stable-diffusion-v1-5"
 DEFAULT_GEOMETRY = (512, 8)
 
 

@@ -6,11 +6,13 @@ import signal
 import subprocess
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 log = logging.getLogger(__name__)
 
 PARENT = "LIT_DREAMBOOTH_PARENT"
+FOLLOWER = "follow-parent"
 AGREED_STATUSES = (0, 2, 75)
 """All ranks reach these together, so rank 0 needs no help to end."""
 _POLL_SECONDS = 0.2
@@ -19,10 +21,13 @@ _children: list[subprocess.Popen] = []
 
 
 def follow_parent() -> None:
-    """Makes a rank that rank 0 started end when rank 0 has. Any other process lets its own children do so."""
+    """Makes a rank that rank 0 started end when rank 0 has."""
     parent = os.environ.get(PARENT)
     if parent is None or os.environ.get("LOCAL_RANK", "0") == "0":
-        os.environ[PARENT] = str(os.getpid())
+        os.environ.pop(PARENT, None)
+        return
+
+    if any(thread.name == FOLLOWER for thread in threading.enumerate()):
         return
 
     def follow() -> None:
@@ -30,7 +35,17 @@ def follow_parent() -> None:
             time.sleep(_POLL_SECONDS)
         os._exit(1)
 
-    threading.Thread(target=follow, daemon=True).start()
+    threading.Thread(target=follow, name=FOLLOWER, daemon=True).start()
+
+
+@contextmanager
+def starting() -> Iterator[None]:
+    """Marks the processes that start meanwhile as this one's ranks. A job that a script starts later is none."""
+    os.environ[PARENT] = str(os.getpid())
+    try:
+        yield
+    finally:
+        del os.environ[PARENT]
 
 
 def watch(children: list[subprocess.Popen]) -> None:

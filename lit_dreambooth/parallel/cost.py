@@ -3,13 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
 
-Mode = Literal["exact", "bf16", "powersgd", "local", "auto"]
+from lit_dreambooth.parallel.traits import traits_of
+from lit_dreambooth.settings import POWERSGD_RANK, Mode
+
 Shape = tuple[int, ...]
 
 # `auto` goes no further than what tools/benchmarks/sync_quality.py has passed: see docs/performance.md.
-POWERSGD_RANK = 16
 PERIODS = (4, 8, 16, 32)
 TARGET_SHARE = 0.1
 TOLERATED_SHARE = 0.15
@@ -52,14 +52,16 @@ def sharded_bytes(
     strategy: str, devices: int, nodes: int, passes: int, trained: int, frozen: int, element: int
 ) -> float:
     """What each rank sends over the slowest link in a step under FSDP or ZeRO. Weights have `element` bytes."""
-    if "hybrid" in strategy and nodes > 1:
+    traits = traits_of(strategy)
+    if traits.hybrid and nodes > 1:
         return 4 * trained * ring_share(nodes)  # A node's ranks share its link, and each sends its own shard.
     half = ring_share(devices) / 2
-    if strategy.startswith("fsdp"):
+    if traits.engine == "fsdp":
         return passes * half * (2 * element * (trained + frozen) + 4 * trained)
-    if "stage_3" in strategy:
+    if traits.shards_weights:
         return passes * half * element * (2 * (trained + frozen) + trained)
-    return half * element * trained * (1 + 2 * (passes if "stage_2" in strategy else 1))
+    reductions = passes if traits.shards_gradients else 1
+    return half * element * trained * (1 + 2 * reductions)
 
 
 def is_compressed(shape: Shape, rank: int) -> bool:

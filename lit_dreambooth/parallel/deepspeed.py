@@ -16,6 +16,7 @@ from lit_dreambooth.families.components import fill
 from lit_dreambooth.parallel.precision import STEPS_BEFORE_GROWTH
 from lit_dreambooth.parallel.sharded import Sharded
 from lit_dreambooth.parallel.strategy import State
+from lit_dreambooth.parallel.traits import Traits
 from lit_dreambooth.process import console, gpu
 from lit_dreambooth.storage.tensorfile import Lazy
 
@@ -48,9 +49,7 @@ class DeepSpeed(Sharded, DDPStrategy):
         self.offload_parameters = offload_parameters
         self._linked = False
         self._local_rank: int | None = None
-        self.label = f"deepspeed_stage_{stage}"
-        if offload_optimizer or offload_parameters:
-            self.label += "_offload"
+        self.label = Traits("deepspeed", stage, offloads=offload_optimizer or offload_parameters).label
 
     @property
     def local_rank(self) -> int:

@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from lit_dreambooth.parallel import internals, tensor
 from lit_dreambooth.parallel.sharded import Sharded
 from lit_dreambooth.parallel.strategy import State
+from lit_dreambooth.parallel.traits import Traits
 from lit_dreambooth.process import gpu
 from lit_dreambooth.storage.tensorfile import Lazy
 
@@ -52,8 +53,8 @@ class FSDP(Sharded, ModelParallelStrategy):
         self.hybrid = hybrid
         self.cpu_offload = cpu_offload
         self.tensor_parallel_size = tensor_parallel_size
-        variants = {"hybrid": hybrid, "offload": cpu_offload, "tensor_parallel": tensor_parallel_size != 1}
-        self.label = "_".join(["fsdp", *(name for name, is_on in variants.items() if is_on)])
+        splits_tensors = tensor_parallel_size != 1
+        self.label = Traits("fsdp", 3, hybrid=hybrid, offloads=cpu_offload, splits_tensors=splits_tensors).label
         self._partial: list[str] = []
 
     def tp_size(self, on_node: int | None = None) -> int:

@@ -25,6 +25,15 @@ State = dict[str, Any]
 """One parameter's optimizer state: `Lazy` tensors, and plain numbers."""
 
 
+def own_buffers(module: nn.Module) -> dict[str, Tensor]:
+    """Gives the persistent buffers that a subclass has registered beside the network."""
+    return {
+        name: module.get_buffer(name)
+        for name, _ in module.named_buffers()
+        if not name.startswith("network.") and internals.is_persistent(module, name)
+    }
+
+
 class Parallel(Strategy):
     shards_optimizer: ClassVar[bool] = False
     """Then only element-wise optimizers are right, and all ranks take part in reading any tensor."""
@@ -38,7 +47,8 @@ class Parallel(Strategy):
 
     def configure(self, sync: Sync, timeout: timedelta) -> None:
         # The collectives give up later than the watchdog, which can name the rank.
-        self.sync, self.timeout = sync, min(timeout + timedelta(minutes=1), LONGEST_TIMEOUT)
+        self.sync = sync
+        self.timeout = min(timeout + timedelta(minutes=1), LONGEST_TIMEOUT)
         internals.set_timeout(self, self.timeout)
 
     def setup_environment(self) -> None:
@@ -46,7 +56,8 @@ class Parallel(Strategy):
         super().setup_environment()
         self.ranks = Ranks(self.timeout)
         console.set_rank(self.ranks.rank)
-        self.exchange_watch, self.update_watch = Stopwatch(self.root_device), Stopwatch(self.root_device)
+        self.exchange_watch = Stopwatch(self.root_device)
+        self.update_watch = Stopwatch(self.root_device)
 
     def _choose_interface(self) -> None:
         if not isinstance(self, ParallelStrategy) or self.world_size == len(self.parallel_devices or ()):
@@ -66,7 +77,7 @@ class Parallel(Strategy):
         return self.precision_plugin
 
     def tp_size(self, on_node: int | None = None) -> int:
-        """Neighbouring ranks that work on the same images, on nodes of that many devices or on this job's."""
+        """Gives the tensor-parallel size, on nodes of that many devices or on this job's."""
         return 1
 
     def images_in_pass(self, on_each_device: int) -> int:
@@ -145,6 +156,18 @@ class Parallel(Strategy):
     def settle(self) -> bool:
         """Makes all ranks hold one model, and says whether they did not before."""
         return False
+
+    # ---- Lightning's own checkpoints. The module adds its weights and its optimizer's state, whole. ----
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        assert self.lightning_module is not None
+        return own_buffers(self.lightning_module)
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Tensor]:
+        return {}
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        Strategy.save_checkpoint(self, checkpoint, filepath, storage_options)
 
     # ---- State, as whole tensors by parameter ----
 

@@ -39,16 +39,33 @@ def start() -> None:
     """Routes our log to standard error. LIT_DREAMBOOTH_DEBUG=1 leaves the libraries' own messages on."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A caption must not crash a terminal that is not UTF-8.
-    log.handlers = [_Handler()]
-    log.propagate = False
-    rank = os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or os.environ.get("LOCAL_RANK") or 0
-    set_rank(int(rank))
+    log.handlers = []
+    speak_up()
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if debugging():
         return
     for name, value in _QUIET_ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     quiet_libraries()
+
+
+def speak_up() -> None:
+    """Routes our log to standard error, unless the program has given it a handler of its own."""
+    if not log.handlers:
+        log.addHandler(_Handler())
+        log.propagate = False
+        set_rank(int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or os.environ.get("LOCAL_RANK") or 0))
+
+
+def let_lightnings_parts_speak() -> None:
+    """Profilers and callbacks that the user has asked for report through Lightning's log."""
+    for name in ("lightning.pytorch.profilers", "lightning.pytorch.callbacks"):
+        logging.getLogger(name).setLevel(logging.INFO)
+
+
+def let_lightning_speak() -> None:
+    """A verbose ModelCheckpoint reports through the log that also carries Lightning's own chatter at the start."""
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.INFO)
 
 
 def quiet_libraries() -> None:
@@ -73,7 +90,7 @@ def set_rank(rank: int) -> None:
 
 def speaks() -> bool:
     """Says whether to report an error that all ranks meet. The ranks that share rank 0's terminal do not."""
-    return "LIT_DREAMBOOTH_PARENT" not in os.environ or os.environ["LIT_DREAMBOOTH_PARENT"] == str(os.getpid())
+    return "LIT_DREAMBOOTH_PARENT" not in os.environ
 
 
 @contextmanager

@@ -2,6 +2,9 @@
 
 import os
 import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 
 STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
@@ -21,6 +24,23 @@ def install() -> None:
     _received = 0
     for number in STOPPING:
         signal.signal(number, _note)
+
+
+@contextmanager
+def caught() -> Iterator[None]:
+    """Catches the signals meanwhile, unless they are caught already. Only the main thread can."""
+    global _received
+    if signal.getsignal(signal.SIGTERM) is _note or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = {number: signal.getsignal(number) for number in STOPPING}
+    install()
+    try:
+        yield
+    finally:
+        _received = 0
+        for number, handler in before.items():
+            signal.signal(number, handler or signal.SIG_DFL)
 
 
 def received() -> int:

@@ -27,7 +27,7 @@ MODEL_FOLDERS = (MODEL, EMA_MODEL, f"{LORAS}/{STEP}")
 GRIDS = rf"{SAMPLES}/(step|validation)-\d{{8,}}\.png"
 SIDE_FILES = (GRIDS, *map(re.escape, (COMPARISON, METRICS, METRICS_COPY, REPORT, REPORT_PAGE, VALIDATION, WANDB_ID)))
 """What tells of a run, and is not needed to go on with it."""
-SECTIONS = "weights|optimizer|ema|scaling|sync"
+SECTIONS = "weights|optimizer|ema|scaling|sync|states"
 CHECKPOINT_FILE = rf"(manifest\.json|({SECTIONS})(\.replica\d+)?\.safetensors)"
 CHECKPOINT_FILES = f"{CHECKPOINTS}/{STEP}/{CHECKPOINT_FILE}"
 

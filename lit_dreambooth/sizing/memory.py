@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from lit_dreambooth.families.components import build_empty
 from lit_dreambooth.families.contract import Family
+from lit_dreambooth.parallel.traits import Traits, traits_of
 from lit_dreambooth.process import gpu
 
 RESERVED_BYTES = {"cuda": 0.9e9, "cpu": 0.62e9}
@@ -137,6 +138,10 @@ class Placement:
     checkpointing: bool = False
     sync: str = "exact"
 
+    @property
+    def traits(self) -> Traits:
+        return traits_of(self.strategy)
+
 
 @dataclass(frozen=True)
 class Footprint:
@@ -199,39 +204,48 @@ class Footprint:
 
     def peak(self, placement: Placement) -> int:
         """Bytes on one device, over training and sampling."""
-        name, element, trained = placement.strategy, self.element_bytes, self.trained
-        shards = placement.devices_per_node if "hybrid" in name else placement.devices
-        on_device = 0 if "offload" in name and self.device_type != "cpu" else 1
-        state, frozen = placement.state_bytes * trained, element * self.frozen
         per_image = self.checkpointed_image_bytes if placement.checkpointing else self.image_bytes
-        passing: float = per_image * min(placement.micro_batch_size, placement.images)
-
-        if name.startswith("fsdp"):
-            resting = on_device * (8 * trained + frozen + state) / shards
-            passing += self.largest_block * (2 * element + 8)
-        elif name.startswith("deepspeed_stage_3"):
-            copies = 8 * trained
-            resting = on_device * (copies + frozen + state) / shards
-            passing += self.largest_block * (2 * element + 8)
-        elif name.startswith("deepspeed"):
-            gradients = element * trained * (1 if "stage_1" in name else on_device / shards)
-            resting = element * trained + frozen + gradients + on_device * (4 * trained + state) / shards
-            passing = max(passing + 4 * self.largest_block, on_device * 4 * trained / shards)
-        else:
-            resting = 4 * trained + frozen + state
-            if element == 2 and not placement.checkpointing:
-                passing += 2 * trained  # Autocast's 16-bit copies are kept for the backward pass.
-            extra = {"powersgd": 4, "local": 4 * (self.device_type == "cpu")}.get(placement.sync, 0)
-            if name == "ddp" or placement.micro_batch_size < placement.images:
-                resting += (4 + extra) * trained
-            else:  # The gradients grow as the activations go.
-                passing = max(passing, 4 * trained) + min(passing, 4 * trained) / 2
+        activations = per_image * min(placement.micro_batch_size, placement.images)
+        held = self._sharded if placement.traits.stage else self._whole
+        resting, passing = held(placement, activations)
         peak = max(resting + self.buffer_bytes + max(passing, self.decode_bytes), self.helper_bytes + self.decode_bytes)
-        return int(RESERVED_BYTES[self.device_type] + self._slack(name) * peak)
+        return int(RESERVED_BYTES[self.device_type] + self._slack(placement.traits) * peak)
 
-    def _slack(self, strategy: str) -> float:
-        sharded = SHARDED_CPU_SLACK if self.device_type == "cpu" else {}
-        return next((slack for kind, slack in sharded.items() if strategy.startswith(kind)), SLACK[self.device_type])
+    def _whole(self, placement: Placement, activations: float) -> tuple[float, float]:
+        """Gives the bytes that rest on a device with a whole model, and those that come and go with a pass."""
+        in_fp32 = FP32_BYTES * self.trained
+        resting = in_fp32 + self.element_bytes * self.frozen + placement.state_bytes * self.trained
+        if self.element_bytes == 2 and not placement.checkpointing:
+            activations += 2 * self.trained  # Autocast's 16-bit copies are kept for the backward pass.
+        if placement.traits.engine != "ddp" and placement.micro_batch_size >= placement.images:
+            # The gradients grow as the activations go.
+            return resting, max(activations, in_fp32) + min(activations, in_fp32) / 2
+        resting += in_fp32  # The gradients stay between passes.
+        if placement.sync == "powersgd" or (placement.sync == "local" and self.device_type == "cpu"):
+            resting += in_fp32  # This is PowerSGD's error, or the last average, which a GPU run keeps on the host.
+        return resting, activations
+
+    def _sharded(self, placement: Placement, activations: float) -> tuple[float, float]:
+        """Gives the same for FSDP and ZeRO."""
+        traits = placement.traits
+        shards = placement.devices_per_node if traits.hybrid else placement.devices
+        share = 0.0 if traits.offloads and self.device_type != "cpu" else 1 / shards
+        in_fp32 = FP32_BYTES * self.trained
+        frozen = self.element_bytes * self.frozen
+        state = placement.state_bytes * self.trained
+        if traits.shards_weights:
+            gathered = self.largest_block * 2 * (self.element_bytes + FP32_BYTES)
+            return share * (2 * in_fp32 + frozen + state), activations + gathered
+        weights = self.element_bytes * self.trained
+        gradients = share * weights if traits.shards_gradients else weights
+        resting = weights + frozen + gradients + share * (in_fp32 + state)
+        return resting, max(activations + FP32_BYTES * self.largest_block, share * in_fp32)
+
+    def _slack(self, traits: Traits) -> float:
+        if self.device_type != "cpu" or not traits.stage:
+            return SLACK[self.device_type]
+        is_zero_3 = traits.engine == "deepspeed" and traits.shards_weights
+        return SHARDED_CPU_SLACK["deepspeed_stage_3" if is_zero_3 else traits.engine]
 
     def largest_pass(self, placement: Placement, memory: int) -> int:
         """The most images that fit in a pass, with room to spare; 1 if none do."""

@@ -6,16 +6,16 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass, field, replace
 from importlib import import_module
-from typing import Any, Literal
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import nn
 from torch.optim import Optimizer
 
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.settings.model import Schedule as Schedule
 from lit_dreambooth.training.eval_weights import has_eval_weights
 
-Schedule = Literal["constant", "constant_with_warmup", "linear", "cosine", "cosine_with_restarts", "polynomial"]
 _FP32_BYTES = 4
 _SGD_RATE_FACTOR = 500
 """SGD does not divide by the gradients' size, so its default rate is this many times Adam's."""

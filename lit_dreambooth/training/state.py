@@ -16,6 +16,8 @@ from lit_dreambooth.training import optimizer_state
 from lit_dreambooth.training.network import Network
 from lit_dreambooth.training.optimizer_state import SET_BY_THIS_RUN as SET_BY_THIS_RUN
 
+STATES = "states"
+
 
 def _collect(network: Network, strategy: Parallel) -> tuple[dict[str, dict[str, Lazy]], dict[str, Any]]:
     sections, optimizer = optimizer_state.collect(network.trained(), strategy)
@@ -49,13 +51,26 @@ class Snapshot:
     together: bool
 
     @classmethod
-    def of(cls, network: Network, strategy: Parallel, facts: dict[str, Any], shared: bool) -> "Snapshot":
-        """Call on all ranks. Unless the folder is `shared` by all, only rank 0's replica can be kept."""
+    def of(
+        cls,
+        network: Network,
+        strategy: Parallel,
+        facts: dict[str, Any],
+        shared: bool,
+        states: dict[str, Lazy] | None = None,
+    ) -> "Snapshot":
+        """Call on all ranks. Unless the folder is `shared` by all, only rank 0's replica can be kept.
+
+        `states` holds the tensors of the callbacks' states, of which rank 0's are kept.
+        """
         if not shared:
             strategy.settle()
         sections, optimizer = _collect(network, strategy)
         layout = {"replicas": strategy.replicas if shared else [], "sync": vars(strategy.sync)}
         replicas = {section: strategy.replica_of(section) if shared else 0 for section in sections}
+        if strategy.ranks.first(lambda: bool(states)):
+            sections[STATES] = states or {}
+            replicas[STATES] = 0
         return cls(sections, replicas, deepcopy({**facts, "optimizer": optimizer, **layout}), strategy.shards_optimizer)
 
     @property

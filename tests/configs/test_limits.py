@@ -14,14 +14,15 @@ from unittest import mock
 
 import pytest
 
-from lit_dreambooth import preflight, ranges
+from lit_dreambooth import preflight
 from lit_dreambooth.__main__ import COMMANDS
-from lit_dreambooth.arguments import early, sizes
-from lit_dreambooth.arguments.scalars import Allowed
+from lit_dreambooth.cli.arguments import early, sizes
+from lit_dreambooth.cli.arguments.scalars import Allowed
 from lit_dreambooth.commands import flags
 from lit_dreambooth.data.keys import Subject
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.parallel import names
+from lit_dreambooth.settings import limits
 from tests.running import ROOT, metrics
 
 CLASS_OF = {"bucket_cap_mb": "ddp.DDP", "tensor_parallel_size": "fsdp.FSDP"}
@@ -39,13 +40,13 @@ def test_no_numeric_key_lacks_a_limit(shared_cli):
         numeric |= {f"trainer.strategy.init_args.{name}" for name, hint in arguments.items() if is_numeric(hint)}
     numeric -= {f"trainer.{name}" for name in preflight.REFUSED_TRAINER_KEYS}  # They only take their defaults.
     numeric -= {"slurm.account", "config_version"}  # One is a name, and a later version is refused.
-    assert numeric == set(ranges.LIMITS)
-    assert all(math.isfinite(allowed.low + allowed.high) for allowed in ranges.LIMITS.values())
+    assert numeric == set(limits.LIMITS)
+    assert all(math.isfinite(allowed.low + allowed.high) for allowed in limits.LIMITS.values())
 
 
-@pytest.mark.parametrize("key", ranges.LIMITS)
+@pytest.mark.parametrize("key", limits.LIMITS)
 def test_a_key_takes_its_limit_and_no_more(parse, key):
-    allowed = ranges.LIMITS[key]
+    allowed = limits.LIMITS[key]
     needed = ["--model.lora_rank=1", "--validation.every=1"]
     if kind := CLASS_OF.get(key.rpartition(".")[2]):
         needed.append(f"--trainer.strategy=lit_dreambooth.parallel.{kind}")
@@ -183,7 +184,7 @@ def test_the_manual_states_each_limit():
     page = (ROOT / "docs/configs.md").read_text()
     rows = [line.split("|")[1:3] for line in page.splitlines() if line.startswith("| `")]
     stated = {key.strip(" `"): limit.strip() for keys, limit in rows for key in keys.split(",")}
-    assert {key: stated.get(key) for key in ranges.LIMITS} == {key: str(one) for key, one in ranges.LIMITS.items()}
+    assert {key: stated.get(key) for key in limits.LIMITS} == {key: str(one) for key, one in limits.LIMITS.items()}
     for size in (sizes.MAX_VALUES, sizes.MAX_DEPTH, sizes.MAX_ITEMS, sizes.MAX_TEXT_CHARACTERS):
         assert f"| {size:,} " in page
 
@@ -191,5 +192,5 @@ def test_the_manual_states_each_limit():
 def test_a_run_with_each_harmless_key_at_its_limit_trains(fit):
     keys = "seed_everything timeout checkpoint_every checkpoint_every_minutes keep_checkpoints samples.every "
     keys += "trainer.max_steps trainer.log_every_n_steps model.warmup_steps model.max_grad_norm data.cache_limit_gb"
-    settings = {key: ranges.LIMITS[key].high for key in keys.split()}
+    settings = {key: limits.LIMITS[key].high for key in keys.split()}
     assert len(metrics(fit({**settings, "trainer.max_epochs": 1}).run)) >= 1

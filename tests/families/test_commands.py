@@ -107,7 +107,14 @@ def test_the_manual_shows_the_family_that_is_tested():
 
 @pytest.mark.parametrize("recipe", ["full", "lora"])
 def test_loss_and_gradients(train, base, recipe):
-    run = train({**ONE_STEP, **RECIPES[recipe], "model.gradient_checkpointing": recipe == "full"}).run
+    run = train(
+        {
+            **ONE_STEP,
+            **RECIPES[recipe],
+            **hooks.callback(hooks.Record),
+            "model.gradient_checkpointing": recipe == "full",
+        }
+    ).run
     micro_batches, before = torch.load(run / "first-step.pt")
     after = load_file(run / "checkpoints/step-00000001/weights.safetensors")
     pipeline, parameters = with_weights(base, before)

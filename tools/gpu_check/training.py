@@ -26,7 +26,7 @@ with libraries.uncollected():
     from gpu_check.bases import Base
     from gpu_check.peak import Peak
     from gpu_check.results import record, skip
-    from lit_dreambooth import cli
+    from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
     from lit_dreambooth.commands import doctor
     from lit_dreambooth.errors import UserError
     from lit_dreambooth.process import gpu
@@ -140,15 +140,15 @@ def main() -> None:
     if not own.rehearse:
         gc.collect()
         Peak.reset()
-    job = cli.DreamBoothCLI([*arguments, f"--model.base={weights}"]).job()
+    trainer = DreamBoothCLI([*arguments, f"--model.base={weights}"]).build()
     probe = Probe(last_step)
-    job.trainer.callbacks.append(probe)
+    trainer.callbacks.append(probe)
     try:
         with suppress(Measured):
-            cli.train(job)
+            trainer.fit(trainer.module, trainer.data)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
-    record(reserved_gb=peak_so_far(job.strategy.root_device) / 1e9)
+    record(reserved_gb=peak_so_far(trainer.strategy.root_device) / 1e9)
     probe.check_learning()
     if not own.rehearse:
         Peak.measured().compare(memory["peak_bytes"])

@@ -46,7 +46,18 @@ class TwinAccelerator(Accelerator):
         pass
 
 
+def _copy_without_storage() -> None:
+    """ModelCheckpoint deep-copies the metrics, for which torch would make a bare storage, and the twin has none."""
+    deep_copy = torch.Tensor.__deepcopy__
+
+    def copy(tensor: torch.Tensor, memo: dict[int, Any]) -> torch.Tensor:
+        return tensor.detach().clone() if tensor.device.type == NAME else deep_copy(tensor, memo)
+
+    torch.Tensor.__deepcopy__ = copy
+
+
 def install() -> None:
+    _copy_without_storage()
     AcceleratorRegistry.register(NAME, TwinAccelerator)
     # DDPStrategy wraps the model on a CUDA stream for every device but the CPU.
     torch.cuda.Stream = torch.twin.Stream

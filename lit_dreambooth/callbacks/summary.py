@@ -1,0 +1,37 @@
+"""The lines with which a run says what it will do."""
+
+from lit_dreambooth.fitting import keys
+from lit_dreambooth.fitting.base import RunTrainer
+
+MILLIONS_FROM = 100_000
+
+
+def _model_lines(trainer: RunTrainer) -> list[str]:
+    model = trainer.module
+    count = trainer.sizing.trained_weights
+    weights = f"{count / 1e6:,.1f} M" if count >= MILLIONS_FROM else f"{count:,}"
+    method = f"a rank-{model.lora.rank} {'DoRA' if model.lora.dora else 'LoRA'} on" if model.lora else "all of"
+    parts = " and ".join(dict.fromkeys(name.partition(".")[0] for name in trainer.sizing.trained_shapes))
+    subclass = f", as {model.class_path}" if model.class_path else ""
+    return [
+        f"Model:    {model.base} ({model.family.name}){subclass}",
+        f"Trains:   {method} {parts}: {weights} weights, with {model.optimizer_choice.name}",
+    ]
+
+
+def _steps_line(trainer: RunTrainer) -> str:
+    data = trainer.data
+    batch = data.global_batch_size
+    kinds = f"{batch} instance and {batch} class" if data.has_prior else f"{batch} instance"
+    images = "images" if batch > 1 else "image"
+    epochs = round(trainer.max_steps * batch / data.images_per_epoch, 1)
+    return f"Steps:    {trainer.max_steps:,} of {kinds} {images}: {epochs:g} epochs of {data.images_per_epoch:,} images"
+
+
+def lines(trainer: RunTrainer, first_step: int) -> list[str]:
+    found = [*_model_lines(trainer), f"Data:     {'; '.join(trainer.data.summary())}", _steps_line(trainer)]
+    chosen = [f"{key} {value}" for key, value in keys.chosen(trainer).items() if "bucket" not in key]
+    if chosen:
+        found.append(f"Chosen:   {', '.join(chosen)}")
+    resuming = f", resuming from step {first_step:,}" if first_step else ""
+    return [*found, f"Output:   {trainer.run.name}{resuming}"]

@@ -1,0 +1,45 @@
+"""A config in a form that means the same in another folder, in another process, and later."""
+
+import json
+from typing import Any
+
+from jsonargparse import Namespace
+
+from lit_dreambooth import storage
+from lit_dreambooth.run import config_paths
+
+
+def with_absolute_paths(config: Namespace) -> Namespace:
+    config = config.clone()
+    for key in config_paths.KEYS:
+        config[key] = config_paths.absolute(key, config[key])
+    return config
+
+
+def _plain(value: Any) -> Any:
+    return value.as_dict() if isinstance(value, Namespace) else str(value)
+
+
+def changed(config: Namespace, defaults: Namespace, leave_out: tuple[str, ...] = ()) -> dict[str, str]:
+    """The keys that differ from their defaults, with their values as the command line takes them."""
+    values = {}
+    for key, default in defaults.items():
+        if (value := config.get(key)) != default and not key.startswith(("config", *leave_out)):
+            values[key] = value if isinstance(value, str) else json.dumps(value, default=_plain, ensure_ascii=False)
+    return values
+
+
+def as_flags(values: dict[str, str]) -> list[str]:
+    return [f"--{key}={value}" for key, value in values.items()]
+
+
+def signed(values: dict[str, str]) -> list[str]:
+    """The keys that hold a password or a signed URL."""
+    return [
+        key for key, value in values.items() if not key.endswith(config_paths.WORDS) and storage.redact(value) != value
+    ]
+
+
+def variable(key: str) -> str:
+    """The environment variable that sets a key."""
+    return f"LIT_DREAMBOOTH_{key.replace('.', '__').upper()}"

@@ -1,0 +1,45 @@
+"""Where a run writes, and the models that it reads."""
+
+import itertools
+import os
+import shlex
+
+from lit_dreambooth.export import pipeline
+from lit_dreambooth.fitting.base import RunTrainer
+from lit_dreambooth.fitting.evaluation import Evaluation
+from lit_dreambooth.run import Run, names
+
+
+def model_folders(trainer: RunTrainer) -> list[str]:
+    return [names.MODEL, names.EMA_MODEL] if trainer.module.ema_decay else [names.MODEL]
+
+
+def model_patterns(trainer: RunTrainer) -> list[str]:
+    """Gives the patterns of all the models' files that the run may write."""
+    module = trainer.module
+    is_lora = bool(module.lora_rank or module.lora_init or module.lora)
+    folders = model_folders(trainer)
+    if is_lora and trainer.settings.validation.every:
+        folders.append(f"{names.LORAS}/{names.STEP}")
+    return [pattern for folder in folders for pattern in names.model_files(folder, is_lora)]
+
+
+def another_output_dir(run: Run) -> str:
+    """Suggests an unused folder for a new run, as a shell takes it."""
+    name = run.location if os.path.basename(run.name) in ("", ".", "..") else run.name
+    number = next(n for n in itertools.count(2) if not Run(f"{run.location}-{n}").names())
+    return shlex.quote(f"{name}-{number}")
+
+
+def fetch(trainer: RunTrainer) -> list[str]:
+    """Downloads every model that the run needs, and gives their names."""
+    module = trainer.module
+    family = module.family
+    family.source.digest(*family.models, *family.text_encoders.values(), "scheduler")
+    if not module.lora:
+        pipeline.copied_files(family)
+    if not trainer.settings.validation.every:
+        return [module.base]
+    scorer = Evaluation(trainer).scorer
+    scorer.load()
+    return [module.base, *scorer.encoders]

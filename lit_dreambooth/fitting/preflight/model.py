@@ -1,0 +1,34 @@
+"""Checks of the base, the LoRA and the optimizer."""
+
+import torch
+
+from lit_dreambooth.fitting.base import RunTrainer
+from lit_dreambooth.process import gpu
+from lit_dreambooth.run import checkpoint
+from lit_dreambooth.training import checks
+from lit_dreambooth.training.optimizer_trial import Trial
+
+
+def check_model(trainer: RunTrainer) -> None:
+    checks.check_keys(trainer.module)
+    _try_optimizer(trainer)
+
+
+def _try_optimizer(trainer: RunTrainer) -> None:
+    model = trainer.module
+    choice = model.optimizer_choice
+    if choice.is_named and choice.arguments == choice.kind.arguments:
+        return
+    device = trainer.parallel.root_device
+    if device.type == "cpu" and trainer.asked_for("accelerator") in ("gpu", gpu.TYPE):
+        # This machine only submits the job, and some optimizers step on nothing but a GPU. The job makes the trial.
+        choice.build([{"params": [torch.zeros(2, 2, requires_grad=True)], "lr": model.resolved()["learning_rate"]}])
+        return
+    Trial(
+        choice,
+        trainer.sizing.trained_shapes,
+        model.rates(),
+        model.ema_decay,
+        device if gpu.is_gpu(device) else torch.device("cpu"),
+        must_resume_exactly=not checkpoint.steps(trainer.run),  # A run that has begun is not kept from going on.
+    ).check()

@@ -1,0 +1,64 @@
+"""Checks that the strategy and the batch suit the model and the devices."""
+
+import torch
+
+from lit_dreambooth.errors import UserError
+from lit_dreambooth.fitting.base import RunTrainer
+from lit_dreambooth.parallel.ddp import DDP
+from lit_dreambooth.parallel.deepspeed import DeepSpeed
+from lit_dreambooth.sizing import advice
+from lit_dreambooth.training import checks
+
+
+def check_tensor_parallel(trainer: RunTrainer, on_node: int) -> None:
+    model, size = trainer.module, trainer.parallel.tp_size(on_node)
+    heads = model.family.attention_heads
+    if heads is None:
+        why = "is a UNet" if model.family.denoiser == "unet" else "has no tensor_plan for them"
+        raise UserError(f"Tensor parallelism splits a transformer's heads, and {model.family.name} {why}. Use fsdp.")
+    if size < 1 or heads % size or on_node % size:
+        sizes = ", ".join(str(n) for n in range(1, on_node + 1) if not heads % n and not on_node % n)
+        raise UserError(f"tensor_parallel_size {size} must divide {heads} heads and {on_node} devices. Use {sizes}.")
+    if model.quantize or (model.lora and (model.lora.dora or model.lora.dropout)):
+        raise UserError("Tensor parallelism cannot split a DoRA, a LoRA's dropout or a quantized base. Use fsdp.")
+
+
+def check_strategy(trainer: RunTrainer, on_node: int) -> None:
+    strategy, model = trainer.parallel, trainer.module
+    if strategy.tp_size(on_node) != 1:
+        check_tensor_parallel(trainer, on_node)
+    if trainer.settings.sync not in ("exact", "auto") and strategy.shards_optimizer:
+        raise UserError(
+            f"sync: {trainer.settings.sync} needs whole gradients on each device, which {strategy.label} never has. "
+            "Set trainer.strategy to ddp, or sync to exact."
+        )
+    choice = model.optimizer_choice
+    elementwise = choice.kind.elementwise
+    if strategy.shards_optimizer and not elementwise:
+        raise UserError(
+            f"model.optimizer: {choice.name} may depend on whole tensors, so on the shards of {strategy.label} it "
+            "could train another model. Use adamw or sgd, or trainer.strategy: ddp."
+        )
+    if isinstance(strategy, DDP) and trainer.settings.sync == "local" and choice.needs_ranks_alike:
+        raise UserError(
+            f"sync: local would give each rank's {choice.name} another rate or average. Use adamw, or sync: powersgd."
+        )
+    if isinstance(strategy, DeepSpeed) and strategy.offload_parameters and strategy.stage != 3:
+        raise UserError("DeepSpeed offloads parameters only in stage 3. Use deepspeed_stage_3_offload.")
+    unsafe = " and ".join(model.family.fp16_unsafe_encoders.values()) if model.train_text_encoder else ""
+    if isinstance(strategy, DeepSpeed) and strategy.mixed.dtype == torch.float16 and unsafe:
+        raise UserError(
+            f"With model.train_text_encoder under 16-mixed, {strategy.label} would cast {unsafe} to fp16, in which it "
+            "overflows. Set trainer.precision to bf16-mixed, or trainer.strategy to fsdp, which keeps it in bf16."
+        )
+    checks.check_layout(model)
+
+
+def check_batch(trainer: RunTrainer, devices: int, nodes: int) -> None:
+    devices //= max(trainer.parallel.tp_size(devices // nodes), 1)
+    images = trainer.data.images_per_step
+    if images < devices:
+        steps = trainer.max_steps if trainer.max_steps > 0 else None
+        rate = trainer.module.resolved()["learning_rate"]
+        scales = not trainer.module.optimizer_choice.kind.finds_rate
+        raise UserError(advice.too_few_images(images, trainer.data.global_batch_size, devices, steps, rate, scales))

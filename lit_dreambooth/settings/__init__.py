@@ -1,0 +1,206 @@
+"""The config keys that belong to neither the model, the data nor the trainer.
+
+This package holds every key with its type, its range and its help. It imports nothing heavy.
+"""
+
+import os
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Literal, Self
+
+from lit_dreambooth.settings.ranges import (
+    BATCH,
+    GUIDANCE,
+    NEVER,
+    SAMPLING_STEPS,
+    STEPS,
+    Range,
+)
+
+CONFIG_VERSION = 1
+DEFAULT_STEPS = 800
+POWERSGD_RANK = 16
+
+Mode = Literal["exact", "bf16", "powersgd", "local", "auto"]
+
+
+@dataclass
+class SampleSettings:
+    """The sample grids, made before and after training from the same seeds.
+
+    Args:
+        prompts: These prompts are sampled. null takes the instance prompts or the first captions, and the class
+            prompts. [] makes no grids.
+        images_per_prompt: Each prompt gets this many images. null takes 4, or 1 on the CPU.
+        steps: The sampler makes this many steps for an image. null takes 25, or 10 on the CPU.
+        guidance_scale: Images are sampled with this guidance scale. null takes the usual one of the base's family.
+        every: A grid is also made every so many optimizer steps.
+    """
+
+    prompts: list[str] | None = None
+    images_per_prompt: Annotated[int | None, Range(1, 1000)] = None
+    steps: Annotated[int | None, SAMPLING_STEPS] = None
+    guidance_scale: Annotated[float | None, GUIDANCE] = None
+    every: Annotated[int | None, STEPS] = None
+
+    def resolved(self, usual_guidance: float, on_cpu: bool) -> Self:
+        """Gives these settings with the usual values in place of the null ones. The prompts depend on the data."""
+        return replace(
+            self,
+            images_per_prompt=self.images_per_prompt or (1 if on_cpu else 4),
+            steps=self.steps or (10 if on_cpu else 25),
+            guidance_scale=usual_guidance if self.guidance_scale is None else self.guidance_scale,
+        )
+
+
+@dataclass
+class ValidationSettings:
+    """Scores while training. Sampling follows samples.steps and samples.guidance_scale.
+
+    Args:
+        every: The model is scored every so many optimizer steps, and so are the base and the last step. null scores
+            nothing.
+        prompts: These prompts are scored, and {subject} in them stands for the subject's words. null takes the subject
+            in four scenes, or the first captions.
+        images_per_prompt: Each prompt, and the class, is scored on this many images.
+        class_prompt: Images of this prompt show whether the class drifts, also without prior preservation. null takes
+            data.class_prompt.
+        data: This folder holds images that are not trained on, from which val/loss is computed.
+        loss_draws: val/loss is the mean over this many pairs of a held-out image and noise.
+        patience: The run stops after this many validations with no better val/score. null never stops it early.
+        max_share: Validations are skipped to keep them within this share of the run's time; 1 skips none.
+        image_encoder: This model measures DINO, PRES and copying. It is any DINO, CLIP or SigLIP, by hub name or
+            folder.
+        text_image_encoder: This model measures CLIP-I and CLIP-T. It is any CLIP or SigLIP.
+        diversity_encoder: This model measures DIV. It is lpips, or any encoder, whose cosine distance is then taken.
+    """
+
+    every: Annotated[int | None, STEPS] = None
+    prompts: list[str] | None = None
+    images_per_prompt: Annotated[int, Range(1, 1000)] = 4
+    class_prompt: str | None = None
+    data: str | None = None
+    loss_draws: Annotated[int, BATCH] = 32
+    patience: Annotated[int | None, STEPS] = None
+    max_share: Annotated[float, Range(0, 1, excludes_low=True)] = 0.25
+    image_encoder: str = "facebook/dino-vits16"
+    text_image_encoder: str = "openai/clip-vit-base-patch32"
+    diversity_encoder: str = "lpips"
+
+
+@dataclass
+class Wandb:
+    """Weights & Biases. It is used only with a project, or in a sweep.
+
+    Args:
+        project: The run is logged to this W&B project. Setting it turns W&B on.
+        entity: The run belongs to this W&B team. null takes the account's default.
+        name: The run has this name in W&B. null lets W&B make one up.
+        tags: The run has these tags in W&B.
+        offline: The W&B run is kept in output_dir for `wandb sync`, which needs no account.
+        log_model: The trained model is uploaded as a W&B artifact.
+    """
+
+    project: str | None = None
+    entity: str | None = None
+    name: str | None = None
+    tags: list[str] = field(default_factory=list)
+    offline: bool = False
+    log_model: bool = True
+
+
+@dataclass
+class Slurm:
+    """For `lit-dreambooth sbatch`. Nodes, tasks and GPUs follow from trainer.num_nodes and trainer.devices.
+
+    Args:
+        partition: The job runs in this partition. null takes the cluster's default.
+        account: The job is charged to this account. null takes the user's default.
+        time: This is the job's time limit, such as 4:00:00. A job that reaches it saves and requeues itself.
+        job_name: squeue shows the job under this name.
+        gpu_type: The job asks for this type of GPU, such as a100. null takes any.
+        cpus_per_task: Each task gets this many CPUs. null takes 4 for each GPU.
+        memory: The job asks for this much memory on each node, such as 64G.
+        array: The job is an array of these tasks, such as 0-3. Task N trains in output_dir/task-N, with N added to the
+            seed.
+        setup: These shell lines run before the job, such as `module load cuda`.
+        options: These are more #SBATCH options, such as {qos: long, exclusive: true}.
+        notice_seconds: The job saves this many seconds before its time limit. null takes 120 s, and 20 s for each GB to
+            save.
+    """
+
+    partition: str | None = None
+    account: str | int | None = None
+    time: Annotated[str | int | None, Range(0, 10**9)] = None
+    job_name: str = "lit-dreambooth"
+    gpu_type: str | None = None
+    cpus_per_task: Annotated[int | None, Range(1, 65_533)] = None
+    memory: Annotated[str | int | None, Range(0, 10**9)] = None
+    array: str | None = None
+    setup: list[str] = field(default_factory=list)
+    options: dict[str, str | int | bool | None] = field(default_factory=dict)
+    notice_seconds: Annotated[int | None, Range(1, 65_535)] = None
+
+
+@dataclass
+class Vertex:
+    """For `lit-dreambooth vertex`. Workers and GPUs follow from trainer.num_nodes and trainer.devices.
+
+    Args:
+        image: This is the address of the image that was built from the Dockerfile.
+        machine_type: Each worker is a machine of this type.
+        accelerator_type: Each worker has GPUs of this type, such as NVIDIA_TESLA_T4. null takes the machine type's own.
+        disk_gb: Each worker's disk has this size. It holds the base model, the cache and a checkpoint on its way to the
+            bucket.
+        spot: The job uses cheaper machines that may be taken away. It then resumes from its checkpoint.
+        service_account: The job runs as this service account. null takes Vertex's own.
+    """
+
+    image: str | None = None
+    machine_type: str = "a2-highgpu-1g"
+    accelerator_type: str | None = None
+    disk_gb: Annotated[int, Range(1, 65_536)] = 200
+    spot: bool = False
+    service_account: str | None = None
+
+
+@dataclass
+class Settings:
+    """The run.
+
+    Args:
+        output_dir: The run is written to this folder, which is a path, or an s3:// or gs:// URL. A run that is in it is
+            resumed.
+        sync: This says how DDP's ranks keep one model. exact gives the same model on any number of devices. bf16,
+            powersgd and local send less, for slow links. auto times the link and chooses.
+        sync_period: With sync: local, the ranks average their weights every so many steps.
+        sync_rank: With sync: powersgd, gradients are compressed to this rank.
+        timeout: A rank waits this many seconds for the others before the job ends.
+        checkpoint_every: A checkpoint is saved every so many optimizer steps. null saves by time alone, and at the end.
+        checkpoint_every_minutes: A checkpoint is also saved once this many minutes have passed since the last one.
+        keep_checkpoints: This many of the newest checkpoints are kept. An older one stands in for a damaged one.
+        samples: These keys set the sample grids.
+        validation: These keys set the scores that are taken while training.
+        wandb: These keys set up Weights & Biases.
+        slurm: These keys are for `lit-dreambooth sbatch`.
+        vertex: These keys are for `lit-dreambooth vertex`.
+        config_version: This is the version of a saved config's format.
+    """
+
+    output_dir: str = "runs/dreambooth"
+    sync: Mode = "exact"
+    sync_period: Annotated[int, STEPS] = 16
+    sync_rank: Annotated[int, Range(1, 8192)] = POWERSGD_RANK
+    timeout: Annotated[float, Range(1, 10**9)] = 1800
+    checkpoint_every: Annotated[int | None, STEPS] = 100
+    checkpoint_every_minutes: Annotated[float | None, Range(0, NEVER, excludes_low=True)] = None
+    keep_checkpoints: Annotated[int, STEPS] = 2
+    samples: SampleSettings = field(default_factory=SampleSettings)
+    validation: ValidationSettings = field(default_factory=ValidationSettings)
+    wandb: Wandb = field(default_factory=Wandb)
+    slurm: Slurm = field(default_factory=Slurm)
+    vertex: Vertex = field(default_factory=Vertex)
+    config_version: int = CONFIG_VERSION
+
+    @property
+    def uses_wandb(self) -> bool:
+        return bool(self.wandb.project) or "WANDB_SWEEP_ID" in os.environ

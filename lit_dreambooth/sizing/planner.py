@@ -1,0 +1,123 @@
+"""A run's sizes, from its configs alone, and the settings that would make it fit or make it faster."""
+
+import math
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import torch
+
+from lit_dreambooth.data.contract import Layout
+from lit_dreambooth.datamodule import DreamBoothDataModule
+from lit_dreambooth.parallel.cost import Link, Shape, Workload
+from lit_dreambooth.parallel.strategy import Parallel
+from lit_dreambooth.process import gpu
+from lit_dreambooth.settings import Settings
+from lit_dreambooth.sizing import advice, memory
+from lit_dreambooth.sizing.memory import Footprint, Placement
+from lit_dreambooth.training.lora import Lora
+from lit_dreambooth.training.model import Model
+from lit_dreambooth.training.network import Network
+
+ADVISED_LORA = Lora(advice.LORA_RANK, advice.LORA_RANK)
+WEIGHT_BYTES = 4
+"""A trained weight, and its moving average, are kept in fp32."""
+
+
+@dataclass
+class Sizing:
+    model: Model
+    data: DreamBoothDataModule
+    config: Settings = field(default_factory=Settings)
+    """The run's settings, of which `sync` is read."""
+
+    def _network(self, lora: Lora | None) -> Network:
+        model = self.model
+        return Network(model.family, model.train_text_encoder, lora, model.parallel.mixed.dtype, bool(model.quantize))
+
+    def _shapes(self, lora: Lora | None) -> dict[str, Shape]:
+        return {name: tuple(weight.shape) for name, weight in self._network(lora).trained().items()}
+
+    @cached_property
+    def trained_shapes(self) -> dict[str, Shape]:
+        return self._shapes(self.model.lora)
+
+    @property
+    def trained_weights(self) -> int:
+        return sum(map(math.prod, self.trained_shapes.values()))
+
+    @property
+    def _optimizer_bytes(self) -> float:
+        return self.model.optimizer_choice.state_bytes(list(self.trained_shapes.values()))
+
+    @property
+    def _state_bytes(self) -> float:
+        return self._optimizer_bytes + (WEIGHT_BYTES if self.model.ema_decay else 0)
+
+    def checkpoint_bytes(self) -> float:
+        return self.trained_weights * (WEIGHT_BYTES + self._state_bytes)
+
+    def footprint(
+        self, device_type: str | None = None, size: tuple[int, int] | None = None, lora: Lora | None = None
+    ) -> Footprint:
+        """For images of that size, or of the largest bucket; with that LoRA, or as configured."""
+        model = self.model
+        network = self._network(lora or model.lora)
+        network.quantize(None, torch.device("meta"))
+        kind = device_type or ("cuda" if gpu.is_gpu(model.parallel.root_device) else "cpu")
+        size = size or self.data.largest_bucket
+        tokens = model.frozen.tokenizers.length
+        return Footprint.of(model.family, network, size, tokens, model.parallel.mixed.dtype, kind)
+
+    def placement(self, devices: int | None = None, nodes: int | None = None) -> Placement:
+        strategy = self.model.parallel
+        devices = devices or self.model.trainer.world_size
+        nodes = nodes or self.model.trainer.num_nodes
+        images = math.ceil(self.data.images_per_step * strategy.tp_size(devices // nodes) / devices)
+        return Placement(
+            strategy="ddp" if strategy.label == Parallel.label and devices > 1 else strategy.label,
+            devices=devices,
+            devices_per_node=devices // nodes,
+            images=images,
+            micro_batch_size=self.data.images_at_once or images,
+            state_bytes=self._state_bytes,
+            checkpointing=self.model.gradient_checkpointing,
+            sync=self.config.sync if devices > 1 else "exact",
+        )
+
+    def spread_steps(self) -> None:
+        """Tells the data how to spread a step, and takes as many images at once as fit. Call on all ranks."""
+        strategy = self.model.parallel
+        size = self.data.micro_batch_size or self._largest_micro_batch()
+        images = strategy.images_in_pass(size)
+        self.data.spread(Layout(strategy.dp_rank, strategy.dp_size, images, strategy.equal_passes), size)
+
+    def _largest_micro_batch(self) -> int:
+        strategy = self.model.parallel
+        placement = self.placement()
+        if strategy.root_device.type == "xla":  # Each size is padded to and compiled, so a small one is best.
+            return 1
+        if placement.images == 1:
+            return 1
+        return self.footprint().largest_pass(placement, min(strategy.ranks.share(self.device_memory)))
+
+    @property
+    def device_memory(self) -> int:
+        return memory.capacity(self.model.parallel.root_device, self.model.trainer.num_devices)
+
+    def memory_fixes(
+        self, footprint: Footprint, placement: Placement, room: int, size: tuple[int, int] | None = None
+    ) -> list[tuple[str, int]]:
+        lora = None if self.model.lora else self.footprint(footprint.device_type, size, ADVISED_LORA)
+        return advice.memory_fixes(footprint, lora, placement, self._optimizer_bytes, room)
+
+    def speed_fixes(self, work: Workload, link: Link, one_device: float, nodes: int) -> list[advice.Fix]:
+        return advice.speed_fixes(
+            replace(work, needs_ranks_alike=self.model.optimizer_choice.needs_ranks_alike),
+            link,
+            images=self.data.images_per_step,
+            batch=self.data.global_batch_size,
+            nodes=nodes,
+            one_device=one_device,
+            lora_shapes=None if self.model.lora else list(self._shapes(ADVISED_LORA).values()),
+            can_sync=not self.model.parallel.shards_optimizer,
+        )

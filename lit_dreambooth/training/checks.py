@@ -1,0 +1,62 @@
+"""Checks of the `model` keys. They read the base's configs, and no weights."""
+
+import logging
+
+import torch
+
+from lit_dreambooth.errors import UserError
+from lit_dreambooth.families import components
+from lit_dreambooth.training.model import Model
+
+log = logging.getLogger(__name__)
+
+LOWEST_USUAL_MULTIPLIER = 0.1
+
+
+def check_keys(model: Model) -> None:
+    model.check_keys()
+    family = model.family
+    for component in filter(family.source.is_local, family.models):
+        components.checked_weights(family, component)
+    for tokenizer in family.text_encoders.values():
+        family.source.tokenizer_files(tokenizer)
+    family.check_settings(model.timestep_settings)
+    if model.train_text_encoder:
+        family.check_text_training()
+    _check_lora(model)
+    _check_rates(model)
+    model.optimizer_choice.load_class()
+    model.schedule_choice.check(model.optimizer_choice, list(model.rates().values()), total=1)
+
+
+def check_layout(model: Model) -> None:
+    if model.channels_last and not model.suits_channels_last:
+        raise UserError(
+            f"model.channels_last does not suit {model.parallel.label} with {model.optimizer_choice.name}. "
+            "Set it to null."
+        )
+
+
+def _check_lora(model: Model) -> None:
+    if model.quantize and not model.lora:
+        raise UserError("model.quantize is for the frozen base of a LoRA. Set model.lora_rank, such as 16.")
+    if model.lora and model.lora.existing:
+        existing = model.lora.existing
+        if existing.rank > model.lora.rank:
+            raise UserError(f"model.lora_init has rank {existing.rank}. Set model.lora_rank to that or more, or null.")
+        if not model.train_text_encoder and any(layer.component != model.family.denoiser for layer in existing.keys):
+            raise UserError("model.lora_init also adapts the text encoder. Set model.train_text_encoder to true.")
+    if model.lora and model.lora.targets:
+        model.empty_network(torch.float32)
+
+
+def _check_rates(model: Model) -> None:
+    choice = model.optimizer_choice
+    rates = model.rates().values()
+    if choice.is_named and choice.kind.finds_rate and len(set(rates)) > 1:
+        raise UserError("prodigy takes one rate for all weights. Set model.text_encoder_learning_rate to null.")
+    if choice.kind.finds_rate and max(rates) < LOWEST_USUAL_MULTIPLIER:
+        log.warning(
+            f"{choice.name} finds its own rate, and multiplies it by model.learning_rate, which is {max(rates):g}. "
+            "It will learn next to nothing. Set model.learning_rate to 1."
+        )

@@ -1,0 +1,405 @@
+"""The model that the `model` keys describe: how it is built, sampled from and exported. It knows no loss."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from PIL.Image import Image
+
+from lit_dreambooth import storage
+from lit_dreambooth.datamodule import DreamBoothDataModule
+from lit_dreambooth.errors import UserError
+from lit_dreambooth.export.card import Card
+from lit_dreambooth.families import open_family
+from lit_dreambooth.families.components import build_empty, fill
+from lit_dreambooth.families.contract import Family
+from lit_dreambooth.families.lora_files import Layer
+from lit_dreambooth.families.objectives import TimestepSettings
+from lit_dreambooth.families.tokens import Tokenizers
+from lit_dreambooth.parallel import internals, stock
+from lit_dreambooth.parallel.precision import MixedPrecision
+from lit_dreambooth.parallel.strategy import Parallel, SingleDevice
+from lit_dreambooth.process import gpu, libraries
+from lit_dreambooth.quality.sampling import Sampler
+from lit_dreambooth.run.checkpoint import Checkpoint
+from lit_dreambooth.settings import SampleSettings
+from lit_dreambooth.settings.model import ModelKeys
+from lit_dreambooth.storage import shipped
+from lit_dreambooth.storage.tensorfile import Lazy
+from lit_dreambooth.training import lightning_checkpoint, state, writing
+from lit_dreambooth.training.compiling import compile_blocks
+from lit_dreambooth.training.frozen import FrozenBase
+from lit_dreambooth.training.generation import ImageGenerator
+from lit_dreambooth.training.lora import ExistingLora, Lora
+from lit_dreambooth.training.network import Network
+from lit_dreambooth.training.optimizers import OptimizerSpec, is_well_known
+from lit_dreambooth.training.schedules import ScheduleSpec
+
+
+class Model(ModelKeys, LightningModule):
+    network: Network
+    resumes: Checkpoint | None = None
+    """The run's checkpoint that training goes on from."""
+    _card: Card | None = None
+    _seed: int | None = None
+    _cache_root: Path | None = None
+    _adapter: SingleDevice | None = None
+    _loaded_by: Parallel | None = None
+    _frozen: FrozenBase | None = None
+    _precision_alone = "32-true"
+
+    # ---- What follows from the keys. None of it loads weights. ----
+
+    @property
+    def seed(self) -> int:
+        """A checkpoint's seed comes before `make_trainer`'s, and that before the one of `seed_everything`."""
+        found = (self._seed, getattr(self._trainer, "seed", None), os.environ.get("PL_GLOBAL_SEED"), 0)
+        return int(next(seed for seed in found if seed is not None))
+
+    @seed.setter
+    def seed(self, seed: int) -> None:
+        self._seed = seed
+
+    @cached_property
+    def family(self) -> Family:
+        libraries.import_bitsandbytes()
+        return open_family(
+            self.base, self.base_config, self.prediction_type, self.max_caption_tokens, self.vae, self.text_encoders
+        )
+
+    @property
+    def timestep_settings(self) -> TimestepSettings:
+        return TimestepSettings(**{name: getattr(self, name) for name in TimestepSettings._fields})
+
+    @cached_property
+    def optimizer_choice(self) -> OptimizerSpec:
+        return OptimizerSpec(self.optimizer, self.optimizer_args)
+
+    @property
+    def schedule_choice(self) -> ScheduleSpec:
+        return ScheduleSpec(self)
+
+    @cached_property
+    def lora(self) -> Lora | None:
+        existing = None
+        if self.lora_init:
+            parts = (self.family.denoiser, *self.family.trainable_encoders)
+            models = {name: build_empty(self.family, name) for name in parts}
+            existing = ExistingLora(self.lora_init, self.family, models)
+        rank = self.lora_rank or (existing.rank if existing else None)
+        if rank is None:
+            return None
+        targets = tuple(self.lora_targets) if self.lora_targets else None
+        dora = self.lora_dora or bool(existing and existing.is_dora)
+        return Lora(rank, self.lora_alpha or rank, targets, self.lora_dropout, dora, existing)
+
+    def take_up_lora(self, saved: Checkpoint) -> None:
+        """Takes from a checkpoint what lora_init decided, so that the file is not opened again."""
+        trained_with = saved.manifest["config"]
+        if trained_with["model.lora_rank"]:
+            layers = frozenset(Layer.of(name)[0] for name in saved.section("weights"))
+            rank = self.lora_rank or trained_with["model.lora_rank"]
+            dora = self.lora_dora or trained_with["model.lora_dora"]
+            self.lora = Lora(rank, self.lora_alpha or rank, None, self.lora_dropout, dora, layers=layers)
+
+    def resume_from(self, saved: Checkpoint | None) -> None:
+        """Has `configure_model` load that checkpoint's weights."""
+        self.resumes = saved
+        if saved:
+            self._loaded_by = None
+
+    def locations(self) -> list[tuple[str, str]]:
+        """Gives each key that names a model to read, with that name."""
+        names = ("base", "base_config", "vae", "lora_init")
+        found = [(f"model.{name}", getattr(self, name)) for name in names if getattr(self, name)]
+        return found + [("model.text_encoders", location) for location in self.text_encoders or []]
+
+    def resolved(self) -> dict[str, Any]:
+        """Gives the values in force for the keys that may be null."""
+        family = self.family
+        kind = self.optimizer_choice.kind
+        rate = self._given_rate("learning_rate")
+        if rate is None:
+            rate = kind.rate(family.lora_learning_rate if self.lora else family.full_learning_rate)
+        values = {
+            "prediction_type": family.prediction_type,
+            "learning_rate": rate,
+            "class_image_guidance_scale": self._class_guidance,
+        }
+        if self.train_text_encoder:
+            usual = rate if math.isclose(kind.rate(0.0), 1.0) else rate / 2
+            given = self._given_rate("text_encoder_learning_rate")
+            values["text_encoder_learning_rate"] = usual if given is None else given
+        if self.lora:
+            values |= {"lora_rank": self.lora.rank, "lora_alpha": float(self.lora.alpha), "lora_dora": self.lora.dora}
+        return values
+
+    @property
+    def _class_guidance(self) -> float:
+        given = self.class_image_guidance_scale
+        return self.family.guidance_scale if given is None else given
+
+    def _given_rate(self, key: str) -> float | None:
+        """A class's default rate is not ours to keep fixed, so a run that resumes keeps the rate that it had."""
+        if getattr(self, key) is None and self.resumes and not self.optimizer_choice.is_named:
+            return self.resumes.manifest["config"].get(f"model.{key}")
+        return getattr(self, key)
+
+    def rates(self) -> dict[str, float]:
+        """Gives the learning rate of each component that may train, the denoiser's first."""
+        values = self.resolved()
+        rates = {self.family.denoiser: values["learning_rate"]}
+        if self.train_text_encoder:
+            rates |= dict.fromkeys(self.family.text_encoders, values["text_encoder_learning_rate"])
+        return rates
+
+    # ---- What follows from the Trainer, if there is one ----
+
+    @property
+    def parallel(self) -> Parallel:
+        """The Trainer's strategy if it is one of ours, and else what stands in for one."""
+        strategy = self._trainer.strategy if self._trainer else None
+        if isinstance(strategy, Parallel):
+            return strategy
+        if strategy is None:
+            if self._adapter is None or self._adapter.root_device != self.device:
+                self._adapter = SingleDevice(self.device, precision_plugin=MixedPrecision(self._precision_alone))
+        elif not (isinstance(self._adapter, stock.StockAdapter) and self._adapter.stock is strategy):
+            stock.check(self.trainer)
+            self._adapter = stock.StockAdapter(strategy)
+        assert self._adapter is not None
+        return self._adapter
+
+    @property
+    def data(self) -> DreamBoothDataModule | None:
+        data = getattr(self._trainer, "datamodule", None)
+        return data if isinstance(data, DreamBoothDataModule) else None
+
+    @property
+    def cache_root(self) -> Path:
+        return self._cache_root or storage.cache_root(self.data.cache_dir if self.data else None)
+
+    @cache_root.setter
+    def cache_root(self, folder: Path) -> None:
+        self._cache_root = folder
+
+    @property
+    def suits_channels_last(self) -> bool:
+        takes_any_layout = self.optimizer_choice.kind.elementwise or bool(self.lora)
+        return self.family.denoiser == "unet" and takes_any_layout and not self.parallel.shards_optimizer
+
+    @property
+    def uses_channels_last(self) -> bool:
+        if self.channels_last is not None:
+            return self.channels_last
+        # Tensor cores want it in 16 bits. A CPU gains nothing.
+        on_tensor_cores = gpu.is_gpu(self.parallel.root_device) and self.parallel.mixed.dtype != torch.float32
+        return on_tensor_cores and self.suits_channels_last
+
+    # ---- Loading ----
+
+    @property
+    def frozen(self) -> FrozenBase:
+        """The VAE and the text encoders, each of which loads on first use."""
+        parallel = self.parallel
+        frozen = self._frozen
+        if frozen is None or (frozen.dtype, frozen.device) != (parallel.mixed.dtype, parallel.root_device):
+            sampler = Sampler(self.family, self.class_image_steps, self._class_guidance)
+            tokenizers = Tokenizers(self.family, self.max_caption_tokens)
+            frozen = FrozenBase(
+                self.family, tokenizers, sampler, parallel.mixed.dtype, self.train_text_encoder, bool(self.quantize)
+            )
+            frozen.device = parallel.root_device
+            self._frozen = frozen
+        return frozen
+
+    def release_frozen(self) -> None:
+        """Takes off the device the frozen models that no step needs."""
+        keeps_vae = bool(self.data and self.data.needs_vae)
+        keeps_encoders = bool(self.data and self.data.needs_text_encoders and not self.train_text_encoder)
+        self.frozen.release(keeps_vae, keeps_encoders)
+
+    def empty_network(self, dtype: torch.dtype) -> Network:
+        return Network(self.family, self.train_text_encoder, self.lora, dtype, bool(self.quantize))
+
+    def configure_model(self) -> None:
+        """Loads the network. One that is loaded already keeps its trained weights."""
+        parallel = self.parallel
+        earlier = self._loaded_by
+        if earlier is None or not self._can_keep_network(earlier, parallel):
+            self._load_network(parallel, earlier)
+        elif earlier is not parallel:
+            parallel.optimizers = earlier.optimizers  # They hold a schedule-free result, and the moving average.
+            parallel.mixed.start_scaling(parallel.root_device)
+        self._loaded_by = parallel
+        self.objective = self.family.objective(self.timestep_settings, parallel.root_device)
+
+    def _can_keep_network(self, earlier: Parallel, now: Parallel) -> bool:
+        if earlier is now:
+            return True
+        are_whole = isinstance(earlier, SingleDevice) and isinstance(now, SingleDevice)
+        return are_whole and earlier.mixed.dtype == now.mixed.dtype
+
+    def _load_network(self, parallel: Parallel, earlier: Parallel | None) -> None:
+        network = self.empty_network(parallel.mixed.dtype)
+        weights = network.initial_weights(self.seed)
+        if earlier:
+            weights |= {name: earlier.get_weight(weight) for name, weight in self.network.trained().items()}
+        elif self.resumes:
+            weights |= state.section(self.resumes, "weights", parallel)
+        weights = network.prepare(weights, parallel.root_device)
+        if self.gradient_checkpointing:
+            network.recompute_activations()
+        if self.compiles:
+            compile_blocks(network.blocks(self.family.repeated_blocks), self.cache_root / "compiled")
+        parallel.load(network, weights, network.blocks(self.family.sharded_blocks))
+        if self.uses_channels_last:
+            # An optimizer of another package may take its weights for contiguous.
+            takes_any_layout = is_well_known(self.optimizer_choice.load_class())
+            for parameter in network.parameters():
+                if parameter.ndim == 4 and (takes_any_layout or not parameter.requires_grad):
+                    parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+        self.network = network
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """After `ddp_spawn`, Lightning hands the trained weights to a module that has built nothing."""
+        if self._loaded_by is None:
+            self.configure_model()
+        return super().load_state_dict(state_dict, *args, **kwargs)
+
+    def network_with(self, weights: Mapping[str, Lazy]) -> Network:
+        """Gives a network to sample from, whole on the device, with those weights in place of the first ones."""
+        device = self.parallel.root_device
+        network = self.empty_network(self.parallel.mixed.dtype).freeze()
+        fill(network, network.prepare(network.initial_weights(self.seed) | dict(weights), device), device)
+        return network.to(device)
+
+    def load_for_sampling(self, weights: Mapping[str, Lazy], prompts: Sequence[str]) -> None:
+        """Loads a network that cannot train, and so takes less memory."""
+        self.embed_prompts(prompts)
+        self.release_frozen()
+        self.network = self.network_with(weights)
+
+    def stand_alone(self, device: torch.device, precision: str, card: Card, seed: int) -> None:
+        """Says where a model with no Trainer computes, and what it was trained on."""
+        self._precision_alone = precision
+        self._card = card
+        self._seed = seed
+        self.to(device)
+
+    # ---- Using it ----
+
+    def embed_prompts(self, prompts: Sequence[str]) -> None:
+        """Call before the denoiser loads, since a large text encoder may not fit beside it."""
+        if prompts and not self.train_text_encoder:
+            for prompt in ("", *prompts):
+                self.frozen.embed_prompt(prompt)
+
+    @property
+    def square(self) -> tuple[int, int]:
+        """The size of a sample, from the resolution that is trained at."""
+        trained_at = self._card.settings.get("data.resolution") if self._card else None
+        resolution = (self.data and self.data.resolution) or trained_at or self.family.resolution
+        side = resolution // self.family.size_multiple * self.family.size_multiple
+        return side, side
+
+    @property
+    def is_on_cpu(self) -> bool:
+        return self.parallel.root_device.type == "cpu"
+
+    def sampler(self, samples: SampleSettings) -> Sampler:
+        samples = samples.resolved(self.family.guidance_scale, self.is_on_cpu)
+        assert samples.steps is not None and samples.guidance_scale is not None
+        return Sampler(self.family, samples.steps, samples.guidance_scale)
+
+    def generator(self, network: Network | None = None) -> ImageGenerator:
+        """Gives what samples from that network, or from the module's own, on all ranks together."""
+        return ImageGenerator(network or self.network, self.frozen, self.parallel, self.release_frozen)
+
+    def _ready(self) -> Parallel:
+        """Loads the network if nothing has, and brings it back from the host, where a stock Trainer leaves it."""
+        parallel = self.parallel
+        if not hasattr(self, "network"):
+            self.configure_model()
+        if isinstance(parallel, stock.StockAdapter) and self.device != parallel.root_device:
+            self.to(parallel.root_device)
+            internals.move_optimizers(parallel.optimizers, parallel.root_device)
+        return parallel
+
+    def generate(
+        self,
+        prompt: str | Sequence[str],
+        *,
+        count: int = 1,
+        seed: int = 0,
+        steps: int | None = None,
+        guidance_scale: float | None = None,
+        size: tuple[int, int] | None = None,
+        negative_prompt: str = "",
+    ) -> list[Image]:
+        """Samples `count` images of each prompt, from `seed` up. Under a sharded strategy, call it on all ranks.
+
+        `size` is the width and the height. What is None takes the default of the `samples` keys.
+        """
+        prompts = [prompt] if isinstance(prompt, str) else list(prompt)
+        if any(side % self.family.size_multiple for side in size or ()):
+            raise UserError(f"size is {size}, but its sides must be multiples of {self.family.size_multiple}.")
+        if count < 1:
+            raise UserError(f"count is {count}, but must be at least 1.")
+        strategy = self._ready()
+        if strategy.ranks.size > 1 and not strategy.shards_optimizer:
+            optimizers = strategy.optimizers
+            strategy = SingleDevice(strategy.root_device, precision_plugin=strategy.mixed)
+            strategy.optimizers = optimizers
+        generator = ImageGenerator(self.network, self.frozen, strategy, self.release_frozen)
+        sampler = self.sampler(SampleSettings(steps=steps, guidance_scale=guidance_scale))
+        wanted = dict.fromkeys(prompts, range(seed, seed + count))
+        images = generator.generate(wanted, sampler, size or self.square, negative_prompt)
+        return [image for prompt in prompts for image in images[prompt]]
+
+    @property
+    def card(self) -> Card:
+        """What the model says of itself: its prompts, its steps and its settings."""
+        return self._card or Card(self.base, [""], 0, self.training_keys())
+
+    def note_training(self, data: DreamBoothDataModule) -> None:
+        settings = {"seed_everything": self.seed, **self.training_keys(), **data.training_keys()}
+        self._card = Card(self.base, data.prompts, self.card.step, settings)
+
+    def note_step(self, step: int) -> None:
+        self._card = replace(self.card, step=step)
+
+    def facts(self) -> dict[str, Any]:
+        """Gives what a checkpoint must hold besides tensors. `take_up_facts` reads it."""
+        return {"seed": self.seed, "card": asdict(self.card)}
+
+    def take_up_facts(self, facts: Mapping[str, Any]) -> None:
+        self.seed = facts["seed"]
+        self._card = Card(**{**facts["card"], "base": self.base})
+
+    def export(self, path: str | os.PathLike[str], ema: bool = False) -> None:
+        """Writes into that folder what a run's model/ holds, or with `ema` its model-ema/. Call it on all ranks."""
+        strategy = self._ready()
+        strategy.settle()
+        sections, _ = lightning_checkpoint.sections_of(self.network, strategy)
+        weights = sections.get("ema" if ema else "weights")
+        if not weights:
+            raise UserError("There is no moving average to export. Train with ema_decay, or leave out `ema`.")
+        if strategy.shards_optimizer:
+            gathered = lightning_checkpoint.on_first_host(weights, strategy)
+            weights = {name: Lazy.of(weight) for name, weight in gathered.items()}
+        strategy.ranks.first(lambda: self.write(os.fspath(path), weights))
+
+    def write(self, location: str, weights: Mapping[str, Lazy]) -> None:
+        """Writes those trained weights as this model's."""
+        out = writing.open_destination(location, is_lora=bool(self.lora))
+        for key, source in self.locations():
+            if not out.is_remote and Path(out.root).resolve() == Path(shipped.resolve(source)).resolve():
+                raise UserError(f"{location} is the model's own {key}. Export to another folder.")
+        writing.write_model(out, "", self.family, weights, self.lora.alpha if self.lora else None, self.card)
