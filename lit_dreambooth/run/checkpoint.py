@@ -2,14 +2,12 @@
 
 import json
 import logging
-import os
 import re
 import zlib
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 
@@ -44,18 +42,6 @@ def commit(run: Run, step: int, files: dict[str, dict[str, int]], facts: dict[st
     # The checksum is of the manifest as a reader will see it, with JSON's types.
     manifest = json.loads(json.dumps({"version": VERSION, "step": step, "files": files, **facts}))
     run.write(f"{folder_of(step)}/{MANIFEST}", json.dumps({**manifest, "crc32": _digest(manifest)}, indent=1).encode())
-
-
-def _reopen(file: IO[bytes]) -> IO[bytes]:
-    copy = os.fdopen(os.dup(file.fileno()), "rb")
-    copy.seek(0)
-    return copy
-
-
-def _read_tensors(path: Path, pinned: bool) -> dict[str, Lazy]:
-    opener = partial(_reopen, path.open("rb")) if pinned else partial(path.open, "rb")
-    tensors, _ = tensorfile.read(opener)
-    return tensors
 
 
 def _mean(copies: list[Lazy]) -> torch.Tensor:
@@ -111,7 +97,7 @@ class Checkpoint:
     def section(self, section: str, replica: int | None = None, pinned: bool = False) -> dict[str, Lazy]:
         """Returns one replica's tensors, or the mean over all replicas. A section that was not saved is empty.
 
-        `pinned` files stay readable when they are removed.
+        The tensors stay readable when their files are removed, whatever `pinned` is.
         """
         names = [name for name in self.manifest["files"] if name.startswith(f"{section}.")]
         if replica is not None:
@@ -121,7 +107,7 @@ class Checkpoint:
         if not names:
             return {}
         paths = [self.run.local(f"{folder_of(self.step)}/{name}") for name in sorted(names)]
-        replicas = [_read_tensors(path, pinned) for path in paths]
+        replicas = [tensorfile.read_file(path)[0] for path in paths]
         tensors = {}
         for name, lazy in replicas[0].items():
             copies = [one[name] for one in replicas if name in one]

@@ -1,17 +1,21 @@
 """safetensors files, one tensor at a time.
 
-The safetensors library writes from a dict that holds every tensor, and reads local files only. A sharded rank has
-no room for that dict, and a run's folder may be a bucket.
+The safetensors library reads them. It writes only from a dict that holds every tensor, for which a sharded rank has no
+room, and only to a local file, so the writer is ours.
 """
 
 import json
 import math
+import shutil
+import tempfile
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, Any
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 DTYPES = {
@@ -30,6 +34,7 @@ DTYPES = {
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 MAX_HEADER_BYTES = 100_000_000
+"""The format allows no longer header."""
 
 
 class UnknownType(ValueError):
@@ -65,10 +70,12 @@ def _bytes_of(tensor: Tensor) -> memoryview:
 def write(file: IO[bytes], tensors: Mapping[str, Lazy], metadata: Mapping[str, str] | None = None) -> dict[str, int]:
     """Writes the tensors, and returns the file's size and checksum."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt", **(metadata or {})}}
-    names, size = in_file_order(tensors), 0
+    names = in_file_order(tensors)
+    size = 0
     for name in names:
         lazy = tensors[name]
-        start, size = size, size + math.prod(lazy.shape) * lazy.dtype.itemsize
+        start = size
+        size += math.prod(lazy.shape) * lazy.dtype.itemsize
         header[name] = {"dtype": DTYPE_NAMES[lazy.dtype], "shape": lazy.shape, "data_offsets": [start, size]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
@@ -83,36 +90,31 @@ def write(file: IO[bytes], tensors: Mapping[str, Lazy], metadata: Mapping[str, s
     return {"size": len(head) + size, "crc32": checksum}
 
 
+def read_file(path: Path) -> tuple[dict[str, Lazy], dict[str, str]]:
+    """Gives a file's tensors and metadata. Raises ValueError for a file that is damaged or cut off.
+
+    The file stays open while one of the tensors is kept, so that it can be read even after it has been removed.
+    """
+    path.open("rb").close()  # The library calls every file that it cannot open missing.
+    try:
+        # A mapped file would count toward the process's memory for as long as it is open.
+        file = safe_open(path, "pt", backend="pread")
+    except SafetensorError as error:
+        raise ValueError(f"it is cut off, or is no safetensors file ({error})") from error
+
+    def lazy(name: str) -> Lazy:
+        entry = file.get_slice(name)
+        if entry.get_dtype() not in DTYPES:
+            raise UnknownType(f"it holds tensors of the type {entry.get_dtype()}")
+        # The copy is aligned as torch's own tensors are, on which a CPU kernel's rounding can depend.
+        return Lazy(tuple(entry.get_shape()), DTYPES[entry.get_dtype()], lambda: file.get_tensor(name).clone())
+
+    return {name: lazy(name) for name in file.offset_keys()}, file.metadata() or {}
+
+
 def read(open_file: Callable[[], IO[Any]]) -> tuple[dict[str, Lazy], dict[str, str]]:
-    """A file's tensors and metadata. Raises ValueError for a file that is no safetensors file, or is cut off."""
-    with open_file() as file:
-        length = int.from_bytes(file.read(8), "little")
-        if not 2 <= length <= MAX_HEADER_BYTES:
-            raise ValueError("it is no safetensors file")
-        try:
-            header = json.loads(file.read(length))
-            metadata = header.pop("__metadata__", None) or {}
-            unknown = sorted({entry["dtype"] for entry in header.values()} - DTYPES.keys())
-            places: dict[str, Any] = {
-                name: (tuple(entry["shape"]), DTYPES.get(entry["dtype"]), *entry["data_offsets"])
-                for name, entry in header.items()
-            }
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise ValueError("its header is damaged") from error
-        if unknown:
-            raise UnknownType(f"it holds tensors of the type {unknown[0]}")
-        if file.seek(0, 2) < 8 + length + max((end for *_, end in places.values()), default=0):
-            raise ValueError("it is cut off")
-
-    def lazy(shape: tuple[int, ...], dtype: torch.dtype, start: int, _end: int) -> Lazy:
-        def load() -> Tensor:
-            tensor = torch.empty(shape, dtype=dtype, device="cpu")
-            if tensor.numel():
-                with open_file() as file:
-                    file.seek(8 + length + start)
-                    file.readinto(_bytes_of(tensor))  # type: ignore[attr-defined]
-            return tensor
-
-        return Lazy(shape, dtype, load)
-
-    return {name: lazy(*place) for name, place in places.items()}, metadata
+    """Does the same for a stream, through a temporary copy."""
+    with open_file() as stream, tempfile.NamedTemporaryFile() as copy:
+        shutil.copyfileobj(stream, copy)
+        copy.flush()
+        return read_file(Path(copy.name))
