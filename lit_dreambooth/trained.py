@@ -53,7 +53,7 @@ def _pin(run: Run, which: str, section: str) -> tuple[Checkpoint, dict[str, Lazy
         try:
             saved = Checkpoint.open(run, step)
             saved.verify(section)
-            return saved, saved.section(section, pinned=True)
+            return saved, saved.section(section)
         except (ValueError, FileNotFoundError) as error:
             if step in checkpoint.steps(run):
                 raise UserError(

@@ -29,7 +29,7 @@ class Hardware:
     """What the job is meant for. None is measured where it can be."""
 
     kind: str
-    """cuda or cpu."""
+    """This is cuda or cpu."""
     devices: int
     nodes: int
     at_hand: bool
@@ -135,17 +135,21 @@ class Doctor:
         return found, placement
 
     def _links(self) -> dict[str, Link]:
-        strategy, meant = self.trainer.parallel, self.meant
+        strategy = self.trainer.parallel
+        meant = self.meant
         if meant.link or strategy.ranks.size == 1:
             return {"given": meant.link} if meant.link else {}
-        ranks, device, on_node = strategy.ranks, strategy.root_device, meant.devices // meant.nodes
+        ranks = strategy.ranks
+        device = strategy.root_device
+        on_node = meant.devices // meant.nodes
         links = {"between nodes" if meant.nodes > 1 else "inside the node": link.measure(ranks, device)}
         if meant.nodes > 1 and on_node > 1:
             links["inside a node"] = link.measure(ranks, device, group=dist.new_subgroups(on_node)[0])
         return links
 
     def _empty_network(self) -> Network:
-        model, strategy = self.trainer.module, self.trainer.parallel
+        model = self.trainer.module
+        strategy = self.trainer.parallel
         network = model.empty_network(strategy.mixed.dtype)
         if model.gradient_checkpointing:
             network.recompute_activations()
@@ -154,8 +158,11 @@ class Doctor:
 
     def _inputs(self, count: int, size: tuple[int, int]) -> tuple[Any, ...]:
         """Noise, as the network takes it for a pass of so many images."""
-        model, device = self.trainer.module, self.trainer.parallel.root_device
-        family, dtype, tokenizers = model.family, self.trainer.parallel.mixed.dtype, model.frozen.tokenizers
+        model = self.trainer.module
+        device = self.trainer.parallel.root_device
+        family = model.family
+        dtype = self.trainer.parallel.mixed.dtype
+        tokenizers = model.frozen.tokenizers
         shapes = family.embedding_shapes(tokenizers.length)
         text = {name: torch.randn(count, *shape, dtype=dtype) for name, shape in shapes.items()}
         text = tokenizers([""] * count) if model.train_text_encoder else text
@@ -168,15 +175,18 @@ class Doctor:
         )
 
     def _time_passes(self, placement: Placement, size: tuple[int, int]) -> float:
-        network, device = self._empty_network(), self.trainer.parallel.root_device
+        network = self._empty_network()
+        device = self.trainer.parallel.root_device
         trial.fill_with_noise(network, device)
-        inputs = self._inputs(count := min(placement.micro_batch_size, placement.images), size)
+        count = min(placement.micro_batch_size, placement.images)
+        inputs = self._inputs(count, size)
         seconds = trial.typical_seconds(lambda: network(*inputs).square().mean().backward(), device)
         return seconds * placement.images / count
 
     def _time_sharded_step(self, placement: Placement, size: tuple[int, int]) -> float:
         """Whole steps on noise. Their many small exchanges and copies cost far more than their bytes would say."""
-        model, strategy = self.trainer.module, self.trainer.parallel
+        model = self.trainer.module
+        strategy = self.trainer.parallel
         model.network = network = self._empty_network()
         strategy.load(network, trial.noise_weights(network), network.blocks(model.family.sharded_blocks))
         strategy.setup(self.trainer)
@@ -204,8 +214,15 @@ class Doctor:
             return max(self._time_sharded_step(placement, size), work.compute_seconds)
         self.notes.append(f"No step of {placement.strategy} was timed, so its speed is the best case for its bytes.")
         passes = math.ceil(placement.images / placement.micro_batch_size)
-        sizes = footprint.trained, footprint.frozen, footprint.element_bytes
-        sent = sharded_bytes(placement.strategy, meant.devices, meant.nodes, passes, *sizes)
+        sent = sharded_bytes(
+            placement.strategy,
+            devices=meant.devices,
+            nodes=meant.nodes,
+            passes=passes,
+            trained=footprint.trained,
+            frozen=footprint.frozen,
+            element=footprint.element_bytes,
+        )
         return work.compute_seconds + (sent / slowest.bytes_per_second if slowest else 0.0)
 
     def _workload(self, footprint: Footprint, placement: Placement, size: tuple[int, int]) -> Workload | None:
@@ -217,12 +234,14 @@ class Doctor:
         if not meant.at_hand:
             self.notes.append("For speeds, give --step_seconds: what one device takes for its share of a step.")
             return None
-        device, ranks = trainer.parallel.root_device, trainer.parallel.ranks
+        device = trainer.parallel.root_device
+        ranks = trainer.parallel.ranks
         try:
             compute = self._time_passes(placement, size)
         except torch.OutOfMemoryError:
             compute = math.inf
-        if math.isinf(compute := max(ranks.share(compute))):
+        compute = max(ranks.share(compute))
+        if math.isinf(compute):
             self.notes.append("A pass did not fit, so it was not timed. Run doctor again with the settings below.")
             return None
         build = trainer.module.optimizer_choice.build
@@ -237,7 +256,8 @@ class Doctor:
         trainer = self.trainer
         meant = self.meant
         images = trainer.data.images_per_step
-        if (work := self._workload(footprint, placement, size)) is None:
+        work = self._workload(footprint, placement, size)
+        if work is None:
             return None
         one_device = placement.images / work.compute_seconds
         found: Findings = {"compute_seconds": work.compute_seconds, "one_device_images_per_second": one_device}

@@ -24,10 +24,12 @@ log = logging.getLogger(__name__)
 ALONE = ["--trainer.devices=1", "--trainer.num_nodes=1", "--trainer.strategy=auto"]
 
 
-def add_flags(parser: argparse.ArgumentParser, run_help: str = "a run's folder") -> None:
+def add_flags(parser: argparse.ArgumentParser, run_help: str = "This is a run's folder.") -> None:
     parser.add_argument("run", metavar="RUN", help=run_help)
-    parser.add_argument("--checkpoint", default="last", metavar="best|last|STEP", help="default: last")
-    parser.add_argument("--ema", action="store_true", help="take the moving average of the weights")
+    parser.add_argument(
+        "--checkpoint", default="last", metavar="best|last|STEP", help="Use this checkpoint (default: last)."
+    )
+    parser.add_argument("--ema", action="store_true", help="Take the moving average of the weights.")
 
 
 def _foreign_flags(location: str) -> list[str]:

@@ -48,12 +48,21 @@ def _link(text: str) -> Link:
 
 def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     parser = OwnFlags("doctor", "Check a config, and predict its memory and speed. It loads no weights.")
-    parser.add_argument("--json", action="store_true", help="print the findings as JSON")
+    parser.add_argument("--json", action="store_true", help="Print the findings as JSON.")
     group = parser.add_argument_group("hardware that is not at hand")
-    group.add_argument("--device_memory", type=_memory, metavar="16GB", help="of each device")
-    group.add_argument("--device_count", type=TYPES["doctor"]["--device_count"], metavar="N", help="in all")
-    group.add_argument("--link_speed", type=_link, metavar="1.5GB/s", help="of the slowest link; 10gbit works too")
-    group.add_argument("--step_seconds", type=_seconds, metavar="S", help="of one device, for its share of a step")
+    group.add_argument("--device_memory", type=_memory, metavar="16GB", help="Each device has this much memory.")
+    group.add_argument(
+        "--device_count",
+        type=TYPES["doctor"]["--device_count"],
+        metavar="N",
+        help="The job has this many devices in all.",
+    )
+    group.add_argument(
+        "--link_speed", type=_link, metavar="1.5GB/s", help="The slowest link has this speed. 10gbit works too."
+    )
+    group.add_argument(
+        "--step_seconds", type=_seconds, metavar="S", help="One device takes this long for its share of a step."
+    )
     return parser.parse_known_args(argv)
 
 
@@ -75,7 +84,7 @@ def _speed_lines(speed: Findings) -> Iterator[str]:
 def _lines(found: Findings) -> Iterator[str]:
     devices = found["devices"]
     size = f" of {gigabytes(devices['memory_bytes'])}" if devices["memory_bytes"] else ""
-    nodes = f" on {devices['nodes']} nodes" * (devices["nodes"] > 1)
+    nodes = f" on {devices['nodes']} nodes" if devices["nodes"] > 1 else ""
     yield f"Torch:    {devices['torch']}; it sees {', '.join(devices['gpus_seen']) or 'no GPU'}"
     yield f"Devices:  {devices['count']} x {devices['kind']}{size}{nodes}, {devices['precision']}"
     if model := found.get("model"):
@@ -86,7 +95,8 @@ def _lines(found: Findings) -> Iterator[str]:
     yield f"Output:   {found['output']['location']} {'can' if found['output']['writable'] else 'cannot'} be written"
     if memory := found.get("memory"):
         verdict = {True: ": it fits", False: ": it will run out of memory", None: ""}[memory["fits"]]
-        peak, count = gigabytes(memory["peak_bytes"]), memory["micro_batch_size"]
+        peak = gigabytes(memory["peak_bytes"])
+        count = memory["micro_batch_size"]
         yield f"Memory:   about {peak} a device with {memory['strategy']} and {count} in a pass{verdict}"
         for name, peak in memory["by_strategy"].items() if devices["count"] > 1 else ():
             yield f"  {name:<34}{gigabytes(peak):>9}"
@@ -107,7 +117,8 @@ def main(argv: list[str]) -> None:
     asked = parsed.config.trainer
     if asked.accelerator in ("tpu", "xla"):
         raise UserError("doctor has no predictions for TPUs. Run `fit` with a small trainer.max_steps.")
-    kind, at_hand = "cpu" if asked.accelerator == "cpu" else "cuda", True
+    kind = "cpu" if asked.accelerator == "cpu" else "cuda"
+    at_hand = True
     try:
         hardware.accelerator(asked.accelerator)
     except UserError as error:
@@ -125,12 +136,22 @@ def main(argv: list[str]) -> None:
     if count % asked.num_nodes:
         raise UserError(f"--device_count {count} does not divide over trainer.num_nodes {asked.num_nodes}.")
     together = at_hand and not own.device_count and (asked.num_nodes == 1 or launch.is_launched())
-    given = own.device_memory, own.link_speed, own.step_seconds
-    meant = Hardware(kind, count, asked.num_nodes, at_hand, *given, started=together)
+    meant = Hardware(
+        kind=kind,
+        devices=count,
+        nodes=asked.num_nodes,
+        at_hand=at_hand,
+        memory=own.device_memory,
+        link=own.link_speed,
+        step_seconds=own.step_seconds,
+        started=together,
+    )
     if together:
         trainer = parsed.build()
+    elif at_hand:
+        trainer = parsed.build(joins_cluster=False, devices=1, num_nodes=1)
     else:
-        trainer = parsed.build(joins_cluster=False, devices=1, num_nodes=1) if at_hand else parsed.build_elsewhere()
+        trainer = parsed.build_elsewhere()
     if at_hand and not meant.memory:
         meant = replace(meant, memory=trainer.sizing.device_memory)
 

@@ -112,12 +112,19 @@ def main(argv: list[str]) -> None:
     parser = OwnFlags(
         "evaluate", f"Sample {IMAGES_PER_PROMPT} images of each prompt, and score them against the photos."
     )
-    opening.add_flags(parser, "a run's folder; or any pipeline or LoRA, with --data.instance_data and its prompt")
-    parser.add_argument("--prompts", type=Path, metavar="FILE", help="one a line; {subject} stands for the subject")
-    parser.add_argument("--subject", metavar="WORDS", help="such as 'sks dog', for images that have captions alone")
-    parser.add_argument("--skipped", action="store_true", help="score the steps whose validation the run skipped")
-    parser.add_argument("--grid", metavar="PNG", help="also write the images")
-    parser.add_argument("--json", action="store_true", help="print the scores as JSON")
+    opening.add_flags(parser, "This is a run, or any pipeline or LoRA with --data.instance_data and its prompt.")
+    parser.add_argument(
+        "--prompts",
+        type=Path,
+        metavar="FILE",
+        help="Score this file's prompts, one a line. {subject} stands for the subject.",
+    )
+    parser.add_argument(
+        "--subject", metavar="WORDS", help="Name the subject, as in 'sks dog', for images that have captions alone."
+    )
+    parser.add_argument("--skipped", action="store_true", help="Score the steps whose validation the run skipped.")
+    parser.add_argument("--grid", metavar="PNG", help="Also write the images to this file.")
+    parser.add_argument("--json", action="store_true", help="Print the scores as JSON.")
     own, rest = parser.parse_known_args(argv)
     if own.skipped:
         return _score_skipped(own, rest)

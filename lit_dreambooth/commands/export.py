@@ -116,9 +116,11 @@ def main(argv: list[str]) -> None:
     parser = OwnFlags("export", "Write a run's weights for another program, with a model card.")
     opening.add_flags(parser)
     parser.add_argument("--format", required=True, choices=FORMATS, help="; ".join(map(": ".join, FORMATS.items())))
-    parser.add_argument("--out", required=True, metavar="PATH")
-    parser.add_argument("--dtype", choices=DTYPES, default="fp32", help="fp16 halves the size (default: fp32)")
-    parser.add_argument("--overwrite", action="store_true", help="replace an earlier export; other files always stay")
+    parser.add_argument("--out", required=True, metavar="PATH", help="Write to this file or folder.")
+    parser.add_argument(
+        "--dtype", choices=DTYPES, default="fp32", help="Store the weights in this type (default: fp32)."
+    )
+    parser.add_argument("--overwrite", action="store_true", help="Replace an earlier export. Other files stay.")
     own, rest = parser.parse_known_args(argv)
     out, name = _destination(own.out, is_file=own.format not in FOLDER_FORMATS)
     out.check_writable()

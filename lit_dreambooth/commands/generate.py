@@ -23,21 +23,39 @@ def _free_name(stem: str, taken: set[str]) -> str:
 def main(argv: list[str]) -> None:
     parser = OwnFlags("generate", "Sample from a run, which may still be training.")
     opening.add_flags(parser)
-    parser.add_argument("--prompt", action="append", required=True, help="may be given several times")
-    parser.add_argument("--out", required=True, metavar="DIR")
-    parser.add_argument("--negative_prompt", default="")
     parser.add_argument(
-        "--count", type=TYPES["generate"]["--count"], default=4, help="images of each prompt (default: 4)"
+        "--prompt", action="append", required=True, help="Sample this prompt. The flag may be repeated."
+    )
+    parser.add_argument("--out", required=True, metavar="DIR", help="Write the images to this folder.")
+    parser.add_argument("--negative_prompt", default="", help="Guide the images away from this prompt.")
+    parser.add_argument(
+        "--count",
+        type=TYPES["generate"]["--count"],
+        default=4,
+        help="Sample this many images of each prompt (default: 4).",
     )
     parser.add_argument(
-        "--seed", type=TYPES["generate"]["--seed"], default=0, help="of each prompt's first image (default: 0)"
+        "--seed",
+        type=TYPES["generate"]["--seed"],
+        default=0,
+        help="Start each prompt's seeds at this one (default: 0).",
     )
-    parser.add_argument("--steps", type=TYPES["generate"]["--steps"], help="default: the run's samples.steps")
     parser.add_argument(
-        "--guidance_scale", type=TYPES["generate"]["--guidance_scale"], help="default: the run's samples.guidance_scale"
+        "--steps",
+        type=TYPES["generate"]["--steps"],
+        help="Sample in this many steps (default: the run's samples.steps).",
     )
     parser.add_argument(
-        "--size", type=TYPES["generate"]["--size"], nargs=2, metavar=("WIDTH", "HEIGHT"), help="default: the run's"
+        "--guidance_scale",
+        type=TYPES["generate"]["--guidance_scale"],
+        help="Sample with this guidance scale (default: the run's samples.guidance_scale).",
+    )
+    parser.add_argument(
+        "--size",
+        type=TYPES["generate"]["--size"],
+        nargs=2,
+        metavar=("WIDTH", "HEIGHT"),
+        help="Sample images of this size (default: the run's).",
     )
     own, rest = parser.parse_known_args(argv)
     out = Run(own.out, "--out")

@@ -34,14 +34,14 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
         "SOURCE is short for data.instance_data; `lit-dreambooth fit --help` lists the keys.",
         allow_abbrev=False,
     )
-    parser.add_argument("--json", action="store_true", help="print every sample, skip and unused file as JSON")
-    parser.add_argument("--sheet", metavar="PNG", help="where the contact sheet goes (default: the cache folder)")
+    parser.add_argument("--json", action="store_true", help="Print every sample, skip and unused file as JSON.")
+    parser.add_argument("--sheet", metavar="PNG", help="Write the contact sheet here (default: the cache folder).")
     parser.add_argument(
         "--sheet_images",
         type=TYPES["inspect"]["--sheet_images"],
         default=48,
         metavar="N",
-        help="most images on it (default: 48)",
+        help="Put at most this many images on the sheet (default: 48).",
     )
     own, rest = parser.parse_known_args(argv)
     # Every config key takes one value, so a word that follows no bare key is SOURCE.
@@ -57,7 +57,9 @@ def _print_json(data: DreamBoothDataModule) -> None:
     print("{", end="")
     for name, samples in {"samples": data.instances, "class_samples": data.classes}.items():
         print(f'"{name}": [', end="")
-        sys.stdout.writelines(f"{',' * bool(n)}\n{json.dumps(one)}" for n, one in enumerate(preview.describe(samples)))
+        for number, sample in enumerate(preview.describe(samples)):
+            print("," if number else "")
+            print(json.dumps(sample), end="")
         print("],")
     skipped = [{"key": skip.key, "reason": skip.reason} for skip in data.skipped]
     unused = [{"key": name, "reason": f"{why.what}. {why.advice}"} for name, why in data.remarks.unused()]

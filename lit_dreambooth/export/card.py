@@ -75,7 +75,9 @@ class Card:
         return f"A DreamBooth {'LoRA for' if self.is_lora else 'fine-tuning of'} {self._base_name}"
 
     def text(self) -> bytes:
-        tags = ["text-to-image", "dreambooth", *["lora"] * self.is_lora]
+        tags = ["text-to-image", "dreambooth"]
+        if self.is_lora:
+            tags.append("lora")
         head = {"library_name": "diffusers", "instance_prompt": self.prompts[0], "tags": tags}
         if self._base_name == self.base and "/" in self.base:
             head["base_model"] = self.base

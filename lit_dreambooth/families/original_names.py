@@ -60,7 +60,8 @@ def unet_pairs(config: Mapping[str, Any]) -> Pairs:
     ]
     stride = config["layers_per_block"] + 1
     for level, up_type in enumerate(config["up_block_types"]):
-        down, up = f"down_blocks.{level}", f"up_blocks.{level}"
+        down = f"down_blocks.{level}"
+        up = f"up_blocks.{level}"
         for layer in range(stride):
             place = stride * level + layer
             if layer < stride - 1:
@@ -172,7 +173,8 @@ def from_original(component: str, config: Mapping[str, Any], tensors: Mapping[st
 
 
 def _to_open_clip(weights: Mapping[str, Lazy], config: Mapping[str, Any], skips_last: bool) -> dict[str, Lazy]:
-    pairs, layers = open_clip_pairs(config), config["num_hidden_layers"]
+    pairs = open_clip_pairs(config)
+    layers = config["num_hidden_layers"]
     tensors = {theirs: lazy for name, lazy in weights.items() if (theirs := rename(name, pairs))}
     for layer, kind in itertools.product(range(layers), ("weight", "bias")):
         thirds = [weights[f"text_model.encoder.layers.{layer}.self_attn.{part}_proj.{kind}"] for part in "qkv"]

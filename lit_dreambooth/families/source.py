@@ -5,7 +5,7 @@ import json
 import pickle
 import posixpath
 import re
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -91,7 +91,7 @@ def read_weights(path: Path) -> tuple[dict[str, Lazy], dict[str, str]]:
         if path.suffix == ".bin":
             tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
             return {name: Lazy(tuple(t.shape), t.dtype, t.clone) for name, t in tensors.items()}, {}
-        return tensorfile.read(partial(path.open, "rb"))
+        return tensorfile.read_file(path)
     except tensorfile.UnknownType as error:
         raise UserError(f"Cannot read {path}: {error}. Use the model's fp8, fp16 or bf16 file.") from error
     except (ValueError, RuntimeError, EOFError, pickle.UnpicklingError) as error:

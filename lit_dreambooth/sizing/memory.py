@@ -42,7 +42,8 @@ def capacity(device: torch.device, ranks_on_node: int) -> int:
 
 def _job_limit() -> int:
     """The least limit of this process's control groups, as containers and SLURM set them."""
-    limits, root = [sys.maxsize], Path("/sys/fs/cgroup")
+    limits = [sys.maxsize]
+    root = Path("/sys/fs/cgroup")
     with suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             group = Path(line.partition(":/")[2])
@@ -95,7 +96,9 @@ def _activations(
     """Bytes kept for one image's backward pass: as it is, and with gradient checkpointing."""
     nn.Module.to(denoiser, "meta", dtype)
     kept = {tensor.untyped_storage()._cdata: tensor for tensor in (*denoiser.parameters(), *denoiser.buffers())}
-    total, inputs, inside = [0], [0], []
+    total = [0]
+    inputs = [0]
+    inside = []
 
     def keep(tensor: Tensor) -> Tensor:
         if (storage := tensor.untyped_storage())._cdata not in kept:

@@ -16,7 +16,8 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        (gradient,), (levels, scale) = gradients, context.saved_tensors
+        (gradient,) = gradients
+        (levels, scale) = context.saved_tensors
         return gradient @ (levels.to(gradient.dtype) * scale.to(gradient.dtype)), None, None
 
 

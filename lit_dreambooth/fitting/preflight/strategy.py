@@ -11,7 +11,8 @@ from lit_dreambooth.training import checks
 
 
 def check_tensor_parallel(trainer: RunTrainer, on_node: int) -> None:
-    model, size = trainer.module, trainer.parallel.tp_size(on_node)
+    model = trainer.module
+    size = trainer.parallel.tp_size(on_node)
     heads = model.family.attention_heads
     if heads is None:
         why = "is a UNet" if model.family.denoiser == "unet" else "has no tensor_plan for them"
@@ -24,7 +25,8 @@ def check_tensor_parallel(trainer: RunTrainer, on_node: int) -> None:
 
 
 def check_strategy(trainer: RunTrainer, on_node: int) -> None:
-    strategy, model = trainer.parallel, trainer.module
+    strategy = trainer.parallel
+    model = trainer.module
     if strategy.tp_size(on_node) != 1:
         check_tensor_parallel(trainer, on_node)
     if trainer.settings.sync not in ("exact", "auto") and strategy.shards_optimizer:
