@@ -34,6 +34,11 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor]:
     }
 
 
+def skips_on_device(optimizer: Optimizer) -> bool:
+    """Says whether it divides by `grad_scale` and skips on `found_inf` itself, which spares a wait for the device."""
+    return bool(optimizer.defaults.get("fused") or getattr(optimizer, "_step_supports_amp_scaling", False))
+
+
 class Parallel(Strategy):
     shards_optimizer: ClassVar[bool] = False
     """Then only element-wise optimizers are right, and all ranks take part in reading any tensor."""
@@ -127,14 +132,12 @@ class Parallel(Strategy):
             overflow = ~norm.isfinite()
             excess = torch.ones_like(norm) if max_norm is None else ((norm + 1e-6) / max_norm).clamp(min=1.0)
             divisor = excess * self.mixed.scale
-            if optimizer.defaults.get("fused"):
-                # Fused kernels divide and skip by themselves, which saves a pass and a wait for the device.
+            if skips_on_device(optimizer):
                 home = gradients[0].device
                 vars(optimizer).update(grad_scale=divisor.to(home), found_inf=overflow.to(home, torch.float32))
                 super().optimizer_step(optimizer, closure, model)
             elif not overflow:
-                for gradient in gradients:
-                    gradient.div_(divisor.to(gradient.device))
+                torch._foreach_div_(gradients, divisor.to(gradients[0].device))
                 super().optimizer_step(optimizer, closure, model)
             self.mixed.update_scale(overflow)
             self.clear_gradients(optimizer)
