@@ -95,7 +95,7 @@ class DreamBooth(Model):
             _seed_torch(self.seed, step.number, parallel.dp_rank)
         instance_loss = prior_loss = torch.zeros((), device=self.device)
         for images in step.micro_batches:
-            with parallel.one_pass(last=images is step.micro_batches[-1]):
+            with parallel.one_pass(last=images is step.micro_batches[-1]), self.network.one_pass():
                 losses = self.losses(images)
                 if losses.shape != images.weights.shape:
                     raise UserError(
@@ -182,7 +182,8 @@ class DreamBooth(Model):
         """Runs a step's micro-batches with no exchange and no update, to time them."""
         with self.without_logging():
             for images in step.micro_batches:
-                self.losses(images).sum().backward()
+                with self.network.one_pass():
+                    self.losses(images).sum().backward()
 
     @contextmanager
     def without_logging(self) -> Iterator[None]:

@@ -47,6 +47,12 @@ class Family(FamilySpec):
     """These classes, of the denoiser and of the text encoders beside it, are gathered one by one."""
     tensor_plan: ClassVar[TensorPlan | None] = None
     """Without a plan, tensor parallelism is refused."""
+    same_input: ClassVar[tuple[tuple[str, ...], ...]] = (
+        ("to_q", "to_k", "to_v"),
+        ("add_q_proj", "add_k_proj", "add_v_proj"),
+        ("q_proj", "k_proj", "v_proj"),
+    )
+    """Sibling layers of these names read the same input, so a LoRA computes them as one."""
 
     tokenizer_of: ClassVar[dict[str, str]] = {"text_encoder": "tokenizer"}
     """It holds each text encoder's folder, with its tokenizer's."""

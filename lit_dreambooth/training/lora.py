@@ -61,6 +61,15 @@ class Lora:
                 "ends of layers' names, such as to_q, to_out.0, ff.net.2, conv1, or q_proj for a trained text encoder."
             )
 
+    @staticmethod
+    def casts_itself(network: nn.Module) -> bool:
+        """Says whether all its layers are ours. peft's, for a DoRA or a convolution, need autocast to run in 16 bits."""
+        from peft.tuners.lora import LoraLayer
+
+        from lit_dreambooth.training.lora_layer import LeanLinear
+
+        return all(isinstance(layer, LeanLinear) for layer in network.modules() if isinstance(layer, LoraLayer))
+
     def initial(self, name: str, shapes: Mapping[str, torch.Size], base: Mapping[str, Lazy], seed: int) -> Lazy:
         """A LoRA parameter's first value. It depends on its name and the seed, so every rank finds the same."""
         layer, part = Layer.of(name)

@@ -265,7 +265,7 @@ class Model(ModelKeys, LightningModule):
             for parameter in network.parameters():
                 if parameter.ndim == 4 and (takes_any_layout or not parameter.requires_grad):
                     parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
-        self.network = network
+        self.network = network if parallel.shards_optimizer else network.settle()
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         """After `ddp_spawn`, Lightning hands the trained weights to a module that has built nothing."""
@@ -278,7 +278,7 @@ class Model(ModelKeys, LightningModule):
         device = self.parallel.root_device
         network = self.empty_network(self.parallel.mixed.dtype).freeze()
         fill(network, network.prepare(network.initial_weights(self.seed) | dict(weights), device), device)
-        return network.to(device)
+        return network.to(device).settle()
 
     def load_for_sampling(self, weights: Mapping[str, Lazy], prompts: Sequence[str]) -> None:
         """Loads a network that cannot train, and so takes less memory."""

@@ -1,17 +1,23 @@
 """The models that training runs through: the denoiser, and the text encoders if they train."""
 
-from collections.abc import Iterable, Mapping
-from typing import Self
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from lit_dreambooth.families import components
 from lit_dreambooth.families.contract import Family, Text
 from lit_dreambooth.storage.tensorfile import Lazy
 from lit_dreambooth.training.lora import Lora
 from lit_dreambooth.training.quantized import Int8Linear
-from lit_dreambooth.training.upsampling import fold_upsamplers
+from lit_dreambooth.training.upsampling import ResizingConv, fold_upsamplers
+
+if TYPE_CHECKING:
+    from lit_dreambooth.training.joined_lora import JoinedLora
 
 NOISE_DEVIATION = 0.02
 """Random weights of this size keep activations finite."""
@@ -37,6 +43,8 @@ class Network(nn.Module):
         self.lora = lora
         self.compute_dtype = dtype
         self.quantized = quantized
+        self._is_settled = False
+        self._joined_lora: JoinedLora | None = None
         self.encoders = tuple(family.text_encoders) if train_text else ()
         for component in (family.denoiser, *self.encoders):
             self.add_module(component, components.build_empty(family, component))
@@ -49,6 +57,8 @@ class Network(nn.Module):
                 trains = self._trains(component, name)
                 parameter.data = torch.empty_like(parameter, dtype=torch.float32 if trains else frozen_dtype)
                 parameter.requires_grad_(trains)
+        self.is_plain = lora is not None and lora.casts_itself(self)
+        """This says that it computes in its frozen weights' type throughout, with no autocast."""
         self.train()
 
     def _is_trainable(self, component: str) -> bool:
@@ -66,7 +76,31 @@ class Network(nn.Module):
         """Readies the empty network for sampling alone: nothing trains, and all weights take their frozen types."""
         for component, model in self.named_children():
             components.cast(model, self.family.frozen_dtype(component, self.compute_dtype))
+        self.is_plain = True
         return self.requires_grad_(False)
+
+    def settle(self) -> Self:
+        """Works out what is constant. Call it once the weights are loaded, and only if they are whole on the device."""
+        self._is_settled = True
+        for layer in self.modules():
+            if isinstance(layer, ResizingConv):
+                layer.set_constant(not layer.weight.requires_grad)
+        if self.lora:
+            from lit_dreambooth.training.joined_lora import JoinedLora  # It imports peft, which is slow.
+
+            self._joined_lora = JoinedLora(self, self.family.same_input, self.compute_dtype)
+        return self
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """What is constant follows the weights to another device."""
+        before = next(self.parameters()).device
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        has_moved = next(self.parameters()).device != before
+        return self.settle() if self._is_settled and has_moved else self
+
+    def one_pass(self) -> AbstractContextManager[None]:
+        """Holds a forward pass and its backward pass. Inside it, a LoRA takes far fewer operators."""
+        return self._joined_lora.one_pass() if self._joined_lora else nullcontext()
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -82,11 +116,15 @@ class Network(nn.Module):
 
         `text_mask` is 0 for each image whose text is ignored.
         """
-        with autocast(noisy.device, self.compute_dtype):
+        dtype = self.compute_dtype
+        with autocast(noisy.device, torch.float32 if self.is_plain else dtype):
             if self.encoders:
                 text = self.family.embed({name: self.get_submodule(name) for name in self.encoders}, text)
             if text_mask is not None:
                 text = {name: value * text_mask.view(-1, *[1] * (value.ndim - 1)) for name, value in text.items()}
+            if self.is_plain:
+                noisy = noisy.to(dtype)
+                text = {name: value.to(dtype) if value.is_floating_point() else value for name, value in text.items()}
             return self.family.predict(self.denoiser, noisy, timesteps, text, conditions).float()
 
     @property
@@ -140,7 +178,9 @@ class Network(nn.Module):
                 self.set_submodule(path, Int8Linear(weight, bias, self.compute_dtype))
 
     def recompute_activations(self) -> None:
-        self.denoiser.enable_gradient_checkpointing()  # type: ignore[operator]
+        # Keeping the random state costs the host time in each block, and cannot be recorded in a CUDA graph.
+        recompute = partial(checkpoint, use_reentrant=False, preserve_rng_state=self.has_dropout)
+        self.denoiser.enable_gradient_checkpointing(recompute)  # type: ignore[operator]
 
     @property
     def has_dropout(self) -> bool:

@@ -20,6 +20,24 @@ class ResizingConv(nn.Conv2d):
     """It does the resizing too, since ZeRO-3 gathers a weight only for its own module's call."""
 
     sums: Tensor
+    is_constant = False
+    """This says that the weight is frozen and whole, so that its taps are added only once."""
+    _kernel: Tensor | None = None
+
+    def set_constant(self, is_constant: bool) -> None:
+        self.is_constant = is_constant
+        self._kernel = None
+
+    def _added_taps(self) -> Tensor:
+        kernel = (self.weight.flatten(2) @ self.sums.to(self.weight.dtype)).unflatten(2, (4, 4))
+        return kernel.transpose(0, 1)
+
+    def _constant_kernel(self) -> Tensor:
+        if self._kernel is None:
+            layout = torch.contiguous_format if self.weight.is_contiguous() else torch.channels_last
+            with torch.inference_mode(False):  # Training may use it after validation has made it.
+                self._kernel = self._added_taps().contiguous(memory_format=layout)
+        return self._kernel
 
     def forward(self, small: Tensor, size: Sequence[int] | None = None) -> Tensor:
         height, width = small.shape[2:]
@@ -27,8 +45,8 @@ class ResizingConv(nn.Conv2d):
         size = tuple(size or doubled)
         if size != doubled or self.in_channels > CHANNELS_PER_PIXEL * height * width:
             return super().forward(functional.interpolate(small, size))
-        kernel = (self.weight.flatten(2) @ self.sums.to(self.weight.dtype)).unflatten(2, (4, 4))
-        return functional.conv_transpose2d(small, kernel.transpose(0, 1), self.bias, stride=2, padding=1)
+        kernel = self._constant_kernel() if self.is_constant else self._added_taps()
+        return functional.conv_transpose2d(small, kernel, self.bias, stride=2, padding=1)
 
 
 class Upsample2D(nn.Module):
