@@ -241,3 +241,33 @@ def test_our_sampler_draws_what_diffusers_does(train_here, tiny_base, tmp_path, 
 )
 def test_what_cannot_be_right_is_refused(train, family, settings, said):
     assert said in train(family, settings, status=2).stderr
+
+
+def test_fluxs_rotary_tables_are_computed_once_for_each_shape(tiny_base, monkeypatch):
+    """A portrait has as many patches as a landscape, and other tables."""
+    from diffusers.models.transformers.transformer_flux import FluxPosEmbed
+
+    from lit_dreambooth import DreamBooth
+
+    def network():
+        model = DreamBooth(str(tiny_base("flux")), lora_rank=2)
+        model.configure_model()
+        return model.network
+
+    def predict(network, *size):
+        torch.manual_seed(0)
+        family = network.family
+        text = {name: torch.randn(1, *shape) for name, shape in family.embedding_shapes(7).items()}
+        return network(torch.randn(1, family.latent_channels, *size), torch.tensor([500.0]), text, torch.ones(1, 6))
+
+    expected = predict(network(), 4, 8)
+    calls = []
+    forward = FluxPosEmbed.forward
+    monkeypatch.setattr(FluxPosEmbed, "forward", lambda self, ids: calls.append(1) or forward(self, ids))
+    used = network()
+    with torch.inference_mode():
+        predict(used, 8, 4)
+        predict(used, 4, 8)
+    found = predict(used, 4, 8)
+    found.sum().backward()
+    assert torch.equal(found, expected) and len(calls) == 2

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from lit_dreambooth.families.clip import CLIP_BLOCKS
+from lit_dreambooth.families.constants import computed_once
 from lit_dreambooth.families.contract import Text
 from lit_dreambooth.families.flow import FlowFamily, Fused, joint_attention
 from lit_dreambooth.families.objectives import FLOW_TIMESTEPS
@@ -57,16 +58,18 @@ class Flux(FlowFamily):
         patches = pixel_unshuffle(noisy, self.patch)
         rows, columns = (torch.arange(side, device=noisy.device) for side in patches.shape[2:])
         places = nn.functional.pad(torch.cartesian_prod(rows, columns), (1, 0)).float()
-        output = denoiser(
-            hidden_states=patches.flatten(2).transpose(1, 2),
-            encoder_hidden_states=text["states"],
-            pooled_projections=text["pooled"],
-            timestep=timesteps / FLOW_TIMESTEPS,
-            img_ids=places,
-            txt_ids=places.new_zeros(text["states"].shape[1], places.shape[1]),
-            guidance=conditions[:, 0] if self.configs["transformer"].get("guidance_embeds") else None,
-            return_dict=False,
-        )[0]
+        tokens = text["states"].shape[1]
+        with computed_once(denoiser.get_submodule("pos_embed"), key=(patches.shape[2:], tokens, noisy.device)):
+            output = denoiser(
+                hidden_states=patches.flatten(2).transpose(1, 2),
+                encoder_hidden_states=text["states"],
+                pooled_projections=text["pooled"],
+                timestep=timesteps / FLOW_TIMESTEPS,
+                img_ids=places,
+                txt_ids=places.new_zeros(tokens, places.shape[1]),
+                guidance=conditions[:, 0] if self.configs["transformer"].get("guidance_embeds") else None,
+                return_dict=False,
+            )[0]
         return pixel_shuffle(output.transpose(1, 2).reshape(patches.shape), self.patch)
 
     def start_sampling(self, steps: int, cells: int, device: torch.device) -> Any:
