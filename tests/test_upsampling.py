@@ -40,3 +40,16 @@ def test_other_kinds_stay(other):
     block = Upsample2D(4, **{"use_conv": True, "eps": 1e-5, "elementwise_affine": True, **other})
     fold_upsamplers(model := nn.Sequential(block))
     assert model[0] is block
+
+
+def test_a_frozen_kernel_is_folded_once():
+    torch.manual_seed(0)
+    theirs = nn.Sequential(Upsample2D(12, use_conv=True)).requires_grad_(False)
+    fold_upsamplers(ours := copy.deepcopy(theirs))
+    ours[0].conv.set_constant(True)
+    small = torch.randn(2, 12, 16, 12)
+    with torch.inference_mode(), FlopCounterMode(display=False) as first:
+        ours[0](small)
+    found, work = results(ours, small, None)
+    torch.testing.assert_close(found, results(theirs, small, None)[0])
+    assert work < first.get_total_flops()

@@ -63,7 +63,7 @@ class Lora:
 
     @staticmethod
     def casts_itself(network: nn.Module) -> bool:
-        """Says whether all its layers are ours. peft's, for a DoRA or a convolution, need autocast to run in 16 bits."""
+        """Says whether all its layers are ours. peft's, for a DoRA or a convolution, need autocast for 16 bits."""
         from peft.tuners.lora import LoraLayer
 
         from lit_dreambooth.training.lora_layer import LeanLinear

@@ -94,7 +94,7 @@ class Network(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """What is constant follows the weights to another device."""
         before = next(self.parameters()).device
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        super()._apply(fn, recurse)
         has_moved = next(self.parameters()).device != before
         return self.settle() if self._is_settled and has_moved else self
 
