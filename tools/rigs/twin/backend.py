@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from twin import ledger
+from twin import graphs, ledger
 
 NAME = "twin"
 CARD_BYTES = 24 << 30
@@ -69,6 +69,8 @@ class Backend:
 
     Event = Event
     Stream = Stream
+    CUDAGraph = graphs.CUDAGraph
+    graph_pool_handle = graphs.Pool
     _initialized = True
     """Gradient checkpointing reads this, to decide whether to keep the device's random state."""
 
@@ -148,6 +150,14 @@ class Backend:
     def synchronize(self, device: object = None) -> None:
         ledger.count_wait()
 
+    def get_sync_debug_mode(self) -> str:
+        return "error" if "debugging" in ledger.refusals else "default"
+
+    def set_sync_debug_mode(self, mode: str) -> None:
+        ledger.refusals.pop("debugging", None)
+        if mode == "error":
+            ledger.refusals["debugging"] = "called a synchronizing CUDA operation"
+
     # ---- Memory, which the twin does not measure ----
 
     def empty_cache(self) -> None:
@@ -162,6 +172,8 @@ class Backend:
         pass
 
     def get_rng_state(self, device: object = None) -> Tensor:
+        if graphs.recording:
+            raise RuntimeError("Cannot read the generator's state during graph capture")
         return torch.get_rng_state()
 
     def set_rng_state(self, state: Tensor, device: object = None) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from twin import ledger, memory, pinning, rules
+from twin import graphs, ledger, memory, pinning, rules
 
 KEY = "PrivateUse1"
 LIBRARY = torch.library.Library("aten", "IMPL")
@@ -99,7 +99,14 @@ def kernel(name: str, namespace: str = "aten") -> Callable:
             ledger.count_wait()
         for listener in ledger.listeners:
             listener(operator, args, kwargs)
-        return map_tensors(partial(views.take_back, card), operator(*host_args, **host_kwargs))
+        if graphs.recording:
+            # A number in a tensor of the host is passed by value, and so is fixed in the graph.
+            fixed = {id(one): one.clone() for one in views.given if one.is_cpu and one.ndim == 0}
+            host_args = map_tensors(lambda one: fixed.get(id(one), one), host_args)
+            result = graphs.recording.add(operator, host_args, host_kwargs, launches)
+        else:
+            result = operator(*host_args, **host_kwargs)
+        return map_tensors(partial(views.take_back, card), result)
 
     return run
 

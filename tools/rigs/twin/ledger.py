@@ -30,6 +30,8 @@ class Counts:
 current = Counts()
 listeners: list[Callable[[torch._ops.OpOverload, tuple, dict[str, Any]], None]] = []
 """Each is called before every ATen kernel, with the operator and its arguments."""
+refusals: dict[str, str] = {}
+"""While this holds an error's text, a host wait raises that error."""
 
 
 def begin(step: int) -> Counts:
@@ -46,6 +48,8 @@ def count_operator(name: str, card: int) -> None:
 
 
 def count_wait() -> None:
+    if refusals:
+        raise RuntimeError(next(iter(refusals.values())))
     frame = sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith(_PLUMBING):
         frame = frame.f_back
