@@ -1,7 +1,9 @@
 """The LightningModule: DreamBooth's loss (Ruiz et al., arXiv 2208.12242), and one optimizer step."""
 
+import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -10,6 +12,7 @@ import torch
 from lightning.pytorch import Callback
 from PIL.Image import Image
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.optim import Optimizer
 
 from lit_dreambooth.data.contract import MicroBatch, Needs, Step
@@ -19,17 +22,20 @@ from lit_dreambooth.parallel import internals
 from lit_dreambooth.parallel.stock import StockAdapter
 from lit_dreambooth.parallel.strategy import Parallel
 from lit_dreambooth.settings import DEFAULT_STEPS
+from lit_dreambooth.sizing import graphs as graph_sizing
 from lit_dreambooth.sizing.planner import Sizing
 from lit_dreambooth.training import checks, lightning_checkpoint, trainer_checks
 from lit_dreambooth.training.compiling import eager
 from lit_dreambooth.training.ema import MovingAverage
 from lit_dreambooth.training.eval_weights import evaluating
+from lit_dreambooth.training.graphs import StepGraphs, Worth
 from lit_dreambooth.training.model import Model
 from lit_dreambooth.training.optimizers import is_well_known
 from lit_dreambooth.training.schedules import RateSchedule
 
 NOT_TRAINING_KEYS = frozenset(
-    {"base", "base_config", "vae", "text_encoders", "lora_init", "gradient_checkpointing", "compile", "channels_last"}
+    {"base", "base_config", "vae", "text_encoders", "lora_init"}
+    | {"gradient_checkpointing", "compile", "channels_last", "cuda_graphs"}
 )
 """Keys that a resume may alter. The base is compared by its content."""
 OPTIMIZER_STREAM = 2**31
@@ -48,6 +54,8 @@ class DreamBooth(Model):
     _schedule: RateSchedule | None = None
     _saved_optimizer: dict[str, Any] | None = None
     _spread_for: tuple[Parallel, DreamBoothDataModule] | None = None
+    _graphs: StepGraphs | None = None
+    _accumulators: Sequence[object] = ()
     _is_muted = False
     _given_max_steps: int | None = None
 
@@ -91,20 +99,16 @@ class DreamBooth(Model):
     def training_step(self, step: Step) -> dict[str, Any]:
         """One item is this rank's whole optimizer step, so steps count the same on any number of devices."""
         parallel = self.parallel
-        if self.network.has_dropout or type(self) is not DreamBooth:  # A subclass's loss may draw random numbers.
-            _seed_torch(self.seed, step.number, parallel.dp_rank)
+        if self._graphs:
+            constants = (self.prior_loss_weight, self.noise_offset, self.guidance)
+            self._graphs.prepare(step, constants, reseed=partial(self._seed_passes, step.number))
+        self._seed_passes(step.number)
         instance_loss = prior_loss = torch.zeros((), device=self.device)
         for images in step.micro_batches:
-            with parallel.one_pass(last=images is step.micro_batches[-1]), self.network.one_pass():
-                losses = self.losses(images)
-                if losses.shape != images.weights.shape:
-                    raise UserError(
-                        f"{type(self).__name__}.losses gave the shape {tuple(losses.shape)}. It must give one number "
-                        "for each image, multiplied by the batch's `weights`, or the model would depend on the devices."
-                    )
-                self.manual_backward(losses.sum() * parallel.loss_factor)
-                instance_loss = instance_loss + torch.where(images.is_prior, 0.0, losses.detach()).sum()
-                prior_loss = prior_loss + torch.where(images.is_prior, losses.detach(), 0.0).sum()
+            with parallel.one_pass(last=images is step.micro_batches[-1]):
+                losses = self._one_pass(images)
+            instance_loss = instance_loss + torch.where(images.is_prior, 0.0, losses).sum()
+            prior_loss = prior_loss + torch.where(images.is_prior, losses, 0.0).sum()
 
         norm = self._update(step.number)
         figures = torch.stack([instance_loss, prior_loss, norm.to(self.device)])
@@ -114,6 +118,41 @@ class DreamBooth(Model):
         if getattr(self.trainer, "wants_loss_at_once", True):
             outputs["loss"] = self._log_step(figures, rate)
         return outputs
+
+    def _seed_passes(self, number: int) -> None:
+        if self.network.has_dropout or type(self) is not DreamBooth:  # A subclass's loss may draw random numbers.
+            _seed_torch(self.seed, number, self.parallel.dp_rank)
+
+    def _one_pass(self, images: MicroBatch) -> Tensor:
+        """Adds the images' gradients to the weights', and gives their losses."""
+        replayed = self._graphs.replay(images) if self._graphs else None
+        with self.network.one_pass() if replayed is None else nullcontext():
+            losses = self.losses(images) if replayed is None else replayed
+            if losses.shape != images.weights.shape:
+                raise UserError(
+                    f"{type(self).__name__}.losses gave the shape {tuple(losses.shape)}. It must give one number "
+                    "for each image, multiplied by the batch's `weights`, or the model would depend on the devices."
+                )
+            self.manual_backward(losses.sum() * self.parallel.loss_factor)
+        return losses.detach()
+
+    def _bare_pass(self, images: MicroBatch) -> Tensor:
+        """Does the same with no hook, log or exchange."""
+        with self.without_logging(), self.network.one_pass():
+            losses = self.losses(images)
+            (losses.sum() * self.parallel.loss_factor * self.parallel.mixed.scale).backward()
+        return losses.detach()
+
+    def _start_graphs(self) -> StepGraphs | None:
+        if self.cuda_graphs is False or not self.suits_cuda_graphs:
+            return None
+        last_step = self.trainer.max_steps if self.trainer.max_steps >= 0 else math.inf
+        worth = None
+        if self.cuda_graphs:
+            worth = Worth()
+        elif type(self) is DreamBooth and self.data:  # A replay would leave out what a subclass does in Python.
+            worth = graph_sizing.worth(self._sizing(self.data), last_step)
+        return StepGraphs(self.network, self.parallel, self._bare_pass, last_step, worth) if worth else None
 
     def _set_rates(self, number: int) -> None:
         if self._schedule is None:
@@ -128,6 +167,11 @@ class DreamBooth(Model):
 
     def on_train_start(self) -> None:
         self._set_next_rates()
+        self._accumulators = ()
+        self._graphs = self._start_graphs()
+
+    def on_train_end(self) -> None:
+        self._graphs = None
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._set_next_rates()
@@ -141,7 +185,8 @@ class DreamBooth(Model):
             # If it draws random numbers, they must be the same on every rank and after a resume.
             _seed_torch(self.seed, number, OPTIMIZER_STREAM)
         self.note_step(number + 1)
-        norm: Tensor = self.optimizers().step(max_norm=self.max_grad_norm)  # type: ignore[union-attr]
+        for_graphs = self._graphs.step_arguments() if self._graphs else {}
+        norm: Tensor = self.optimizers().step(max_norm=self.max_grad_norm, **for_graphs)  # type: ignore[union-attr]
         return norm
 
     def _log_step(self, figures: Tensor, rate: float) -> Tensor:
@@ -180,10 +225,8 @@ class DreamBooth(Model):
 
     def rehearse(self, step: Step) -> None:
         """Runs a step's micro-batches with no exchange and no update, to time them."""
-        with self.without_logging():
-            for images in step.micro_batches:
-                with self.network.one_pass():
-                    self.losses(images).sum().backward()
+        for images in step.micro_batches:
+            self._bare_pass(images)
 
     @contextmanager
     def without_logging(self) -> Iterator[None]:
@@ -257,11 +300,23 @@ class DreamBooth(Model):
             data.prepare_validation(self.frozen)
         self.release_frozen()
 
+    def configure_model(self) -> None:
+        super().configure_model()
+        parallel = self.parallel
+        if self._trainer and self.trainer.state.fn == "fit" and self.suits_cuda_graphs and parallel.ranks.size > 1:
+            # DDP's hooks run on the stream on which the weights' autograd nodes were made, and Lightning builds DDP on
+            # a side stream. That one would not wait for gradients that a replay or a joined LoRA adds by itself. So
+            # the nodes are made here, on the stream that computes, and are held until DDP holds them.
+            self.to(parallel.root_device)
+            self._accumulators = [get_gradient_edge(weight).node for weight in self.network.trained().values()]
+
+    def _sizing(self, data: DreamBoothDataModule) -> Sizing:
+        return getattr(self.trainer, "sizing", None) or Sizing(self, data)
+
     def spread(self, data: DreamBoothDataModule) -> None:
         """Spreads the data's steps over this Trainer's devices, unless they are spread over them already."""
         if self._spread_for != (self.parallel, data):
-            sizing = getattr(self.trainer, "sizing", None) or Sizing(self, data)
-            sizing.spread_steps()
+            self._sizing(data).spread_steps()
             self._spread_for = (self.parallel, data)
 
     def settle_length(self, data: DreamBoothDataModule) -> None:
@@ -313,6 +368,7 @@ class DreamBooth(Model):
             if self._given_max_steps is not None:  # The script may raise max_epochs, and fit again.
                 internals.set_max_steps(self.trainer, self._given_max_steps)
         self._given_max_steps = None
+        self._graphs = None
 
     # ---- Checkpoints. A run's own have no `state_dict`: their weights and optimizer are stored apart. ----
 

@@ -19,7 +19,7 @@ from lit_dreambooth.parallel.clock import timed
 from lit_dreambooth.parallel.cost import Link, Sync, Workload
 from lit_dreambooth.parallel.local_sgd import Averager
 from lit_dreambooth.parallel.powersgd import PowerSGD, sum_over_ranks
-from lit_dreambooth.parallel.strategy import Parallel
+from lit_dreambooth.parallel.strategy import Parallel, gradients_of
 from lit_dreambooth.process import gpu
 from lit_dreambooth.storage.tensorfile import Lazy
 
@@ -117,7 +117,7 @@ class DDP(Parallel, DDPStrategy):
         self.exchange_watch.stop()
 
     def clear_gradients(self, optimizer: Optimizer) -> None:
-        optimizer.zero_grad(set_to_none=False)  # They are views of DDP's buckets; new ones would be a second copy.
+        torch._foreach_zero_(gradients_of(optimizer))  # They are views of DDP's buckets; new ones would be a copy.
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         if self._powersgd:

@@ -11,6 +11,7 @@ from lightning.fabric.utilities.distributed import _set_num_threads_if_needed
 from lightning.fabric.utilities.optimizer import _optimizers_to_device
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 from torch.optim import Optimizer
@@ -133,3 +134,8 @@ def collectives(group: Any) -> int:
     """How many this rank has entered, in the default group and that one."""
     groups: list[Any] = [dist.distributed_c10d._get_default_group(), group]
     return sum(one._get_sequence_number_for_group() for one in groups)
+
+
+def announce_optimizer_step(precision: Precision, module: Any, optimizer: Optimizer) -> None:
+    """Calls the `on_before_optimizer_step` hooks, for an update that does not go through the optimizer's `step`."""
+    precision._after_closure(module, optimizer)

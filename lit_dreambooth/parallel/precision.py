@@ -42,5 +42,6 @@ class MixedPrecision(Precision):
             good_steps = torch.where(overflow, 0.0, self.scaling["good_steps"] + 1)
             grows = good_steps >= STEPS_BEFORE_GROWTH
             factor = torch.where(overflow, _BACKOFF_FACTOR, torch.where(grows, _GROWTH_FACTOR, 1.0))
-            scale = self.scaling["scale"] * factor
-            self.scaling = {"scale": scale.clamp(min=1.0), "good_steps": torch.where(grows, 0.0, good_steps)}
+            # Both change in place, since a CUDA graph reads them where they were when it was recorded.
+            self.scaling["scale"].mul_(factor).clamp_(min=1.0)
+            self.scaling["good_steps"].copy_(torch.where(grows, 0.0, good_steps))

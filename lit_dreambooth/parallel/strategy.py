@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -32,6 +33,10 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor]:
         for name, _ in module.named_buffers()
         if not name.startswith("network.") and internals.is_persistent(module, name)
     }
+
+
+def gradients_of(optimizer: Optimizer) -> list[Tensor]:
+    return [weight.grad for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
 
 
 def skips_on_device(optimizer: Optimizer) -> bool:
@@ -124,22 +129,37 @@ class Parallel(Strategy):
         return 1.0
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        """Unscales, clips and steps, and returns the gradient's norm. A step with a non-finite norm is skipped."""
-        max_norm = kwargs["max_norm"]
-        gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        """Makes the update, and returns the gradient's norm.
+
+        `kwargs` holds `max_norm`. With CUDA graphs it also holds `keeps_gradients`, or `instead`, which updates.
+        """
         with self.update_watch.running():
-            norm = self.gradient_norm(gradients) / self.mixed.scale
-            overflow = ~norm.isfinite()
-            excess = torch.ones_like(norm) if max_norm is None else ((norm + 1e-6) / max_norm).clamp(min=1.0)
-            divisor = excess * self.mixed.scale
-            if skips_on_device(optimizer):
-                home = gradients[0].device
-                vars(optimizer).update(grad_scale=divisor.to(home), found_inf=overflow.to(home, torch.float32))
-                super().optimizer_step(optimizer, closure, model)
-            elif not overflow:
-                torch._foreach_div_(gradients, divisor.to(gradients[0].device))
-                super().optimizer_step(optimizer, closure, model)
-            self.mixed.update_scale(overflow)
+            if "instead" in kwargs:
+                internals.announce_optimizer_step(self.precision_plugin, model or self.lightning_module, optimizer)
+                return kwargs["instead"](kwargs["max_norm"])
+            step = partial(super().optimizer_step, optimizer, closure, model)
+            return self.update(optimizer, kwargs["max_norm"], step, kwargs.get("keeps_gradients", False))
+
+    def update(
+        self, optimizer: Optimizer, max_norm: float | None, step: Callable[[], Any], keeps_gradients: bool
+    ) -> Tensor:
+        """Unscales, clips and steps, and returns the gradient's norm. A step with a non-finite norm is skipped."""
+        gradients = gradients_of(optimizer)
+        norm = self.gradient_norm(gradients) / self.mixed.scale
+        overflow = ~norm.isfinite()
+        excess = torch.ones_like(norm) if max_norm is None else ((norm + 1e-6) / max_norm).clamp(min=1.0)
+        home = gradients[0].device
+        divisor = (excess * self.mixed.scale).to(home)
+        if skips_on_device(optimizer):
+            vars(optimizer).update(grad_scale=divisor, found_inf=overflow.to(home, torch.float32))
+            step()
+        elif not overflow:
+            torch._foreach_div_(gradients, divisor)
+            step()
+        self.mixed.update_scale(overflow)
+        if keeps_gradients:
+            torch._foreach_zero_(gradients)
+        else:
             self.clear_gradients(optimizer)
         return norm
 
@@ -206,11 +226,11 @@ class Parallel(Strategy):
                 self.optimizer.state[parameter][key] = value
 
     def get_scaling(self) -> dict[str, Tensor]:
-        return self.mixed.scaling
+        return {name: value.clone() for name, value in self.mixed.scaling.items()}
 
     def set_scaling(self, scaling: Mapping[str, Tensor]) -> None:
         if self.mixed.scaling:
-            self.mixed.scaling |= {name: value.to(self.root_device) for name, value in scaling.items()}
+            self.mixed.scaling |= {name: value.to(self.root_device, copy=True) for name, value in scaling.items()}
 
     def get_sync_state(self) -> dict[str, Lazy]:
         return {}

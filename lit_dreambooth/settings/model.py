@@ -73,6 +73,8 @@ class ModelKeys(Keys):
         gradient_checkpointing: Activations are recomputed in the backward pass, which takes much less memory and about
             a third more time.
         compile: The denoiser's blocks are compiled with torch.compile.
+        cuda_graphs: Steps are recorded as CUDA graphs and replayed, so that a fast GPU does not wait for its host. null
+            does so where they work and pay. The result is the same.
         channels_last: Convolutions use the channels-last memory format. null takes it where it is the faster one.
         class_image_steps: A class image is generated in this many sampling steps.
         class_image_guidance_scale: Class images are generated with this guidance scale. null takes the usual one of the
@@ -123,6 +125,7 @@ class ModelKeys(Keys):
         vae: str | None = None,
         text_encoders: list[str] | None = None,
         lr_schedule_args: dict[str, Any] | None = None,
+        cuda_graphs: bool | None = None,
     ) -> None:
         super().__init__()
         self.base = plain(base)
@@ -164,6 +167,7 @@ class ModelKeys(Keys):
         self.vae = plain(vae)
         self.text_encoders = plain(text_encoders)
         self.lr_schedule_args = lr_schedule_args
+        self.cuda_graphs = cuda_graphs
         self._finish_init(inspect.currentframe())
 
     def check_keys(self) -> None:

@@ -30,6 +30,11 @@ def check_keys(model: Model) -> None:
 
 
 def check_layout(model: Model) -> None:
+    if model.cuda_graphs and not model.suits_cuda_graphs:
+        raise UserError(
+            "model.cuda_graphs is true, but graphs need a GPU that holds the whole model, as on one device or under "
+            "ddp. Set it to null, which takes them where they work."
+        )
     if model.channels_last and not model.suits_channels_last:
         raise UserError(
             f"model.channels_last does not suit {model.parallel.label} with {model.optimizer_choice.name}. "

@@ -202,6 +202,10 @@ class Model(ModelKeys, LightningModule):
         on_tensor_cores = gpu.is_gpu(self.parallel.root_device) and self.parallel.mixed.dtype != torch.float32
         return on_tensor_cores and self.suits_channels_last
 
+    @property
+    def suits_cuda_graphs(self) -> bool:
+        return gpu.is_gpu(self.parallel.root_device) and not self.parallel.shards_optimizer
+
     # ---- Loading ----
 
     @property
