@@ -13,7 +13,7 @@ from torch import nn
 
 import twin
 from tests import hooks
-from tests.running import ROOT, disagreement, flags, free_port, metrics, weights
+from tests.running import ROOT, disagreement, flags, free_port, metrics
 from tests.twins import ON_GPU, STEADY_STEP, counted, needs_twin, waits_by_file
 from twin import counting
 
@@ -24,9 +24,6 @@ RECIPES = [name for name, config in CONFIGS.items() if "model" in config]
 STRATEGIES = [name for name, config in CONFIGS.items() if "trainer" in config and "model" not in config]
 SGD = {"model.optimizer": "sgd", "model.learning_rate": 0.1}
 FP32 = {**ON_GPU, "trainer.precision": "32-true"}
-
-OVERFLOW_CHECK = {"lit_dreambooth/parallel/strategy.py": 1}
-"""An optimizer with no fused kernel cannot skip a step on the device, so the host asks whether the norm is finite."""
 
 
 def test_no_shipped_config_is_left_out():
@@ -85,15 +82,10 @@ def shipped(command, tiny_base, mixed_photos, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_every_recipe_trains_and_only_unfused_optimizers_wait(shipped, name):
+def test_every_recipe_trains_with_no_host_wait(shipped, name):
     config = CONFIGS[name]
     folder = shipped(name, ranks=1 if config.get("trainer", {}).get("devices", 1) == 1 else 2)
-    optimizer = config["model"].get("optimizer", "adamw")
-    expected = {} if optimizer == "adamw" else dict(OVERFLOW_CHECK)
-    if optimizer == "adamw8bit":  # bitsandbytes waits for the device after each tensor.
-        tensors = [key for key in weights(folder / "run/model") if key.startswith("unet.")]
-        expected["bitsandbytes/optim/optimizer.py"] = len(tensors)
-    assert waits_by_file(steady_step(folder)) == expected
+    assert not steady_step(folder).waits
 
 
 RECIPE_FOR_STRATEGIES = "sd3-lora"

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from lit_dreambooth.parallel.strategy import Parallel, State
 from lit_dreambooth.storage.tensorfile import Lazy
 from lit_dreambooth.training import ema
+from lit_dreambooth.training.chunked.base import ChunkedOptimizer
 from lit_dreambooth.training.eval_weights import eval_weights, has_eval_weights
 from lit_dreambooth.training.optimizers import attributes_in_use, is_well_known
 from lit_dreambooth.training.packing import TENSOR_PREFIX, Packer, is_plain
@@ -37,6 +38,16 @@ def _own_values(group: Mapping[str, Any]) -> dict[str, Any]:
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, int | float)
+
+
+def _as_in_library(optimizer: Optimizer, values: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A chunked optimizer is saved as the library's class is, so that either can go on from the other."""
+    if not isinstance(optimizer, ChunkedOptimizer):
+        return values
+    loaded = {
+        key: value.load() for key, value in values.items() if key in optimizer.NUMBERS and isinstance(value, Lazy)
+    }
+    return optimizer.as_in_library({**values, **loaded})
 
 
 def _pack_extras(
@@ -78,7 +89,7 @@ def collect(trained: Mapping[str, nn.Parameter], strategy: Parallel) -> tuple[Se
     nested: dict[str, State] = {}
     for name, parameter in trained.items():
         sections["weights"][name] = strategy.get_weight(parameter)
-        for key, value in strategy.get_state(parameter).items():
+        for key, value in _as_in_library(optimizer, strategy.get_state(parameter)).items():
             if key == ema.KEY:
                 sections["ema"][name] = value
             elif isinstance(value, Lazy):
@@ -87,10 +98,10 @@ def collect(trained: Mapping[str, nn.Parameter], strategy: Parallel) -> tuple[Se
                 nested.setdefault(name, {})[key] = value
             else:
                 numbers[f"{name}/{key}"] = value
-    groups = {
-        group["name"]: {key: value for key, value in _own_values(group).items() if _is_number(value)}
-        for group in optimizer.param_groups
-    }
+    groups = {}
+    for group in optimizer.param_groups:
+        values = _as_in_library(optimizer, _own_values(group))
+        groups[group["name"]] = {key: value for key, value in values.items() if _is_number(value)}
     facts: dict[str, Any] = {"numbers": numbers, "groups": groups}
     if has_extras:
         facts["extras"] = _pack_extras(optimizer, trained, nested, sections["optimizer"])

@@ -9,11 +9,14 @@ from importlib import import_module
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.process import gpu
 from lit_dreambooth.settings.model import Schedule as Schedule
+from lit_dreambooth.training.chunked.base import ChunkedOptimizer
 from lit_dreambooth.training.eval_weights import has_eval_weights
 
 _FP32_BYTES = 4
@@ -37,13 +40,21 @@ class Kind:
     """This says that it estimates the step size itself, and the learning rate only multiplies that."""
     is_schedule_free: bool = False
     """This says that its result is an average, and not the weights that it takes gradients at."""
+    chunked_path: str | None = None
+    """This subclass takes the class's place on a GPU."""
 
 
+_CHUNKED = "lit_dreambooth.training.chunked"
 KINDS = {
     "adamw": Kind("torch.optim.AdamW", {"fused": True}, elementwise=True, normalises=True),
-    "adamw8bit": Kind("bitsandbytes.optim.AdamW8bit", state_bytes=2.1, normalises=True),
+    "adamw8bit": Kind(
+        "bitsandbytes.optim.AdamW8bit", state_bytes=2.1, normalises=True, chunked_path=f"{_CHUNKED}.adamw8bit.AdamW8bit"
+    ),
     "adafactor": Kind(
-        "transformers.optimization.Adafactor", {"scale_parameter": False, "relative_step": False}, normalises=True
+        "transformers.optimization.Adafactor",
+        {"scale_parameter": False, "relative_step": False},
+        normalises=True,
+        chunked_path=f"{_CHUNKED}.adafactor.Adafactor",
     ),
     "prodigy": Kind(
         "prodigyopt.Prodigy",
@@ -51,6 +62,7 @@ KINDS = {
         state_bytes=16,
         rate=lambda _: 1.0,
         finds_rate=True,
+        chunked_path=f"{_CHUNKED}.prodigy.Prodigy",
     ),
     "sgd": Kind(
         "torch.optim.SGD",
@@ -85,7 +97,16 @@ def _package_of(path: str) -> str:
 
 def is_well_known(optimizer: type) -> bool:
     """Says whether it is from a named optimizer's package. Those draw no random numbers and have no hidden state."""
-    return _package_of(optimizer.__module__) in {_package_of(kind.class_path) for kind in KINDS.values()}
+    packages = {_package_of(kind.class_path) for kind in KINDS.values()}
+    return issubclass(optimizer, ChunkedOptimizer) or _package_of(optimizer.__module__) in packages
+
+
+def _start_momentum(optimizer: Optimizer, *_: Any) -> None:
+    """Fused SGD fills its buffers in its first step, and would leave them unset if it skipped that one."""
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            if weight.grad is not None and "momentum_buffer" not in optimizer.state[weight]:
+                optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
 
 
 def needs_closure(name: str) -> UserError:
@@ -143,8 +164,13 @@ class OptimizerSpec:
             raise UserError("The optimizer's arguments hold lr. Set model.learning_rate instead.")
         self.kind = KINDS[optimizer.lower()] if self.is_named else _kind_of(optimizer)
         self.arguments = {**self.kind.arguments, **given}
-        if self.arguments.get("momentum") and self.kind is KINDS["sgd"]:
-            self.arguments["fused"] = False  # A skipped first step would leave the fused kernel's buffer unset.
+        # With dampening, a first step from a buffer of zeros is not torch's. The other two ask for another kernel.
+        if self._is_sgd_with_momentum and any(map(given.get, ("dampening", "foreach", "differentiable"))):
+            self.arguments["fused"] = False
+
+    @property
+    def _is_sgd_with_momentum(self) -> bool:
+        return self.kind is KINDS["sgd"] and bool(self.arguments.get("momentum"))
 
     @property
     def needs_ranks_alike(self) -> bool:
@@ -162,12 +188,22 @@ class OptimizerSpec:
     def load_class(self) -> type[Optimizer]:
         return _import_class(self.kind.class_path)
 
+    def _class_on(self, device: torch.device) -> Any:
+        """A CPU has no waits and no launches to save, so there the library's step is the cheaper one."""
+        if self.kind.chunked_path and gpu.is_gpu(device):
+            chunked: Any = _import_class(self.kind.chunked_path)
+            if chunked.takes(self.arguments):
+                return chunked
+        return self.load_class()
+
     def build(self, groups: list[dict[str, Any]]) -> Optimizer:
         """Gives an optimizer that is ready to step."""
-        kind: Any = self.load_class()
+        kind = self.load_class()
+        groups = [{**group, "params": list(group["params"])} for group in groups]
+        device = groups[0]["params"][0].device
         try:
             with redirect_stdout(None):  # Prodigy prints.
-                optimizer = kind(groups, lr=groups[0]["lr"], **self.arguments)
+                optimizer = self._class_on(device)(groups, lr=groups[0]["lr"], **self.arguments)
                 if self.kind.is_schedule_free:
                     optimizer.train()
         except Exception as error:
@@ -176,6 +212,8 @@ class OptimizerSpec:
                 f"model.optimizer: {self.name} refuses its arguments or the weights ({error}). Correct "
                 f"model.optimizer_args, or choose another optimizer. It takes {', '.join(known)}."
             ) from error
+        if self._is_sgd_with_momentum and self.arguments["fused"]:
+            optimizer.register_step_pre_hook(_start_momentum)
         _AS_BUILT[optimizer] = dict(vars(optimizer))
         return optimizer
 
