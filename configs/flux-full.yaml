@@ -9,7 +9,8 @@ model:
 data:
   resolution: 1024
   global_batch_size: 8
-checkpoint_every: 250 # Each is 143 GB.
+checkpoint_every: null
+checkpoint_every_minutes: 60 # Each is 143 GB.
 trainer:
   strategy: fsdp
   devices: 8

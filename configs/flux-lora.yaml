@@ -13,5 +13,7 @@ data:
   global_batch_size: 1
 samples:
   images_per_prompt: 2
+checkpoint_every: null
+checkpoint_every_minutes: 5
 trainer:
   max_steps: 1500

@@ -11,7 +11,8 @@ data:
   random_flip: true
   global_batch_size: 16
   micro_batch_size: 4
-checkpoint_every: 500
+checkpoint_every: null
+checkpoint_every_minutes: 15
 trainer:
   strategy: fsdp
   devices: 4

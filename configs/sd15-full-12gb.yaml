@@ -10,6 +10,7 @@ data:
   num_class_images: 200
   resolution: 512
   global_batch_size: 1
-checkpoint_every: 200
+checkpoint_every: null
+checkpoint_every_minutes: 15
 trainer:
   max_steps: 1200

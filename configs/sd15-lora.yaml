@@ -13,5 +13,7 @@ model:
 data:
   resolution: 512
   global_batch_size: 2
+checkpoint_every: null
+checkpoint_every_minutes: 5
 trainer:
   max_steps: 800

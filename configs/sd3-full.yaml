@@ -10,6 +10,7 @@ data:
   num_class_images: 200
   resolution: 1024
   global_batch_size: 2
-checkpoint_every: 250
+checkpoint_every: null
+checkpoint_every_minutes: 30
 trainer:
   max_steps: 1000

@@ -10,5 +10,7 @@ model:
 data:
   resolution: 1024
   global_batch_size: 2
+checkpoint_every: null
+checkpoint_every_minutes: 5
 trainer:
   max_steps: 1000

@@ -11,6 +11,7 @@ model:
 data:
   resolution: 1024
   global_batch_size: 1
-checkpoint_every: 500
+checkpoint_every: null
+checkpoint_every_minutes: 30
 trainer:
   max_steps: 2000

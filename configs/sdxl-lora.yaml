@@ -12,5 +12,7 @@ model:
 data:
   resolution: 1024
   global_batch_size: 1
+checkpoint_every: null
+checkpoint_every_minutes: 5
 trainer:
   max_steps: 1000

@@ -58,18 +58,31 @@ class Checkpoints(RunCallback):
         step = trainer.global_step
         if step == trainer.max_steps or trainer.should_stop:
             return
-        minutes = settings.checkpoint_every_minutes
-        overdue = minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
-        self._votes.append(strategy.ranks.post([signals.received(), overdue]))
+        self._votes.append(strategy.ranks.post([signals.received(), self._is_overdue()]))
         # Ranks that train apart would lose time by meeting every step, so they count the votes a step late.
         stop = due = 0.0
         late_by = 1 if strategy.sync.mode == "local" else 0
         if len(self._votes) > late_by:
             stop, due = map(max, zip(*self._votes.popleft()(), strict=True))
-        if stop or due or (settings.checkpoint_every and step % settings.checkpoint_every == 0):
+        is_due_by_time = due and not self._saving_would_average()
+        is_due_by_steps = settings.checkpoint_every and step % settings.checkpoint_every == 0
+        if stop or is_due_by_time or is_due_by_steps:
             self.save(required=bool(stop))
         if stop:
             raise stopped_by(int(stop))
+
+    def _is_overdue(self) -> bool:
+        """Rank 0's clock decides, and lets a write in the background end first, so that no step waits for it."""
+        minutes = self.trainer.settings.checkpoint_every_minutes
+        if minutes is None or self.trainer.parallel.ranks.rank != 0 or (self._writing and not self._writing.done()):
+            return False
+        return time.monotonic() - self._saved_at >= 60 * minutes
+
+    def _saving_would_average(self) -> bool:
+        """Ranks that train apart and share no folder save their average. The clock must not choose when they do."""
+        sync = self.trainer.parallel.sync
+        are_apart = sync.mode == "local" and self.trainer.global_step % sync.period != 0
+        return are_apart and not self.run_setup.folder_is_shared
 
     def save_last(self) -> None:
         self.steps.drain()
