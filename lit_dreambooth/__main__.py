@@ -33,17 +33,29 @@ USAGE = "\n".join(
 )
 
 
+def _trains_here(argv: Sequence[str]) -> bool:
+    """A sweep's trial on SLURM only starts the `fit` that trains."""
+    from lit_dreambooth.clusters import trial
+
+    only_prints = any(word.partition("=")[0] in ("-h", "--help", "--print_config") for word in argv)
+    return not only_prints and trial.JOB not in os.environ
+
+
 def run(argv: Sequence[str]) -> int:
     """Runs a command, and returns its exit status."""
     if not argv or argv[0] in ("-h", "--help", "--version"):
         print(__version__ if "--version" in argv else USAGE, file=sys.stdout if argv else sys.stderr)
         return 0 if argv else 2
 
-    from lit_dreambooth.cli.arguments import early
-    from lit_dreambooth.commands import flags
     from lit_dreambooth.process import console
 
     console.start()
+    if argv[0] == "fit" and console.speaks() and _trains_here(argv):
+        console.log.info(f"lit-dreambooth {__version__} is starting.")  # The imports that follow take seconds.
+
+    from lit_dreambooth.cli.arguments import early
+    from lit_dreambooth.commands import flags
+
     try:
         if argv[0] not in COMMANDS:
             raise UserError(f"There is no command {argv[0]}. The commands are {', '.join(COMMANDS)}.")

@@ -1,18 +1,14 @@
 """`lit-dreambooth fit`."""
 
 import os
-import sys
 
-from lit_dreambooth import __version__
 from lit_dreambooth.clusters import trial
-from lit_dreambooth.process import console, libraries, signals
+from lit_dreambooth.process import libraries, signals
 
 
 def main(argv: list[str]) -> None:
     if trial.JOB in os.environ:
         return trial.run(argv)
-    if not sys.stderr.isatty() and console.speaks() and not {"-h", "--help", "--print_config"} & set(argv):
-        console.log.info(f"lit-dreambooth {__version__} is starting.")  # A job's log shows life before the imports end.
     signals.install()  # Before the slow imports, so that an early signal ends the run as a late one does.
 
     with libraries.uncollected():
