@@ -1,10 +1,13 @@
 """A base's models, built empty and filled one tensor at a time, so that a strategy can shard them in between."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.families.classes import library_class, without_code
@@ -13,6 +16,8 @@ from lit_dreambooth.storage.tensorfile import Lazy
 
 TRAINING_STATE = ("loss.", "model_ema.")
 """Files may hold these beside a model's weights."""
+_WITH_BLANK_BUFFERS: WeakKeyDictionary[nn.Module, Callable[[], nn.Module]] = WeakKeyDictionary()
+"""These models' stored buffers still hold zeros. Each has a function that builds it with computed ones."""
 
 
 def _check_blocks(family: Family, denoiser: nn.Module) -> None:
@@ -25,15 +30,61 @@ def _check_blocks(family: Family, denoiser: nn.Module) -> None:
         )
 
 
-def build_empty(family: Family, component: str) -> nn.Module:
-    """Gives the model with its parameters on the meta device, and real buffers."""
-    from accelerate import init_empty_weights
+def _is_transformers(family: Family, component: str) -> bool:
+    return bool(family.source.index[component][0] == "transformers")
 
+
+def _construct(family: Family, component: str) -> nn.Module:
     kind = library_class(family.source, component, nn.Module)
     config = without_code(family.configs[component])
-    is_transformers = family.source.index[component][0] == "transformers"
+    if _is_transformers(family, component):
+        return kind(kind.config_class.from_dict(config))
+    return kind.from_config(config)
+
+
+def _with_computed_buffers(family: Family, component: str) -> nn.Module:
+    from accelerate import init_empty_weights
+
     with init_empty_weights(include_buffers=False):
-        model = kind(kind.config_class.from_dict(config)) if is_transformers else kind.from_config(config)
+        return _construct(family, component)
+
+
+def _computes_tensors(model: nn.Module) -> bool:
+    """Says whether its constructor makes a tensor that no file holds, such as rotary frequencies."""
+    stored = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
+    attributes = tree_leaves([vars(module) for module in model.modules()])
+    return any(isinstance(value, Tensor) and id(value) not in stored for value in attributes)
+
+
+def _untouched_zeros(like: Tensor) -> Tensor:
+    """numpy's zeros take no memory until they are written, which torch's do at once."""
+    return torch.from_numpy(np.zeros(like.nbytes, np.uint8)).view(like.dtype).view(like.shape)
+
+
+def _with_blank_buffers(family: Family, component: str) -> nn.Module | None:
+    """Builds the model without computing anything. Gives None for one that needs what its constructor computes."""
+    from diffusers.models.modeling_utils import no_init_weights
+
+    with torch.device("meta"), no_init_weights():
+        model = _construct(family, component)
+    if _computes_tensors(model):
+        return None
+    for name, buffer in list(model.named_buffers()):
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, _untouched_zeros(buffer))
+        _WITH_BLANK_BUFFERS[model] = partial(_with_computed_buffers, family, component)
+    return model
+
+
+def build_empty(family: Family, component: str) -> nn.Module:
+    """Gives the model with its parameters on the meta device. `fill_buffers` gives its stored buffers their values.
+
+    A run builds its network several times, and computing SD 3.5's table of positions would take gigabytes each time.
+    """
+    # transformers' models all compute a small buffer or two.
+    model = None if _is_transformers(family, component) else _with_blank_buffers(family, component)
+    if model is None:
+        model = _with_computed_buffers(family, component)
     if component in family.text_encoders:
         family.text.adapt(component, model)
     if component == family.denoiser:
@@ -116,8 +167,18 @@ def stored_buffers(model: nn.Module) -> dict[str, torch.Size]:
     return {name: buffer.shape for name, buffer in model.named_buffers() if name in stored}
 
 
+def _compute_blank_buffers(model: nn.Module) -> None:
+    """A program that fills only the parameters gets the buffers that the model's constructor computes."""
+    build = _WITH_BLANK_BUFFERS.pop(model, None)
+    if build and not any(model.get_buffer(name).any() for name in stored_buffers(model)):
+        for name, computed in build().named_buffers():
+            model.get_buffer(name).copy_(computed)
+
+
 def fill(model: nn.Module, weights: Mapping[str, Lazy], device: torch.device) -> None:
     """Gives the named empty parameters their values on the device, keeping their types and whether they train."""
+    for module in model.modules():
+        _compute_blank_buffers(module)
     for name, lazy in weights.items():
         owner, _, attribute = name.rpartition(".")
         empty = model.get_parameter(name)
@@ -126,6 +187,7 @@ def fill(model: nn.Module, weights: Mapping[str, Lazy], device: torch.device) ->
 
 
 def fill_buffers(model: nn.Module, weights: Mapping[str, Lazy]) -> None:
+    _WITH_BLANK_BUFFERS.pop(model, None)
     for name in stored_buffers(model):
         model.get_buffer(name).copy_(weights[name].load())
 
@@ -144,6 +206,6 @@ def cast(model: nn.Module, dtype: torch.dtype) -> nn.Module:
 def load_frozen(family: Family, component: str, dtype: torch.dtype, device: torch.device) -> nn.Module:
     model = cast(build_empty(family, component), dtype)
     weights = whole_weights(family, component, shapes_of(model) | stored_buffers(model))
-    fill(model, {name: weights[name] for name in shapes_of(model)}, device)
     fill_buffers(model, weights)
+    fill(model, {name: weights[name] for name in shapes_of(model)}, device)
     return model.to(device)

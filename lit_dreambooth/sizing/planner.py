@@ -29,13 +29,21 @@ class Sizing:
     data: DreamBoothDataModule
     config: Settings = field(default_factory=Settings)
     """The run's settings, of which `sync` is read."""
+    _unused: Network | None = field(default=None, init=False, repr=False, compare=False)
+    """Only this empty network's shapes have been read, so a footprint need not build another."""
 
     def _network(self, lora: Lora | None) -> Network:
         model = self.model
-        return Network(model.family, model.train_text_encoder, lora, model.parallel.mixed.dtype, bool(model.quantize))
+        dtype = model.parallel.mixed.dtype
+        unused = self._unused
+        self._unused = None
+        if unused is not None and unused.lora is lora and unused.compute_dtype == dtype:
+            return unused
+        return Network(model.family, model.train_text_encoder, lora, dtype, bool(model.quantize))
 
     def _shapes(self, lora: Lora | None) -> dict[str, Shape]:
-        return {name: tuple(weight.shape) for name, weight in self._network(lora).trained().items()}
+        self._unused = self._network(lora)
+        return {name: tuple(weight.shape) for name, weight in self._unused.trained().items()}
 
     @cached_property
     def trained_shapes(self) -> dict[str, Shape]:
