@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import sys
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import timedelta
@@ -17,17 +18,19 @@ from PIL import ImageColor
 from torch.utils.data import DataLoader
 
 from lit_dreambooth.data import pixels, sources
-from lit_dreambooth.data.buckets import Buckets, Views
+from lit_dreambooth.data.buckets import Buckets, Size, Views
 from lit_dreambooth.data.cache import Cache
+from lit_dreambooth.data.classes import follow_photos
 from lit_dreambooth.data.contract import Base, Consumer, Layout, MicroBatch, Needs, RankGroup, Step
 from lit_dreambooth.data.epochs import Epochs
-from lit_dreambooth.data.filling import Filled, Filler, latent_bytes
+from lit_dreambooth.data.filling import Filled, Filler, latent_bytes, unmasked_latent_bytes
 from lit_dreambooth.data.index import Skip, name_of
 from lit_dreambooth.data.keys import CheckedKeys
 from lit_dreambooth.data.limits import MAX_EPOCH_IMAGES
 from lit_dreambooth.data.loader import Loader
 from lit_dreambooth.data.pixels import PixelsOnly
 from lit_dreambooth.data.ranks import run_on_all
+from lit_dreambooth.data.reading import FIRST_WITH_PAIRS
 from lit_dreambooth.data.remarks import MASKS_ARE_OFF, NAMES_IN_A_WARNING, Remarks
 from lit_dreambooth.data.samples import Part, Samples
 from lit_dreambooth.data.steps import Options, Steps
@@ -116,11 +119,10 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
         self._classes = self._class_sets()
         for group in self._classes:
             group.open(self._reading(), self.store, ranks)
-        self.classes = self._class_samples([[one.given] if one.given else [] for one in self._classes])
-        self._class_survey = Survey(self.classes, of_class=True)
         self.instances_fingerprint = self.instances.fingerprint()
         if len(set(ranks.gather(self.instances_fingerprint))) > 1:
             raise UserError("The ranks see different images or captions. Give every node the same data.")
+        self._select_class_images(ranks, by_shape=self._pairs and len(self.instances) > 0)
         self.problems = self._problems()
         if strict and self.problems:
             raise UserError(self.problems[0])
@@ -132,6 +134,20 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
             for number in np.flatnonzero(samples.index.rows["mask_length"]).tolist():
                 samples.remarks.add(samples.key(number), MASKS_ARE_OFF)
         return samples
+
+    @property
+    def _pairs(self) -> bool:
+        return self.reading_version >= FIRST_WITH_PAIRS
+
+    def _select_class_images(self, ranks: RankGroup, by_shape: bool) -> None:
+        self._selected_by_shape = by_shape
+        if by_shape:
+            follow_photos(self._classes, self.instances, self.store, ranks)
+        else:
+            for group in self._classes:
+                group.select(None, self._buckets.square, self.store, ranks)
+        self.classes = self._class_samples([[one.given] if one.given else [] for one in self._classes])
+        self._class_survey = Survey(self.classes, of_class=True)
 
     def _class_samples(self, found: list[list[sources.Source]]) -> Samples:
         labels = ["class/" if len(found) == 1 else f"class {number + 1}/" for number in range(len(found))]
@@ -239,9 +255,14 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
         return sum(one.lacking for one in self._classes)
 
     @property
+    def class_images_to_generate(self) -> dict[Size, int]:
+        """How many of the class images that class_data lacks each bucket gets. The cache may hold them already."""
+        lacking = sum((one.lacking_by_size(self._buckets.square) for one in self._classes), Counter())
+        return dict(sorted(lacking.items()))
+
+    @property
     def largest_bucket(self) -> tuple[int, int]:
-        generated = [self._buckets.square] if self.class_images_lacking else []
-        return max([*self.instances.sizes, *self.classes.sizes, *generated], key=math.prod)
+        return max([*self.instances.sizes, *self.classes.sizes, *self.class_images_to_generate], key=math.prod)
 
     @property
     def prompts(self) -> list[str]:
@@ -279,10 +300,13 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
             return 0
         uses = steps * self.global_batch_size
         views = self.instances.views.count
-        given = sum(len(one.given.index) for one in self._classes if one.given)
         total = min(uses, len(self.instances) * views) * float(latent_bytes(base, self.instances).mean())
-        square = 8 * base.latent_channels * math.prod(self._buckets.square) // base.downscale**2
-        total += min(uses, (given + self.class_images_lacking) * views) * square
+        given = self._class_samples([[one.given] if one.given else [] for one in self._classes])
+        class_bytes = latent_bytes(base, given).tolist()
+        for size, count in self.class_images_to_generate.items():
+            class_bytes += [unmasked_latent_bytes(base, size)] * count
+        if class_bytes:
+            total += min(uses, len(class_bytes) * views) * float(np.mean(class_bytes))
         if not base.trains_text and not self.shuffle_tags:
             captioned = len(self.instances) - self._survey.uncaptioned
             prompts = len(self._classes) + (len(self.prompts) if self._survey.uncaptioned else 0)
@@ -306,6 +330,11 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
         self.teardown("fit")
         self.first_step = first_step
         self.last_step = last_step
+        if not isinstance(base, PixelsOnly):
+            if self._pairs and not self._selected_by_shape:
+                self._select_class_images(ranks, by_shape=True)
+        elif self.class_images_lacking:  # Nothing can generate them, so those of other shapes have to do.
+            self._select_class_images(ranks, by_shape=False)
         if self.class_images_lacking:
             size = self._buckets.square
             reading = self._reading()
@@ -326,7 +355,10 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
         surveys = [self._survey, self._class_survey]
         longest = [(key, text) for survey in surveys for _, key, text in survey.longest]
         self._truncation.check(longest, complete=len(longest) == sum(map(len, sets)))
-        self.steps = Steps(sets, self._seed, self.global_batch_size, base, self.store, self.options)
+        generated = {size for one in self._classes for size in one.quotas or {}}
+        self.steps = Steps(
+            sets, self._seed, self.global_batch_size, base, self.store, self.options, self._pairs, generated
+        )
         self._filled = Filled()
         if self.cache not in ("off", False) and not isinstance(base, PixelsOnly):
             self._filled = Filler(self.steps, ranks, first_step, last_step, self.cache in ("on", True)).fill()

@@ -64,7 +64,8 @@ def _print_json(data: DreamBoothDataModule) -> None:
     skipped = [{"key": skip.key, "reason": skip.reason} for skip in data.skipped]
     unused = [{"key": name, "reason": f"{why.what}. {why.advice}"} for name, why in data.remarks.unused()]
     rest = {"skipped": skipped, "unused": unused, "warnings": data.warnings(NAMES_KEPT), "problems": data.problems}
-    print(json.dumps(rest)[1:])
+    to_generate = [{"bucket": size, "images": count} for size, count in data.class_images_to_generate.items()]
+    print(json.dumps({"class_images_to_generate": to_generate, **rest})[1:])
 
 
 def _print_text(data: DreamBoothDataModule) -> None:
@@ -72,6 +73,9 @@ def _print_text(data: DreamBoothDataModule) -> None:
     for title, samples in {"Instance images": data.instances, "Class images": data.classes}.items():
         if len(samples):
             blocks.append([title, *preview.bucket_table(samples)])
+    to_generate = data.class_images_to_generate
+    if to_generate:
+        blocks.append(["Class images from the base model", *preview.count_table(to_generate)])
     if skipped := data.skipped:
         blocks.append(["Skipped", *(f"  {skip.key}: {skip.reason}" for skip in skipped[:MOST_SKIPS_SHOWN])])
         if len(skipped) > MOST_SKIPS_SHOWN:

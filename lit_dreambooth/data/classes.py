@@ -2,7 +2,8 @@
 
 import io
 import os
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import count, groupby, islice
@@ -13,13 +14,16 @@ import numpy as np
 from PIL import PngImagePlugin
 
 from lit_dreambooth.data import files, images, remarks, sources
+from lit_dreambooth.data.buckets import Buckets, Size
 from lit_dreambooth.data.cache import Cache
 from lit_dreambooth.data.contract import Base, RankGroup
 from lit_dreambooth.data.index import name_of
 from lit_dreambooth.data.limits import BadSample
+from lit_dreambooth.data.quotas import share_out
 from lit_dreambooth.data.ranks import rounds, run_on_all, share_of, sharing
-from lit_dreambooth.data.reading import Reading
-from lit_dreambooth.data.samples import GENERATED
+from lit_dreambooth.data.reading import FIRST_WITH_PAIRS, Reading
+from lit_dreambooth.data.remarks import Remark, Remarks
+from lit_dreambooth.data.samples import GENERATED, Samples
 from lit_dreambooth.data.sources import Source
 from lit_dreambooth.data.words import counted
 from lit_dreambooth.errors import UserError
@@ -59,6 +63,32 @@ def _generated_in(source: Source, cache: Cache) -> list[_Generated]:
     return found
 
 
+class _Named(NamedTuple):
+    """This is a generated image in a source, with what its name says."""
+
+    number: int
+    row: int
+    size: Size | None
+    """The size is None for an image that was made for the square bucket."""
+
+
+def _named_in(source: Source | None) -> list[_Named]:
+    found = []
+    for row, texts in enumerate(source.index.all_texts() if source else []):
+        match = GENERATED.fullmatch(texts[0])
+        if match:
+            size = (int(match["width"]), int(match["height"])) if match["width"] else None
+            found.append(_Named(int(match["number"]), row, size))
+    return found
+
+
+class _Batch(NamedTuple):
+    size: Size
+    seeds: range
+    """All of these are generated together, since a batch's size changes the rounding."""
+    missing: list[int]
+
+
 def _remove_damaged(cached: Iterable[Path]) -> None:
     for path in cached:
         with suppress(OSError):
@@ -76,10 +106,23 @@ class ClassSet:
     _generated: list[_Generated] = field(default_factory=list)
     _own_key: str | None = None
     """This is the hash in the names of images that this run would generate, once it is known."""
+    quotas: dict[Size, int] | None = None
+    """So many generated images are used in each bucket. With None, their shapes do not count."""
+    _square: Size = (0, 0)
+    _found: Source | None = None
+    """This is all that class_data holds, of which `given` is what the run uses."""
+    _knows_only_squares: bool = False
 
     @property
     def lacking(self) -> int:
+        if self.quotas is not None:
+            return sum(self.lacking_by_size(self._square).values())
         return max(self.wanted - (len(self.given.index) if self.given else 0), 0)
+
+    def lacking_by_size(self, square: Size) -> Counter[Size]:
+        if self.quotas is None:
+            return +Counter({square: self.lacking})
+        return Counter(self.quotas) - Counter(one.size or square for one in _named_in(self.given))
 
     def find(self, reading: Reading) -> sources.Found | None:
         """Looks for the user's class images, and returns None where there are none yet."""
@@ -93,6 +136,7 @@ class ClassSet:
             return None
 
     def open(self, reading: Reading, cache: Cache, ranks: RankGroup) -> None:
+        self._knows_only_squares = reading.version < FIRST_WITH_PAIRS
         if self.location is None:
             return
         found = run_on_all(ranks, lambda: self.find(reading))
@@ -103,9 +147,28 @@ class ClassSet:
         writable = not is_url(root) and (found is None or found.is_folder) and os.access(nearest, os.W_OK)
         self._takes_images = all(ranks.gather(writable))
         if all(ranks.gather(found is not None)):
-            self.given = self._without_surplus(sources.open_source(root, "data.class_data", reading, cache, ranks))
-            if len(set(ranks.gather(len(self.given.index)))) > 1 and self._takes_images:
-                self.given = None  # Nodes were stopped at different points of filling their own copies.
+            self._found = sources.open_source(root, "data.class_data", reading, cache, ranks)
+        self.select(None, self._square, cache, ranks)
+
+    def own_sizes(self, buckets: Buckets) -> Counter[Size]:
+        """Returns how many images each bucket holds that are used whatever the photos' shapes."""
+        if self._found is None:
+            return Counter()
+        chosen_by_shape = [one.row for one in _named_in(self._found)] if self.wanted else []
+        rows = np.delete(self._found.index.rows, chosen_by_shape)
+        sizes, bucket_of = buckets.assign(rows["width"], rows["height"])
+        return Counter(dict(zip(sizes, np.bincount(bucket_of).tolist(), strict=True)))
+
+    def select(self, quotas: dict[Size, int] | None, square: Size, cache: Cache, ranks: RankGroup) -> None:
+        """Decides which of the generated images in class_data are used. Call it on all ranks."""
+        self.quotas = quotas
+        self._square = square
+        if self._found is None:
+            return
+        self.given = self._without_surplus(self._found)
+        generated = [(one.size, one.number) for one in _named_in(self.given)]
+        if len(set(ranks.gather(name_of(len(self.given.index), generated)))) > 1 and self._takes_images:
+            self.given = None  # Nodes were stopped at different points of filling their own copies.
         self._generated = run_on_all(ranks, lambda: _generated_in(self.given, cache) if self.given else [])
 
     def _key(self, base: Base, size: tuple[int, int]) -> str:
@@ -117,104 +180,162 @@ class ClassSet:
             self._own_key = self._key(base, size)
 
     def warnings(self) -> list[str]:
-        found = []
+        foreign: dict[str, list[_Generated]] = {}
         for one in self._generated:
             if one.prompt == self.prompt or (one.prompt is None and self._own_key in (None, one.key)):
                 continue
             made_for = "another prompt, base model or size" if one.prompt is None else repr(one.prompt)
-            found.append(
-                f"{redact(str(self.location))} holds {counted(one.images, 'class image')} generated for {made_for} "
-                f"(generated-{one.key}-*.png), now used for {self.prompt!r}. "
-                "For another class, set data.class_data to another folder."
-            )
-        return found
+            foreign.setdefault(made_for, []).append(one)
+        return [
+            f"{redact(str(self.location))} holds {counted(sum(one.images for one in same), 'class image')} generated "
+            f"for {made_for} ({', '.join(f'generated-{one.key}-*.png' for one in same)}), now used for "
+            f"{self.prompt!r}. For another class, set data.class_data to another folder."
+            for made_for, same in foreign.items()
+        ]
+
+    def _surplus(self, source: Source) -> dict[int, Remark]:
+        """Returns the rows of the generated images that are not used, with the reason."""
+        generated = _named_in(source)
+        surplus = {}
+        if self.quotas is not None:
+            room = Counter(self.quotas)
+            for one in sorted(generated, key=lambda one: one.number):
+                size = one.size or self._square
+                room[size] -= 1
+                if room[size] < 0:
+                    surplus[one.row] = remarks.SURPLUS if set(self.quotas) <= {size} else remarks.SURPLUS_SHAPE
+            return surplus
+        needed = max(self.wanted - (len(source.index) - len(generated)), 0)
+        if self._knows_only_squares:
+            surplus = {one.row: remarks.GENERATED_LATER for one in generated if one.size}
+            generated = [one for one in generated if not one.size]
+        if self.wanted:
+            surplus |= {one.row: remarks.SURPLUS for one in generated[needed:]}
+        return surplus
 
     def _without_surplus(self, source: Source) -> Source:
         """All of the user's own images count. A run that generated more into the folder must not change this one."""
         index = source.index
-        generated = [row for row, texts in enumerate(index.all_texts()) if GENERATED.fullmatch(texts[0])]
-        own_count = len(index) - len(generated)
-        needed = max(self.wanted - own_count, 0)
-        surplus = generated[needed:] if self.wanted else []
-        for row in surplus:
-            index.remarks.add(index.texts(row)[0], remarks.SURPLUS)
-        kept = replace(index, rows=np.delete(index.rows, surplus))
-        return Source(kept, source.shards, np.delete(source.groups, surplus))
+        surplus = self._surplus(source)
+        rows = sorted(surplus)
+        noted = Remarks()
+        noted.update(index.remarks)
+        for row in rows:
+            noted.add(index.texts(row)[0], surplus[row])
+        kept = replace(index, rows=np.delete(index.rows, rows), remarks=noted)
+        return Source(kept, source.shards, np.delete(source.groups, rows))
+
+    def _free_paths(self, folder: Path, key: str, size: Size, square: Size) -> Iterator[tuple[int, Path]]:
+        """Yields the numbers and the paths that new images of that size can take."""
+        stem = f"generated-{key}" if size == square else f"generated-{key}-{size[0]}x{size[1]}"
+        have = {texts[0] for texts in self.given.index.all_texts()} if self.given else set()
+        taken = set()
+        if self.quotas is not None:
+            # Runs use a size's lowest numbers, so new images come after those of any other prompt or base.
+            taken = {one.number for one in _named_in(self.given) if (one.size or square) == size}
+        for number in count():
+            path = folder / f"{stem}-{number:05d}.png"
+            if number not in taken and path.name not in have and not path.is_dir():
+                yield number, path
 
     def complete(
         self, base: Base, size: tuple[int, int], reading: Reading, cache: Cache, ranks: RankGroup
     ) -> list[Source]:
+        """Generates what is lacking, and returns all of the class's images. `size` is the square bucket."""
         given = [self.given] if self.given else []
-        if not self.lacking:
+        lacking = self.lacking_by_size(size)
+        if not lacking:
             return given
-        key = run_on_all(ranks, lambda: self._key(base, size))
-        in_place = self._takes_images and self.location is not None
-        folder = Path(files.normalize(self.location)) if in_place and self.location else cache.class_images / key
+        keys = run_on_all(ranks, lambda: {bucket: self._key(base, bucket) for bucket in lacking})
+        own_folder = Path(files.normalize(self.location)) if self._takes_images and self.location else None
+        paths: dict[Size, dict[int, Path]] = {}
+        # In the order of their names, so that the plan is the same whether they lie in class_data or in the cache.
+        for bucket in sorted(keys, key=keys.__getitem__):
+            free = self._free_paths(own_folder or cache.class_images / keys[bucket], keys[bucket], bucket, size)
+            paths[bucket] = dict(islice(free, lacking[bucket]))
+        if not own_folder:
+            run_on_all(ranks, lambda: _remove_damaged(path for same in paths.values() for path in same.values()))
+        self._generate(base, paths, own_folder or cache.class_images, ranks)
+        if own_folder:
+            return [self._without_surplus(sources.open_folder(str(own_folder), reading, cache, ranks))]
+        for bucket, same in paths.items():
+            names = {path.name for path in same.values()}
+            given.append(sources.open_folder(str(cache.class_images / keys[bucket]), Reading(), cache, ranks, names))
+        return given
 
-        def name(number: int) -> str:
-            return f"generated-{key}-{number:05d}.png"
+    def _batches(self, size: Size, missing: Sequence[int]) -> Iterator[_Batch]:
+        """An image's batch depends neither on the ranks nor on which other images are missing."""
+        length = min(max(self.wanted // _FEWEST_BATCHES, 1), MOST_AT_ONCE)
+        total = self.wanted if self.quotas is None else self.quotas[size]
+        for first, same in groupby(missing, lambda number: number // length * length):
+            numbers = list(same)
+            end = max(min(first + length, total), numbers[-1] + 1)
+            yield _Batch(size, range(first, end), numbers)
 
-        have = {texts[0] for source in given for texts in source.index.all_texts()}
-        free = (number for number in count() if name(number) not in have and not (folder / name(number)).is_dir())
-        numbers = list(islice(free, self.lacking))
-        paths = {number: folder / name(number) for number in numbers}
-        if not in_place:
-            run_on_all(ranks, lambda: _remove_damaged(paths.values()))
-        self._generate(base, size, paths, ranks)
-        if in_place:
-            return [self._without_surplus(sources.open_folder(str(folder), reading, cache, ranks))]
-        return [*given, sources.open_folder(str(folder), Reading(), cache, ranks, set(map(name, numbers)))]
-
-    def _generate(self, base: Base, size: tuple[int, int], paths: dict[int, Path], ranks: RankGroup) -> None:
-        """Generates the missing images, each with its number as the seed.
-
-        Batches are fixed too, since a batch's size changes the rounding.
-        """
-        missing_here = [number for number, path in paths.items() if not path.exists()]
+    def _generate(self, base: Base, paths: dict[Size, dict[int, Path]], folder: Path, ranks: RankGroup) -> None:
+        """Generates the missing images in or under `folder`, each with its number as the seed."""
+        missing_here = [
+            (size, number) for size, same in paths.items() for number, path in same.items() if not path.exists()
+        ]
         missing = sorted(set().union(*ranks.gather(missing_here)))
         if not missing:
             return
-        batch = min(max(self.wanted // _FEWEST_BATCHES, 1), MOST_AT_ONCE)
-        batches = [(first, list(same)) for first, same in groupby(missing, lambda number: number // batch * batch)]
-        folder = paths[missing[0]].parent
+        batches: list[_Batch] = []
+        for size, same in groupby(missing, key=lambda image: image[0]):
+            batches += self._batches(size, [number for _, number in same])
         peers = sharing(ranks, folder)
         about = PngImagePlugin.PngInfo()
         about.add_itxt(_PROMPT_FIELD, self.prompt)
 
-        def store(number: int, data: bytes) -> None:
+        def store(path: Path, data: bytes) -> None:
             try:
-                if not os.path.lexists(paths[number]):
-                    write_atomic(paths[number], data)
+                if not os.path.lexists(path):
+                    write_atomic(path, data)
             except (PermissionError, NotADirectoryError, FileExistsError) as error:
                 raise UserError(
                     f"Cannot write class images to {redact(str(folder))} ({error.strerror}). "
                     "Set data.class_data to another folder, or to null to keep them in the cache."
                 ) from None
 
-        def work() -> Iterator[tuple[int, int, bytes]]:
-            for first, numbers in share_of(batches, ranks.rank, range(ranks.size)):
+        def work() -> Iterator[tuple[int, Size, int, bytes]]:
+            for size, seeds, numbers in share_of(batches, ranks.rank, range(ranks.size)):
                 made = {}
                 for number in numbers:  # Another job, or this node in an earlier run, may have made it.
                     with suppress(FileNotFoundError):
-                        made[number] = paths[number].read_bytes()
+                        made[number] = paths[size][number].read_bytes()
                 if len(made) < len(numbers):
-                    seeds = range(first, max(min(first + batch, self.wanted), numbers[-1] + 1))
                     for seed, image in zip(seeds, base.generate(self.prompt, list(seeds), size), strict=True):
                         if seed in numbers and seed not in made:
                             png = io.BytesIO()
                             image.save(png, "PNG", compress_level=1, pnginfo=about)
                             made[seed] = png.getvalue()
-                            store(seed, made[seed])
+                            store(paths[size][seed], made[seed])
                 for number in numbers:
                     # The bytes travel only if some rank does not see this folder.
                     data = made[number] if len(peers) < ranks.size else b""
-                    yield ranks.rank, number, data
+                    yield ranks.rank, size, number, data
 
-        def receive(result: tuple[int, int, bytes]) -> None:
-            maker, number, data = result
+        def receive(result: tuple[int, Size, int, bytes]) -> None:
+            maker, size, number, data = result
             if maker not in peers and ranks.rank == peers[0]:
-                store(number, data)
+                store(paths[size][number], data)
 
         with progress(len(missing), "Generating class images", "images") as shown:
             for _ in rounds(ranks, work(), receive):
                 shown.update(1)
+
+
+def follow_photos(classes: Sequence[ClassSet], photos: Samples, cache: Cache, ranks: RankGroup) -> None:
+    """Shares the generated images of all classes out over the buckets of all photos. Call it on all ranks.
+
+    A class is not tied to its own subject's buckets, or it would get that subject's share of the steps, and not the
+    share that its number of images gives it.
+    """
+    # Nodes with different images of the user's own are refused later, and must work together until then.
+    own = ranks.gather([one.own_sizes(photos.buckets) for one in classes])[0]
+    held = sum(own, Counter())
+    for one, its_own in zip(classes, own, strict=True):
+        if one.wanted:
+            quotas = share_out(max(one.wanted - its_own.total(), 0), photos.bucket_counts(), held)
+            held += quotas
+            one.select(dict(quotas), photos.buckets.square, cache, ranks)

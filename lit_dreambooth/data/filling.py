@@ -1,5 +1,6 @@
 """Deciding what a run keeps in the cache, and encoding it before the first step."""
 
+import math
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from typing import Literal, TypeVar
 
 import numpy as np
 
+from lit_dreambooth.data.buckets import Size
 from lit_dreambooth.data.contract import Base, RankGroup
 from lit_dreambooth.data.encodings import serialize
 from lit_dreambooth.data.plan import Slot
@@ -28,12 +30,18 @@ _FP32_BYTES = 4
 _USABLE_DISK_SHARE = 0.9
 
 
+def unmasked_latent_bytes(base: Base, size: Size) -> int:
+    """Returns the size in the cache of one view in that bucket."""
+    channels = 2 * base.latent_channels  # The VAE gives a mean and a log-variance.
+    return _FP32_BYTES * channels * math.prod(size) // base.downscale**2 + _ENTRY_OVERHEAD
+
+
 def latent_bytes(base: Base, samples: Samples) -> np.ndarray:
     """Returns the size in the cache of one view of each sample, with its mask if a file gives one."""
-    cells_by_bucket = np.array([width * height // base.downscale**2 for width, height in samples.sizes], np.int64)
-    mask_channels = np.where(samples.index.rows["mask_length"] > 0, 1, 0)
-    channels = 2 * base.latent_channels + mask_channels  # The VAE gives a mean and a log-variance.
-    return _FP32_BYTES * cells_by_bucket[samples.bucket_of] * channels + _ENTRY_OVERHEAD
+    unmasked = np.array([unmasked_latent_bytes(base, size) for size in samples.sizes], np.int64)
+    masks = np.array([_FP32_BYTES * math.prod(size) // base.downscale**2 for size in samples.sizes], np.int64)
+    has_mask = samples.index.rows["mask_length"] > 0
+    return unmasked[samples.bucket_of] + np.where(has_mask, masks[samples.bucket_of], 0)
 
 
 @dataclass

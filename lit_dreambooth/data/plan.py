@@ -3,7 +3,7 @@
 import heapq
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby, islice
 from operator import attrgetter
 from typing import NamedTuple
@@ -14,7 +14,7 @@ WINDOW = 8
 """Samples are shuffled within this many groups (shards) at a time."""
 GROUP_SAMPLES = 8000
 """This is the size of a group in a folder or a pack, whose order may be far from random."""
-ORDER, NOISE, CAPTION, LINE = range(4)
+ORDER, NOISE, CAPTION, LINE, POOLS = range(5)
 """These purposes enter each generator's key, so a stored run depends on their values."""
 INSTANCE_STREAM = 0
 CLASS_STREAM = 1
@@ -26,6 +26,21 @@ def generator(seed: int, purpose: int, stream: int, *place: int) -> np.random.Ge
     """Each use of randomness has its own key, so that none depends on what was drawn before it."""
     key = np.random.SeedSequence(seed % 2**128, spawn_key=(purpose, stream, *place))
     return np.random.Generator(np.random.SFC64(key))
+
+
+class _RecentEpochs:
+    """This keeps what is computed for an epoch. Two are kept, since threads read steps on both sides of one's end."""
+
+    def __init__(self) -> None:
+        self._kept: dict[int, np.ndarray] = {}
+        self._lock = threading.Lock()
+
+    def get(self, epoch: int, compute: Callable[[int], np.ndarray]) -> np.ndarray:
+        with self._lock:
+            if epoch not in self._kept:
+                newest = dict(list(self._kept.items())[-1:])
+                self._kept = newest | {epoch: compute(epoch)}
+            return self._kept[epoch]
 
 
 class Stream:
@@ -49,8 +64,8 @@ class Stream:
         self._repeats = repeats
         self._groups = groups
         self.length = int(repeats.sum())
-        self._recent: dict[int, np.ndarray] = {}
-        self._lock = threading.Lock()
+        self._orders = _RecentEpochs()
+        self._bucket_places = _RecentEpochs()
 
     def _order(self, epoch: int) -> np.ndarray:
         """Returns an epoch's picks in order. A pick is sample * views + view."""
@@ -96,30 +111,48 @@ class Stream:
         return samples[np.concatenate([steps[np.argsort(anchors)].ravel(), order[whole:]])]
 
     def _epoch(self, epoch: int) -> np.ndarray:
-        with self._lock:
-            if epoch not in self._recent:
-                # Two are kept, since threads read steps on both sides of an epoch's end.
-                newest = dict(list(self._recent.items())[-1:])
-                self._recent = newest | {epoch: self._order(epoch)}
-            return self._recent[epoch]
+        return self._orders.get(epoch, self._order)
 
-    def _pieces(self, first_step: int, last_step: int) -> Iterator[np.ndarray]:
-        start = first_step * self.batch
-        end = last_step * self.batch
+    def _pieces(self, start: int, end: int) -> Iterator[np.ndarray]:
         while start < end:
             epoch, offset = divmod(start, self.length)
             piece = self._epoch(epoch)[offset : offset + end - start]
             start += len(piece)
             yield piece
 
+    def at(self, position: int) -> tuple[int, int]:
+        """Returns the sample and the view at a position."""
+        epoch, offset = divmod(position, self.length)
+        return divmod(int(self._epoch(epoch)[offset]), self.views)
+
     def step(self, number: int) -> list[tuple[int, int]]:
         """Returns the sample and the view for each slot of a step."""
-        return [divmod(pick, self.views) for piece in self._pieces(number, number + 1) for pick in piece.tolist()]
+        pieces = self._pieces(number * self.batch, (number + 1) * self.batch)
+        return [divmod(pick, self.views) for piece in pieces for pick in piece.tolist()]
+
+    def _places_by_bucket(self, epoch: int) -> np.ndarray:
+        """Returns bucket * length + offset for each of an epoch's picks, sorted."""
+        buckets = self._buckets[self._epoch(epoch) // self.views].astype(np.int64)
+        return np.sort(buckets * self.length + np.arange(self.length))
+
+    def bucket_counts_before(self, step: int) -> np.ndarray:
+        """Returns how many samples of each bucket the earlier steps took."""
+        epoch, offset = divmod(step * self.batch, self.length)
+        places = self._bucket_places.get(epoch, self._places_by_bucket)
+        bucket_count = places[-1] // self.length + 1
+        bounds = np.arange(bucket_count + 1) * self.length
+        starts = places.searchsorted(bounds)
+        in_this_epoch = places.searchsorted(bounds[:-1] + offset) - starts[:-1]
+        return epoch * np.diff(starts) + in_this_epoch
 
     def reach(self, first_step: int, last_step: int) -> np.ndarray:
         """Returns which views those steps use, as bools of shape (samples, views)."""
+        return self.reach_between(first_step * self.batch, last_step * self.batch)
+
+    def reach_between(self, start: int, end: int) -> np.ndarray:
+        """Returns the same for those positions."""
         reached = np.zeros(len(self._repeats) * self.views, bool)
-        for piece in self._pieces(first_step, last_step):
+        for piece in self._pieces(start, end):
             reached[piece] = True
             if reached.all():
                 break
@@ -176,17 +209,53 @@ def _micro_batches(slots: Sequence[Slot], most: int) -> list[list[Slot]]:
     return [same[start : start + most] for same in shapes for start in range(0, len(same), most)]
 
 
+def _cut_in_order(slots: Sequence[Slot], count: int) -> list[list[Slot]]:
+    """Cuts slots into so many shares of nearly equal length, with those of a shape, and each pair, side by side."""
+    ordered = iter(sorted(slots, key=lambda slot: (slot.work, slot.bucket, slot.place, slot.stream)))
+    length, longer_shares = divmod(len(slots), count)
+    lengths = [length + 1] * longer_shares + [length] * (count - longer_shares)
+    return [list(islice(ordered, one)) for one in lengths]
+
+
+def _one_shape_each(slots: Sequence[Slot], world_size: int) -> list[list[Slot]] | None:
+    """Gives each shape ranks of its own, in proportion to its work. Returns None if there are too few ranks."""
+    shapes = _micro_batches(slots, len(slots))
+    if len(shapes) > world_size:
+        return None
+    works = np.array([_work(same) for same in shapes])
+    rank_counts = np.ones(len(shapes), int)
+    for _ in range(world_size - len(shapes)):
+        rank_counts[(works / rank_counts).argmax()] += 1
+    counted = zip(shapes, rank_counts.tolist(), strict=True)
+    return [share for same, count in counted for share in _cut_in_order(same, count)]
+
+
+def _slowest(shares: Sequence[Sequence[Slot]], most: int, pass_cost: float) -> float:
+    return max(_work(share) + pass_cost * len(_micro_batches(share, most)) for share in shares)
+
+
 def deal(
-    slots: Sequence[Slot], step: int, rank: int, world_size: int, micro_batch_size: int | None, equal_passes: bool
+    slots: Sequence[Slot],
+    step: int,
+    rank: int,
+    world_size: int,
+    micro_batch_size: int | None,
+    equal_passes: bool,
+    paired: bool = False,
 ) -> list[list[Slot]]:
     """Returns one rank's micro-batches.
 
-    The shares turn by one rank each step, so that ranks that train apart see the same mix.
+    The shares turn by one rank each step, so that ranks that train apart see the same mix. Where the slots are
+    `paired`, a rank's share is of one shape if the passes that this saves outweigh the imbalance.
     """
     most = micro_batch_size or len(slots)
     if world_size == 1:
         return _micro_batches(slots, most)
     shares = _split_over_ranks(slots, world_size)
+    if paired:
+        choices = [shares, _cut_in_order(slots, world_size), _one_shape_each(slots, world_size)]
+        pass_cost = _work(slots) / len(slots)  # A pass's overhead is taken as the work of one more image.
+        shares = min(filter(None, choices), key=lambda choice: _slowest(choice, most, pass_cost))
     share = shares[(rank + step) % world_size]
     micro_batches = _micro_batches(share, most)
     # Even a rank with no slot runs one micro-batch, since it must take part in the sum of the gradients.

@@ -3,7 +3,7 @@
 import io
 import math
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -62,6 +62,11 @@ def bucket_table(samples: Samples) -> list[str]:
     if most_scaled[0] > 1:
         lines.append(f"Most upscaled: {most_scaled[1]}, {most_scaled[0]:.2f} times.")
     return lines
+
+
+def count_table(counts: Mapping[tuple[int, int], int]) -> list[str]:
+    rows = [f"{f'{width}x{height}':<11}{count:>9,}" for (width, height), count in counts.items()]
+    return [f"{'bucket':<11}{'images':>9}", *rows]
 
 
 def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:

@@ -2,12 +2,16 @@
 
 from dataclasses import dataclass, field
 
-READING_VERSION = 2
-"""Raise it when the same files would give other images or captions. A run that resumes keeps the one it began with.
+READING_VERSION = 3
+"""Raise it when the same files would give other images, captions or steps. A run keeps the one that it began with.
 
 Version 1 trains on other trainers' control images, leaves `[trigger]` as it is, joins a caption's lines with a
-space, and reads no metadata.json or metadata.parquet.
+space, and reads no metadata.json or metadata.parquet. Versions 1 and 2 generate square class images, and take class
+images in an order of their own.
 """
+FIRST_WITH_PAIRS = 3
+_NEWEST_FOR_SOURCES = 2
+"""Later versions find the same in a source, and so share its cached shards and its packs."""
 
 
 @dataclass(frozen=True)
@@ -29,4 +33,4 @@ class Reading:
     @property
     def identity(self) -> tuple[object, ...]:
         """Returns what enters the name of a cached result, beside the files themselves."""
-        return self.caption_field, self.caption_encoding, self.version
+        return self.caption_field, self.caption_encoding, min(self.version, _NEWEST_FOR_SOURCES)

@@ -55,6 +55,13 @@ RUN_FOLDER = Remark(
 )
 MASKS_ARE_OFF = Remark("The mask files of these images are not used", "Set data.masks to files.")
 SURPLUS = Remark("Generated class images beyond the number asked for are not used", "data.num_class_images sets it.")
+SURPLUS_SHAPE = Remark(
+    "Generated class images beyond their shape's share of the photos are not used",
+    "To use all that are in the folder and generate none, set data.num_class_images to 0.",
+)
+GENERATED_LATER = Remark(
+    "Class images that were generated for another run's buckets are not used", "A new run takes those that it needs."
+)
 NOT_READ_WHEN_BEGUN = Remark("Metadata files that this run began without are not used", "A new run reads them.")
 OUTRANKED_ROW = Remark(
     "Metadata rows whose image has another caption are not used",

@@ -19,7 +19,8 @@ from lit_dreambooth.data.reading import READING_VERSION
 from lit_dreambooth.data.remarks import Remarks
 from lit_dreambooth.data.sources import Source
 
-GENERATED = re.compile(r"generated-[0-9a-f]{12}-\d{5,}\.png")
+GENERATED = re.compile(r"generated-[0-9a-f]{12}-(?:(?P<width>\d+)x(?P<height>\d+)-)?(?P<number>\d{5,})\.png")
+"""This is the name of a generated class image. One that was made for the square bucket has no size in it."""
 
 
 @dataclass
@@ -138,6 +139,11 @@ class Samples:
 
     def bucket(self, sample: int) -> Size:
         return self.sizes[self.bucket_of[sample]]
+
+    def bucket_counts(self) -> dict[Size, int]:
+        """Returns how many images of each bucket an epoch has, in the order of `sizes`."""
+        counts = np.bincount(self.bucket_of, weights=self.repeats)
+        return dict(zip(self.sizes, map(int, counts), strict=True))
 
     def view(self, sample: int, number: int) -> View:
         bucket = self.bucket(sample)

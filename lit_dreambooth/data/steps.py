@@ -1,7 +1,7 @@
 """From a step's number to its tensors."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -10,12 +10,14 @@ import numpy as np
 import torch
 
 from lit_dreambooth.data import images, plan
+from lit_dreambooth.data.buckets import Size
 from lit_dreambooth.data.cache import Cache
 from lit_dreambooth.data.contract import Base, Layout, MicroBatch, Step
 from lit_dreambooth.data.encodings import Encodings, Entry, serialize, stack, to_entry
 from lit_dreambooth.data.images import View
 from lit_dreambooth.data.index import Member, Skip, name_of
 from lit_dreambooth.data.limits import BadSample
+from lit_dreambooth.data.pairing import PairedStream
 from lit_dreambooth.data.plan import Slot, Stream
 from lit_dreambooth.data.samples import Samples
 from lit_dreambooth.data.sources import check_skips
@@ -88,15 +90,24 @@ class Steps:
     """`read` and `assemble` may run in any thread. `encode` uses the model, and so runs in the main one."""
 
     def __init__(
-        self, sets: Sequence[Samples], seed: int, batch: int, base: Base, cache: Cache, options: Options
+        self,
+        sets: Sequence[Samples],
+        seed: int,
+        batch: int,
+        base: Base,
+        cache: Cache,
+        options: Options,
+        pairs: bool = False,
+        generated: Collection[Size] = (),
     ) -> None:
+        """With `pairs`, class images follow the photos' shapes. `generated` names the buckets that got some."""
         self.sets = sets
         self.seed = seed
         self.batch = batch
         self.base = base
         self.cache = cache
         self.options = options
-        self.streams = [
+        streams = [
             Stream(
                 seed,
                 number,
@@ -108,6 +119,14 @@ class Steps:
             )
             for number, samples in enumerate(sets)
         ]
+        self.streams: list[Stream | PairedStream] = list(streams)
+        self._is_paired = False
+        if pairs and len(sets) > plan.CLASS_STREAM:
+            photos, classes = sets
+            paired = PairedStream(streams[plan.INSTANCE_STREAM], photos, classes, generated)
+            self._is_paired = paired.saves_passes
+            if self._is_paired:
+                self.streams[plan.CLASS_STREAM] = paired
         self.encodings = Encodings(cache)
         self.image_key: str | None = None
         """This is set when latents are cached, as `text_key` is when embeddings are."""
@@ -191,6 +210,7 @@ class Steps:
             world_size=layout.world_size,
             micro_batch_size=layout.micro_batch_size,
             equal_passes=layout.equal_passes,
+            paired=self._is_paired,
         )
         micro_batches = [[self.item(slot, self.caption(slot, step)) for slot in slots] for slots in dealt]
         items = list(chain.from_iterable(micro_batches))

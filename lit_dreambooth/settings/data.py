@@ -52,7 +52,8 @@ class DataKeys(Keys):
         class_data: This folder holds images of the class, and generated ones are added to it. null keeps them in the
             cache folder.
         class_prompt: This describes the class, like "a photo of a dog". Setting it turns prior preservation on.
-        num_class_images: The class has at least this many images. The base model generates those that class_data lacks.
+        num_class_images: The class has at least this many images. The base model generates those that class_data lacks,
+            in the buckets of the instance images.
         resolution: Buckets have about the square of this as their area. null takes the base model's own resolution.
         global_batch_size: One optimizer step trains on this many instance images, over all devices.
         micro_batch_size: A device takes at most this many images at once, class images included, and accumulates the

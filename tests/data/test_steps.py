@@ -71,7 +71,7 @@ def test_ranks_share_the_work_and_get_the_same_steps(folder, tmp_path, shared):
     assert all(run == run_of(expected, 20) for run in runs)
     assert sum(base.images for base in bases) == alone.images
     assert max(base.images for base in bases) - min(base.images for base in bases) <= 1
-    assert sorted(seeds for base in bases for seeds in base.seeds) == alone.seeds
+    assert sorted(seeds for base in bases for seeds in base.seeds) == sorted(alone.seeds)
     assert all(base.seeds for base in bases)
 
 
