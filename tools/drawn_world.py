@@ -8,6 +8,8 @@ from PIL import Image, ImageDraw
 SIZE = 32
 OVERSAMPLE = 4
 Colour = tuple[int, int, int]
+Size = tuple[int, int]
+SQUARE = (SIZE, SIZE)
 
 COLOURS: dict[str, Colour] = {
     "red": (220, 35, 35),
@@ -35,15 +37,21 @@ WORDS = ["a", "photo", "of", "with", "dot", *COLOURS, *SHAPES, *dict.fromkeys(" 
 
 
 def draw(
-    rng: np.random.Generator, shape: str, colour: Colour, setting: tuple[Colour, Colour], core: Colour | None = None
+    rng: np.random.Generator,
+    shape: str,
+    colour: Colour,
+    setting: tuple[Colour, Colour],
+    core: Colour | None = None,
+    size: Size = SQUARE,
 ) -> Image.Image:
     """A shape of random size and place. It always covers the picture's centre."""
-    side = SIZE * OVERSAMPLE
-    image = Image.new("RGB", (side, side), setting[0])
+    width = size[0] * OVERSAMPLE
+    height = size[1] * OVERSAMPLE
+    image = Image.new("RGB", (width, height), setting[0])
     pen = ImageDraw.Draw(image)
-    pen.rectangle((0, side * rng.uniform(0.52, 0.66), side, side), fill=setting[1])
-    x, y = side * rng.uniform(0.42, 0.58, 2)
-    radius = side * rng.uniform(0.26, 0.33)
+    pen.rectangle((0, height * rng.uniform(0.52, 0.66), width, height), fill=setting[1])
+    x, y = (width, height) * rng.uniform(0.42, 0.58, 2)
+    radius = min(width, height) * rng.uniform(0.26, 0.33)
     if shape == "ball":
         pen.ellipse((x - radius, y - radius, x + radius, y + radius), fill=colour)
     elif shape == "box":
@@ -53,7 +61,7 @@ def draw(
         pen.polygon([(x, y - 1.1 * radius), (x - 1.1 * radius, y + radius), (x + 1.1 * radius, y + radius)], colour)
     if core is not None:
         pen.ellipse((x - radius / 2, y - radius / 2, x + radius / 2, y + radius / 2), fill=core)
-    return image.resize((SIZE, SIZE), Image.Resampling.BOX)
+    return image.resize(size, Image.Resampling.BOX)
 
 
 def draw_scene(rng: np.random.Generator, shape: str | None = None) -> tuple[Image.Image, str]:
@@ -74,13 +82,22 @@ def draw_scene(rng: np.random.Generator, shape: str | None = None) -> tuple[Imag
     return draw(rng, shape, COLOURS[colour], SETTINGS[setting], COLOURS.get(dot)), " ".join(filter(None, words))
 
 
-def draw_subject(rng: np.random.Generator, setting: str) -> tuple[Image.Image, str]:
-    return draw(rng, "ball", SUBJECT_RIM, SETTINGS[setting], SUBJECT_CORE), f"a sks ball {setting}"
+def draw_subject(rng: np.random.Generator, setting: str, size: Size = SQUARE) -> tuple[Image.Image, str]:
+    return draw(rng, "ball", SUBJECT_RIM, SETTINGS[setting], SUBJECT_CORE, size), f"a sks ball {setting}"
 
 
-def subject_pictures(count: int, seed: int) -> list[tuple[Image.Image, str]]:
+def subject_pictures(count: int, seed: int, size: Size = SQUARE) -> list[tuple[Image.Image, str]]:
     rng = np.random.default_rng(seed)
-    return [draw_subject(rng, SUBJECT_SETTINGS[n % len(SUBJECT_SETTINGS)]) for n in range(count)]
+    return [draw_subject(rng, SUBJECT_SETTINGS[n % len(SUBJECT_SETTINGS)], size) for n in range(count)]
+
+
+def class_pictures(count: int, seed: int, size: Size = SQUARE) -> list[tuple[Image.Image, str]]:
+    """Balls of the known world, which is the subject's class."""
+    rng = np.random.default_rng(seed)
+    colours = rng.choice(list(COLOURS), count)
+    settings = rng.choice(list(SETTINGS), count)
+    pairs = zip(colours, settings, strict=True)
+    return [(draw(rng, "ball", COLOURS[colour], SETTINGS[setting], size=size), "a ball") for colour, setting in pairs]
 
 
 def write_folder(folder: Path, pictures: list[tuple[Image.Image, str]]) -> Path:
