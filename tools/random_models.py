@@ -282,3 +282,13 @@ def small() -> StableDiffusionPipeline:
     words = tokenizer()
     unet = UNet2DConditionModel(sample_size=32, block_out_channels=(64, 128, 256, 256), cross_attention_dim=128)
     return sd_pipeline(vae((8, 8, 8, 8), 256), words, text_config(words, 128, 4, 4), unet)
+
+
+def narrow() -> StableDiffusionPipeline:
+    """SD 1.5's UNet with all its layers at a tiny width, so that a step's time is all overhead."""
+    torch.manual_seed(0)
+    words = tokenizer()
+    unet = UNet2DConditionModel(
+        sample_size=8, block_out_channels=(8, 8, 16, 16), cross_attention_dim=8, attention_head_dim=1, norm_num_groups=4
+    )
+    return sd_pipeline(vae((8, 8, 8, 8), 64), words, text_config(words, 8, 12, 1), unet)

@@ -1,20 +1,24 @@
 """One training task, as a command of each trainer."""
 
+import json
+import math
 import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from timed_steps import flags
 
 PROMPT, CLASS_PROMPT = "a photo of sks dog", "a photo of a dog"
+SHAPES = {"mixed": [(9, 7), (7, 9)], "landscape": [(9, 7)], "square": [(8, 8)]}
+"""Widths and heights in eighths of the resolution. These are the buckets of 4:3 photos."""
 
 
 def model_folder(work: Path, name: str) -> Path:
-    """`sd15` or `small`, made with random weights on first use, or else a diffusers folder."""
-    if name not in ("sd15", "small"):
+    """`sd15`, `small` or `narrow`, made with random weights on first use, or else a diffusers folder."""
+    if name not in ("sd15", "small", "narrow"):
         return Path(name).absolute()
     if not (work / name / "model_index.json").exists():
         from concurrent.futures import ProcessPoolExecutor  # Its memory goes back before any contestant starts.
@@ -47,9 +51,38 @@ def photo_folders(work: Path, photos: Path | None) -> tuple[Path, Path]:
             continue
         folder.mkdir(parents=True)
         for number in range(5):
-            coarse = np.random.default_rng(number).integers(0, 256, (8, 8, 3), dtype=np.uint8)
-            Image.fromarray(coarse).resize((1024, 1024), Image.Resampling.BICUBIC).save(folder / f"{number}.jpg")
+            _drawn(number).save(folder / f"{number}.jpg")
     return instance, others
+
+
+def _drawn(seed: int) -> Image.Image:
+    coarse = np.random.default_rng(seed).integers(0, 256, (8, 8, 3), dtype=np.uint8)
+    return Image.fromarray(coarse).resize((1024, 1024), Image.Resampling.BICUBIC)
+
+
+def bucket_sizes(shapes: str, resolution: int) -> list[tuple[int, int]]:
+    return [(resolution * width // 8, resolution * height // 8) for width, height in SHAPES[shapes]]
+
+
+def shaped_photo_folders(
+    work: Path, photos: Path | None, shapes: str, resolution: int, batch: int
+) -> tuple[Path, Path]:
+    """Crops the photos to the shapes in turn. Some come twice, so that kohya's batches, each of one shape, are full."""
+    if photos:
+        files = [file for file in sorted(photos.glob("*")) if file.suffix.lower() in (".jpg", ".jpeg", ".png", ".webp")]
+        if not files:
+            raise SystemExit(f"There is no JPEG, PNG or WebP photo in {photos}.")
+        pictures = [ImageOps.exif_transpose(Image.open(file)).convert("RGB") for file in files]
+    else:
+        pictures = [_drawn(number) for number in range(4)]
+    sizes = bucket_sizes(shapes, resolution)
+    multiple = batch * len(sizes)
+    cropped = work / "cropped"
+    shutil.rmtree(cropped, ignore_errors=True)
+    cropped.mkdir(parents=True)
+    for number in range(math.ceil(len(pictures) / multiple) * multiple):
+        ImageOps.fit(pictures[number % len(pictures)], sizes[number % len(sizes)]).save(cropped / f"{number}.png")
+    return photo_folders(work, cropped)
 
 
 @dataclass(frozen=True)
@@ -67,6 +100,7 @@ class Task:
     on_gpu: bool = False
     lora_rank: int | None = None
     train_text_encoder: bool = False
+    shapes: str = "square"
 
     def fresh(self, **changes: object) -> "Task":
         shutil.rmtree(self.out, ignore_errors=True)
@@ -85,7 +119,7 @@ class Task:
             "data.class_prompt": CLASS_PROMPT,
             "data.num_class_images": 0,
             "data.resolution": self.resolution,
-            "data.buckets": "false",
+            "data.buckets": str(self.shapes != "square").lower(),
             "data.global_batch_size": self.batch * hosts,
             "data.cache_dir": self.out / "cache",
             "trainer.accelerator": "cuda" if self.on_gpu else "cpu",
@@ -96,7 +130,8 @@ class Task:
         return ["lit_dreambooth", "fit", *flags(settings | more)]
 
     def diffusers(self, script: Path) -> list[str]:
-        """`script` is train_dreambooth.py; its LoRA sibling lies beside it."""
+        """`script` is train_dreambooth.py; its LoRA siblings lie beside it. They have no buckets, and crop squares."""
+        is_sdxl = (self.base / "text_encoder_2").exists()
         settings = {
             "pretrained_model_name_or_path": self.base,
             "output_dir": self.out,
@@ -114,8 +149,16 @@ class Task:
             "mixed_precision": self.precision,
             "train_text_encoder": self.train_text_encoder or None,
             "rank": self.lora_rank,
+            # SDXL's script does this unasked.
+            "pre_compute_text_embeddings": not (is_sdxl or self.train_text_encoder) or None,
+            "allow_tf32": self.on_gpu or None,
+            "set_grads_to_none": not self.lora_rank or None,
         }
-        return [str(script.with_name("train_dreambooth_lora.py") if self.lora_rank else script), *flags(settings)]
+        if is_sdxl:
+            script = script.with_name("train_dreambooth_lora_sdxl.py")
+        elif self.lora_rank:
+            script = script.with_name("train_dreambooth_lora.py")
+        return [str(script), *flags(settings)]
 
     def kohya(self, checkout: Path) -> list[str]:
         """At its fastest: cached latents, torch's attention, a fused optimizer and no loader processes."""
@@ -131,18 +174,22 @@ class Task:
             "train_batch_size": 2 * self.batch,
             "max_train_steps": self.steps,
             "mixed_precision": self.precision,
+            "enable_bucket": self.shapes != "square" or None,
+            "max_bucket_reso": 2 * self.resolution,
             "cache_latents": True,
+            "cache_latents_to_disk": True,
             "sdpa": True,
             "optimizer_args": "fused=True",
             "max_data_loader_n_workers": 0,
         }
         if self.lora_rank:
-            settings |= {"network_module": "networks.lora", "network_dim": self.lora_rank}
+            settings |= {"network_module": "kohya_attention_lora", "network_dim": self.lora_rank}
             settings |= {"network_train_unet_only": not self.train_text_encoder or None}
         else:
             settings |= {"stop_text_encoder_training": None if self.train_text_encoder else -1}
         return [str(checkout / ("train_network.py" if self.lora_rank else "train_db.py")), *flags(settings)]
 
     def floor(self) -> list[str]:
-        settings = {name: getattr(self, name) for name in ("base", "resolution", "steps", "precision", "lora_rank")}
-        return [str(Path(__file__).with_name("floor.py")), *flags(settings | {"images": 2 * self.batch})]
+        settings = {name: getattr(self, name) for name in ("base", "steps", "precision", "lora_rank")}
+        settings |= {"images": 2 * self.batch, "sizes": json.dumps(bucket_sizes(self.shapes, self.resolution))}
+        return [str(Path(__file__).with_name("floor.py")), *flags(settings)]

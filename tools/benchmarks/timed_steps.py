@@ -10,9 +10,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 SLOW_LINK = Path(__file__).parents[1] / "rigs" / "slow-link"
 TORCHRUN_VARIABLES = "RANK=$NODE_RANK GROUP_RANK=$NODE_RANK LOCAL_RANK=0 WORLD_SIZE=2 LOCAL_WORLD_SIZE=1"
@@ -57,20 +58,16 @@ def run(target: Sequence[object], before: Sequence[str] = (), python: str = sys.
         return Timing(**json.loads(result.read_text()), seconds=time.perf_counter() - started, log=done.stdout)
 
 
-def main() -> None:
-    import torch
-    from torch.optim.optimizer import register_optimizer_step_post_hook
+def run_trainer(command: Sequence[str], after_step: Callable[[Any], None]) -> None:
+    """Runs a script or module in this process, and calls `after_step` with its optimizer as each step ends."""
+    target = command[0]
+    if target == "lit_dreambooth":
+        _after_lightning_steps(after_step)
+    else:
+        from torch.optim.optimizer import register_optimizer_step_post_hook
 
-    result, target, *arguments = sys.argv[1:]
-    marks: list = []
-
-    def mark(*_: object) -> None:
-        marks.append(torch.cuda.Event(enable_timing=True) if torch.cuda.is_initialized() else time.perf_counter())
-        if torch.cuda.is_initialized():
-            marks[-1].record()
-
-    register_optimizer_step_post_hook(mark)
-    sys.argv = [target, *arguments]
+        register_optimizer_step_post_hook(lambda optimizer, *_: after_step(optimizer))
+    sys.argv = list(command)
     try:
         if target.endswith(".py"):
             sys.path.insert(0, str(Path(target).parent))
@@ -80,6 +77,34 @@ def main() -> None:
     except SystemExit as end:
         if end.code:
             raise
+
+
+def _after_lightning_steps(after_step: Callable[[Any], None]) -> None:
+    """A replayed CUDA graph calls no optimizer hook. A callback would make the run gather its loss in each step."""
+    from lightning.pytorch.strategies import Strategy
+
+    training_step = Strategy.training_step
+
+    def marked(strategy: Strategy, *args: Any, **kwargs: Any) -> Any:
+        outputs = training_step(strategy, *args, **kwargs)
+        after_step(strategy.optimizers[0])
+        return outputs
+
+    Strategy.training_step = marked
+
+
+def main() -> None:
+    import torch
+
+    result, *command = sys.argv[1:]
+    marks: list = []
+
+    def mark(_: object) -> None:
+        marks.append(torch.cuda.Event(enable_timing=True) if torch.cuda.is_initialized() else time.perf_counter())
+        if torch.cuda.is_initialized():
+            marks[-1].record()
+
+    run_trainer(command, mark)
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
         ends, peak = [marks[0].elapsed_time(end) / 1000 for end in marks], torch.cuda.max_memory_reserved()
