@@ -89,11 +89,10 @@ def test_a_part_gets_spare_time_but_never_that_of_later_parts(left, seconds):
     assert runner.allowance(Part("now", 10, []), [Part("next", 20, []), Part("last", 10, [])], left) == seconds
 
 
-def test_three_rounds_of_8_minutes_train_every_family_both_ways(tmp_path):
+def test_rounds_of_8_minutes_and_30_in_all_train_every_family_both_ways(tmp_path):
     rounds = parts.rounds(tmp_path)
-    assert len(rounds) == 3
-    for chosen in rounds:
-        assert sum(one.seconds for one in chosen) + parts.OVERHEAD_SECONDS <= 8 * 60
+    seconds = [sum(one.seconds for one in chosen) + parts.OVERHEAD_SECONDS for chosen in rounds]
+    assert max(seconds) <= 8 * 60 and sum(seconds) <= 30 * 60
     names = [one.name for chosen in rounds for one in chosen]
     assert len(set(names)) == len(names)
     assert set(names) >= {f"{model}-{kind}" for model in published_layouts.NAMES for kind in ("lora", "full")}

@@ -13,6 +13,7 @@ from gpu_check import parts, runner, wheels
 from gpu_check.parts import ROUND_SECONDS, Part
 from gpu_check.results import Results
 
+ROUNDS = (1, 2, 3, 4)
 ENDING_SECONDS = 10
 """Of a round, this much is left for ending its last part and removing the models."""
 
@@ -23,7 +24,7 @@ def _arguments() -> argparse.Namespace:
     add("work", nargs="?", type=Path, metavar="WORK_FOLDER", help="where models and runs go; it needs 40 GB")
     add("script", nargs="?", type=Path, help="diffusers' train_dreambooth.py, to race against; it needs torchvision")
     add("--pack", action="store_true", help=f"download the wheels to carry into {wheels.FOLDER.name}/, and stop")
-    add("--round", type=int, choices=[1, 2, 3], help=f"run that round alone, within {ROUND_SECONDS} s")
+    add("--round", type=int, choices=ROUNDS, help=f"run that round alone, within {ROUND_SECONDS} s")
     add("--only", nargs="+", metavar="PART", help="run these parts alone")
     add("--out", type=Path, metavar="FOLDER", help="where the results go (default: WORK_FOLDER/check-gpu)")
     add("--rehearse", action="store_true", help="run with no GPU, on models of small widths")
@@ -70,7 +71,7 @@ def main() -> None:
     if arguments.pack:
         wheels.pack()
         print("Carry both, and run there:")
-        for number in (1, 2, 3):
+        for number in ROUNDS:
             print(f"  tools/check-gpu WORK_FOLDER --round {number} --out RESULTS")
         return
 

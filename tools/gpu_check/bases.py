@@ -31,13 +31,14 @@ class Base:
         shutil.rmtree(folder, ignore_errors=True)
         return true_size.write(self.name, folder, self.small, **self.denoiser)
 
-    def with_weights(self, size: int) -> Path:
-        """Returns a folder of about `size` bytes. Only the latest is kept, since FLUX's alone takes 34 GB."""
+    def with_weights(self) -> Path:
+        """Returns a folder with random weights. Only the latest is kept, since FLUX's alone takes 34 GB."""
         bases = self.scratch / "bases"
         folder = bases / f"{self.name}-{zlib.crc32(repr(self).encode()):x}"
         if folder.exists():
             return folder
         shutil.rmtree(bases, ignore_errors=True)
+        size = sum(file.stat().st_size for file in self.without_weights().rglob("*.safetensors"))
         if shutil.disk_usage(self.scratch).free < size + SPARE_DISK_BYTES:
             skip(f"the disk has no room for a base of {console.gigabytes(size)}")
         started = time.monotonic()

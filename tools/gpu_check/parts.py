@@ -13,6 +13,13 @@ OVERHEAD_SECONDS = 40
 """Of each round, this much is set aside for installing the wheels, looking at the machine and cleaning up."""
 UNHURRIED = 30
 """Outside the rounds a part gets this many times its seconds, since the card may be slow and the races are long."""
+RACING_SHARE = 0.7
+"""Of a race's seconds, this share is its own time limit. The rest is for writing its base."""
+FLOOR_TARGET = 2
+DIFFUSERS_TARGET = 3
+"""A LoRA's step should be this many times as fast as the floor's, and as that of diffusers' script."""
+FLUX_MODELLED_SECONDS = 0.601
+"""One image at 1024 px on an H100, in plain bf16 with no checkpointing, from its operators' arithmetic and bytes."""
 
 
 @dataclass(frozen=True)
@@ -43,16 +50,21 @@ def rounds(scratch: Path, rehearsal: bool = False, script: Path | None = None, b
         command = ["-m", "gpu_check.training", str(scratch), model, f"--config={recipe}", *flags]
         return Part(name, seconds, [*command, *_rehearse(rehearsal)], needs)
 
-    def race(name: str, seconds: int, *flags: str) -> Part:
-        command = ["tools/benchmarks/one_device.py", str(scratch), *flags]
+    def race(name: str, seconds: int, model: str, *flags: str, has_targets: bool = True) -> Part:
+        """The flags are those of the one-device benchmark."""
+        command = ["-m", "gpu_check.racing", str(scratch), model, *flags]
         if rehearsal:
-            command += ["--rounds=1", "--steps=1", "--model=small", "--resolution=64"]
+            command += ["--rehearse", "--rounds=2", "--steps=1", "--warm_up=1", "--resolution=64"]
         elif brief:
-            command += ["--rounds=1", "--steps=50"]
+            command.append(f"--minutes={RACING_SHARE * seconds / 60:.2f}")
         else:
-            command.append("--compile")
+            command += ["--compile", "--minutes=20"]
+        if has_targets:
+            command.append(f"--target=floor={FLOOR_TARGET}")
         if script:
             command.append(f"--script={script}")
+        if script and has_targets:
+            command.append(f"--target=diffusers={DIFFUSERS_TARGET}")
         return Part(name, seconds, command)
 
     prior = "--data.class_prompt=a photo of a dog"
@@ -61,6 +73,14 @@ def rounds(scratch: Path, rehearsal: bool = False, script: Path | None = None, b
     unsaved = "--no_saving"
     one_card = ("--trainer.strategy=auto", "--trainer.devices=1", "--data.global_batch_size=1", unsaved)
     fewer_blocks = '--denoiser={"num_layers": 5, "num_single_layers": 10}'
+    fastest_flux = (
+        "--model.quantize=null",
+        "--model.gradient_checkpointing=false",
+        "--model.cuda_graphs=true",
+        f"--model.compile={str(not (brief or rehearsal)).lower()}",
+        "--warm_up=8",
+        f"--modelled_seconds={FLUX_MODELLED_SECONDS}",
+    )
     # Parts that follow each other with the same model share its files.
     return [
         [
@@ -79,11 +99,15 @@ def rounds(scratch: Path, rehearsal: bool = False, script: Path | None = None, b
             training("sd35-full", 65, "sd35", "sd3-full", prior, unsaved),
         ],
         [
+            race("race-lora", 100, "sd15", "--lora_rank=16"),
+            race("race-full", 85, "sd15", has_targets=False),
+            race("race-sdxl-lora", 135, "sdxl", "--lora_rank=16", "--resolution=1024"),
+            training("flux-lora-speed", 120, "flux", "flux-lora", *fastest_flux, unsaved),
+        ],
+        [
             training("flux-full-quarter", 90, "flux", "flux-full", *one_card, fewer_blocks),
             training("sd21-lora", 55, "sd21", "sd15-lora", prior, at_768),
             training("sd21-full", 45, "sd21", "sd15-full", prior, at_768, unsaved),
-            race("race-lora", 95, "--lora_rank=4"),
-            race("race-full", 100),
             training("sd15-full-12gb", 55, "sd15", "sd15-full-12gb", prior, unsaved, needs=["bitsandbytes"]),
         ],
     ]

@@ -35,6 +35,8 @@ with libraries.uncollected():
 
 WARM_UP_STEPS = 3
 TIMED_STEPS = 8
+MODELLED_TARGET = 1.3
+"""A step should take at most this many times its modelled time."""
 
 
 class Measured(Exception):
@@ -44,8 +46,10 @@ class Measured(Exception):
 class Probe(Callback):
     """Waits for the device only before and after the timed steps, so that they run as they always do."""
 
-    def __init__(self, last_step: int) -> None:
+    def __init__(self, warm_up: int, last_step: int) -> None:
+        self.warm_up = warm_up
         self.last_step = last_step
+        self.seconds_per_step = math.nan
         self._figures: list[torch.Tensor] = []
         self._started = 0.0
 
@@ -55,12 +59,13 @@ class Probe(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         self._figures.append(outputs["figures"].clone())
-        if trainer.global_step not in (WARM_UP_STEPS, self.last_step):
+        if trainer.global_step not in (self.warm_up, self.last_step):
             return
         if gpu.is_gpu(pl_module.device):
             gpu.backend().synchronize()
         if trainer.global_step == self.last_step:
-            record(seconds_per_step=(time.monotonic() - self._started) / (self.last_step - WARM_UP_STEPS))
+            self.seconds_per_step = (time.monotonic() - self._started) / (self.last_step - self.warm_up)
+            record(seconds_per_step=self.seconds_per_step)
         record(steps=trainer.global_step, reserved_gb=peak_so_far(pl_module.device) / 1e9)
         self._started = time.monotonic()
 
@@ -115,13 +120,15 @@ def _arguments() -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("model", help="a name that tools/published_layouts.py knows")
     parser.add_argument("--denoiser", type=json.loads, default={}, help="keys of its config to replace, as JSON")
     parser.add_argument("--no_saving", action="store_true", help="stop before the checkpoint and the export")
+    parser.add_argument("--warm_up", type=int, default=WARM_UP_STEPS, help="steps before the timed ones")
+    parser.add_argument("--modelled_seconds", type=float, help="a step's modelled time, to hold the timed one against")
     parser.add_argument("--rehearse", action="store_true", help="run with no GPU, at a small width")
     return parser.parse_known_args()
 
 
 def main() -> None:
     own, recipe = _arguments()
-    last_step = WARM_UP_STEPS + (1 if own.rehearse else TIMED_STEPS)
+    last_step = own.warm_up + (1 if own.rehearse else TIMED_STEPS)
     folder = own.scratch / "training"
     shutil.rmtree(folder, ignore_errors=True)
     settings = short_run(folder, last_step, saves=not own.no_saving)
@@ -136,12 +143,12 @@ def main() -> None:
     if not memory["fits"]:
         skip("doctor says that it does not fit this device")
 
-    weights = base.with_weights(size=sum(file.stat().st_size for file in holes.rglob("*.safetensors")))
+    weights = base.with_weights()
     if not own.rehearse:
         gc.collect()
         Peak.reset()
     trainer = DreamBoothCLI([*arguments, f"--model.base={weights}"]).build()
-    probe = Probe(last_step)
+    probe = Probe(own.warm_up, last_step)
     trainer.callbacks.append(probe)
     try:
         with suppress(Measured):
@@ -150,6 +157,10 @@ def main() -> None:
         shutil.rmtree(folder, ignore_errors=True)
     record(reserved_gb=peak_so_far(trainer.strategy.root_device) / 1e9)
     probe.check_learning()
+    if own.modelled_seconds:
+        ratio = probe.seconds_per_step / own.modelled_seconds
+        verdict = "met" if ratio <= MODELLED_TARGET else "missed"
+        record(modelled_ratio=ratio, modelled_target=f"within {MODELLED_TARGET} times, {verdict}")
     if not own.rehearse:
         Peak.measured().compare(memory["peak_bytes"])
 
