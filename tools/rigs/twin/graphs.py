@@ -1,7 +1,7 @@
 """CUDA graphs on the twin: a recording keeps each kernel with its memory, and a replay runs them again on that memory.
 
-As with CUDA, recording changes no tensor, numbers from the host are fixed, and a wait for the device is an error. What a
-graph allocates is spoiled when the recording ends, and whenever another graph of its pool is replayed.
+As with CUDA, recording changes no tensor, numbers from the host are fixed, and a wait for the device is an error. What
+a graph allocates is spoiled when the recording ends, and whenever another graph of its pool is replayed.
 """
 
 from typing import Any, NamedTuple
