@@ -57,6 +57,17 @@ class Base(Protocol):
         """One image of (width, height) for each seed, from the untrained model."""
 
 
+@runtime_checkable
+class BatchingBase(Protocol):
+    """A base that can also encode several images of one size together."""
+
+    def vae_batch_size(self, size: tuple[int, int]) -> int:
+        """How many images of that width and height it takes at once."""
+
+    def encode_images(self, pixels: Tensor) -> Tensor:
+        """As `Base.encode_image`, with a batch axis in front."""
+
+
 class RankGroup(Protocol):
     """The processes that share the work before training. They may not share a file system."""
 

@@ -158,13 +158,26 @@ class Filler:
             item.latent = steps.encodings.get(name)  # Another job may have made it meanwhile.
             return name, item if item.latent else steps.decode(item)
 
+        def encoded(batch: list[tuple[str, Item]]) -> Iterator[tuple[str, bytes]]:
+            names, items = zip(*batch, strict=True)
+            return zip(names, map(serialize, steps.encode_images(items)), strict=True)
+
+        waiting: dict[Size, list[tuple[str, Item]]] = {}
         with Pool(min(4 * cores(), 16)) as pool:
             for result in pool.poll(decode, jobs):
                 if result is None:
                     yield None
-                else:
-                    name, item = result
-                    yield name, b"" if item.lost else serialize(item.latent or steps.encode_image(item))
+                    continue
+                name, item = result
+                if item.lost or item.latent:
+                    yield name, serialize(item.latent) if item.latent else b""
+                    continue
+                size = item.view.size
+                waiting.setdefault(size, []).append(result)
+                if len(waiting[size]) == steps.vae_batch_size(size):
+                    yield from encoded(waiting.pop(size))
+        for batch in waiting.values():
+            yield from encoded(batch)
 
     def _encode_captions(self, jobs: Sequence[tuple[str, str]]) -> Iterator[tuple[str, bytes] | None]:
         for name, caption in jobs:

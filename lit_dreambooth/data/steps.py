@@ -12,7 +12,7 @@ import torch
 from lit_dreambooth.data import images, plan
 from lit_dreambooth.data.buckets import Size
 from lit_dreambooth.data.cache import Cache
-from lit_dreambooth.data.contract import Base, Layout, MicroBatch, Step
+from lit_dreambooth.data.contract import Base, BatchingBase, Layout, MicroBatch, Step
 from lit_dreambooth.data.encodings import Encodings, Entry, serialize, stack, to_entry
 from lit_dreambooth.data.images import View
 from lit_dreambooth.data.index import Member, Skip, name_of
@@ -234,7 +234,21 @@ class Steps:
         width, height = (side // self._downscale for side in item.view.size)
         if item.lost:
             return to_entry({"moments": torch.zeros(2 * self._channels, height, width)})
-        moments = self.base.encode_image(torch.from_numpy(item.pixels))
+        return self.encode_images([item])[0]
+
+    def vae_batch_size(self, size: tuple[int, int]) -> int:
+        return self.base.vae_batch_size(size) if isinstance(self.base, BatchingBase) else 1
+
+    def encode_images(self, items: Sequence[Item]) -> list[Entry]:
+        """Encodes items of one size, none of which is lost."""
+        pixels = [torch.from_numpy(item.pixels) for item in items]
+        if isinstance(self.base, BatchingBase):
+            moments = list(self.base.encode_images(torch.stack(pixels)))
+        else:
+            moments = [self.base.encode_image(one) for one in pixels]
+        return [self._latent_entry(item, one) for item, one in zip(items, moments, strict=True)]
+
+    def _latent_entry(self, item: Item, moments: torch.Tensor) -> Entry:
         if not moments.isfinite().all():
             raise RunError(
                 f"The VAE gave NaN or infinite latents for {item.key}, and they were not cached. "
@@ -265,15 +279,31 @@ class Steps:
 
     def encode(self, passes: list[list[Item]]) -> None:
         """Encodes what the cache lacked. An earlier step may have made it since this one was read."""
+        if self.image_key:
+            for items in passes:
+                self._encode_latents(items)
         for item in chain.from_iterable(passes):
-            if item.lost and self.image_key:
-                item.latent = self.encode_image(item)
-            elif self.image_key and item.latent is None:
-                name = self.latent_name(item.slot.stream, item.slot.sample, item.view)
-                item.latent = self.encodings.get(name) or self._kept(name, self.encode_image(item))
             if self.text_key and item.text is None:
                 name = self.text_name(item.caption)
                 item.text = self.encodings.get(name) or self._kept(name, self.encode_caption(item.caption))
+
+    def _encode_latents(self, items: list[Item]) -> None:
+        lacking: dict[str, list[Item]] = {}
+        for item in items:
+            if item.lost:
+                item.latent = self.encode_image(item)
+            elif item.latent is None:
+                name = self.latent_name(item.slot.stream, item.slot.sample, item.view)
+                item.latent = self.encodings.get(name)
+                if item.latent is None:
+                    lacking.setdefault(name, []).append(item)
+        if not lacking:
+            return
+        entries = self.encode_images([same[0] for same in lacking.values()])
+        for (name, same), entry in zip(lacking.items(), entries, strict=True):
+            kept = self._kept(name, entry)
+            for item in same:
+                item.latent = kept
 
     def assemble(self, step: int, passes: list[list[Item]]) -> Step:
         micro_batches = [self._micro_batch(step, items) for items in passes]

@@ -26,6 +26,11 @@ def visible() -> list[torch.device]:
     return [torch.device(TYPE, index) for index in range(backend().device_count())]
 
 
+def total_memory(device: torch.device) -> int:
+    """Returns the GPU's size in bytes."""
+    return int(backend().get_device_properties(device).total_memory)
+
+
 def empty_cache() -> None:
     """Gives the memory of freed tensors back to the driver. It does nothing where no GPU is in use."""
     backend().empty_cache()

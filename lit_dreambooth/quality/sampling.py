@@ -14,9 +14,9 @@ PIXELS_AT_ONCE = 4 * 512 * 512
 MOST_IMAGES_AT_ONCE = 16
 
 
-def images_at_once(size: tuple[int, int]) -> int:
+def images_at_once(size: tuple[int, int], pixels: int = PIXELS_AT_ONCE) -> int:
     width, height = size
-    fitting = PIXELS_AT_ONCE // (width * height)
+    fitting = pixels // (width * height)
     return min(max(fitting, 1), MOST_IMAGES_AT_ONCE)
 
 

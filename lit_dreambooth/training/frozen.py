@@ -3,8 +3,9 @@
 import gc
 import hashlib
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,17 +16,36 @@ from lit_dreambooth.families.components import fill, load_frozen
 from lit_dreambooth.families.contract import Family, Text
 from lit_dreambooth.families.tokens import Tokenizers
 from lit_dreambooth.process import gpu
-from lit_dreambooth.quality.sampling import Sampler, images_at_once
+from lit_dreambooth.quality.sampling import PIXELS_AT_ONCE, Sampler, images_at_once
 from lit_dreambooth.training.network import Network, autocast
 
 TILE_CELLS = 32
 """A tile of the decoder has so many latent cells along each side."""
+VAE_MEMORY_SHARE = 1 / 8
+"""A batch of the VAE may take this much of a GPU, since it may run beside the training state."""
+LARGEST_VAE_BATCH = 16
+SAMPLING_MEMORY = 20 * 10**9
+"""The maker of class images has a GPU to itself, and takes `PIXELS_AT_ONCE` for each so many bytes of it."""
 WHITE = 255
 MID_GREY = WHITE / 2
 
 
 def _key(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def _in_batches(
+    inputs: Tensor, size: int, run: Callable[[Tensor], Tensor], run_one: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """A batch that runs out of memory is done again, one input at a time."""
+
+    def run_batch(batch: Tensor) -> Tensor:
+        if len(batch) > 1:
+            with suppress(torch.OutOfMemoryError):
+                return run(batch)
+        return torch.cat([run_one(one) for one in batch.split(1)])
+
+    return torch.cat([run_batch(batch) for batch in inputs.split(size)])
 
 
 class FrozenBase:
@@ -99,16 +119,25 @@ class FrozenBase:
         settings = self.family.prediction_type, self.sampler.steps, self.sampler.guidance_scale, self.tokenizers.limit
         return _key(models, self._text_digest(), settings, self.quantized)
 
-    # Images and captions are encoded one at a time, so that a result never depends on its batch.
+    def vae_batch_size(self, size: tuple[int, int]) -> int:
+        """A batch changes the rounding, so only a GPU takes one. There it saves launches and waits."""
+        if not gpu.is_gpu(self.device):
+            return 1
+        image_bytes = torch.float32.itemsize * self.family.vae.activation_count(size)
+        fitting = int(VAE_MEMORY_SHARE * gpu.total_memory(self.device) / image_bytes)
+        return min(max(fitting, 1), LARGEST_VAE_BATCH)
 
     @torch.no_grad()
     def moments(self, pixels: Tensor) -> Tensor:
         """Turns uint8 (n, height, width, 3) into the VAE's means and log-variances, on the device."""
         images = (pixels.to(self.device).permute(0, 3, 1, 2) / MID_GREY - 1).contiguous()
-        return torch.cat([self.family.vae.encode(self._part("vae"), image[None]) for image in images])
+        height, width = images.shape[2:]
+        encode = partial(self.family.vae.encode, self._part("vae"))
+        return _in_batches(images, self.vae_batch_size((width, height)), encode, encode)
 
     @torch.no_grad()
     def embed(self, tokens: Text) -> Text:
+        """Takes one caption at a time, so that a result never depends on its batch."""
         encoders = {name: self._part(name) for name in self.family.text_encoders}
         rows = []
         with autocast(self.device, self.dtype):
@@ -124,7 +153,10 @@ class FrozenBase:
         return self._prompts[prompt]
 
     def encode_image(self, pixels: Tensor) -> Tensor:
-        return self.moments(pixels[None])[0].cpu()
+        return self.encode_images(pixels[None])[0]
+
+    def encode_images(self, pixels: Tensor) -> Tensor:
+        return self.moments(pixels).cpu()
 
     def encode_caption(self, caption: str) -> Text:
         return {name: value[0].cpu() for name, value in self.embed(self.tokenize([caption])).items()}
@@ -137,12 +169,12 @@ class FrozenBase:
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> list[Image.Image]:
-        images = []
-        for latent in self.family.vae.denormalize(latents):
-            pixels = self._decode_one(latent[None])[0]
-            levels = ((pixels.nan_to_num() + 1) * MID_GREY).round().clamp(0, WHITE).byte()
-            images.append(Image.fromarray(levels.permute(1, 2, 0).cpu().numpy()))
-        return images
+        vae = self.family.vae
+        height, width = (cells * self.downscale for cells in latents.shape[2:])
+        size = self.vae_batch_size((width, height))
+        pixels = _in_batches(vae.denormalize(latents), size, partial(vae.decode, self._part("vae")), self._decode_one)
+        levels = ((pixels.nan_to_num() + 1) * MID_GREY).round().clamp(0, WHITE).byte()
+        return [Image.fromarray(image) for image in levels.permute(0, 2, 3, 1).cpu().numpy()]
 
     def _decode_one(self, latent: Tensor) -> Tensor:
         model = self._part("vae")
@@ -155,7 +187,8 @@ class FrozenBase:
         rows = [self.embed_prompt(""), self.embed_prompt(prompt)]
         both = {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
         self._keep(["vae", self.family.denoiser])
-        count = images_at_once(size)
+        shares = gpu.total_memory(self.device) // SAMPLING_MEMORY if gpu.is_gpu(self.device) else 1
+        count = images_at_once(size, max(shares, 1) * PIXELS_AT_ONCE)
         images = []
         for start in range(0, len(seeds), count):
             some = seeds[start : start + count]
