@@ -23,8 +23,10 @@ from lit_dreambooth.parallel.stock import StockAdapter
 from lit_dreambooth.parallel.strategy import Parallel
 from lit_dreambooth.settings import DEFAULT_STEPS
 from lit_dreambooth.sizing import graphs as graph_sizing
+from lit_dreambooth.sizing.compiling import blocks_that_repay
 from lit_dreambooth.sizing.planner import Sizing
 from lit_dreambooth.training import checks, lightning_checkpoint, trainer_checks
+from lit_dreambooth.training.compile_trial import CompileTrial
 from lit_dreambooth.training.compiling import eager
 from lit_dreambooth.training.ema import MovingAverage
 from lit_dreambooth.training.eval_weights import evaluating
@@ -55,6 +57,7 @@ class DreamBooth(Model):
     _saved_optimizer: dict[str, Any] | None = None
     _spread_for: tuple[Parallel, DreamBoothDataModule] | None = None
     _graphs: StepGraphs | None = None
+    _compile_trial: CompileTrial | None = None
     _accumulators: Sequence[object] = ()
     _is_muted = False
     _given_max_steps: int | None = None
@@ -99,6 +102,8 @@ class DreamBooth(Model):
     def training_step(self, step: Step) -> dict[str, Any]:
         """One item is this rank's whole optimizer step, so steps count the same on any number of devices."""
         parallel = self.parallel
+        if self._compile_trial:
+            self._compile_trial.prepare(step)
         if self._graphs:
             constants = (self.prior_loss_weight, self.noise_offset, self.guidance)
             self._graphs.prepare(step, constants, reseed=partial(self._seed_passes, step.number))
@@ -143,6 +148,20 @@ class DreamBooth(Model):
             (losses.sum() * self.parallel.loss_factor * self.parallel.mixed.scale).backward()
         return losses.detach()
 
+    def _start_compile_trial(self) -> CompileTrial | None:
+        # A subclass's loss, like dropout, may draw random numbers, and then no two passes can be compared.
+        if self.compiles is not None or not self.suits_compile_trial or type(self) is not DreamBooth or not self.data:
+            return None
+        blocks = blocks_that_repay(self._sizing(self.data), self.network.denoiser, self.trainer.max_steps)
+        rank = self.parallel.ranks.rank
+        return CompileTrial(self.network, blocks, self.compile_cache, self._bare_pass, rank) if blocks else None
+
+    def _end_shortcuts(self) -> None:
+        if self._compile_trial:
+            self._compile_trial.end()
+        self._compile_trial = None
+        self._graphs = None
+
     def _start_graphs(self) -> StepGraphs | None:
         if self.cuda_graphs is False or not self.suits_cuda_graphs:
             return None
@@ -168,10 +187,12 @@ class DreamBooth(Model):
     def on_train_start(self) -> None:
         self._set_next_rates()
         self._accumulators = ()
+        self._end_shortcuts()  # A fit that raised has left them.
+        self._compile_trial = self._start_compile_trial()
         self._graphs = self._start_graphs()
 
     def on_train_end(self) -> None:
-        self._graphs = None
+        self._end_shortcuts()
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._set_next_rates()
@@ -368,7 +389,7 @@ class DreamBooth(Model):
             if self._given_max_steps is not None:  # The script may raise max_epochs, and fit again.
                 internals.set_max_steps(self.trainer, self._given_max_steps)
         self._given_max_steps = None
-        self._graphs = None
+        self._end_shortcuts()
 
     # ---- Checkpoints. A run's own have no `state_dict`: their weights and optimizer are stored apart. ----
 

@@ -55,9 +55,9 @@ def many_buckets(tmp_path_factory):
     return {"data.instance_data": folder, "data.instance_prompt": "a thing", **sizes, **steps}
 
 
-@pytest.mark.parametrize("family", ["sdxl", "flux"])
-def test_21_buckets_compile_a_block_at_most_3_times(fit, tiny_base, many_buckets, family):
-    settings = {**SGD, **many_buckets, "model.base": tiny_base(family)}
+@pytest.mark.parametrize(("family", "rank"), [("sdxl", 2), ("flux", None)])
+def test_21_buckets_compile_a_block_at_most_3_times(fit, tiny_base, many_buckets, family, rank):
+    settings = {**SGD, **many_buckets, "model.base": tiny_base(family), "model.lora_rank": rank}
     compiled = fit({**settings, "model.compile": True, **hooks.callback(CountGraphs)})
     assert "in 21 buckets" in compiled.stderr
     assert 1 <= max(json.loads((compiled.run / "graphs.json").read_text())) <= 3

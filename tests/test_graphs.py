@@ -163,7 +163,7 @@ def _stale_noise():
     launch = passes.RecordedPass._launch
 
     def launch_without_noise(self, images):
-        place = list(passes._tensors(images)).index(("noise",))
+        place = list(passes.tensors_of(images)).index(("noise",))
         return launch(self, replace(images, noise=self._inputs[place].clone()))
 
     passes.RecordedPass._launch = launch_without_noise

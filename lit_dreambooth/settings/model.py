@@ -72,7 +72,8 @@ class ModelKeys(Keys):
         ema_decay: A moving average of the weights is kept with this decay, such as 0.999, and is written to model-ema/.
         gradient_checkpointing: Activations are recomputed in the backward pass, which takes much less memory and about
             a third more time.
-        compile: The denoiser's blocks are compiled with torch.compile.
+        compile: The denoiser's blocks are compiled with torch.compile. null compiles those that the run is long enough
+            to repay, and checks them against an eager pass.
         cuda_graphs: Steps are recorded as CUDA graphs and replayed, so that a fast GPU does not wait for its host. null
             does so where they work and pay. The result is the same.
         channels_last: Convolutions use the channels-last memory format. null takes it where it is the faster one.
@@ -111,7 +112,7 @@ class ModelKeys(Keys):
         max_grad_norm: Annotated[float | None, Range(0, 1e30, excludes_low=True)] = 1.0,
         ema_decay: Annotated[float | None, SHARE_BELOW_ONE] = None,
         gradient_checkpointing: bool = False,
-        compile: bool = False,
+        compile: bool | None = None,
         channels_last: bool | None = None,
         class_image_steps: Annotated[int, SAMPLING_STEPS] = 30,
         class_image_guidance_scale: Annotated[float | None, GUIDANCE] = None,

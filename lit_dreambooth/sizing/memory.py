@@ -5,7 +5,8 @@ import resource
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ def _count(model: nn.Module) -> int:
 def capacity(device: torch.device, ranks_on_node: int) -> int:
     """The device's size, and not what is free just now, so that a resume chooses as the first run did."""
     if gpu.is_gpu(device):
-        return int(gpu.backend().get_device_properties(device).total_memory)
+        return gpu.total_memory(device)
     return min(psutil.virtual_memory().total, _job_limit()) // ranks_on_node
 
 
@@ -91,14 +92,14 @@ class _AsOnDevice(TorchFunctionMode):
 
 
 def _activations(
-    family: Family, denoiser: nn.Module, size: tuple[int, int], tokens: int, dtype: torch.dtype, on_gpu: bool
-) -> tuple[int, int]:
-    """Bytes kept for one image's backward pass: as it is, and with gradient checkpointing."""
+    family: Family, denoiser: nn.Module, size: tuple[int, int], tokens: int, dtype: torch.dtype, norms_in_fp32: bool
+) -> tuple[int, int, dict[str, int]]:
+    """Bytes kept for one image's backward pass: as it is, with gradient checkpointing, and by each repeated block."""
     nn.Module.to(denoiser, "meta", dtype)
     kept = {tensor.untyped_storage()._cdata: tensor for tensor in (*denoiser.parameters(), *denoiser.buffers())}
     total = [0]
     inputs = [0]
-    inside = []
+    inside: dict[str, int] = {}
 
     def keep(tensor: Tensor) -> Tensor:
         if (storage := tensor.untyped_storage())._cdata not in kept:
@@ -106,24 +107,24 @@ def _activations(
             total[0] += storage.nbytes()
         return tensor
 
-    def enter(_block: nn.Module, args: tuple, kwargs: dict) -> None:
-        inside.append(-total[0])
+    def enter(path: str, _block: nn.Module, args: tuple, kwargs: dict) -> None:
+        inside[path] = inside.get(path, 0) - total[0]
         inputs[0] += (args[0] if args else kwargs["hidden_states"]).nbytes
 
-    def leave(*_: object) -> None:
-        inside[-1] += total[0]
+    def leave(path: str, *_: object) -> None:
+        inside[path] += total[0]
 
-    for block in denoiser.modules():
+    for path, block in denoiser.named_modules():
         if type(block).__name__ in family.repeated_blocks:
-            block.register_forward_pre_hook(enter, with_kwargs=True)
-            block.register_forward_hook(leave)
+            block.register_forward_pre_hook(partial(enter, path), with_kwargs=True)
+            block.register_forward_hook(partial(leave, path))
     with torch.device("meta"), torch.enable_grad():
         text = {name: torch.empty(1, *shape, dtype=dtype) for name, shape in family.embedding_shapes(tokens).items()}
         shape = (1, family.latent_channels, size[1] // family.downscale, size[0] // family.downscale)
-        with torch.autograd.graph.saved_tensors_hooks(keep, lambda t: t), _AsOnDevice(on_gpu and dtype.itemsize == 2):
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda t: t), _AsOnDevice(norms_in_fp32):
             family.predict(denoiser, torch.empty(shape, dtype=dtype), torch.empty(1), text, torch.empty(1, 6))
-    working = max(inside)  # The gradients in flight, while the largest block runs backward.
-    return total[0] + working // 2, total[0] - sum(inside) + inputs[0] + 3 * working // 2
+    working = max(inside.values())  # The gradients in flight, while the largest block runs backward.
+    return total[0] + working // 2, total[0] - sum(inside.values()) + inputs[0] + 3 * working // 2, inside
 
 
 @dataclass(frozen=True)
@@ -162,6 +163,8 @@ class Footprint:
     decode_bytes: int
     buffer_bytes: int
     """No strategy shards them, and a quantized base is among them."""
+    block_bytes: dict[str, int] = field(default_factory=dict)
+    """Each repeated block, by its path in the denoiser, keeps this much of `image_bytes`."""
 
     @classmethod
     def of(
@@ -179,7 +182,9 @@ class Footprint:
         blocks = (block for block in network.modules() if type(block).__name__ in family.sharded_blocks)
         largest = max(map(_count, blocks))
         denoiser = network.get_submodule(family.denoiser)
-        plain, checkpointed = _activations(family, denoiser, size, tokens, dtype, device_type == "cuda")
+        uses_autocast = dtype.itemsize == 2 and not getattr(network, "is_plain", False)
+        norms_in_fp32 = uses_autocast and device_type == "cuda"
+        plain, checkpointed, by_block = _activations(family, denoiser, size, tokens, dtype, norms_in_fp32)
 
         text_activation_bytes = 0
         helper_bytes = FP32_BYTES * family.vae.weight_count
@@ -199,6 +204,7 @@ class Footprint:
             helper_bytes=helper_bytes,
             decode_bytes=FP32_BYTES * family.vae.activation_count(size),
             buffer_bytes=sum(buffer.nbytes for buffer in network.buffers()),
+            block_bytes=by_block,
         )
 
     @property

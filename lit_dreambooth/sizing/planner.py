@@ -1,6 +1,7 @@
 """A run's sizes, from its configs alone, and the settings that would make it fit or make it faster."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -31,6 +32,7 @@ class Sizing:
     """The run's settings, of which `sync` is read."""
     _unused: Network | None = field(default=None, init=False, repr=False, compare=False)
     """Only this empty network's shapes have been read, so a footprint need not build another."""
+    _footprints: dict[Hashable, Footprint] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def _network(self, lora: Lora | None) -> Network:
         model = self.model
@@ -69,12 +71,16 @@ class Sizing:
     ) -> Footprint:
         """For images of that size, or of the largest bucket; with that LoRA, or as configured."""
         model = self.model
-        network = self._network(lora or model.lora)
-        network.quantize(None, torch.device("meta"))
         kind = device_type or ("cuda" if gpu.is_gpu(model.parallel.root_device) else "cpu")
         size = size or self.data.largest_bucket
-        tokens = model.frozen.tokenizers.length
-        return Footprint.of(model.family, network, size, tokens, model.parallel.mixed.dtype, kind)
+        dtype = model.parallel.mixed.dtype
+        key = (kind, size, repr(lora), dtype)
+        if key not in self._footprints:
+            network = self._network(lora or model.lora)
+            network.quantize(None, torch.device("meta"))
+            tokens = model.frozen.tokenizers.length
+            self._footprints[key] = Footprint.of(model.family, network, size, tokens, dtype, kind)
+        return self._footprints[key]
 
     def placement(self, devices: int | None = None, nodes: int | None = None) -> Placement:
         strategy = self.model.parallel

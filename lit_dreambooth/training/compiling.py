@@ -37,3 +37,8 @@ def compile_blocks(blocks: Iterable[nn.Module], cache: Path) -> None:
     shapes.use_duck_shape = False  # Or a square bucket's graph would serve squares alone.
     for block in blocks:
         block.forward = _with_contiguous_sequences(torch.compile(block.forward, dynamic=True))
+
+
+def uncompile_blocks(blocks: Iterable[nn.Module]) -> None:
+    for block in blocks:
+        vars(block).pop("forward", None)

@@ -206,6 +206,17 @@ class Model(ModelKeys, LightningModule):
     def suits_cuda_graphs(self) -> bool:
         return gpu.is_gpu(self.parallel.root_device) and not self.parallel.shards_optimizer
 
+    @property
+    def suits_compile_trial(self) -> bool:
+        """Compiled kernels follow the first shapes that they meet, so a resumed run may round in another way."""
+        if self.parallel.shards_optimizer or self.network.has_dropout or torch.are_deterministic_algorithms_enabled():
+            return False
+        return self.is_on_cpu or gpu.is_gpu(self.parallel.root_device)
+
+    @property
+    def compile_cache(self) -> Path:
+        return self.cache_root / "compiled"
+
     # ---- Loading ----
 
     @property
@@ -261,7 +272,7 @@ class Model(ModelKeys, LightningModule):
         if self.gradient_checkpointing:
             network.recompute_activations()
         if self.compiles:
-            compile_blocks(network.blocks(self.family.repeated_blocks), self.cache_root / "compiled")
+            compile_blocks(network.blocks(self.family.repeated_blocks), self.compile_cache)
         parallel.load(network, weights, network.blocks(self.family.sharded_blocks))
         if self.uses_channels_last:
             # An optimizer of another package may take its weights for contiguous.

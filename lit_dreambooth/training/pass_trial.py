@@ -1,16 +1,20 @@
 """Trying a pass between steps, so that a faster way to compute it can be held against the eager one."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from lit_dreambooth.data.contract import MicroBatch
 from lit_dreambooth.parallel.clock import timed
 
 log = logging.getLogger(__name__)
+
+Pass = Callable[[MicroBatch], Tensor]
+"""It adds a micro-batch's gradients to the weights', and gives the images' losses."""
 
 SAMPLED_VALUES = 1024
 """About so many values of each gradient are compared, since a copy of all of them may not fit."""
@@ -18,6 +22,21 @@ SAMPLED_VALUES = 1024
 
 class Differs(Exception):
     """The faster way did not give what the eager one gives."""
+
+
+def tensors_of(images: MicroBatch) -> dict[tuple[str, ...], Tensor]:
+    found: dict[tuple[str, ...], Tensor] = {}
+    for name, value in vars(images).items():
+        if isinstance(value, Tensor):
+            found[(name,)] = value
+        elif isinstance(value, dict):
+            found |= {(name, key): value[key] for key in sorted(value)}
+    return found
+
+
+def shape_of(images: MicroBatch) -> Hashable:
+    """Is equal for micro-batches that one graph can serve."""
+    return tuple((name, tensor.shape, tensor.dtype) for name, tensor in tensors_of(images).items())
 
 
 def warn_of_fallback(what: str, error: Exception, rank: int) -> None:

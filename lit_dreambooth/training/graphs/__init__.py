@@ -16,11 +16,11 @@ from torch import Tensor
 from lit_dreambooth.data.contract import MicroBatch, Step
 from lit_dreambooth.parallel.strategy import Parallel
 from lit_dreambooth.process import gpu
-from lit_dreambooth.training.graphs.passes import Pass, RecordedPass, shape_of
+from lit_dreambooth.training.graphs.passes import RecordedPass
 from lit_dreambooth.training.graphs.recording import Recorder
 from lit_dreambooth.training.graphs.update import RecordedUpdate, can_record
 from lit_dreambooth.training.network import Network
-from lit_dreambooth.training.pass_trial import warn_of_fallback
+from lit_dreambooth.training.pass_trial import Pass, shape_of, warn_of_fallback
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,6 @@
 """The forward and backward pass of one shape of micro-batch, recorded, checked and replayed."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,29 +9,11 @@ from torch import Tensor, nn
 
 from lit_dreambooth.data.contract import MicroBatch
 from lit_dreambooth.training.graphs.recording import Recorder
-from lit_dreambooth.training.pass_trial import Differs, Outcome, stand_ins, try_pass
-
-Pass = Callable[[MicroBatch], Tensor]
-"""It adds a micro-batch's gradients to the weights', and gives the images' losses."""
+from lit_dreambooth.training.pass_trial import Differs, Outcome, Pass, stand_ins, tensors_of, try_pass
 
 TOLERANCE = 1e-4
 NOISE_MARGIN = 4
 """Some kernels add in no fixed order. A replay may differ by this many times what two eager passes differ by."""
-
-
-def _tensors(images: MicroBatch) -> dict[tuple[str, ...], Tensor]:
-    found: dict[tuple[str, ...], Tensor] = {}
-    for name, value in vars(images).items():
-        if isinstance(value, Tensor):
-            found[(name,)] = value
-        elif isinstance(value, dict):
-            found |= {(name, key): value[key] for key in sorted(value)}
-    return found
-
-
-def shape_of(images: MicroBatch) -> Hashable:
-    """Is equal for micro-batches that one graph can serve."""
-    return tuple((name, tensor.shape, tensor.dtype) for name, tensor in _tensors(images).items())
 
 
 def _copy_of(images: MicroBatch) -> MicroBatch:
@@ -71,7 +53,7 @@ class RecordedPass:
         self._weights = weights
         self._run = run
         inputs = _copy_of(images)
-        self._inputs = list(_tensors(inputs).values())
+        self._inputs = list(tensors_of(inputs).values())
         self._losses = torch.empty_like(images.weights)
         try:
             with stand_ins(network):
@@ -82,7 +64,7 @@ class RecordedPass:
             torch._foreach_zero_([weight.grad for weight in weights if weight.grad is not None])
 
     def _launch(self, images: MicroBatch) -> Tensor:
-        torch._foreach_copy_(self._inputs, list(_tensors(images).values()))
+        torch._foreach_copy_(self._inputs, list(tensors_of(images).values()))
         self._graph.replay()
         return self._losses
 
