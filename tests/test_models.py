@@ -80,7 +80,8 @@ def test_lora_targets_choose_the_layers(fit_here):
 def test_our_sampler_draws_what_diffusers_does(fit_here, tiny_base, tmp_path):
     for family in ("sd2", "sdxl"):
         classes = tmp_path / family
-        fit_here({"model.base": tiny_base(family), "data.class_data": classes, "trainer.max_steps": 1})
+        squares = {"data.class_data": classes, "data.buckets": False}
+        fit_here({"model.base": tiny_base(family), **squares, "trainer.max_steps": 1})
         theirs = reference.load(tiny_base(family))(
             "a thing", num_inference_steps=2, generator=torch.Generator().manual_seed(1), output_type="pt"
         ).images[0]

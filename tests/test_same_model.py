@@ -31,7 +31,7 @@ def _weigh_by_pass():
     from lit_dreambooth.module import DreamBooth
 
     right = DreamBooth.losses
-    DreamBooth.losses = lambda self, images: right(self, images) * 2 / len(images.keys)
+    DreamBooth.losses = lambda self, images: right(self, images) * SGD["data.global_batch_size"] / len(images.keys)
 
 
 def test_the_comparison_notices_a_wrong_weight(fit, tiny_base):

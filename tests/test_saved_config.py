@@ -224,6 +224,7 @@ BY_CONTENT = {
 SHOWN_ELSEWHERE = {
     "test_same_model.py": ["trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy"],
     "test_compile.py": ["model.compile"],
+    "test_graphs.py": ["model.cuda_graphs"],
     "test_wandb.py": ["wandb.project"],
     "this file": ["model.base_config"],
 }
@@ -255,8 +256,11 @@ def test_another_value_of_a_compared_key_is_refused_by_name(hints, trainer, monk
     for key, then in keys.identity(trainer).items():
         name = key.rpartition(".")[2]
         hint = typing.get_type_hints(type(trainer.data.subjects[0]))[name] if "[" in key else hints[key]
-        others = [value for _ in range(5) for value in NARROWER.get(key) or values_for(key, hint, rng) if value != then]
-        assert others
+        drawn = [value for _ in range(20) for value in NARROWER.get(key) or values_for(key, hint, rng)]
+        if name == "class_path":  # No such class has to exist for the comparison.
+            drawn = ["mine.Subclass"]
+        others = [value for value in drawn if value != then][:10]
+        assert others, key
         for value in others:
             with monkeypatch.context() as patch, pytest.raises(UserError, match=f"^{re.escape(key)} is "):
                 if key == "seed_everything":

@@ -216,7 +216,8 @@ def from_original(family, tensors):
 
 @pytest.mark.parametrize("family", ["sd3", "flux"])
 def test_our_sampler_draws_what_diffusers_does(train_here, tiny_base, tmp_path, family):
-    train_here(family, {"data.class_data": tmp_path, "trainer.max_steps": 1, "model.class_image_guidance_scale": 3})
+    squares = {"data.class_data": tmp_path, "data.buckets": False}
+    train_here(family, {**squares, "trainer.max_steps": 1, "model.class_image_guidance_scale": 3})
     pipeline, noise = (
         reference.load(tiny_base(family)),
         torch.randn(1, 4, 8, 8, generator=torch.Generator().manual_seed(1)),

@@ -114,5 +114,5 @@ def test_by_hand_it_prints_each_steps_counts(usual, tmp_path):
     environment = {**os.environ, "PYTHONPATH": f"{ROOT}:{ROOT / 'tools/rigs'}"}
     command = [sys.executable, "-m", "twin", "--counts", "fit", *flags(settings)]
     said = subprocess.run(command, env=environment, capture_output=True, text=True).stderr
-    assert any(line.startswith("step 1: ") and line.endswith(" 0 host waits") for line in said.splitlines()), said
+    assert any(line.startswith("step 2: ") and line.endswith(" 0 host waits") for line in said.splitlines()), said
     assert report(tmp_path)["steps"] == 2
