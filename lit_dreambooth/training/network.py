@@ -15,6 +15,7 @@ from lit_dreambooth.storage.tensorfile import Lazy
 from lit_dreambooth.training.lora import Lora
 from lit_dreambooth.training.quantized import Int8Linear
 from lit_dreambooth.training.upsampling import ResizingConv, fold_upsamplers
+from lit_dreambooth.training.winograd import use_winograd
 
 if TYPE_CHECKING:
     from lit_dreambooth.training.joined_lora import JoinedLora
@@ -51,6 +52,7 @@ class Network(nn.Module):
         if lora:
             lora.add_to(family, self._trainable_models())
         fold_upsamplers(self.denoiser)
+        use_winograd(self.denoiser)
         for component, model in self.named_children():
             frozen_dtype = family.frozen_dtype(component, dtype)
             for name, parameter in model.named_parameters():
