@@ -140,6 +140,8 @@ def print_table(race: Race, targets: dict[str, float]) -> None:
         print(f"| {one.name} | {step} | {ratios.get(one.name, 1)} | {one.peak_bytes / 2**30:.1f} | {one.trained:,} |")
     turns = "in processes that stayed alive" if race.stay_alive else "each turn a run of its own"
     print(f"\nRounds: {len(race.contestants[0].times)}, {turns}. Steps in a turn: {race.steps}.")
+    for one in race.contestants:
+        print(f"Start and warm-up of {one.name}: {', '.join(f'{seconds:.0f} s' for seconds in one.starts)}.")
     for name, target in targets.items():
         print(f"The target of {target:g} times against {name} is {ratios[name].verdict(target)}.")
 

@@ -32,6 +32,8 @@ class Contestant:
     environment: Mapping[str, str] = field(default_factory=dict)
     times: list[float] = field(default_factory=list)
     """The seconds of a step, as the mean of each turn."""
+    starts: list[float] = field(default_factory=list)
+    """The seconds from each of its processes' start to the end of the warm-up."""
     peak_bytes: int = 0
     trained: int = 0
     """The number of weights in its optimizer."""
@@ -42,6 +44,7 @@ class Running:
 
     def __init__(self, contestant: Contestant, warm_up: int) -> None:
         self.contestant = contestant
+        started = time.monotonic()
         self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         near, far = socket.socketpair()
         with near, far:
@@ -57,6 +60,7 @@ class Running:
             )
             self._channel = near.makefile("rw")
         self.first_peak_bytes = self._report()["peak_bytes"]
+        contestant.starts.append(time.monotonic() - started)
 
     def _report(self) -> dict:
         with suppress(ConnectionError):
