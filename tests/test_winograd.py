@@ -34,7 +34,7 @@ def test_the_output_and_all_gradients_are_the_convolutions(size, layout, monkeyp
     gradient = torch.randn(2, 300, *size)
     with FlopCounterMode(display=False) as counter:
         output = ours(images)
-    assert torch.ops.aten.convolution not in counter.get_flop_counts()["Global"]
+    assert counter.get_total_flops() == 0  # It knows torch's convolution, and not our operator.
     wanted = plain.double()(images.double())
     assert error(output, wanted) < 1e-5
     our_gradients = torch.autograd.grad(output, [images, *ours.parameters()], gradient)
@@ -66,6 +66,16 @@ def test_16_bits_take_torchs_kernel():
     images = torch.randn(60, 256, 1, 1)
     with torch.autocast("cpu", torch.bfloat16):
         assert torch.equal(fast(plain)(images), plain(images))
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_compiled_layer_keeps_the_method(trains):
+    plain = nn.Conv2d(256, 256, 3, padding=1).requires_grad_(trains)
+    compiled = torch.compile(fast(plain), backend="aot_eager", dynamic=True, fullgraph=True)
+    images = torch.randn(2, 256, 24, 28, requires_grad=True)
+    (found,) = torch.autograd.grad(compiled(images).square().sum(), images)
+    assert torch.equal(found, torch.autograd.grad(fast(plain)(images).square().sum(), images)[0])
+    assert not torch.equal(found, torch.autograd.grad(plain(images).square().sum(), images)[0])
 
 
 def _at_any_size():

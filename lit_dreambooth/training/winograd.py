@@ -56,6 +56,7 @@ def _chunk_size(channels: int) -> int:
     return max(16, CHUNK_VALUES // (POINTS * channels) // 16 * 16)
 
 
+@torch.library.custom_op("lit_dreambooth::winograd", mutates_args=())  # torch.compile leaves an operator whole.
 def _convolve(images: Tensor, weight: Tensor, transposed: bool) -> Tensor:
     count, channels, height, width = images.shape
     rows = _tiles_along(height)
@@ -70,9 +71,15 @@ def _convolve(images: Tensor, weight: Tensor, transposed: bool) -> Tensor:
         products = windows @ (kernels if transposed else kernels.mT)
         tiles = (TILE_TRANSFORM.T @ products.view(POINTS, -1)).view(TILE, TILE, count, rows, columns, -1)
         target.copy_(tiles.permute(2, 3, 0, 4, 1, 5))
-    return output.view(count, rows * TILE, columns * TILE, -1)[:, :height, :width].permute(0, 3, 1, 2)
+    return output.view(count, rows * TILE, columns * TILE, -1)[:, :height, :width].permute(0, 3, 1, 2).contiguous()
 
 
+@_convolve.register_fake
+def _(images: Tensor, weight: Tensor, transposed: bool) -> Tensor:
+    return images.new_empty(images.shape[0], weight.shape[1 if transposed else 0], *images.shape[2:])
+
+
+@torch.library.custom_op("lit_dreambooth::winograd_weight_gradient", mutates_args=())
 def _weight_gradient(images: Tensor, gradient: Tensor) -> Tensor:
     windows = _transformed(images, WINDOW_TRANSFORM, border=1)
     tiles = _transformed(gradient, TILE_TRANSFORM, border=0)
@@ -83,17 +90,23 @@ def _weight_gradient(images: Tensor, gradient: Tensor) -> Tensor:
     return result
 
 
+@_weight_gradient.register_fake
+def _(images: Tensor, gradient: Tensor) -> Tensor:
+    return images.new_empty(gradient.shape[1], images.shape[1], 3, 3)
+
+
 class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, images: Tensor, weight: Tensor) -> Tensor:
         # torch's own convolution keeps the images even for a frozen weight.
         context.save_for_backward(images if context.needs_input_grad[1] else None, weight)
-        return _convolve(images, weight, transposed=False).contiguous()
+        output: Tensor = _convolve(images, weight, transposed=False)
+        return output
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
         images, weight = context.saved_tensors
-        of_images = _convolve(gradient, weight, transposed=True).contiguous() if context.needs_input_grad[0] else None
+        of_images = _convolve(gradient, weight, transposed=True) if context.needs_input_grad[0] else None
         of_weight = _weight_gradient(images, gradient) if context.needs_input_grad[1] else None
         return of_images, of_weight
 
@@ -104,13 +117,13 @@ class WinogradConv(nn.Conv2d):
         if images.device.type != "cpu" or images.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
             return False
         count, _, height, width = images.shape
-        return not torch.compiler.is_compiling() and count * _tiles_along(height) * _tiles_along(width) >= MIN_TILES
+        return count * _tiles_along(height) * _tiles_along(width) >= MIN_TILES
 
     def forward(self, images: Tensor) -> Tensor:
         if not self._gains(images):
             return super().forward(images)
         output = _Convolution.apply(images, self.weight)
-        return output if self.bias is None else output.add_(self.bias[:, None, None])
+        return output if self.bias is None else output + self.bias[:, None, None]
 
 
 def use_winograd(model: nn.Module) -> None:
