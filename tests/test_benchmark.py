@@ -1,7 +1,11 @@
 """The one-device benchmark: its intervals, its turns, its memory count and its photos."""
 
 import math
+import os
+import subprocess
+import sys
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -124,3 +128,11 @@ def test_photos_fill_whole_batches_of_both_shapes(tmp_path):
     (tmp_path / "0.txt").write_text("a caption")
     for folder in shaped_photo_folders(tmp_path / "work", tmp_path, "mixed", 64, batch=2):
         assert Counter(Image.open(file).size for file in folder.iterdir()) == {(72, 56): 4, (56, 72): 4}
+
+
+@pytest.mark.parametrize("name", ["one_device", "operators", "step_quality"])
+def test_the_launcher_finds_all_that_a_benchmark_imports(name):
+    launcher = Path(__file__).parents[1] / "tools/benchmark"
+    environment = {**os.environ, "PYTHONPATH": "", "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    done = subprocess.run([launcher, name, "--help"], env=environment, capture_output=True, text=True)
+    assert f"tools/benchmark {name} WORK_FOLDER" in done.stdout, done.stderr
