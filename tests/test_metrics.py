@@ -18,7 +18,7 @@ from lit_dreambooth.quality.metrics import Diversity, Likeness
 from lit_dreambooth.quality.scoring import Scorer, score
 from lit_dreambooth.quality.subjects import ScoredSubject
 from lit_dreambooth.settings import ValidationSettings
-from tests.encoders import DINO, SIGLIP
+from tests.encoders import DINO, SIGLIP, write_clip
 from tests.running import FORKS, free_port
 
 
@@ -120,3 +120,8 @@ def test_the_score_rewards_likeness_and_prompt_and_punishes_copying_and_drift():
     gains = [score({**values, name: value}, values) - score(values, values) for name, value in changes.items()]
     assert gains == pytest.approx([0.1, 0.05, -0.2, -0.1])
     assert score({**values, "pres": 0.1, "copy": 0.1}, values) == score(values, values) == pytest.approx(1.35)
+
+
+def test_a_scorer_takes_no_kernels_from_the_hub(tmp_path):
+    write_clip(tmp_path)
+    assert not Encoder(str(tmp_path)).load().use_kernels

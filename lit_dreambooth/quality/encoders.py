@@ -88,7 +88,8 @@ class Encoder:
 
         logging.disable_progress_bar()
         self._source.weight_files("")
-        model, outcome = self._open(AutoModel.from_pretrained, output_loading_info=True)
+        # By default transformers may fetch kernels from the hub, and run them.
+        model, outcome = self._open(AutoModel.from_pretrained, output_loading_info=True, use_kernels=False)
         missing = sorted(name for name in outcome["missing_keys"] if not name.startswith(UNUSED_POOLER))
         if missing:
             raise self._source.lacks(f"{len(missing)} of its model's tensors, such as {missing[0]}")
