@@ -40,9 +40,8 @@ def test_the_blocks_that_repeat_most_are_compiled_first(chosen):
     assert chosen(10**7, "cuda") == {"BasicTransformerBlock": 70, "ResnetBlock2D": 14}
 
 
-def test_a_cpu_repays_sooner_but_not_in_a_trial_run_or_one_of_unknown_length(chosen):
-    assert chosen(1000, "cpu")["BasicTransformerBlock"] == 70
-    assert not chosen(99, "cpu") and not chosen(-1, "cpu")
+def test_neither_a_cpu_nor_a_run_of_unknown_length_compiles(chosen):
+    assert not chosen(10**7, "cpu") and not chosen(-1, "cuda")
 
 
 class Compiler:

@@ -17,8 +17,8 @@ class Prices(NamedTuple):
     """Fused kernels save this much in a pass, for each GB that the eager blocks keep for the backward pass."""
 
 
-PRICES = {"cpu": Prices(30, 0.1), "cuda": Prices(20, 0.002)}
-"""docs/performance.md has their origin. The CPU's are measured, and the GPU's are estimates for an H100."""
+PRICES = {"cpu": Prices(13, 0.0), "cuda": Prices(20, 0.002)}
+"""docs/performance.md has their origin. A CPU's step is measured to gain nothing. The GPU's are estimates."""
 FEWEST_STEPS = 100
 SMALLEST_BLOCK_BYTES = 10**6
 """A block that keeps less is all overhead, of which the prices say nothing."""
