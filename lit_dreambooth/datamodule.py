@@ -21,13 +21,24 @@ from lit_dreambooth.data import pixels, sources
 from lit_dreambooth.data.buckets import Buckets, Size, Views
 from lit_dreambooth.data.cache import Cache
 from lit_dreambooth.data.classes import follow_photos
-from lit_dreambooth.data.contract import Base, Consumer, Layout, MicroBatch, Needs, RankGroup, Step
+from lit_dreambooth.data.contract import (
+    Base,
+    Consumer,
+    Layout,
+    MicroBatch,
+    Needs,
+    RankGroup,
+    Step,
+    embedding_bytes,
+    has_large_encoder,
+)
 from lit_dreambooth.data.epochs import Epochs
 from lit_dreambooth.data.filling import Filled, Filler, latent_bytes, unmasked_latent_bytes
 from lit_dreambooth.data.index import Skip, name_of
 from lit_dreambooth.data.keys import CheckedKeys
 from lit_dreambooth.data.limits import MAX_EPOCH_IMAGES
 from lit_dreambooth.data.loader import Loader
+from lit_dreambooth.data.padding import join_texts
 from lit_dreambooth.data.pixels import PixelsOnly
 from lit_dreambooth.data.ranks import run_on_all
 from lit_dreambooth.data.reading import FIRST_WITH_PAIRS
@@ -63,7 +74,7 @@ def _encode(images: MicroBatch, base: Base) -> None:
     images.pixels = None
     if not base.trains_text:
         texts = [base.encode_caption(caption) for caption in images.captions]
-        images.text = {name: torch.stack([text[name] for text in texts]) for name in texts[0]}
+        images.text = join_texts(texts)
         images.tokens = None
 
 
@@ -294,6 +305,10 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
             lines.append(f"{counted(unused, 'file')} not used")
         return lines
 
+    @property
+    def longest_caption(self) -> str:
+        return max([*self._survey.longest, *self._class_survey.longest], default=(0, "", ""))[2]
+
     def cache_bytes(self, base: Base, steps: int) -> int:
         """About what latents and embeddings for `steps` steps would take, whether or not that fits the limit."""
         if self.cache in ("off", False):
@@ -310,7 +325,7 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
         if not base.trains_text and not self.shuffle_tags:
             captioned = len(self.instances) - self._survey.uncaptioned
             prompts = len(self._classes) + (len(self.prompts) if self._survey.uncaptioned else 0)
-            total += (min(uses, captioned) + prompts) * base.caption_bytes
+            total += (min(uses, captioned) + prompts) * embedding_bytes(base, self.longest_caption)
         return int(total)
 
     # Class images and the cache
@@ -362,7 +377,16 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
         self._filled = Filled()
         if self.cache not in ("off", False) and not isinstance(base, PixelsOnly):
             self._filled = Filler(self.steps, ranks, first_step, last_step, self.cache in ("on", True)).fill()
+        if has_large_encoder(base) and self.needs_text_encoders and last_step > first_step:
+            log.warning(f"The text encoder stays on the device beside the denoiser, {self._why_text_is_not_cached()}.")
         self._base = base
+
+    def _why_text_is_not_cached(self) -> str:
+        if self.shuffle_tags:
+            return "since data.shuffle_tags makes new captions in each step. To save that memory, set it to false"
+        if self.cache in ("off", False):
+            return "since data.cache is off. To save that memory, set it to auto"
+        return "since the embeddings do not fit the cache. Raise data.cache_limit_gb, or free some of its disk"
 
     @property
     def needs_vae(self) -> bool:

@@ -36,10 +36,10 @@ from lit_dreambooth.training.optimizers import is_well_known
 from lit_dreambooth.training.schedules import RateSchedule
 
 NOT_TRAINING_KEYS = frozenset(
-    {"base", "base_config", "vae", "text_encoders", "lora_init"}
+    {"base", "base_config", "vae", "text_encoders", "lora_init", "frozen_lora"}
     | {"gradient_checkpointing", "compile", "channels_last", "cuda_graphs"}
 )
-"""Keys that a resume may alter. The base is compared by its content."""
+"""Keys that a resume may alter. The base and the LoRAs are compared by their content."""
 OPTIMIZER_STREAM = 2**31
 """Keeps the optimizer's random numbers apart from the dropout's, which are keyed by the rank."""
 MONITORED = "lr_monitored"
@@ -161,6 +161,10 @@ class DreamBooth(Model):
             self._compile_trial.end()
         self._compile_trial = None
         self._graphs = None
+
+    def _forget_addresses(self) -> None:
+        if self._graphs:
+            self._graphs.release()
 
     def _start_graphs(self) -> StepGraphs | None:
         if self.cuda_graphs is False or not self.suits_cuda_graphs:

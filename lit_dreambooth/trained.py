@@ -122,7 +122,7 @@ class TrainedRun:
         """Samples images. It takes the options of `DreamBooth.generate`."""
         prompts = [prompt] if isinstance(prompt, str) else list(prompt)
         if not hasattr(self.model, "network"):
-            self.model.load_for_sampling(self.weights, [*prompts, options.get("negative_prompt", "")])
+            self.model.load_for_sampling(self.weights, [*prompts, options.get("negative_prompt", "")], self.samples)
         defaults: dict[str, Any] = {"steps": self.samples.steps, "guidance_scale": self.samples.guidance_scale}
         given = {name: value for name, value in options.items() if value is not None}
         return self.model.generate(prompts, **(defaults | given))

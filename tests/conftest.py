@@ -75,14 +75,16 @@ def served():
 
 @pytest.fixture(scope="session")
 def tiny_base(tmp_path_factory):
-    """tiny_base("sd1"), "sd2", "sdxl", "sd3" or "flux": the folder of a 32 px pipeline with random weights."""
+    """tiny_base("sd1"), "sd2", "sdxl", "sd3", "flux" or a name in random_language_flows: a 32 px pipeline."""
     root = tmp_path_factory.mktemp("bases")
 
     def folder(family="sd1"):
         if not (root / family).exists():
+            import random_language_flows
             import random_models
 
-            random_models.tiny(family).save_pretrained(root / family)
+            maker = random_language_flows if family in random_language_flows.BUILDERS else random_models
+            maker.tiny(family).save_pretrained(str(root / family))
         return root / family
 
     return folder

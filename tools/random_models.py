@@ -3,9 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-import diffusers
 import torch
-import transformers
 from diffusers import (
     AutoencoderKL,
     DDIMScheduler,
@@ -28,13 +26,6 @@ from transformers import (
     T5EncoderModel,
     T5Tokenizer,
 )
-
-CHAT_TEMPLATE = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% if enable_thinking is false %}<think></think>{% endif %}"
-    "{% endif %}"
-)
-LANGUAGE_MODEL_SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
 
 
 def tokenizer(words: Iterable[str] = (), length: int = 77) -> CLIPTokenizer:
@@ -131,12 +122,8 @@ def sd_pipeline(
 
 
 def tiny(family: str) -> Any:
-    """A 32 px model with the structure of `sd1`, `sd2`, `sdxl`, `sd3`, `flux`, `klein` or `qwen-image`."""
+    """A 32 px model with the structure of `sd1`, `sd2`, `sdxl`, `sd3` or `flux`."""
     torch.manual_seed(0)
-    if family == "klein":
-        return tiny_klein()
-    if family == "qwen-image":
-        return tiny_qwen_image()
     if family in ("sd3", "flux"):
         return tiny_transformer(family)
     words = tokenizer()
@@ -191,80 +178,6 @@ def tiny_transformer(family: str) -> StableDiffusion3Pipeline | FluxPipeline:
     first, second = (CLIPTextModelWithProjection(text_config(words, 8, 2, 2)) for _ in range(2))
     noise = FlowMatchEulerDiscreteScheduler(shift=3.0)
     return StableDiffusion3Pipeline(model, noise, autoencoder, first, words, second, tokenizer(), t5, letters)
-
-
-def chat_tokenizer() -> Any:
-    """Spells any text byte by byte, and has a chat template."""
-    marks = ["<|im_start|>", "<|im_end|>"]
-    tokens = [*sorted(ByteLevel.alphabet()), "<|endoftext|>", *marks]
-    vocab = {token: number for number, token in enumerate(tokens)}
-    return transformers.Qwen2Tokenizer(vocab=vocab, merges=[], extra_special_tokens=marks, chat_template=CHAT_TEMPLATE)
-
-
-def tiny_klein(tied_head: bool = True) -> Any:
-    """Its language model has the published depth, since the pipeline reads certain layers."""
-    words = chat_tokenizer()
-    text = transformers.Qwen3Config(
-        vocab_size=len(words),
-        num_hidden_layers=28,
-        head_dim=8,
-        tie_word_embeddings=tied_head,
-        initializer_range=0.2,  # So that the layers' outputs differ.
-        **LANGUAGE_MODEL_SIZES,
-    )
-    autoencoder = diffusers.AutoencoderKLFlux2(
-        down_block_types=("DownEncoderBlock2D",) * 3,
-        up_block_types=("UpDecoderBlock2D",) * 3,
-        block_out_channels=(8, 8, 8),
-        layers_per_block=1,
-        latent_channels=4,
-        norm_num_groups=4,
-        sample_size=32,
-    )
-    autoencoder.bn.running_mean.normal_()
-    autoencoder.bn.running_var.uniform_(0.5, 3)
-    model = diffusers.Flux2Transformer2DModel(
-        in_channels=16,
-        num_layers=1,
-        num_single_layers=2,
-        attention_head_dim=8,
-        num_attention_heads=2,
-        joint_attention_dim=3 * text.hidden_size,
-        axes_dims_rope=(2, 2, 2, 2),
-        guidance_embeds=False,
-    )
-    noise = FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
-    return diffusers.Flux2KleinPipeline(noise, autoencoder, transformers.Qwen3ForCausalLM(text), words, model)
-
-
-def tiny_qwen_image() -> Any:
-    words = chat_tokenizer()
-    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [1, 1, 2]}
-    text = {"vocab_size": len(words), "num_hidden_layers": 2, "rope_parameters": rope, **LANGUAGE_MODEL_SIZES}
-    text |= {"bos_token_id": None, "eos_token_id": words.eos_token_id, "initializer_range": 0.2}
-    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 16}
-    config = transformers.Qwen2_5_VLConfig(text_config=text, vision_config=vision)
-    autoencoder = diffusers.AutoencoderKLQwenImage(
-        base_dim=8,
-        z_dim=4,
-        dim_mult=[1, 2, 2],
-        num_res_blocks=1,
-        temperal_downsample=[False, True],
-        latents_mean=[-0.7, 0.1, 0.9, 0.4],
-        latents_std=[2.8, 1.4, 0.6, 2.1],
-    )
-    model = diffusers.QwenImageTransformer2DModel(
-        in_channels=16,
-        out_channels=4,
-        num_layers=2,
-        attention_head_dim=8,
-        num_attention_heads=2,
-        joint_attention_dim=16,
-        axes_dims_rope=(2, 2, 4),
-    )
-    encoder = transformers.Qwen2_5_VLForConditionalGeneration(config)
-    noise = FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
-    return diffusers.QwenImagePipeline(noise, autoencoder, encoder, words, model)
 
 
 def sd15() -> StableDiffusionPipeline:

@@ -123,6 +123,16 @@ class Comparison:
         self._note("base", weights, f"The weights of {' or '.join(given)} differ")
         source = "model.base_config" if self.trainer.module.base_config else "model.base"
         self._note("base_config", others, f"The scheduler or tokenizer files of {source} differ")
+        self._frozen_loras()
+
+    def _frozen_loras(self) -> None:
+        loras = self.trainer.module.frozen_loras
+        now = self.facts["frozen_lora"] = loras and self.trainer.parallel.ranks.first(loras.digest)
+        if self.saved and self.saved.manifest.get("frozen_lora") != now:
+            raise self.refusal(
+                f"The LoRAs of model.frozen_lora differ from those that the run in {self.trainer.run.name} was "
+                "trained with"
+            )
 
     def given_class_images(self) -> None:
         """Needs no weights, so it can tell only where none are left to generate."""
@@ -150,6 +160,7 @@ class Comparison:
     def inputs_digest(self) -> str:
         """Identifies the files that are trained on. Call after `base`."""
         digests = [self.facts[name] for name in ("lora_init", "instance_data", "base")]
+        digests += filter(None, [self.facts["frozen_lora"]])
         return hashlib.sha256(json.dumps(digests).encode()).hexdigest()
 
     def is_same_job(self) -> bool:

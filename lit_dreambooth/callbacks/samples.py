@@ -10,6 +10,7 @@ from lit_dreambooth.callbacks import side_files
 from lit_dreambooth.callbacks.base import RunCallback
 from lit_dreambooth.callbacks.step_log import StepLog
 from lit_dreambooth.errors import Stopped
+from lit_dreambooth.fitting import places
 from lit_dreambooth.fitting.base import RunTrainer
 from lit_dreambooth.fitting.evaluation import Evaluation, generate, samples_in_force
 from lit_dreambooth.parallel.strategy import SingleDevice
@@ -41,6 +42,8 @@ class SampleGrids(RunCallback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Damaged grids are made again before the network that trains takes its room on the device."""
+        if self.trainer.settings.samples.base:
+            self.trainer.parallel.ranks.each(lambda: places.fetch_sample_base(self.trainer))
         self.trainer.module.embed_prompts(self.prompts)
         self.trainer.parallel.ranks.first(self._mend_grids)
 
@@ -82,7 +85,8 @@ class SampleGrids(RunCallback):
         title = "Before" if kind == "step" and step == 0 else f"Step {step:,}"
         trainer.module.embed_prompts(list(wanted))
         trainer.module.release_frozen()
-        return grid.grid(title, generate(trainer, wanted, trainer.module.network_with(weights)))
+        network = trainer.module.network_with(weights, trainer.module.sampled_family(trainer.settings.samples))
+        return grid.grid(title, generate(trainer, wanted, network))
 
     def _is_due(self, trainer: Trainer) -> bool:
         every = self.trainer.settings.samples.every

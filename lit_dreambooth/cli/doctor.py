@@ -163,7 +163,7 @@ class Doctor:
         family = model.family
         dtype = self.trainer.parallel.mixed.dtype
         tokenizers = model.frozen.tokenizers
-        shapes = family.embedding_shapes(tokenizers.length)
+        shapes = family.embedding_shapes(self.trainer.sizing.caption_tokens)
         text = {name: torch.randn(count, *shape, dtype=dtype) for name, shape in shapes.items()}
         text = tokenizers([""] * count) if model.train_text_encoder else text
         shape = (count, family.latent_channels, size[1] // family.downscale, size[0] // family.downscale)

@@ -64,7 +64,7 @@ class Opened:
 
     def load(self, prompts: Sequence[str]) -> None:
         """Puts the network on the device, so that the module can sample those prompts."""
-        self.model.load_for_sampling(self.weights, prompts)
+        self.model.load_for_sampling(self.weights, prompts, self.trainer.settings.samples)
 
 
 def open_model(own: argparse.Namespace, rest: Sequence[str], command: str, foreign: bool = False) -> Opened:

@@ -67,9 +67,7 @@ def main(argv: list[str]) -> None:
     opened.load([own.negative_prompt, *own.prompt])
     seeds = range(own.seed, own.seed + own.count)
     given = {name: value for name in ("steps", "guidance_scale") if (value := getattr(own, name)) is not None}
-    samples = replace(opened.trainer.settings.samples, **given).resolved(
-        family.guidance_scale, on_cpu=opened.model.is_on_cpu
-    )
+    samples = opened.model.resolved_samples(replace(opened.trainer.settings.samples, **given))
     sampler = opened.model.sampler(samples)
     size = own.size or opened.model.square
     generated = opened.model.generator().generate(dict.fromkeys(own.prompt, seeds), sampler, size, own.negative_prompt)

@@ -27,7 +27,7 @@ class Base(Protocol):
 
     @property
     def caption_bytes(self) -> int:
-        """The size of one `encode_caption` result, known without weights."""
+        """The largest size of one `encode_caption` result, known without weights."""
 
     @property
     def trains_text(self) -> bool:
@@ -46,7 +46,7 @@ class Base(Protocol):
         """uint8 (height, width, 3) to the VAE's mean and log-variance: fp32 (2 * channels, h, w) on the CPU."""
 
     def encode_caption(self, caption: str) -> dict[str, Tensor]:
-        """A caption's embeddings on the CPU, with no batch axis. Shapes do not depend on the caption."""
+        """A caption's embeddings on the CPU, with no batch axis. Only their first axis may depend on the caption."""
 
     def tokenize(self, captions: Sequence[str]) -> dict[str, Tensor]:
         """Token ids, batch first. Safe to call from any thread."""
@@ -66,6 +66,26 @@ class BatchingBase(Protocol):
 
     def encode_images(self, pixels: Tensor) -> Tensor:
         """As `Base.encode_image`, with a batch axis in front."""
+
+
+@runtime_checkable
+class MeasuringBase(Protocol):
+    """A base that knows more of its text encoders than the largest embedding's size."""
+
+    @property
+    def has_large_encoder(self) -> bool:
+        """Whether its text encoder should be gone before the denoiser loads, however many captions there are."""
+
+    def embedding_bytes(self, caption: str) -> int:
+        """The size of that caption's `encode_caption` result, known without weights."""
+
+
+def embedding_bytes(base: Base, caption: str) -> int:
+    return base.embedding_bytes(caption) if isinstance(base, MeasuringBase) else base.caption_bytes
+
+
+def has_large_encoder(base: Base) -> bool:
+    return isinstance(base, MeasuringBase) and base.has_large_encoder
 
 
 class RankGroup(Protocol):
@@ -129,7 +149,7 @@ class MicroBatch:
     pixels: Tensor | None
     """uint8 (n, height, width, 3), when not."""
     text: dict[str, Tensor] | None
-    """Stacked `encode_caption` results, when cached."""
+    """Stacked `encode_caption` results, when cached. Those of unequal lengths are padded, and have a `mask`."""
     tokens: dict[str, Tensor] | None
     """`tokenize` of the captions, when not."""
     geometry: Tensor

@@ -9,7 +9,7 @@ from typing import Literal, TypeVar
 import numpy as np
 
 from lit_dreambooth.data.buckets import Size
-from lit_dreambooth.data.contract import Base, RankGroup
+from lit_dreambooth.data.contract import Base, RankGroup, embedding_bytes, has_large_encoder
 from lit_dreambooth.data.encodings import serialize
 from lit_dreambooth.data.plan import Slot
 from lit_dreambooth.data.ranks import rounds, run_on_all, share_of, sharing
@@ -79,7 +79,9 @@ class Filler:
                     return list(found)
         return list(found)
 
-    def _choose(self, count: int, size: int, named: Iterable[tuple[str, T]]) -> tuple[Mode, list[tuple[str, T]]]:
+    def _choose(
+        self, count: int, size: int, named: Iterable[tuple[str, T]], all_ahead: bool = False
+    ) -> tuple[Mode, list[tuple[str, T]]]:
         """Returns the mode for `count` entries of `size` bytes in all, and what to encode now. All ranks agree."""
         if size > self.room:
             if self.required:
@@ -88,7 +90,7 @@ class Filler:
                     f"{gigabytes(self.room)}. Raise the limit, or set data.cache to auto to encode during training."
                 )
             return "off", []
-        most = count if self.required else AHEAD_PER_RANK * self.ranks.size
+        most = count if self.required or all_ahead else AHEAD_PER_RANK * self.ranks.size
 
         def look() -> dict[str, T]:
             missing: dict[str, T] = {}
@@ -203,10 +205,14 @@ class Filler:
         if steps.base.trains_text or steps.options.shuffle_tags:
             return "off", []
         text_key = run_on_all(self.ranks, steps.base.text_key)
-        entry_bytes = steps.base.caption_bytes + _ENTRY_OVERHEAD
-        captions = self._captions(most=self.room // entry_bytes)
+
+        def entry_bytes(caption: str) -> int:
+            return embedding_bytes(steps.base, caption) + _ENTRY_OVERHEAD
+
+        captions = self._captions(most=self.room // entry_bytes(""))
         named = ((steps.text_name(caption, text_key), caption) for caption in captions)
-        mode, jobs = self._choose(len(captions), len(captions) * entry_bytes, named)
+        size = sum(map(entry_bytes, captions))
+        mode, jobs = self._choose(len(captions), size, named, all_ahead=has_large_encoder(steps.base))
         steps.text_key = None if mode == "off" else text_key
         return mode, jobs
 

@@ -17,6 +17,7 @@ from lit_dreambooth.data.encodings import Encodings, Entry, serialize, stack, to
 from lit_dreambooth.data.images import View
 from lit_dreambooth.data.index import Member, Skip, name_of
 from lit_dreambooth.data.limits import BadSample
+from lit_dreambooth.data.padding import join_entries
 from lit_dreambooth.data.pairing import PairedStream
 from lit_dreambooth.data.plan import Slot, Stream
 from lit_dreambooth.data.samples import Samples
@@ -356,7 +357,7 @@ class Steps:
             weights=torch.from_numpy(np.array(weights, np.float32)),
             moments=stack([item.latent["moments"] for item in items if item.latent]) if self.image_key else None,
             pixels=torch.from_numpy(np.stack(pixels)) if pixels else None,
-            text={name: stack([text[name] for text in texts]) for name in texts[0]} if texts else None,
+            text=join_entries(texts) if texts else None,
             tokens=None if texts else self.base.tokenize(captions),
             geometry=torch.from_numpy(geometry),
             mask=None if mask is None else torch.from_numpy(mask),

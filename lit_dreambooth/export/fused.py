@@ -9,7 +9,7 @@ from torch import Tensor
 from lit_dreambooth.families.components import base_weights, build_empty, shapes_of
 from lit_dreambooth.families.contract import Family
 from lit_dreambooth.families.fused_format import joined, swap_halves
-from lit_dreambooth.families.lora_files import DOWN, KOHYA_PARTS, MAGNITUDE, UP
+from lit_dreambooth.families.lora_files import DIFFUSERS_PARTS, DOWN, KOHYA_PARTS, MAGNITUDE, UP
 from lit_dreambooth.storage.tensorfile import Lazy
 
 
@@ -27,6 +27,10 @@ def _spread(ups: list[Lazy | int], swapped: bool) -> Tensor:
     blocks = [torch.zeros(up, 0) if isinstance(up, int) else up.load().flatten(1).float() for up in ups]
     whole = torch.block_diag(*blocks)
     return swap_halves(whole) if swapped else whole
+
+
+def _times(matrix: Lazy, factor: float) -> Lazy:
+    return Lazy(matrix.shape, matrix.dtype, lambda: matrix.load() * factor)
 
 
 def _magnitudes(trained: Lazy | None, base: Lazy, dtype: torch.dtype) -> Lazy:
@@ -57,12 +61,17 @@ def lora(family: Family, trained: Mapping[str, Lazy], alpha: float) -> dict[str,
         ]
         down = joined(downs, swapped=False)
         rows = sum(up if isinstance(up, int) else up.shape[0] for up in ups)
-        name = f"{family.kohya_prefixes[family.denoiser]}_{theirs.replace('.', '_')}"
         swapped = original.is_swapped(layers[0])
-        found[f"{name}.{KOHYA_PARTS[DOWN]}"] = down
-        shape = with_unit_axes((rows, down.shape[0]), len(down.shape))
-        found[f"{name}.{KOHYA_PARTS[UP]}"] = Lazy(shape, down.dtype, partial(_spread, ups, swapped))
-        found[f"{name}.alpha"] = Lazy.of(torch.tensor(float(alpha) * len(downs)))
+        up = Lazy(with_unit_axes((rows, down.shape[0]), len(down.shape)), down.dtype, partial(_spread, ups, swapped))
+        if original.dotted_lora:
+            name = f"diffusion_model.{theirs}"
+            found[f"{name}.{DIFFUSERS_PARTS[DOWN]}"] = down
+            found[f"{name}.{DIFFUSERS_PARTS[UP]}"] = _times(up, alpha * len(downs) / down.shape[0])
+        else:
+            name = f"{family.kohya_prefixes[family.denoiser]}_{theirs.replace('.', '_')}"
+            found[f"{name}.{KOHYA_PARTS[DOWN]}"] = down
+            found[f"{name}.{KOHYA_PARTS[UP]}"] = up
+            found[f"{name}.alpha"] = Lazy.of(torch.tensor(float(alpha) * len(downs)))
         if is_dora:
             magnitudes = [
                 _magnitudes(trained.get(stem + MAGNITUDE), base[f"{layer}.weight"], down.dtype)

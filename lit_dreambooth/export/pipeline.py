@@ -3,16 +3,16 @@
 import json
 import logging
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 
-from lit_dreambooth.families.components import checked_weights, stored_name
+from lit_dreambooth.families.components import exported_weights, stored_name
 from lit_dreambooth.families.contract import Family
 from lit_dreambooth.families.hub import Unreachable
 from lit_dreambooth.families.single_file import SingleFile
-from lit_dreambooth.families.source import Lacking
+from lit_dreambooth.families.source import INDEX, MODULAR_INDEX, Lacking, is_modular
 from lit_dreambooth.run import Run
 from lit_dreambooth.storage import tensorfile
 from lit_dreambooth.storage.tensorfile import Lazy
@@ -24,7 +24,7 @@ CHECKER = {"safety_checker": "config.json", "feature_extractor": "preprocessor_c
 
 def component_weights(family: Family, component: str, trained: Mapping[str, Lazy]) -> dict[str, Lazy]:
     """By their names in files. A component that was trained is fp32 throughout."""
-    weights = checked_weights(family, component)
+    weights = exported_weights(family, component)
     changed = {name: lazy for name in weights if (lazy := trained.get(f"{component}.{name}"))}
     if changed:
         weights = {name: changed.get(name, lazy).to(torch.float32) for name, lazy in weights.items()}
@@ -51,6 +51,26 @@ def copied_files(family: Family) -> dict[str, list[Any]]:
     return files | checker
 
 
+def _index(family: Family, present: Collection[str]) -> tuple[str, dict[str, Any]]:
+    """Gives the name and the content of the index of a pipeline that holds those components."""
+    own = {"_class_name": family.exported_pipeline, "scheduler": ["diffusers", type(family.scheduler()).__name__]}
+    index = family.source.index | own
+    if is_modular(index):  # It says where each component lies. The others, such as a prompt upsampler, stay there.
+        classes = {name: index[name][:2] for name in (*present, "scheduler")}
+        here = {name: [*kind, {"type_hint": kind, "subfolder": name}] for name, kind in classes.items()}
+        return MODULAR_INDEX, index | here
+    absent = [name for name, value in index.items() if _names_a_class(value) and name not in (*present, "scheduler")]
+    index |= {name: [None, None] for name in absent}
+    if "requires_safety_checker" in index:
+        index["requires_safety_checker"] = "safety_checker" in present
+    return INDEX, index
+
+
+def _names_a_class(value: Any) -> bool:
+    """Other lists in an index are settings, such as Krea 2's text layers."""
+    return isinstance(value, list) and bool(value) and isinstance(value[0], str)
+
+
 def write(
     run: Run, folder: str, family: Family, trained: Mapping[str, Lazy], dtype: torch.dtype = torch.float32
 ) -> None:
@@ -59,6 +79,8 @@ def write(
         from_transformers = family.source.index[component][0] == "transformers"
         if from_transformers:  # transformers loads in the config's type, and diffusers in fp32.
             config = {key: value for key, value in config.items() if key != "torch_dtype"} | {"dtype": "float32"}
+            if "text_config" in config:
+                config["text_config"] = config["text_config"] | {"dtype": "float32"}
         _write_json(run, f"{folder}/{component}/config.json", config)
         name = "model" if from_transformers else "diffusion_pytorch_model"
         with run.create(f"{folder}/{component}/{name}.safetensors") as file:
@@ -75,12 +97,5 @@ def write(
             ):
                 shutil.copyfileobj(original, copy)
 
-    present = {*family.models, *copied}
-    index = {
-        name: [None, None] if isinstance(value, list) and name not in present else value
-        for name, value in family.source.index.items()
-    }
-    index |= {"_class_name": family.pipelines[0], "scheduler": ["diffusers", type(family.scheduler()).__name__]}
-    if "requires_safety_checker" in index:
-        index["requires_safety_checker"] = "safety_checker" in present
-    _write_json(run, f"{folder}/model_index.json", index)
+    name, index = _index(family, present=[*family.models, *copied])
+    _write_json(run, f"{folder}/{name}", index)

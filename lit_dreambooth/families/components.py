@@ -87,8 +87,10 @@ def build_empty(family: Family, component: str) -> nn.Module:
         model = _with_computed_buffers(family, component)
     if component in family.text_encoders:
         family.text.adapt(component, model)
+        model = family.text.part_that_runs(component, model)
     if component == family.denoiser:
         _check_blocks(family, model)
+        family.adapt_denoiser(model)
     return model.requires_grad_(False).eval()
 
 
@@ -155,6 +157,16 @@ def checked_weights(family: Family, component: str) -> dict[str, Lazy]:
     with torch.device("meta"):
         model = build_empty(family, component)
     return whole_weights(family, component, shapes_of(model) | stored_buffers(model))
+
+
+def exported_weights(family: Family, component: str) -> dict[str, Lazy]:
+    """Gives the same for an exported pipeline, which also keeps what never runs of a text encoder."""
+    weights = checked_weights(family, component)
+    if component not in family.text_encoders:
+        return weights
+    with torch.device("meta"):
+        whole = _construct(family, component)
+    return family.text.exported(component, whole, family.weights(component)) or weights
 
 
 def shapes_of(model: nn.Module) -> dict[str, torch.Size]:

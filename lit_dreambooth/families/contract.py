@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.families.clip import CLIP_BLOCKS, ClipAndT5Encoding, ClipEncoding
@@ -59,6 +59,10 @@ class Family(FamilySpec):
     t5: ClassVar[str] = ""
     """For the default `make_text`, this text encoder is a T5 and the others are CLIPs."""
     t5_tokens: ClassVar[int] = 0
+
+    distilled_steps: ClassVar[int] = 4
+    no_guidance: ClassVar[float] = 1.0
+    """At this guidance scale, the family's pipeline takes the prompt's prediction as it is."""
 
     lora_learning_rate: ClassVar[float] = 1e-4
     lora_targets: ClassVar[tuple[str, ...]] = ("to_q", "to_k", "to_v", "to_out.0")
@@ -125,6 +129,12 @@ class Family(FamilySpec):
     def repair_configs(self) -> None:
         """Mends what old configs are known to get wrong. The base's digest is of the configs as they were stored."""
 
+    def adapt_denoiser(self, denoiser: nn.Module) -> None:
+        """Changes the empty denoiser before it is filled. Its weights must keep their names."""
+
+    def tensor_plan_for(self, block: nn.Module) -> TensorPlan | None:
+        return self.tensor_plan
+
     def unused(self, component: str) -> tuple[str, ...]:
         """Gives the prefixes of the component's parameters that get no gradient."""
         return ()
@@ -145,6 +155,28 @@ class Family(FamilySpec):
     def guides_itself(self) -> bool:
         """If this holds, sampling needs no pass with the negative prompt."""
         return False
+
+    def needs_negative(self, guidance_scale: float) -> bool:
+        """Says whether sampling at that scale needs a pass with the negative prompt."""
+        return not self.guides_itself
+
+    @property
+    def is_distilled(self) -> bool:
+        """If this holds, the model was distilled to sample in `distilled_steps`, with no guidance."""
+        return False
+
+    @property
+    def usual_steps(self) -> int | None:
+        """This is the default number of sampling steps, for a model that is made for a certain one."""
+        return self.distilled_steps if self.is_distilled else None
+
+    @property
+    def usual_guidance(self) -> float:
+        return self.no_guidance if self.is_distilled and not self.guides_itself else self.guidance_scale
+
+    def step_conditions(self, conditions: Tensor, next_timestep: Tensor) -> Tensor:
+        """Gives the `conditions` for a sampler's step that leads to that timestep."""
+        return conditions
 
     @property
     def blank_is_zeros(self) -> bool:
@@ -168,9 +200,16 @@ class Family(FamilySpec):
     # ---- Defaults for other programs' files ----
 
     @classmethod
-    def base_config_for(cls, tensors: Mapping[str, Lazy]) -> str | None:
-        """Gives the default `model.base_config` for a single file's denoiser, or None if it is not of this family."""
+    def base_config_for(cls, tensors: Mapping[str, Lazy], file_name: str) -> str | None:
+        """Gives the default `model.base_config` for a single file's denoiser, or None if it is not of this family.
+
+        A distilled model may have its base's tensors, so that only the file's name, in lower case, tells them apart.
+        """
         return None
+
+    @property
+    def exported_pipeline(self) -> str:
+        return self.pipelines[0]
 
     @property
     def original_prefixes(self) -> dict[str, str]:

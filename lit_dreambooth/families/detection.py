@@ -15,11 +15,10 @@ HEAD_WIDTH = 64
 """The heads of CLIP, SD 2, SDXL and SD 3 have this width, which their weights do not tell."""
 OTHER_MODELS = {
     "distilled_guidance_layer.": "Chroma",
-    "double_stream_modulation_img.": "FLUX.2",
     "double_blocks.0.img_attn_qkv.": "HunyuanVideo",
     "input_blocks.1.0.time_stack.": "a video model",
 }
-SUPPORTED = "Use a text-to-image model of SD 1.x, SD 2.x, SDXL, SD 3 or FLUX.1."
+SUPPORTED = "Use a text-to-image model of a family that docs/models.md lists."
 REFINER_INPUT_BLOCKS = 12
 FIRST_CONTEXT = "input_blocks.4.1.transformer_blocks.0.attn2.to_k.weight"
 
@@ -29,6 +28,8 @@ def layout_of(denoiser: Tensors, origin: str) -> PublishedLayout | None:
     for prefix, model in OTHER_MODELS.items():
         if any(name.startswith(prefix) for name in denoiser):
             raise UserError(f"{origin} is {model}, which cannot be trained here. {SUPPORTED}")
+    if "single_stream_modulation.lin.weight" in denoiser:
+        raise UserError(f"{origin} is FLUX.2. Set model.base_config to a pipeline of FLUX.2, or to null.")
     if count_blocks("double_blocks.", denoiser):
         return published.FLUX_DEV if "guidance_in.in_layer.weight" in denoiser else published.FLUX_SCHNELL
     if count_blocks("joint_blocks.", denoiser):
@@ -54,8 +55,8 @@ def layout_of_pipeline(source: ModelSource) -> PublishedLayout:
         if kind == layout.pipeline:
             return layout
     family = family_of(source)
-    components = (family.denoiser, *family.tokenizer_of, "vae", "scheduler")
-    configs = {component: source.config(component) for component in components if source.has(component)}
+    models = filter(source.has, (family.denoiser, *family.tokenizer_of, "vae"))
+    configs = {component: source.config(component) for component in (*models, "scheduler")}
     return PublishedLayout(family.title, family.pipelines[0], configs, tokenizers={})
 
 

@@ -75,7 +75,10 @@ class _Share:
 class ExistingLora:
     """A LoRA to go on from. Every tensor of its files is used, or the LoRA is refused."""
 
-    def __init__(self, location: str, family: Family, models: Mapping[str, nn.Module]) -> None:
+    def __init__(
+        self, location: str, family: Family, models: Mapping[str, nn.Module], key: str = "model.lora_init"
+    ) -> None:
+        self._key = key
         self._location = location
         self._family = family
         self._models = models
@@ -90,7 +93,7 @@ class ExistingLora:
         files = find_files(location)
         if not files:
             raise UserError(
-                f"model.lora_init: there is no LoRA at {location}. Give a .safetensors file, the folder of a "
+                f"{key}: there is no LoRA at {location}. Give a .safetensors file, the folder of a "
                 "diffusers LoRA or a peft adapter, or a run that trained a LoRA."
             )
         self.path = files[0]
@@ -126,7 +129,7 @@ class ExistingLora:
         return (swap_halves(whole) if share.swapped else whole)[share.rows]
 
     def _refusal(self, reason: str) -> UserError:
-        return UserError(f"model.lora_init: {self._location} {reason}")
+        return UserError(f"{self._key}: {self._location} {reason}")
 
     def _load(self, key: str) -> Tensor:
         tensor = self.tensors[key].load().float()

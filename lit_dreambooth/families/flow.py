@@ -73,6 +73,8 @@ class FlowFamily(Family):
     def evenly_spaced_sampler(self, steps: int, log_shift: float, device: torch.device) -> Any:
         """Gives a sampler whose noise levels fall from 1 in equal steps before they are shifted, as FLUX's do."""
         scheduler = self.scheduler()
+        if steps == 1:  # A lone noise level cannot be stretched to end at another.
+            scheduler.register_to_config(shift_terminal=None)
         scheduler.set_timesteps(sigmas=np.linspace(1.0, 1 / steps, steps), mu=log_shift, device=device)
         return scheduler
 

@@ -40,6 +40,11 @@ class Flux(FlowFamily):
     def resolution(self) -> int:
         return int(self.configs["vae"].get("sample_size", RESOLUTION))
 
+    @property
+    def is_distilled(self) -> bool:
+        """FLUX.1 [schnell] is the one that is not told its guidance."""
+        return not self.configs["transformer"].get("guidance_embeds")
+
     def text_widths(self) -> list[tuple[int | None, int | None]]:
         pooled = self.configs["text_encoder"]["hidden_size"]
         return [*super().text_widths(), (pooled, self.configs["transformer"].get("pooled_projection_dim"))]

@@ -31,7 +31,7 @@ def joined(parts: list[Lazy], swapped: bool) -> Lazy:
     return Lazy((sum(part.shape[0] for part in parts), *parts[0].shape[1:]), parts[0].dtype, load)
 
 
-def _rows(whole: Lazy, start: int, end: int) -> Lazy:
+def rows(whole: Lazy, start: int, end: int) -> Lazy:
     count = len(range(whole.shape[0])[start:end])
     return Lazy((count, *whole.shape[1:]), whole.dtype, lambda: whole.load()[start:end].clone())
 
@@ -86,8 +86,8 @@ class FusedFormat(OriginalFormat):
             return {last: whole}
         config = self.family.configs[self.family.denoiser]
         width = config["num_attention_heads"] * config["attention_head_dim"]
-        parts = {layer: _rows(whole, number * width, (number + 1) * width) for number, layer in enumerate(first)}
-        return parts | {last: _rows(whole, len(first) * width, whole.shape[0])}
+        parts = {layer: rows(whole, number * width, (number + 1) * width) for number, layer in enumerate(first)}
+        return parts | {last: rows(whole, len(first) * width, whole.shape[0])}
 
     def denoiser_tensors(self, weights: Mapping[str, Lazy]) -> dict[str, Lazy]:
         tensors = {}

@@ -1,129 +1,194 @@
 """Text for the families whose one text encoder is a language model, such as Qwen3."""
 
-import re
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.families.classes import library_class
-from lit_dreambooth.families.text import Text, TextEncoding, TokenizerOf
+from lit_dreambooth.families.prompts import Prompt
+from lit_dreambooth.families.text import MASK, Text, TextEncoding, TokenizerOf
 from lit_dreambooth.storage.tensorfile import Lazy
 
 if TYPE_CHECKING:
     from lit_dreambooth.families.contract import Family
 
-MASK = "mask"
-"""Beside the token ids, this tensor is 1 for a token and 0 for padding."""
-HEAD = "lm_head.weight"
-VISION_LANGUAGE_NAMES = {
-    r"^model\.(?=embed_tokens\.|layers\.|norm\.)": "model.language_model.",
-    r"^visual\.": "model.visual.",
-}
-"""Files of a model that also reads images, such as Qwen2.5-VL, keep the names that it had in transformers 4."""
+DROPPED = "dropped"
+WORDS = "words"
+"""Beside the token ids, these tensors hold the fields of `PromptIds` that have their names."""
+EMBEDDINGS = "embed_tokens.weight"
+
+
+def _decoder_path(model: nn.Module) -> str:
+    """Finds the text decoder, which may lie under a head or beside a vision tower."""
+    return next(path for path, part in model.named_modules() if hasattr(part, "embed_tokens"))
 
 
 class LanguageModelEncoding(TextEncoding):
-    """Puts each caption into a prompt, which it cuts and pads as diffusers' pipelines do. The model stays frozen.
+    """Only the text decoder is loaded, and only as deep as it is read. It stays frozen.
 
     Args:
         family: The family that this is a part of.
-        default_length: Prompts are padded to so many tokens, unless `model.max_caption_tokens` gives another number.
-        template: The caption takes the place of `{}` in this text.
-        chat: If it is given, that text becomes the user's message in the tokenizer's chat template, which is
-            applied with these arguments.
+        prompt: This says how a caption becomes token ids.
+        layers: These of transformers' `hidden_states` are read: 0 is the first layer's input, and -1 the last output.
+        normed: The last layer's output has passed the final norm, as it has in transformers.
+        padding_position: Padding has this position. With None, it is numbered like any token.
     """
 
+    is_large = True
+
     def __init__(
-        self, family: "Family", default_length: int, template: str = "{}", chat: Mapping[str, Any] | None = None
+        self,
+        family: "Family",
+        prompt: Prompt,
+        layers: Sequence[int],
+        normed: bool = True,
+        padding_position: int | None = None,
     ) -> None:
         super().__init__(family)
-        self.default_length = default_length
-        self.template = template
-        self.chat = chat
+        self.prompt = prompt
+        self.normed = normed
+        self.padding_position = padding_position
+        self._layers = tuple(layers)
 
     @property
     def encoder(self) -> str:
         return self.longest_reader
 
-    def prompt(self, tokenizer: Any, caption: str) -> str:
-        """Gives the text that the model reads for a caption."""
-        content = self.template.replace("{}", caption)
-        if self.chat is None:
-            return content
-        if not tokenizer.chat_template:
-            raise UserError(
-                f"model.base: the tokenizer in {tokenizer.name_or_path} has no chat template, and {self.family.name} "
-                "reads captions through one. Download or copy its chat_template.jinja again."
-            )
-        arguments = {"add_generation_prompt": True, **self.chat}
-        return tokenizer.apply_chat_template([{"role": "user", "content": content}], tokenize=False, **arguments)
+    @property
+    def config(self) -> dict[str, Any]:
+        """This is the config of the text decoder alone."""
+        whole = self.family.configs[self.encoder]
+        return whole.get("text_config") or whole
 
-    def hidden_states(self, encoders: Mapping[str, nn.Module], tokens: Text) -> tuple[Tensor, ...]:
-        """Gives the first layer's input and then each layer's output. The last one has passed the final norm."""
-        ids = tokens[self.encoder]
-        without_head: Any = encoders[self.encoder].base_model
-        device_type = ids.device.type
-        with torch.autocast(device_type, enabled=False):  # It may overflow fp16, so its weights' type decides.
-            output = without_head(ids, attention_mask=tokens[MASK], output_hidden_states=True, use_cache=False)
-        if not torch.is_autocast_enabled(device_type):
-            return output.hidden_states
-        # Under fp16's autocast, the family could not join tensors of bf16.
-        return tuple(states.to(torch.get_autocast_dtype(device_type)) for states in output.hidden_states)
+    @property
+    def layers(self) -> list[int]:
+        """These are the hidden states that are read, counted from the first."""
+        depth = self.config["num_hidden_layers"]
+        if max(self._layers) > depth:
+            raise UserError(
+                f"{self.family.source.origin(self.encoder)}: its language model has {depth} layers, but "
+                f"{self.family.name} reads layer {max(self._layers)}. Set model.text_encoders to the family's own."
+            )
+        return [layer % (depth + 1) for layer in self._layers]
+
+    # ---- Tokens ----
 
     def load_tokenizer(self, encoder: str, folder: Path) -> Any:
-        from transformers import PreTrainedTokenizerBase
+        from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-        kind = library_class(self.family.source, self.family.text_encoders[encoder], PreTrainedTokenizerBase)
-        return kind.from_pretrained(folder, trust_remote_code=False)
+        source = self.family.source
+        component = self.family.text_encoders[encoder]
+        if not source.is_processor(component):
+            kind = library_class(source, component, PreTrainedTokenizerBase)
+            return kind.from_pretrained(folder, trust_remote_code=False)
+        # A processor's image and video parts need torchvision, so only its tokenizer is loaded.
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        processors_template = folder / "chat_template.json"
+        if processors_template.is_file():
+            tokenizer.chat_template = json.loads(processors_template.read_bytes())["chat_template"]
+        return tokenizer
 
     def length(self, asked: int | None) -> int:
-        return asked or self.default_length
+        return asked or self.prompt.length
+
+    def length_of(self, tokenizer_of: TokenizerOf, caption: str, asked: int | None) -> int:
+        return len(self.prompt.encode(tokenizer_of(self.encoder), caption, self.length(asked)).ids)
 
     def limit(self, tokenizer_of: TokenizerOf, asked: int | None) -> int:
-        tokenizer = tokenizer_of(self.encoder)
-        taken = len(tokenizer(self.prompt(tokenizer, "")).input_ids)
+        taken = self.prompt.overhead(tokenizer_of(self.encoder))
         length = self.length(asked)
         if length <= taken:
             raise UserError(
                 f"model.max_caption_tokens: {length} leaves no room for a caption, since the prompt around it takes "
-                f"{taken} tokens in {self.family.name}. Raise it, or set it to null for {self.default_length}."
+                f"{taken} tokens in {self.family.name}. Raise it, or set it to null for {self.prompt.length}."
             )
         return length - taken
 
     def tokenize(self, tokenizer_of: TokenizerOf, captions: Sequence[str], asked: int | None) -> Text:
-        """Gives the ids and their mask, each of the shape (captions, tokens)."""
+        """Gives tensors of the shape (captions, tokens). Only captions of unequal lengths get a `mask`."""
         tokenizer = tokenizer_of(self.encoder)
-        prompts = [self.prompt(tokenizer, caption) for caption in captions]
-        length = self.length(asked)
-        padded = tokenizer(prompts, padding="max_length", truncation=True, max_length=length, return_tensors="pt")
-        return {self.encoder: padded.input_ids, MASK: padded.attention_mask}
+        rows = [self.prompt.encode(tokenizer, caption, self.length(asked)) for caption in captions]
+
+        def joined(lists: Sequence[list[int]]) -> Tensor:
+            return pad_sequence([torch.tensor(one, dtype=torch.long, device="cpu") for one in lists], batch_first=True)
+
+        dropped, ids, words = zip(*rows, strict=True)
+        tokens = {self.encoder: joined(ids), DROPPED: joined(dropped), WORDS: joined(words)}
+        if len(set(map(len, ids))) > 1:
+            tokens[MASK] = joined([[1] * len(one) for one in ids]).bool()
+        return tokens
 
     @property
     def cache_key(self) -> object:
-        return self.template, None if self.chat is None else sorted(self.chat.items())
+        return self.prompt, self.layers, self.normed, self.padding_position
+
+    # ---- The model ----
+
+    def hidden_states(self, encoders: Mapping[str, nn.Module], tokens: Text) -> list[Tensor]:
+        """Gives each layer that is read, as (captions, tokens, width), without the dropped tokens."""
+        ids = torch.cat([tokens[DROPPED], tokens[self.encoder]], dim=1)
+        start = tokens[DROPPED].shape[1]
+        arguments = {}
+        if self.prompt.pad_multiple != 1:  # Padding on the right changes no word's state, but here its own are read.
+            words = nn.functional.pad(tokens[WORDS], (start, 0), value=1)
+            arguments["attention_mask"] = words
+            if self.padding_position is not None:
+                positions = torch.arange(ids.shape[1], device=ids.device)
+                arguments["position_ids"] = torch.where(words.bool(), positions, self.padding_position)
+        device_type = ids.device.type
+        with torch.autocast(device_type, enabled=False):  # It may overflow fp16, so its weights' type decides.
+            output = encoders[self.encoder](ids, output_hidden_states=True, use_cache=False, **arguments)
+        every = (*output.hidden_states[:-1], output.last_hidden_state)
+        read = [every[layer][:, start:] for layer in self.layers]
+        if not torch.is_autocast_enabled(device_type):
+            return read
+        # Under fp16's autocast, the family could not join tensors of bf16.
+        return [states.to(torch.get_autocast_dtype(device_type)) for states in read]
 
     @property
     def fp16_unsafe(self) -> dict[str, str]:
         return {self.encoder: "the language model"}
 
-    def adapt(self, encoder: str, model: Any) -> None:
-        """The head never runs. A tied one is in no file, and transformers ties it again when it loads an export."""
-        if hasattr(model, "lm_head") and getattr(model.config, "tie_word_embeddings", False):
-            del model.lm_head
+    def embedding_dtype(self, computed_in: torch.dtype) -> torch.dtype:
+        """A model that was published in bf16 has its embeddings kept so even under fp32, since they are large."""
+        config = self.family.configs[self.encoder]
+        is_bf16 = (config.get("dtype") or config.get("torch_dtype")) == "bfloat16"
+        return torch.bfloat16 if is_bf16 and computed_in == torch.float32 else computed_in
+
+    # ---- Its weights ----
+
+    def part_that_runs(self, encoder: str, model: nn.Module) -> nn.Module:
+        decoder: Any = model.get_submodule(_decoder_path(model))
+        depth = max(self.layers)
+        if depth < len(decoder.layers) or not self.normed:
+            decoder.norm = nn.Identity()
+        del decoder.layers[depth:]
+        return decoder
+
+    def _prefix(self, stored: Mapping[str, Lazy]) -> str:
+        """Files put the decoder under many prefixes, which need not be those of the class that the pipeline names."""
+        return next((name.removesuffix(EMBEDDINGS) for name in stored if name.endswith(EMBEDDINGS)), "")
 
     def renamed(self, encoder: str, stored: dict[str, Lazy]) -> dict[str, Lazy]:
-        if "vision_config" not in self.family.configs[encoder]:
-            return stored
-        weights = {}
-        for name, lazy in stored.items():
-            for old, new in VISION_LANGUAGE_NAMES.items():
-                name = re.sub(old, new, name)
-            weights[name] = lazy
-        return weights
+        prefix = self._prefix(stored)
+        return {name.removeprefix(prefix): lazy for name, lazy in stored.items() if name.startswith(prefix)}
 
     def is_never_read(self, encoder: str, name: str) -> bool:
-        return name == HEAD or name.endswith(".inv_freq")
+        """That is a head, a vision tower or a deeper layer. Another tensor in a layer that runs tells another model."""
+        kind, _, rest = name.partition(".")
+        return kind != "layers" or int(rest.partition(".")[0]) >= max(self.layers) or name.endswith(".inv_freq")
+
+    def exported(self, encoder: str, whole: nn.Module, stored: dict[str, Lazy]) -> dict[str, Lazy]:
+        prefix = self._prefix(stored)
+        path = _decoder_path(whole)
+        own = tuple(f"{prefix}{part}." for part in ("embed_tokens", "layers", "norm"))
+        return {
+            f"{path}.{name.removeprefix(prefix)}".lstrip(".") if name.startswith(own) else name: lazy
+            for name, lazy in stored.items()
+        }

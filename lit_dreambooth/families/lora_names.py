@@ -34,7 +34,10 @@ RESPELLINGS = (
     (r"\.processor\.", "."),
     (r"\.to_out$", ".to_out.0"),
 )
-DENOISER_PREFIXES: tuple[str, ...] = ("", "unet.", "transformer.", "lora_unet.", "lora_transformer.", "lycoris.")
+DENOISER_PREFIXES: tuple[str, ...] = (
+    *("", "unet.", "transformer.", "diffusion_model."),
+    *("lora_unet.", "lora_transformer.", "lycoris."),
+)
 ORIGINAL_PREFIXES = ("", "diffusion_model.", "model.diffusion_model.", "transformer.", "lora_unet.")
 TEXT_PREFIXES = {
     "text_encoder": (
@@ -92,6 +95,8 @@ def targets_by_stem(family: Family, layers: Iterable[Layer]) -> dict[str, Target
         for prefix in (f"{layer.component}.", *prefixes):
             for path in (layer.path, stored_name(layer.component, layer.path)):
                 targets[prefix + path] = Target((layer,))
+                if path.endswith(".to_out"):  # FLUX.2 has a layer of this name, which `split_key` respells.
+                    targets[f"{prefix}{path}.0"] = Target((layer,))
     for name, target in _original_layers(family, in_denoiser):
         for prefix in ORIGINAL_PREFIXES:
             targets[prefix + name] = target

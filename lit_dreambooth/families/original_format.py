@@ -38,6 +38,9 @@ class OriginalFormat:
         prefix: This goes before each of the denoiser's names in a single file.
     """
 
+    dotted_lora = False
+    """If this holds, a LoRA file has ai-toolkit's form of the original names, and not kohya's."""
+
     def __init__(self, family: "Family", prefix: str = "") -> None:
         self.family = family
         self.prefix = prefix

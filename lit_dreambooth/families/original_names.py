@@ -132,11 +132,18 @@ def unet_from_original(config: Mapping[str, Any], tensors: Mapping[str, Lazy]) -
 
 def vae_from_original(tensors: Mapping[str, Lazy]) -> dict[str, Lazy]:
     """Its attention keeps the axes of its 1 x 1 kernels."""
+    if "decoder.head.0.gamma" in tensors:  # Qwen-Image's VAE is Wan's, and this converter only renames.
+        from diffusers.loaders.single_file_utils import convert_wan_vae_to_diffusers
+
+        return dict(convert_wan_vae_to_diffusers(dict(tensors)))
+    if "decoder.norm_out.gamma" in tensors:  # It is that VAE in diffusers' names.
+        return dict(tensors)
     layout = {
         "block_out_channels": range(count_blocks("encoder.down.", tensors)),
         "layers_per_block": count_blocks("encoder.down.0.block.", tensors),
     }
-    return _renamed_back(tensors, vae_pairs(layout))
+    inside_halves = [("quant_conv", "encoder.quant_conv"), ("post_quant_conv", "decoder.post_quant_conv")]  # FLUX.2
+    return _renamed_back(tensors, vae_pairs(layout) + inside_halves)
 
 
 def _third(whole: Lazy, number: int) -> Lazy:

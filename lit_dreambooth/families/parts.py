@@ -1,5 +1,6 @@
 """The models that lie in a file, a folder or a hub repository, found by the names of their tensors."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -17,7 +18,10 @@ Tensors = dict[str, Lazy]
 
 PICKLES = (".ckpt", ".pt", ".pth", ".bin")
 DENOISER_PREFIXES = (original_names.UNET, "diffusion_model.", "")
-DENOISER_BLOCKS = ("output_blocks.", "joint_blocks.", "double_blocks.", "up_blocks.", "transformer_blocks.")
+DENOISER_BLOCKS = (
+    *("output_blocks.", "joint_blocks.", "double_blocks.", "up_blocks.", "transformer_blocks."),
+    *("noise_refiner.", "txtfusion.", "txt_mode_blocks."),
+)
 VAE_PREFIXES = (original_names.VAE, "vae.", "")
 # A text encoder lies under many prefixes, so it is found by the end of one tensor's name.
 CLIP_ENDING = "embeddings.token_embedding.weight"
@@ -72,7 +76,7 @@ def _prefixes(tensors: Tensors) -> dict[str, Kind]:
             found[prefix] = "denoiser"
             break
     for prefix in VAE_PREFIXES:
-        if f"{prefix}decoder.conv_in.weight" in tensors:
+        if f"{prefix}decoder.conv_in.weight" in tensors or f"{prefix}decoder.head.0.gamma" in tensors:
             found[prefix] = "vae"
             break
     for name in sorted(tensors, key=lambda name: ("clip_g" in name, name)):
@@ -82,8 +86,8 @@ def _prefixes(tensors: Tensors) -> dict[str, Kind]:
             found[name.removesuffix(OPEN_CLIP_ENDING)] = "clip"
         elif name.endswith(T5_ENDING):
             found[name.removesuffix(T5_ENDING)] = "t5"
-    if not found and any(name.endswith(LANGUAGE_MODEL_ENDING) for name in tensors):
-        found[""] = "language model"
+        elif name.endswith(LANGUAGE_MODEL_ENDING):
+            found[re.sub(r"((language_)?model\.)*$", "", name.removesuffix(LANGUAGE_MODEL_ENDING))] = "language model"
     return found
 
 
@@ -152,6 +156,6 @@ def at(location: str, key: str) -> list[ModelPart]:
         return in_file(location, key, read_file(location, key)[0])
     source = ModelSource(location, key)
     components = [""]
-    if source.find("model_index.json"):
+    if source.is_pipeline:
         components = [name for name in source.index if name.startswith(("vae", "text_encoder")) and source.has(name)]
     return [part for component in sorted(components) if (part := _in_subfolder(source, component))]

@@ -10,15 +10,24 @@ from typing import TypeVar
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.families.contract import Family
 from lit_dreambooth.families.flux import Flux
+from lit_dreambooth.families.flux2 import Flux2Dev, Flux2Klein
+from lit_dreambooth.families.flux3 import Flux3Klein
+from lit_dreambooth.families.krea2 import Krea2
+from lit_dreambooth.families.qwen_image import QwenImage
+from lit_dreambooth.families.qwen_image_21 import QwenImage21
 from lit_dreambooth.families.sd import StableDiffusion
 from lit_dreambooth.families.sd3 import StableDiffusion3
 from lit_dreambooth.families.sdxl import StableDiffusionXL
 from lit_dreambooth.families.source import ModelSource
 from lit_dreambooth.families.spec import FamilySpec
+from lit_dreambooth.families.z_image import ZImage
 
 log = logging.getLogger(__name__)
 
-FAMILIES: tuple[type[Family], ...] = (StableDiffusion, StableDiffusionXL, StableDiffusion3, Flux)
+FAMILIES: tuple[type[Family], ...] = (
+    *(StableDiffusion, StableDiffusionXL, StableDiffusion3, Flux),
+    *(Flux2Klein, Flux2Dev, Flux3Klein, ZImage, QwenImage, QwenImage21, Krea2),
+)
 """These are the package's own families."""
 ENTRY_POINTS = "lit_dreambooth.families"
 MANUAL = "docs/new-family.md"

@@ -21,9 +21,14 @@ SD2_BASE_CELLS = 64
 """The kind of SD 2 that predicts the noise was trained at 512 px."""
 
 
-def _default_base_config(denoiser: parts.ModelPart) -> str | None:
+def _default_base_config(denoiser: parts.ModelPart, file_name: str) -> str | None:
     weights = denoiser.weights()
-    return next(filter(None, (family.base_config_for(weights) for family in known_families())), None)
+    found = next(
+        filter(None, (family.base_config_for(weights, file_name.lower()) for family in known_families())), None
+    )
+    if found:
+        log.info(f"Taking the configs of {found} for {file_name}. If it is another model, set model.base_config.")
+    return found
 
 
 def _has_published_layout(pipeline: ModelSource) -> bool:
@@ -41,7 +46,7 @@ class SingleFile(Assembled):
         found = parts.in_file(name, "model.base", self.tensors)
         denoiser = next((part for part in found if part.kind == "denoiser"), None)
         candidate = denoiser or parts.denoiser_in(name, "model.base", self.tensors)
-        base_config = base_config or _default_base_config(candidate)
+        base_config = base_config or _default_base_config(candidate, self.path.name)
         pipeline = ModelSource(base_config, "model.base_config") if base_config else None
         if pipeline and not found and not _has_published_layout(pipeline):
             denoiser = candidate  # We know only the published models' blocks. The family checks each tensor.
@@ -72,9 +77,8 @@ class SingleFile(Assembled):
         if pipeline is None:
             if own is None:
                 raise UserError(
-                    f"{denoiser.origin} has not the names and layout of a published SD, SDXL, SD 3 or FLUX.1 file. If "
-                    "it is such a model in diffusers' names or with other blocks, set model.base_config to its "
-                    "pipeline."
+                    f"{denoiser.origin} has not the names and layout of a published file of any family. If it is such "
+                    "a model in diffusers' names or with other blocks, set model.base_config to its pipeline."
                 )
             return own
         given = detection.layout_of_pipeline(pipeline)

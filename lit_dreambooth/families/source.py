@@ -5,8 +5,10 @@ import json
 import pickle
 import posixpath
 import re
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -28,6 +30,15 @@ TOKENIZER_FILES = (
     "spiece.model",
     "chat_template.jinja",
 )
+PROCESSOR_FILES = (
+    "chat_template.json",
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+)
+"""A tokenizer that is part of a processor has these beside its own."""
+INDEX = "model_index.json"
+MODULAR_INDEX = "modular_model_index.json"
 WEIGHT_FILES = (
     "diffusion_pytorch_model.safetensors",
     "model.safetensors",
@@ -98,6 +109,10 @@ def read_weights(path: Path) -> tuple[dict[str, Lazy], dict[str, str]]:
         raise UserError(f"Cannot read {path}: {error}. Download or copy it again.") from error
 
 
+def is_modular(index: Mapping[str, Any]) -> bool:
+    return "_blocks_class_name" in index
+
+
 def config_name(component: str) -> str:
     return posixpath.join(component, "scheduler_config.json" if component == "scheduler" else "config.json")
 
@@ -107,6 +122,9 @@ class ModelSource:
 
     A component is a subfolder. The component "" is the folder itself, for one that holds a single model.
     """
+
+    _places: Mapping[str, Mapping[str, Any]] = MappingProxyType({})
+    """A modular pipeline's index says where each component lies, which may be another's folder or repository."""
 
     def __init__(self, name: str, key: str = "model.base") -> None:
         self.name = name
@@ -119,6 +137,29 @@ class ModelSource:
             raise UserError(f"{key}: {name} {problem}. Give {KINDS}.")
 
     def find(self, relative: str) -> Path | None:
+        component, _, name = relative.partition("/")
+        if component not in self._places:
+            return self._find(relative)
+        place = self._places[component]
+        subfolder = place.get("subfolder") or ""
+        if not re.fullmatch(r"(\w[\w.-]*(/|$))*", subfolder):
+            raise UserError(f"{self.key}: {MODULAR_INDEX} puts {component} outside {self.name}. Correct its subfolder.")
+        return self._holder_of(component)._find(posixpath.join(subfolder, name))
+
+    def _holder_of(self, component: str) -> "ModelSource":
+        place = self._places[component]
+        named = place.get("pretrained_model_name_or_path") or ""
+        marks = (posixpath.join(place.get("subfolder") or "", name) for name in ("config.json", TOKENIZER_FILES[0]))
+        if (
+            named == self.name
+            or not HUB_NAME.fullmatch(named)
+            or component == "scheduler"
+            or any(map(self._find, marks))
+        ):
+            return self
+        return ModelSource(named, self.key)
+
+    def _find(self, relative: str) -> Path | None:
         if self.folder is None:
             return self._hub.find(relative)
         path = self.folder / relative
@@ -148,16 +189,35 @@ class ModelSource:
 
     @cached_property
     def index(self) -> dict[str, Any]:
-        return self._json("model_index.json")
+        if self._find(INDEX) or not self._find(MODULAR_INDEX):
+            return self._json(INDEX)
+        index = self._json(MODULAR_INDEX)
+        entries = {name: value for name, value in index.items() if isinstance(value, list) and len(value) == 3}
+        self._places = {name: place or {} for name, (_, _, place) in entries.items()}
+        return index | {
+            name: [*(place.get("type_hint") or entries[name][:2]), place] for name, place in self._places.items()
+        }
+
+    @property
+    def is_pipeline(self) -> bool:
+        return bool(self.find(INDEX) or self.find(MODULAR_INDEX))
+
+    def is_processor(self, component: str) -> bool:
+        """Says whether a tokenizer's folder holds a processor, which also reads images."""
+        return self.has(component) and str(self.index[component][1]).endswith("Processor")
 
     def has(self, component: str) -> bool:
         return bool((self.index.get(component) or [None])[0])
 
     def config(self, component: str) -> dict[str, Any]:
+        if component == "scheduler" and is_modular(self.index) and not self.has(component):
+            return {}  # The pipeline's blocks make one, and the family knows which.
         return self._json(config_name(component))
 
     def tokenizer_files(self, component: str) -> list[Path]:
-        files = [path for name in TOKENIZER_FILES if (path := self.find(posixpath.join(component, name)))]
+        is_in_processor = "index" in vars(self) and self.is_processor(component)  # A lone tokenizer has no index.
+        known = TOKENIZER_FILES + PROCESSOR_FILES if is_in_processor else TOKENIZER_FILES
+        files = [path for name in known if (path := self.find(posixpath.join(component, name)))]
         names = {path.name for path in files}
         if not any(vocabulary <= names for vocabulary in VOCABULARIES):
             wanted = "tokenizer.json, vocab.json with merges.txt, or spiece.model"
@@ -202,7 +262,7 @@ class ModelSource:
         """Identifies the components by their content, wherever they lie."""
         parts: list[object] = []
         for component in components:
-            if component.startswith("tokenizer"):
+            if component.startswith(("tokenizer", "processor")):
                 parts += map(file_digest, self.tokenizer_files(component))
                 continue
             parts.append({key: value for key, value in self.config(component).items() if not key.startswith("_")})

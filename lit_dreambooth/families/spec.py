@@ -35,11 +35,11 @@ class FamilySpec(ABC):
 
     @abstractmethod
     def embed(self, encoders: Mapping[str, nn.Module], tokens: Text) -> Text:
-        """Gives all that `predict` reads of the captions. An attention mask goes along as zeros and ones."""
+        """Gives all that `predict` reads of the captions. If the tokens have a `mask`, so must the result."""
 
     @abstractmethod
     def embedding_shapes(self, tokens: int) -> dict[str, tuple[int, ...]]:
-        """Gives the shapes of one caption's embeddings, if captions are padded to so many tokens."""
+        """Gives the shapes of one caption's embeddings, if it has so many tokens."""
 
     # ---- The VAE ----
 

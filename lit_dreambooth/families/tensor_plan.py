@@ -16,7 +16,9 @@ class TensorPlan:
     head_norms: tuple[str, ...]
     """All heads share these norms, so the devices add their gradients."""
     attentions: tuple[str, ...]
-    """These whole names are the attentions, whose `heads` are shared out."""
+    """These whole names are the attentions, whose heads are shared out."""
+    head_counts: tuple[str, ...] = ("heads",)
+    """These attributes of an attention are divided by the number of devices."""
 
 
 JOINT_ATTENTION = TensorPlan(

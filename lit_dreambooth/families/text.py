@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -18,15 +18,20 @@ Text = dict[str, Tensor]
 TokenizerOf = Callable[[str], Any]
 """It gives a text encoder's tokenizer, which it loads on first use."""
 
+MASK = "mask"
+"""Only a batch of captions with unequal lengths has this tensor. It is false where a caption was padded to fit."""
 KEPT_STATES_PER_LAYER = 20
 """A text encoder's layer keeps about so many tensors of its input's size for the backward pass."""
 
 
 class TextEncoding(ABC):
-    """All captions are padded to one length, so that an embedding does not depend on the captions beside it.
+    """A caption's embedding, and its length, never depend on the captions beside it.
 
     An `encoder` is the name of a text encoder's folder. `asked` is the value of `model.max_caption_tokens`.
     """
+
+    is_large: ClassVar[bool] = False
+    """If this holds, all captions are encoded before the denoiser loads, however many they are."""
 
     def __init__(self, family: "Family") -> None:
         self.family = family
@@ -38,7 +43,11 @@ class TextEncoding(ABC):
 
     @abstractmethod
     def length(self, asked: int | None) -> int:
-        """Gives the number of tokens that every caption is padded to."""
+        """Gives the most tokens that an embedding has."""
+
+    def length_of(self, tokenizer_of: TokenizerOf, caption: str, asked: int | None) -> int:
+        """Gives the number of tokens in that caption's embedding."""
+        return self.length(asked)
 
     @abstractmethod
     def limit(self, tokenizer_of: TokenizerOf, asked: int | None) -> int:
@@ -82,6 +91,10 @@ class TextEncoding(ABC):
         overflows = computed_in == torch.float16 and encoder in self.fp16_unsafe
         return torch.bfloat16 if overflows else computed_in
 
+    def embedding_dtype(self, computed_in: torch.dtype) -> torch.dtype:
+        """Gives the type in which embeddings are kept."""
+        return computed_in
+
     def activation_count(self, encoder: str, tokens: int) -> int:
         """Estimates how many values an encoder that trains keeps for one caption's backward pass."""
         config = self.family.configs[encoder]
@@ -92,6 +105,10 @@ class TextEncoding(ABC):
     def adapt(self, encoder: str, model: nn.Module) -> None:  # noqa: B027
         """Changes the empty model before it is filled. Each weight must then have one owner."""
 
+    def part_that_runs(self, encoder: str, model: nn.Module) -> nn.Module:
+        """Gives what is loaded of the empty model, and handed to `embed`."""
+        return model
+
     def renamed(self, encoder: str, stored: dict[str, Lazy]) -> dict[str, Lazy]:
         """Gives the stored tensors by the names that the model has for them."""
         return stored
@@ -99,3 +116,7 @@ class TextEncoding(ABC):
     def is_never_read(self, encoder: str, name: str) -> bool:
         """Says whether a stored tensor that the model has no place for may be passed over."""
         return False
+
+    def exported(self, encoder: str, whole: nn.Module, stored: dict[str, Lazy]) -> dict[str, Lazy] | None:
+        """Gives an exported pipeline's tensors for the `whole` model, if they are more than those that are loaded."""
+        return None

@@ -25,7 +25,8 @@ def check_vocabulary(tokenizer: Any, rows: int, origin: str) -> None:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     model = json.loads(backend.to_str())["model"] if backend else {}
     # In a byte-pair vocabulary, each token but the single bytes and the special ones is made by one merge.
-    lacks_merges = model.get("type") == "BPE" and len(model["vocab"]) > len(model["merges"]) + UNMERGED_TOKENS
+    special = len(tokenizer.added_tokens_decoder)  # Mistral's vocabulary has a thousand.
+    lacks_merges = model.get("type") == "BPE" and len(model["vocab"]) > len(model["merges"]) + UNMERGED_TOKENS + special
     if lacks_merges or set(tokenizer.get_vocab()) <= set(tokenizer.all_special_tokens):
         raise UserError(f"{origin} is cut off or empty. Download or copy it again.")
     if tokenizer.vocab_size > rows:
@@ -44,7 +45,8 @@ def load_tokenizer(family: Family, encoder: str) -> Any:
         raise
     except Exception as error:  # The tokenizers library raises nothing narrower.
         raise UserError(f"{origin} is damaged ({str(error).strip()}). Download or copy it again.") from error
-    check_vocabulary(tokenizer, family.configs[encoder].get("vocab_size", tokenizer.vocab_size), origin)
+    config = family.configs[encoder].get("text_config") or family.configs[encoder]
+    check_vocabulary(tokenizer, config.get("vocab_size", tokenizer.vocab_size), origin)
     return tokenizer
 
 
@@ -54,7 +56,7 @@ class Tokenizers:
     def __init__(self, family: Family, max_caption_tokens: int | None) -> None:
         self.family = family
         self.length = family.text.length(max_caption_tokens)
-        """Every caption is padded to so many tokens."""
+        """An embedding has at most so many tokens."""
         self._asked = max_caption_tokens
         self._loaded: dict[str, Any] = {}
         self._lock = threading.Lock()
@@ -69,6 +71,11 @@ class Tokenizers:
         """A caption of up to so many tokens is read whole."""
         with self._lock:
             return self.family.text.limit(self._tokenizer_of, self._asked)
+
+    def length_of(self, caption: str) -> int:
+        """Gives the number of tokens in the caption's embedding."""
+        with self._lock:
+            return self.family.text.length_of(self._tokenizer_of, caption, self._asked)
 
     def count(self, caption: str) -> int:
         with self._lock:

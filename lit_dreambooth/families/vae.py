@@ -210,3 +210,17 @@ class VideoVae(StandardizedVae):
             return self.decode(model, latents)
         finally:
             model.disable_tiling()  # Or later images would be encoded in tiles too.
+
+
+class RgbaVideoVae(VideoVae):
+    """It also has an alpha channel, as Qwen-Image 2.1's has. Images go in opaque, and come out over white."""
+
+    def activation_count(self, size: tuple[int, int]) -> int:
+        return DECODER_ACTIVATIONS * (self.config.get("decoder_base_dim") or self.widths[0]) * size[0] * size[1]
+
+    def encode(self, model: Any, pixels: Tensor) -> Tensor:
+        return super().encode(model, torch.cat([pixels, torch.ones_like(pixels[:, :1])], dim=1))
+
+    def decode(self, model: Any, latents: Tensor) -> Tensor:
+        colours, alpha = super().decode(model, latents).split(3, dim=1)
+        return torch.ones_like(colours).lerp(colours, (alpha + 1) / 2)

@@ -27,7 +27,7 @@ KEYS_OF_HELD_OUT_DATA = (
 
 def samples_in_force(trainer: RunTrainer) -> SampleSettings:
     """Gives the `samples` keys with values in place of null. The prompts are known once the data is indexed."""
-    samples = trainer.settings.samples.resolved(trainer.module.family.guidance_scale, trainer.module.is_on_cpu)
+    samples = trainer.module.resolved_samples(trainer.settings.samples)
     data = trainer.data
     if samples.prompts is not None or not data.is_indexed:
         return samples
@@ -37,9 +37,13 @@ def samples_in_force(trainer: RunTrainer) -> SampleSettings:
 def generate(
     trainer: RunTrainer, wanted: Mapping[str, Sequence[int]], network: Network | None = None
 ) -> dict[str, list[Image]]:
-    """Samples each prompt's seeds from that network, or from the module's own. Call on all ranks."""
+    """Samples each prompt's seeds from that network, or from the module's own on `samples.base`. Call on all ranks."""
     module = trainer.module
-    return module.generator(network).generate(wanted, module.sampler(trainer.settings.samples), module.square)
+    sampler = module.sampler(trainer.settings.samples)
+    if network is not None or module.network.family is sampler.family:
+        return module.generator(network).generate(wanted, sampler, module.square)
+    with module.network_on(sampler.family) as other:
+        return module.generator(other).generate(wanted, sampler, module.square)
 
 
 class Evaluation:
@@ -73,7 +77,7 @@ class Evaluation:
             "encoders": self.scorer.encoder_names,
             "prompts": [[*subject.prompts, subject.class_prompt] for subject in self.scored_subjects],
             "images_per_prompt": self.settings.images_per_prompt,
-            "sampling": [samples.steps, samples.guidance_scale],
+            "sampling": [samples.steps, samples.guidance_scale, *filter(None, [samples.base])],
         }
 
     def held_out(self) -> DreamBoothDataModule:

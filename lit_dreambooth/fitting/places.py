@@ -38,8 +38,22 @@ def fetch(trainer: RunTrainer) -> list[str]:
     family.source.digest(*family.models, *family.text_encoders.values(), "scheduler")
     if not module.lora:
         pipeline.copied_files(family)
+    fetched = [module.base]
+    if module.frozen_loras:
+        fetched += module.frozen_lora or []
+    if trainer.settings.samples.base:
+        fetch_sample_base(trainer)
+        fetched.append(trainer.settings.samples.base)
     if not trainer.settings.validation.every:
-        return [module.base]
+        return fetched
     scorer = Evaluation(trainer).scorer
     scorer.load()
-    return [module.base, *scorer.encoders]
+    return [*fetched, *scorer.encoders]
+
+
+def fetch_sample_base(trainer: RunTrainer) -> None:
+    """Downloads the parts of `samples.base` that are used."""
+    module = trainer.module
+    family = module.sampled_family(trainer.settings.samples)
+    for component in (family.denoiser, *(family.text_encoders if module.train_text_encoder else ())):
+        family.source.weights(component)

@@ -93,7 +93,7 @@ class FSDP(Sharded, ModelParallelStrategy):
         names = {module: name for name, module in network.named_modules()}
         for block in blocks:
             if names[block].startswith(f"{family.denoiser}."):
-                summed = tensor.split(block, self._mesh["heads"], family.tensor_plan)
+                summed = tensor.split(block, self._mesh["heads"], family.tensor_plan_for(block))
                 self._partial += [f"{names[block]}.{name}" for name in summed]
 
     def load(self, network: nn.Module, weights: Mapping[str, Lazy], blocks: list[nn.Module]) -> None:

@@ -33,11 +33,12 @@ def _linear_parts(layer: nn.Module, style: ParallelStyle) -> list[nn.Module]:
     return [layer.get_submodule("base_layer"), layer.get_submodule(f"{matrix}.default")]
 
 
-def _share_heads(attention: nn.Module, mesh: DeviceMesh) -> None:
+def _share_heads(attention: nn.Module, mesh: DeviceMesh, plan: TensorPlan) -> None:
     def gather(_layer: nn.Module, _inputs: object, output: Tensor) -> Tensor:
         return DTensor.from_local(output, mesh, [Shard(CHANNEL_AXIS)]).full_tensor()
 
-    vars(attention)["heads"] //= mesh.size()
+    for count in plan.head_counts:
+        vars(attention)[count] //= mesh.size()
     if getattr(attention, "pre_only", False):  # It has no projection of its own that would join the heads.
         attention.register_forward_hook(gather)
 
@@ -50,5 +51,5 @@ def split(block: nn.Module, mesh: DeviceMesh, plan: TensorPlan = JOINT_ATTENTION
             for part in _linear_parts(layer, style):
                 _split_layer(part, mesh, style)
         elif path in plan.attentions:
-            _share_heads(layer, mesh)
+            _share_heads(layer, mesh, plan)
     return [name for name, _ in block.named_parameters() if name.removesuffix(".weight").endswith(plan.head_norms)]

@@ -49,18 +49,21 @@ class Sampler:
         latents = latents * getattr(scheduler, "init_noise_sigma", 1.0)
         scaled = getattr(scheduler, "scale_model_input", lambda latents, _: latents)
 
-        halves = 1 if family.guides_itself else 2
+        is_guided = family.needs_negative(self.guidance_scale)
+        halves = 2 if is_guided else 1
         text = {name: value[-halves * count :].to(device) for name, value in text.items()}
         geometry = torch.tensor([height, width, 0.0, 0.0, height, width], device=device).expand(halves * count, -1)
         conditions = family.conditions(geometry, self.guidance_scale)
         text_mask = None
-        if blank and family.blank_is_zeros and not family.guides_itself:
+        if blank and family.blank_is_zeros and is_guided:
             text_mask = torch.arange(halves * count, device=device) >= count
-        for timestep in scheduler.timesteps:
+        following = torch.nn.functional.pad(scheduler.timesteps[1:], (0, 1))
+        for timestep, next_timestep in zip(scheduler.timesteps, following, strict=True):
             noisy = scaled(latents.repeat(halves, 1, 1, 1), timestep).to(device)
             timesteps = timestep.expand(halves * count).to(device)
-            outputs = network(noisy, timesteps, text, conditions, text_mask).to(home).chunk(halves)
-            guided = outputs[0] if family.guides_itself else family.guide(outputs[0], outputs[1], self.guidance_scale)
+            told = family.step_conditions(conditions, next_timestep)
+            outputs = network(noisy, timesteps, text, told, text_mask).to(home).chunk(halves)
+            guided = family.guide(outputs[0], outputs[1], self.guidance_scale) if is_guided else outputs[0]
             latents = scheduler.step(guided, timestep, latents, **extra).prev_sample
         if not latents.isfinite().all():
             raise RunError(

@@ -9,13 +9,14 @@ from lit_dreambooth.storage import shipped
 
 PLACES = "output_dir data.instance_data data.class_data data.mask_data data.cache_dir validation.data"
 MODELS = (
-    "model.base model.base_config model.vae model.lora_init validation.image_encoder "
+    "model.base model.base_config model.vae model.lora_init samples.base samples.base_config validation.image_encoder "
     "validation.text_image_encoder validation.diversity_encoder"
 )
 """A folder or file if there is one of that name, and else a hub name."""
+LISTS_OF_MODELS = ("model.text_encoders", "model.frozen_lora")
 WORDS = ("prompt", "prompts", "trigger")
 """The ends of the keys that hold words for the model. A URL in them is no secret, and must stay as it was typed."""
-KEYS = (*PLACES.split(), *MODELS.split(), "model.text_encoders", "data.subjects")
+KEYS = (*PLACES.split(), *MODELS.split(), *LISTS_OF_MODELS, "data.subjects")
 SUBJECTS_PLACES = ("instance_data", "class_data", "mask_data")
 
 
@@ -40,6 +41,6 @@ def absolute(key: str, value: Any) -> Any:
     """Gives the value of one of `KEYS` with absolute paths."""
     if key == "data.subjects":
         return value and [_absolute_subject(subject) for subject in value]
-    if key == "model.text_encoders":
+    if key in LISTS_OF_MODELS:
         return value and [_absolute_model(name) for name in value]
     return _absolute(value) if key in PLACES.split() else _absolute_model(value)

@@ -33,12 +33,13 @@ CHECKPOINT_FILES = f"{CHECKPOINTS}/{STEP}/{CHECKPOINT_FILE}"
 
 LORA_FILES = (r"pytorch_lora_weights\.safetensors", r"(kohya|comfyui)/lora\.safetensors")
 PIPELINE_FILES = (
-    r"model_index\.json",
+    r"(modular_)?model_index\.json",
     r"scheduler/scheduler_config\.json",
     r"feature_extractor/preprocessor_config\.json",
     r"(unet|transformer|vae|text_encoder(_\d)?|safety_checker)/"
     r"(config\.json|(diffusion_pytorch_|pytorch_)?model\.(safetensors|bin))",
-    r"tokenizer(_\d)?/((tokenizer(_config)?|vocab|special_tokens_map|added_tokens)\.json|merges\.txt|spiece\.model)",
+    r"(tokenizer(_\d)?|processor)/((tokenizer(_config)?|vocab|special_tokens_map|added_tokens)\.json|merges\.txt|"
+    r"spiece\.model|chat_template\.(jinja|json)|((video_)?pre)?processor_config\.json)",
 )
 
 

@@ -31,9 +31,14 @@ class SampleSettings:
         prompts: These prompts are sampled. null takes the instance prompts or the first captions, and the class
             prompts. [] makes no grids.
         images_per_prompt: Each prompt gets this many images. null takes 4, or 1 on the CPU.
-        steps: The sampler makes this many steps for an image. null takes 25, or 10 on the CPU.
-        guidance_scale: Images are sampled with this guidance scale. null takes the usual one of the base's family.
+        steps: The sampler makes this many steps for an image. null takes the few of a distilled model, or else 25,
+            or 10 on the CPU.
+        guidance_scale: Images are sampled with this guidance scale, as the family's pipeline in diffusers counts it.
+            null takes the usual one of the model.
         every: A grid is also made every so many optimizer steps.
+        base: A LoRA's grids and scores are drawn on this model, such as the base's distilled twin. It is what
+            model.base takes. null takes the base itself.
+        base_config: This pipeline gives its configs to a samples.base that is a single file.
     """
 
     prompts: list[str] | None = None
@@ -41,13 +46,15 @@ class SampleSettings:
     steps: Annotated[int | None, SAMPLING_STEPS] = None
     guidance_scale: Annotated[float | None, GUIDANCE] = None
     every: Annotated[int | None, STEPS] = None
+    base: str | None = None
+    base_config: str | None = None
 
-    def resolved(self, usual_guidance: float, on_cpu: bool) -> Self:
+    def resolved(self, usual_guidance: float, on_cpu: bool, usual_steps: int | None = None) -> Self:
         """Gives these settings with the usual values in place of the null ones. The prompts depend on the data."""
         return replace(
             self,
             images_per_prompt=self.images_per_prompt or (1 if on_cpu else 4),
-            steps=self.steps or (10 if on_cpu else 25),
+            steps=self.steps or usual_steps or (10 if on_cpu else 25),
             guidance_scale=usual_guidance if self.guidance_scale is None else self.guidance_scale,
         )
 

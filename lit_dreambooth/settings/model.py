@@ -39,6 +39,8 @@ class ModelKeys(Keys):
         lora_dora: Each output's magnitude is trained too, which makes the LoRA a DoRA.
         lora_init: Training starts from this LoRA: a run's folder, or a file or folder that diffusers, peft, kohya,
             OneTrainer or ai-toolkit wrote.
+        frozen_lora: These LoRAs act in training, and are not trained, sampled with or exported. A de-distilling adapter
+            is one. Each is what lora_init takes, or a file on the hub as owner/name/file.safetensors.
         prior_loss_weight: The class images' loss is multiplied by this weight.
         min_snr_gamma: Timesteps are weighed by min(SNR, gamma), and 5 is a usual gamma. null weighs them equally.
         noise_offset: This much noise that is the same all over a channel is added. Usual values are 0.05 to 0.1.
@@ -77,9 +79,10 @@ class ModelKeys(Keys):
         cuda_graphs: Steps are recorded as CUDA graphs and replayed, so that a fast GPU does not wait for its host. null
             does so where they work and pay. The result is the same.
         channels_last: Convolutions use the channels-last memory format. null takes it where it is the faster one.
-        class_image_steps: A class image is generated in this many sampling steps.
+        class_image_steps: A class image is generated in this many sampling steps. null takes 30, or the few of a
+            distilled base.
         class_image_guidance_scale: Class images are generated with this guidance scale. null takes the usual one of the
-            base's family.
+            base.
     """
 
     section = "model"
@@ -114,7 +117,7 @@ class ModelKeys(Keys):
         gradient_checkpointing: bool = False,
         compile: bool | None = None,
         channels_last: bool | None = None,
-        class_image_steps: Annotated[int, SAMPLING_STEPS] = 30,
+        class_image_steps: Annotated[int | None, SAMPLING_STEPS] = None,
         class_image_guidance_scale: Annotated[float | None, GUIDANCE] = None,
         timestep_sampling: Literal["logit_normal", "uniform"] = "logit_normal",
         logit_mean: Annotated[float, Range(-100, 100)] = 0.0,
@@ -127,6 +130,7 @@ class ModelKeys(Keys):
         text_encoders: list[str] | None = None,
         lr_schedule_args: dict[str, Any] | None = None,
         cuda_graphs: bool | None = None,
+        frozen_lora: list[str] | None = None,
     ) -> None:
         super().__init__()
         self.base = plain(base)
@@ -169,6 +173,7 @@ class ModelKeys(Keys):
         self.text_encoders = plain(text_encoders)
         self.lr_schedule_args = lr_schedule_args
         self.cuda_graphs = cuda_graphs
+        self.frozen_lora = plain(frozen_lora)
         self._finish_init(inspect.currentframe())
 
     def check_keys(self) -> None:

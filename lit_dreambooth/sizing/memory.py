@@ -165,6 +165,8 @@ class Footprint:
     """No strategy shards them, and a quantized base is among them."""
     block_bytes: dict[str, int] = field(default_factory=dict)
     """Each repeated block, by its path in the denoiser, keeps this much of `image_bytes`."""
+    sample_base_bytes: int = 0
+    """Under a sharded strategy, `samples.base` is whole on the device while it samples."""
 
     @classmethod
     def of(
@@ -217,7 +219,8 @@ class Footprint:
         activations = per_image * min(placement.micro_batch_size, placement.images)
         held = self._sharded if placement.traits.stage else self._whole
         resting, passing = held(placement, activations)
-        peak = max(resting + self.buffer_bytes + max(passing, self.decode_bytes), self.helper_bytes + self.decode_bytes)
+        sampling = self.decode_bytes + (self.sample_base_bytes if placement.traits.stage else 0)
+        peak = max(resting + self.buffer_bytes + max(passing, sampling), self.helper_bytes + self.decode_bytes)
         return int(RESERVED_BYTES[self.device_type] + self._slack(placement.traits) * peak)
 
     def _whole(self, placement: Placement, activations: float) -> tuple[float, float]:

@@ -29,7 +29,7 @@ class Sizing:
     model: Model
     data: DreamBoothDataModule
     config: Settings = field(default_factory=Settings)
-    """The run's settings, of which `sync` is read."""
+    """The run's settings, of which `sync` and `samples.base` are read."""
     _unused: Network | None = field(default=None, init=False, repr=False, compare=False)
     """Only this empty network's shapes have been read, so a footprint need not build another."""
     _footprints: dict[Hashable, Footprint] = field(default_factory=dict, init=False, repr=False, compare=False)
@@ -63,6 +63,12 @@ class Sizing:
     def _state_bytes(self) -> float:
         return self._optimizer_bytes + (WEIGHT_BYTES if self.model.ema_decay else 0)
 
+    @property
+    def caption_tokens(self) -> int:
+        """The longest caption's embedding has so many tokens."""
+        tokenizers = self.model.frozen.tokenizers
+        return tokenizers.length_of(self.data.longest_caption) if self.data.is_indexed else tokenizers.length
+
     def checkpoint_bytes(self) -> float:
         return self.trained_weights * (WEIGHT_BYTES + self._state_bytes)
 
@@ -78,9 +84,16 @@ class Sizing:
         if key not in self._footprints:
             network = self._network(lora or model.lora)
             network.quantize(None, torch.device("meta"))
-            tokens = model.frozen.tokenizers.length
-            self._footprints[key] = Footprint.of(model.family, network, size, tokens, dtype, kind)
+            tokens = self.caption_tokens
+            self._footprints[key] = self._with_others(Footprint.of(model.family, network, size, tokens, dtype, kind))
         return self._footprints[key]
+
+    def _with_others(self, own: Footprint) -> Footprint:
+        """Adds the frozen LoRAs, and the model that samples in the base's place."""
+        loras = self.model.frozen_loras
+        lora_bytes = own.element_bytes * loras.weight_count if loras else 0
+        other_base = own.element_bytes * own.frozen + own.buffer_bytes if self.config.samples.base else 0
+        return replace(own, buffer_bytes=own.buffer_bytes + lora_bytes, sample_base_bytes=other_base)
 
     def placement(self, devices: int | None = None, nodes: int | None = None) -> Placement:
         strategy = self.model.parallel

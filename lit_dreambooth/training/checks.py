@@ -24,6 +24,7 @@ def check_keys(model: Model) -> None:
     if model.train_text_encoder:
         family.check_text_training()
     _check_lora(model)
+    _check_distillation(model)
     _check_rates(model)
     model.optimizer_choice.load_class()
     model.schedule_choice.check(model.optimizer_choice, list(model.rates().values()), total=1)
@@ -53,6 +54,15 @@ def _check_lora(model: Model) -> None:
             raise UserError("model.lora_init also adapts the text encoder. Set model.train_text_encoder to true.")
     if model.lora and model.lora.targets:
         model.empty_network(torch.float32)
+
+
+def _check_distillation(model: Model) -> None:
+    if model.frozen_loras is None and model.family.is_distilled:
+        log.warning(
+            f"model.base is distilled to sample in {model.family.usual_steps} steps, and training wears that away, so "
+            "its images blur. Train on the model that it was distilled from, with this one as samples.base. Or give a "
+            "de-distilling adapter as model.frozen_lora."
+        )
 
 
 def _check_rates(model: Model) -> None:

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -17,6 +18,12 @@ log = logging.getLogger(__name__)
 
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.1, torch.bfloat16: 0.1}
 """Fused kernels keep in fp32 what eager ones round to 16 bits, so the two differ by that rounding."""
+
+
+def _kind_of(images: MicroBatch) -> Hashable:
+    """Leaves out the captions' lengths, which are symbolic in compiled code and may differ in every step."""
+    names = (*(images.text or ()), *(images.tokens or ()))
+    return shape_of(replace(images, text=None, tokens=None)), names
 
 
 class CompileTrial:
@@ -34,7 +41,7 @@ class CompileTrial:
     def prepare(self, step: Step) -> None:
         """Call it before the step's passes, while the gradients are zero."""
         for images in step.micro_batches:
-            if self._blocks and shape_of(images) not in self._checked:
+            if self._blocks and _kind_of(images) not in self._checked:
                 try:
                     self._check(images)
                 except Exception as error:  # Whatever went wrong, the eager step does not depend on it.
@@ -58,7 +65,7 @@ class CompileTrial:
         distances = wanted.distances(found)
         if not (distances <= TOLERANCES[self._network.compute_dtype]).all():
             raise Differs(f"a compiled pass differs from the eager one by {distances.max():.2g} of its size")
-        self._checked.add(shape_of(images))
+        self._checked.add(_kind_of(images))
 
     def end(self) -> None:
         if self._is_compiled:

@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from lit_dreambooth.data.padding import MASK, join_texts
 from lit_dreambooth.families.components import fill, load_frozen
 from lit_dreambooth.families.contract import Family, Text
 from lit_dreambooth.families.tokens import Tokenizers
@@ -69,11 +70,18 @@ class FrozenBase:
         self.latent_channels = family.latent_channels
         self.downscale = family.downscale
         self.token_limit = tokenizers.limit
-        shapes = family.embedding_shapes(tokenizers.length)
-        self.caption_bytes = dtype.itemsize * sum(map(math.prod, shapes.values()))
+        self.has_large_encoder = family.text.is_large
+        self._embedding_dtype = family.text.embedding_dtype(dtype)
+        self.caption_bytes = self._bytes_of_tokens(tokenizers.length)
         self._prompts: dict[str, Text] = {}
         self.device = torch.device("cpu")
         self._loaded: dict[str, Any] = {}
+
+    def _bytes_of_tokens(self, count: int) -> int:
+        return self._embedding_dtype.itemsize * sum(map(math.prod, self.family.embedding_shapes(count).values()))
+
+    def embedding_bytes(self, caption: str) -> int:
+        return self._bytes_of_tokens(self.tokenizers.length_of(caption))
 
     def _part(self, component: str) -> Any:
         if component not in self._loaded:
@@ -144,13 +152,18 @@ class FrozenBase:
             for row in range(len(next(iter(tokens.values())))):
                 one = {name: ids[row : row + 1].to(self.device) for name, ids in tokens.items()}
                 rows.append(self.family.embed(encoders, one))
-        return {name: torch.cat([row[name] for row in rows]).to(self.dtype) for name in rows[0]}
+        joined = {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
+        return {name: value if name == MASK else value.to(self._embedding_dtype) for name, value in joined.items()}
 
     def embed_prompt(self, prompt: str) -> Text:
         """The result is kept on the host, so that the text encoders are needed once."""
         if prompt not in self._prompts:
             self._prompts[prompt] = {name: value[None] for name, value in self.encode_caption(prompt).items()}
         return self._prompts[prompt]
+
+    def embed_together(self, prompts: Sequence[str]) -> Text:
+        """Gives them as one batch."""
+        return join_texts([{name: value[0] for name, value in self.embed_prompt(one).items()} for one in prompts])
 
     def encode_image(self, pixels: Tensor) -> Tensor:
         return self.encode_images(pixels[None])[0]
@@ -184,8 +197,7 @@ class FrozenBase:
         return self.family.vae.decode_in_tiles(model, latent, TILE_CELLS)
 
     def generate(self, prompt: str, seeds: Sequence[int], size: tuple[int, int]) -> list[Image.Image]:
-        rows = [self.embed_prompt(""), self.embed_prompt(prompt)]
-        both = {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
+        both = self.embed_together(["", prompt])
         self._keep(["vae", self.family.denoiser])
         shares = gpu.total_memory(self.device) // SAMPLING_MEMORY if gpu.is_gpu(self.device) else 1
         count = images_at_once(size, max(shares, 1) * PIXELS_AT_ONCE)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-import torch
 from PIL.Image import Image
 from torch import Tensor
 
@@ -15,6 +14,7 @@ from lit_dreambooth.quality.sampling import Sampler, images_at_once
 from lit_dreambooth.training.compiling import eager
 from lit_dreambooth.training.eval_weights import evaluating
 from lit_dreambooth.training.frozen import FrozenBase
+from lit_dreambooth.training.frozen_lora import without_frozen_loras
 from lit_dreambooth.training.network import Network
 
 # Class images take the seeds from 0 up; a grid must not show the very images that were trained on.
@@ -31,15 +31,23 @@ def seeds_for(prompts: Sequence[str], count: int, first: int = FIRST_SEED) -> di
 
 
 class ImageGenerator:
-    def __init__(self, network: Network, frozen: FrozenBase, strategy: Parallel, release: Callable[[], None]) -> None:
-        """`release` frees the frozen models that training does not need."""
+    def __init__(
+        self,
+        network: Network,
+        frozen: FrozenBase,
+        strategy: Parallel,
+        release: Callable[[], None],
+        is_apart: bool = False,
+    ) -> None:
+        """`release` frees the frozen models that training does not need. The strategy does not run a network apart."""
+        self.is_apart = is_apart
         self.network = network
         self.frozen = frozen
         self.strategy = strategy
         self.release = release
 
-    def _text(self, prompt: str) -> Text:
-        return self.frozen.tokenize([prompt]) if self.network.encoders else self.frozen.embed_prompt(prompt)
+    def _text(self, prompts: Sequence[str]) -> Text:
+        return self.frozen.tokenize(prompts) if self.network.encoders else self.frozen.embed_together(prompts)
 
     def generate(
         self, wanted: Mapping[str, Sequence[int]], sampler: Sampler, size: tuple[int, int], negative: str = ""
@@ -47,11 +55,11 @@ class ImageGenerator:
         """Generates an image for each of each prompt's seeds. Call it on all ranks; all get every image."""
         # All prompts are embedded first, so that the text encoders can leave the device before sampling.
         for prompt in (negative, *wanted):
-            self._text(prompt)
+            self._text([prompt])
         self.release()
         try:
             pairs = [(prompt, seed) for prompt, seeds in wanted.items() for seed in seeds]
-            with evaluating(self.network, self.strategy), eager():
+            with evaluating(self.network, self.strategy), without_frozen_loras(self.network), eager():
                 images = iter(self._in_rounds(pairs, sampler, size, negative))
         finally:
             self.release()
@@ -60,9 +68,8 @@ class ImageGenerator:
     def _sample(self, pairs: list[tuple[str, int]], sampler: Sampler, size: tuple[int, int], negative: str) -> Tensor:
         prompts, seeds = zip(*pairs, strict=True)
         # Guidance takes the negative prompt's rows first, and then the prompts' own.
-        rows = [self._text(prompt) for prompt in (negative,) * len(prompts) + prompts]
-        text = {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
-        network = partial(self.strategy.forward, self.network)
+        text = self._text((negative,) * len(prompts) + prompts)
+        network = self.network if self.is_apart else partial(self.strategy.forward, self.network)
         return sampler.sample(network, text, seeds, size, self.strategy.root_device, blank=not negative)
 
     def _in_rounds(

@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
@@ -32,14 +33,18 @@ from lit_dreambooth.settings import SampleSettings
 from lit_dreambooth.settings.model import ModelKeys
 from lit_dreambooth.storage import shipped
 from lit_dreambooth.storage.tensorfile import Lazy
-from lit_dreambooth.training import lightning_checkpoint, state, writing
+from lit_dreambooth.training import lightning_checkpoint, parking, sample_base, state, writing
 from lit_dreambooth.training.compiling import compile_blocks
+from lit_dreambooth.training.eval_weights import evaluating
 from lit_dreambooth.training.frozen import FrozenBase
+from lit_dreambooth.training.frozen_lora import FrozenLoras
 from lit_dreambooth.training.generation import ImageGenerator
 from lit_dreambooth.training.lora import ExistingLora, Lora
 from lit_dreambooth.training.network import Network
 from lit_dreambooth.training.optimizers import OptimizerSpec, is_well_known
 from lit_dreambooth.training.schedules import ScheduleSpec
+
+CLASS_IMAGE_STEPS = 30
 
 
 class Model(ModelKeys, LightningModule):
@@ -99,6 +104,23 @@ class Model(ModelKeys, LightningModule):
         dora = self.lora_dora or bool(existing and existing.is_dora)
         return Lora(rank, self.lora_alpha or rank, targets, self.lora_dropout, dora, existing)
 
+    @cached_property
+    def frozen_loras(self) -> FrozenLoras | None:
+        return FrozenLoras(self.frozen_lora, self.family) if self.frozen_lora else None
+
+    @cached_property
+    def _sample_bases(self) -> dict[tuple[str, str | None], Family]:
+        return {}
+
+    def sampled_family(self, samples: SampleSettings) -> Family:
+        """Gives the model that those settings sample on."""
+        if not samples.base:
+            return self.family
+        key = (samples.base, samples.base_config)
+        if key not in self._sample_bases:
+            self._sample_bases[key] = sample_base.open_sample_base(samples, self, self.family)
+        return self._sample_bases[key]
+
     def take_up_lora(self, saved: Checkpoint) -> None:
         """Takes from a checkpoint what lora_init decided, so that the file is not opened again."""
         trained_with = saved.manifest["config"]
@@ -118,7 +140,8 @@ class Model(ModelKeys, LightningModule):
         """Gives each key that names a model to read, with that name."""
         names = ("base", "base_config", "vae", "lora_init")
         found = [(f"model.{name}", getattr(self, name)) for name in names if getattr(self, name)]
-        return found + [("model.text_encoders", location) for location in self.text_encoders or []]
+        lists = ("text_encoders", "frozen_lora")
+        return found + [(f"model.{name}", location) for name in lists for location in getattr(self, name) or []]
 
     def resolved(self) -> dict[str, Any]:
         """Gives the values in force for the keys that may be null."""
@@ -130,6 +153,7 @@ class Model(ModelKeys, LightningModule):
         values = {
             "prediction_type": family.prediction_type,
             "learning_rate": rate,
+            "class_image_steps": self._class_steps,
             "class_image_guidance_scale": self._class_guidance,
         }
         if self.train_text_encoder:
@@ -143,7 +167,13 @@ class Model(ModelKeys, LightningModule):
     @property
     def _class_guidance(self) -> float:
         given = self.class_image_guidance_scale
-        return self.family.guidance_scale if given is None else given
+        return self.family.usual_guidance if given is None else given
+
+    @property
+    def _class_steps(self) -> int:
+        """A run that resumes keeps the number that its class images were made with."""
+        earlier = self.resumes.manifest["config"].get("model.class_image_steps") if self.resumes else None
+        return self.class_image_steps or earlier or self.family.usual_steps or CLASS_IMAGE_STEPS
 
     def _given_rate(self, key: str) -> float | None:
         """A class's default rate is not ours to keep fixed, so a run that resumes keeps the rate that it had."""
@@ -224,14 +254,15 @@ class Model(ModelKeys, LightningModule):
         """The VAE and the text encoders, each of which loads on first use."""
         parallel = self.parallel
         frozen = self._frozen
+        sampler = Sampler(self.family, self._class_steps, self._class_guidance)
         if frozen is None or (frozen.dtype, frozen.device) != (parallel.mixed.dtype, parallel.root_device):
-            sampler = Sampler(self.family, self.class_image_steps, self._class_guidance)
             tokenizers = Tokenizers(self.family, self.max_caption_tokens)
             frozen = FrozenBase(
                 self.family, tokenizers, sampler, parallel.mixed.dtype, self.train_text_encoder, bool(self.quantize)
             )
             frozen.device = parallel.root_device
             self._frozen = frozen
+        frozen.sampler = sampler
         return frozen
 
     def release_frozen(self) -> None:
@@ -240,8 +271,8 @@ class Model(ModelKeys, LightningModule):
         keeps_encoders = bool(self.data and self.data.needs_text_encoders and not self.train_text_encoder)
         self.frozen.release(keeps_vae, keeps_encoders)
 
-    def empty_network(self, dtype: torch.dtype) -> Network:
-        return Network(self.family, self.train_text_encoder, self.lora, dtype, bool(self.quantize))
+    def empty_network(self, dtype: torch.dtype, family: Family | None = None) -> Network:
+        return Network(family or self.family, self.train_text_encoder, self.lora, dtype, bool(self.quantize))
 
     def configure_model(self) -> None:
         """Loads the network. One that is loaded already keeps its trained weights."""
@@ -269,6 +300,8 @@ class Model(ModelKeys, LightningModule):
         elif self.resumes:
             weights |= state.section(self.resumes, "weights", parallel)
         weights = network.prepare(weights, parallel.root_device)
+        if self.frozen_loras:
+            self.frozen_loras.attach(network.denoiser, parallel.mixed.dtype, parallel.root_device)
         if self.gradient_checkpointing:
             network.recompute_activations()
         if self.compiles:
@@ -288,18 +321,48 @@ class Model(ModelKeys, LightningModule):
             self.configure_model()
         return super().load_state_dict(state_dict, *args, **kwargs)
 
-    def network_with(self, weights: Mapping[str, Lazy]) -> Network:
+    def network_with(self, weights: Mapping[str, Lazy], family: Family | None = None) -> Network:
         """Gives a network to sample from, whole on the device, with those weights in place of the first ones."""
         device = self.parallel.root_device
-        network = self.empty_network(self.parallel.mixed.dtype).freeze()
+        network = self.empty_network(self.parallel.mixed.dtype, family).freeze()
         fill(network, network.prepare(network.initial_weights(self.seed) | dict(weights), device), device)
         return network.to(device).settle()
 
-    def load_for_sampling(self, weights: Mapping[str, Lazy], prompts: Sequence[str]) -> None:
-        """Loads a network that cannot train, and so takes less memory."""
+    def load_for_sampling(
+        self, weights: Mapping[str, Lazy], prompts: Sequence[str], samples: SampleSettings | None = None
+    ) -> None:
+        """Loads a network that cannot train, and so takes less memory. `samples` may name another base for it."""
+        if samples:
+            self.check_sample_base(samples)
         self.embed_prompts(prompts)
         self.release_frozen()
-        self.network = self.network_with(weights)
+        self.network = self.network_with(weights, self.sampled_family(samples) if samples else None)
+
+    def check_sample_base(self, samples: SampleSettings) -> None:
+        if samples.base:
+            sample_base.check(self.sampled_family(samples), self.family, self.lora, self.train_text_encoder)
+
+    def _forget_addresses(self) -> None:
+        """It is called before the frozen weights move."""
+
+    @contextmanager
+    def network_on(self, family: Family) -> Iterator[Network]:
+        """Gives the LoRA as it is now, on that model. Call it on all ranks.
+
+        The network that trains gives up its frozen weights meanwhile, unless it holds only a shard of them.
+        """
+        parallel = self.parallel
+        with evaluating(self.network, parallel):
+            trained = self.network.trained()
+            lora = {name: Lazy.of(parallel.get_weight(weight).load().clone()) for name, weight in trained.items()}
+        with ExitStack() as stack:
+            if not parallel.shards_optimizer:
+                self._forget_addresses()
+                stored = self.empty_network(parallel.mixed.dtype).initial_weights(self.seed)
+                stack.enter_context(parking.parked(self.network, stored))
+            network = self.network_with(lora, family)
+            stack.callback(parking.free_frozen_weights, network)
+            yield network
 
     def stand_alone(self, device: torch.device, precision: str, card: Card, seed: int) -> None:
         """Says where a model with no Trainer computes, and what it was trained on."""
@@ -328,14 +391,21 @@ class Model(ModelKeys, LightningModule):
     def is_on_cpu(self) -> bool:
         return self.parallel.root_device.type == "cpu"
 
-    def sampler(self, samples: SampleSettings) -> Sampler:
-        samples = samples.resolved(self.family.guidance_scale, self.is_on_cpu)
+    def resolved_samples(self, samples: SampleSettings, family: Family | None = None) -> SampleSettings:
+        """Gives the settings with the sampled model's usual values in place of null."""
+        family = family or self.sampled_family(samples)
+        return samples.resolved(family.usual_guidance, self.is_on_cpu, family.usual_steps)
+
+    def sampler(self, samples: SampleSettings, family: Family | None = None) -> Sampler:
+        samples = self.resolved_samples(samples, family)
         assert samples.steps is not None and samples.guidance_scale is not None
-        return Sampler(self.family, samples.steps, samples.guidance_scale)
+        return Sampler(family or self.sampled_family(samples), samples.steps, samples.guidance_scale)
 
     def generator(self, network: Network | None = None) -> ImageGenerator:
         """Gives what samples from that network, or from the module's own, on all ranks together."""
-        return ImageGenerator(network or self.network, self.frozen, self.parallel, self.release_frozen)
+        return ImageGenerator(
+            network or self.network, self.frozen, self.parallel, self.release_frozen, network is not None
+        )
 
     def _ready(self) -> Parallel:
         """Loads the network if nothing has, and brings it back from the host, where a stock Trainer leaves it."""
@@ -373,7 +443,7 @@ class Model(ModelKeys, LightningModule):
             strategy = SingleDevice(strategy.root_device, precision_plugin=strategy.mixed)
             strategy.optimizers = optimizers
         generator = ImageGenerator(self.network, self.frozen, strategy, self.release_frozen)
-        sampler = self.sampler(SampleSettings(steps=steps, guidance_scale=guidance_scale))
+        sampler = self.sampler(SampleSettings(steps=steps, guidance_scale=guidance_scale), self.network.family)
         wanted = dict.fromkeys(prompts, range(seed, seed + count))
         images = generator.generate(wanted, sampler, size or self.square, negative_prompt)
         return [image for prompt in prompts for image in images[prompt]]

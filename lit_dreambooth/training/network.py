@@ -93,6 +93,10 @@ class Network(nn.Module):
             self._joined_lora = JoinedLora(self, self.family.same_input, self.compute_dtype)
         return self
 
+    def unsettle(self) -> None:
+        """Lets go of the joined weights, until the next `settle`."""
+        self._joined_lora = None
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """What is constant follows the weights to another device."""
         before = next(self.parameters()).device
@@ -126,6 +130,7 @@ class Network(nn.Module):
                 text = {name: value * text_mask.view(-1, *[1] * (value.ndim - 1)) for name, value in text.items()}
             if self.is_plain:
                 noisy = noisy.to(dtype)
+            if self.is_plain or not self.encoders:
                 text = {name: value.to(dtype) if value.is_floating_point() else value for name, value in text.items()}
             return self.family.predict(self.denoiser, noisy, timesteps, text, conditions).float()
 

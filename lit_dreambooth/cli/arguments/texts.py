@@ -7,7 +7,9 @@ import yaml
 
 from lit_dreambooth.cli.arguments.sources import ConfigSource
 
-PATH_KEY = re.compile(r"(_dir|_data|\.data|\.base|\.base_config|\.vae|\.lora_init|_encoder|\.text_encoders\[\d+\])$")
+PATH_KEY = re.compile(
+    r"(_dir|_data|\.data|\.base|\.base_config|\.vae|\.lora_init|_encoder|\.(text_encoders|frozen_lora)\[\d+\])$"
+)
 WORDS_KEY = re.compile(r"(prompt|prompts\[\d+\]|trigger|background)$")
 VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([^}]*)\}|(\([^)]*\)))", re.ASCII)
 CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"

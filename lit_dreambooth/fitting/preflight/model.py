@@ -11,6 +11,7 @@ from lit_dreambooth.training.optimizer_trial import Trial
 
 def check_model(trainer: RunTrainer) -> None:
     checks.check_keys(trainer.module)
+    trainer.module.check_sample_base(trainer.settings.samples)
     _try_optimizer(trainer)
 
 

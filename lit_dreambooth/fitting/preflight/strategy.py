@@ -20,6 +20,8 @@ def check_tensor_parallel(trainer: RunTrainer, on_node: int) -> None:
     if size < 1 or heads % size or on_node % size:
         sizes = ", ".join(str(n) for n in range(1, on_node + 1) if not heads % n and not on_node % n)
         raise UserError(f"tensor_parallel_size {size} must divide {heads} heads and {on_node} devices. Use {sizes}.")
+    if model.frozen_lora:
+        raise UserError("Tensor parallelism cannot split model.frozen_lora. Use fsdp.")
     if model.quantize or (model.lora and (model.lora.dora or model.lora.dropout)):
         raise UserError("Tensor parallelism cannot split a DoRA, a LoRA's dropout or a quantized base. Use fsdp.")
 

@@ -1,0 +1,153 @@
+"""FLUX.3 klein: eight layers of Qwen3-VL, padded for each caption to a multiple of 80 tokens that are all attended."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from lit_dreambooth.families.blocks import Fp32Norm, key_mask, run_block
+from lit_dreambooth.families.flux2 import Flux2Latents
+from lit_dreambooth.families.language_model import LanguageModelEncoding
+from lit_dreambooth.families.original_format import ModelSpec
+from lit_dreambooth.families.prompts import Prompt
+from lit_dreambooth.families.renamed_format import RenamedFormat
+from lit_dreambooth.families.tensor_plan import TensorPlan
+from lit_dreambooth.families.text import Text
+from lit_dreambooth.storage.tensorfile import Lazy
+
+SCHEDULER = {"_class_name": "FlowMatchEulerDiscreteScheduler", "shift": 6.93}
+"""The published pipelines have no scheduler's config, and diffusers' blocks make this one."""
+IMAGE_POSITION_SCALE = 0.5
+NO_JUMP = -1.0
+"""In place of the timestep that a sampler's step leads to, this asks a flow map for the velocity where it is."""
+ORIGINAL_NAMES = {
+    r"^x_embedders": "emb_in",
+    r"^context_embedder": "txt_in",
+    r"^timestep_embedder": "time_in",
+    r"^target_timestep_embedder": "ref_time_in",
+    r"\.linear_1\.": ".in_layer.",
+    r"\.linear_2\.": ".out_layer.",
+    r"^norm_out\.linear": "final_layer.image.adaLN_modulation.1",
+    r"(_modulations\.\w+)\.linear": r"\1.lin",
+    r"^proj_out": "final_layer.image.linear",
+    r"^mode_blocks": "content_mode_blocks",
+    r"^single_transformer_blocks": "single_blocks",
+    r"attn\.to_([qkv])\.": r"\1_proj.",
+    r"attn\.to_out\.0": "attn_out",
+    r"attn\.norm_q\.weight": "norm.query_norm.scale",
+    r"attn\.norm_k\.weight": "norm.key_norm.scale",
+    r"ff\.linear_": "mlp_",
+}
+
+
+class _MaskingProcessor:
+    """diffusers' blocks hand their attention no mask, so it travels behind the rotary tables."""
+
+    def __init__(self, processor: Any) -> None:
+        self.processor = processor
+
+    def __call__(self, attention: Any, states: Tensor, _: None, tables: tuple[Tensor, Tensor, Tensor | None]) -> Tensor:
+        cosines, sines, mask = tables
+        return self.processor(attention, states, mask, (cosines, sines))
+
+
+class Flux3Klein(Flux2Latents):
+    """The distilled model is a flow map, which is also told the timestep that it is to jump to."""
+
+    title = "FLUX.3 klein"
+    pipelines = ("Flux3ModularPipeline", "Flux3DistilledModularPipeline")
+    prompt = Prompt(8192, chat={}, pad_multiple=80)
+    text_layers = tuple(range(4, 33, 4))
+    guidance_scale = 3.5
+    distilled_steps = 16
+    repeated_blocks = ("Flux3ModeTransformerBlock", "Flux3SingleTransformerBlock")
+    tensor_plan = TensorPlan(
+        split_output=("to_q", "to_k", "to_v"),
+        split_input=("to_out.0",),
+        gathered=("linear_in", "linear_out"),
+        head_norms=("norm_q", "norm_k"),
+        attentions=("attn",),
+    )
+
+    def repair_configs(self) -> None:
+        self.scheduler_config = self.scheduler_config or dict(SCHEDULER)
+
+    def make_text(self) -> LanguageModelEncoding:
+        return LanguageModelEncoding(self, self.prompt, self.text_layers, padding_position=1)
+
+    def adapt_denoiser(self, denoiser: Any) -> None:
+        for attention in [part for part in denoiser.modules() if hasattr(part, "processor")]:
+            attention.processor = _MaskingProcessor(attention.processor)
+            attention.norm_q = Fp32Norm(attention.norm_q)
+            attention.norm_k = Fp32Norm(attention.norm_k)
+
+    def unused(self, component: str) -> tuple[str, ...]:
+        """These read reference images."""
+        owners = ("x_embedders", "mode_blocks", "early_stream_modulations", "single_stream_modulations")
+        return tuple(f"{owner}.image_cond." for owner in owners)
+
+    def conditions(self, geometry: Tensor, guidance: float) -> Tensor:
+        return torch.full_like(geometry, NO_JUMP)
+
+    def step_conditions(self, conditions: Tensor, next_timestep: Tensor) -> Tensor:
+        return next_timestep.to(conditions.device).expand_as(conditions)
+
+    def _times(self, denoiser: Any, timesteps: Tensor, jumps: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Gives the embedded time of the image, and that of the text, which is always 0."""
+        both = torch.cat([timesteps, torch.zeros_like(timesteps)])
+        times = denoiser.timestep_embedder(denoiser.time_proj(both).to(dtype))
+        if self.is_distilled:
+            targets = torch.where(jumps == NO_JUMP, timesteps, jumps).repeat(2)
+            times = times + denoiser.target_timestep_embedder(denoiser.time_proj(targets).to(dtype))
+        image_time, text_time = times[:, None].chunk(2)
+        return image_time, text_time
+
+    def predict(self, denoiser: Any, noisy: Tensor, timesteps: Tensor, text: Text, conditions: Tensor) -> Tensor:
+        """Unlike diffusers, this computes each modulation once for an image, and not for each of its tokens."""
+        image_time, text_time = self._times(denoiser, timesteps, conditions[:, 0], noisy.dtype)
+        words = denoiser.context_embedder(text["states"])
+        text_tables = denoiser.pos_embed(self.text_positions(words))
+        modulation = denoiser.early_stream_modulations["txt"](silu(text_time))
+        for block in denoiser.txt_mode_blocks:
+            words = run_block(denoiser, block, words, modulation, (*text_tables, key_mask(text)))
+
+        image = denoiser.x_embedders["image"](self.to_sequence(noisy))
+        image_tables = denoiser.pos_embed(IMAGE_POSITION_SCALE * self.image_positions(noisy))
+        modulation = denoiser.early_stream_modulations["image"](silu(image_time))
+        for block in denoiser.mode_blocks["image"]:
+            image = run_block(denoiser, block, image, modulation, (*image_tables, None))
+
+        tables = (*map(torch.cat, zip(text_tables, image_tables, strict=True)), key_mask(text, after=image.shape[1]))
+        image_modulation = denoiser.single_stream_modulations["image"](silu(image_time))
+        text_modulation = denoiser.single_stream_modulations["txt"](silu(text_time))
+        for block in denoiser.single_transformer_blocks:
+            words, image = run_block(denoiser, block, image, words, image_modulation, text_modulation, tables)
+        return self.from_sequence(denoiser.proj_out(denoiser.norm_out(image, image_time)), noisy)
+
+    @property
+    def is_distilled(self) -> bool:
+        return bool(self.configs["transformer"].get("flow_map"))
+
+    def needs_negative(self, guidance_scale: float) -> bool:
+        return guidance_scale != self.no_guidance and not self.is_distilled
+
+    @property
+    def exported_pipeline(self) -> str:
+        return str(self.source.index["_class_name"])
+
+    def make_original_format(self) -> RenamedFormat:
+        swapped = ("norm_out.linear",)
+        return RenamedFormat(self, ORIGINAL_NAMES, swapped, ignored=("repa_projectors.",), dotted_lora=True)
+
+    @classmethod
+    def base_config_for(cls, tensors: Mapping[str, Lazy], file_name: str) -> str | None:
+        if "early_stream_modulations.image.lin.weight" not in tensors:
+            return None
+        is_distilled = "ref_time_in.in_layer.weight" in tensors
+        return "black-forest-labs/flux-3-image-klein" if is_distilled else "black-forest-labs/flux-3-image-klein-base"
+
+    @property
+    def model_spec(self) -> ModelSpec:
+        return ModelSpec("Flux.3-klein", "flux_3_klein")

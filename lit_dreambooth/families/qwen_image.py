@@ -1,0 +1,82 @@
+"""Qwen-Image: Qwen2.5-VL's last layer, a video model's VAE, and a transformer with a stream for each of the two."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from lit_dreambooth.families.blocks import rotations, run_block
+from lit_dreambooth.families.language_flow import LanguageFlowFamily
+from lit_dreambooth.families.objectives import FLOW_TIMESTEPS
+from lit_dreambooth.families.original_format import ModelSpec
+from lit_dreambooth.families.prompts import Prompt
+from lit_dreambooth.families.renamed_format import RenamedFormat
+from lit_dreambooth.families.tensor_plan import JOINT_ATTENTION
+from lit_dreambooth.families.text import MASK, Text
+from lit_dreambooth.families.vae import VideoVae
+from lit_dreambooth.storage.tensorfile import Lazy
+
+CODE = "https://github.com/QwenLM/Qwen-Image"
+BEFORE_CAPTION = (
+    "<|im_start|>system\nDescribe the image by detailing the color, shape, size, texture, quantity, text, spatial "
+    "relationships of the objects and background:<|im_end|>\n<|im_start|>user\n"
+)
+TOKENS_BEFORE_CAPTION = 34
+AFTER_CAPTION = "<|im_end|>\n<|im_start|>assistant\n"
+
+
+def centred(places: Tensor, grid: tuple[int, int]) -> Tensor:
+    """Counts rows and columns from the image's middle."""
+    return torch.stack([places[:, axis] - (side - side // 2) for axis, side in enumerate(grid)], dim=1)
+
+
+class QwenImage(LanguageFlowFamily):
+    title = "Qwen-Image"
+    pipelines = ("QwenImagePipeline",)
+    prompt = Prompt(512, template=f"{BEFORE_CAPTION}{{}}{AFTER_CAPTION}", dropped=TOKENS_BEFORE_CAPTION)
+    text_layers = (-1,)
+    guidance_scale = 4.0
+    repeated_blocks = ("QwenImageTransformerBlock",)
+    tensor_plan = replace(JOINT_ATTENTION, gathered=("img_mod.1", "txt_mod.1"), head_counts=("heads", "inner_dim"))
+
+    def make_vae(self) -> VideoVae:
+        return VideoVae(self)
+
+    def predict(self, denoiser: Any, noisy: Tensor, timesteps: Tensor, text: Text, conditions: Tensor) -> Tensor:
+        image = denoiser.img_in(self.to_sequence(noisy))
+        words = denoiser.txt_in(denoiser.txt_norm(text["states"]))
+        time = denoiser.time_text_embed(timesteps / FLOW_TIMESTEPS, image)
+
+        # The text lies on the diagonal of the three axes, beyond the image's edge.
+        grid = self.grid(noisy)
+        diagonal = max(grid) // 2 + torch.arange(words.shape[1], device=noisy.device)
+        positions = (pad(centred(self.places(noisy), grid), (1, 0)), diagonal[:, None].expand(-1, 3))
+        rotary = tuple(rotations(some, denoiser.pos_embed.axes_dim, denoiser.pos_embed.theta) for some in positions)
+        for block in denoiser.transformer_blocks:
+            words, image = run_block(denoiser, block, image, words, text.get(MASK), time, rotary)
+        return self.from_sequence(denoiser.proj_out(denoiser.norm_out(image, time)), noisy)
+
+    def unused(self, component: str) -> tuple[str, ...]:
+        last = self.configs["transformer"]["num_layers"] - 1
+        return f"transformer_blocks.{last}.attn.to_add_out.", f"transformer_blocks.{last}.txt_mlp."
+
+    def guide(self, negative: Tensor, positive: Tensor, scale: float) -> Tensor:
+        """Each patch keeps the norm that it has for the prompt alone."""
+        guided = self.to_sequence(super().guide(negative, positive, scale))
+        wanted_norm = self.to_sequence(positive).norm(dim=2, keepdim=True)
+        return self.from_sequence(guided * wanted_norm / guided.norm(dim=2, keepdim=True), positive)
+
+    def make_original_format(self) -> RenamedFormat:
+        return RenamedFormat(self, {})
+
+    @classmethod
+    def base_config_for(cls, tensors: Mapping[str, Lazy], file_name: str) -> str | None:
+        is_own = "txt_norm.weight" in tensors and "transformer_blocks.0.txt_mod.1.weight" in tensors
+        return "Qwen/Qwen-Image" if is_own else None
+
+    @property
+    def model_spec(self) -> ModelSpec:
+        return ModelSpec("Qwen-Image", "qwen_image", CODE)
