@@ -91,7 +91,9 @@ def _batch_norm_vae() -> nn.Module:
 def _video_vae(kind: Any, **sizes: Any) -> nn.Module:
     statistics = {"latents_mean": [-0.7, 0.1, 0.9, 0.4], "latents_std": [2.8, 1.4, 0.6, 2.1]}
     usual = {"base_dim": 8, "dim_mult": [1, 2, 2], "temperal_downsample": [False, True]}
-    return kind(z_dim=4, num_res_blocks=1, **statistics, **(usual | sizes))
+    autoencoder = kind(z_dim=4, num_res_blocks=1, **statistics, **(usual | sizes))
+    autoencoder.quant_conv.bias.data[4:] -= 5  # A trained VAE's variance is small, so that an image has its latents.
+    return autoencoder
 
 
 def _scaled_vae() -> nn.Module:

@@ -227,6 +227,9 @@ class Assembled(ModelSource):
     def is_local(self, component: str) -> bool:
         return self.parts[component].is_local if component in self.parts else self._rest(component).is_local(component)
 
+    def is_replaced(self, component: str) -> bool:
+        return component in self.parts
+
     def origin(self, component: str) -> str:
         return self.parts[component].origin if component in self.parts else self._rest(component).origin(component)
 

@@ -185,6 +185,8 @@ class LanguageModelEncoding(TextEncoding):
         return kind != "layers" or int(rest.partition(".")[0]) >= max(self.layers) or name.endswith(".inv_freq")
 
     def exported(self, encoder: str, whole: nn.Module, stored: dict[str, Lazy]) -> dict[str, Lazy]:
+        if not self.family.source.is_replaced(encoder):
+            return stored
         prefix = self._prefix(stored)
         path = _decoder_path(whole)
         own = tuple(f"{prefix}{part}." for part in ("embed_tokens", "layers", "norm"))

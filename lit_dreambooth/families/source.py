@@ -245,6 +245,10 @@ class ModelSource:
         """Whether the component's weights can be looked at with no download."""
         return self.folder is not None
 
+    def is_replaced(self, component: str) -> bool:
+        """Says whether the component's weights come from elsewhere than the pipeline that names its class."""
+        return False
+
     def origin(self, component: str) -> str:
         """The key and the place that the component comes from, to begin a message with."""
         return f"{self.key}: {self.name}"

@@ -66,7 +66,6 @@ def test_it_learns_one_picture_that_diffusers_then_draws(fit_here, keys_of, tiny
         drawn = theirs.drawn_latents("sks", (side, side))
         with torch.no_grad():
             distances.append((drawn - theirs.latents(pixels, 0)).square().mean().item())
-    print(name, distances)
     assert distances[1] < 0.2 * distances[0]
 
 
