@@ -2,8 +2,8 @@
 
     python tools/peak_memory.py [--devices N] MODEL CONFIG...
 
-MODEL is sd15, sdxl or flux. Nothing is downloaded, and no GPU is needed. Each stage runs the package's own code in
-bf16. Sharded strategies hold 1/N of the state, and two of the largest block beside it.
+MODEL is sd15, sdxl, flux or a name in language_layouts.py. Nothing is downloaded, and no GPU is needed. Each stage runs
+the package's own code in bf16. Sharded strategies hold 1/N of the state, and two of the largest block beside it.
 """
 
 import argparse
@@ -17,6 +17,7 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.distributed._tools.mem_tracker import MemTracker
 
+import language_layouts
 import true_size
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
 from lit_dreambooth.families.components import build_empty
@@ -81,7 +82,7 @@ def stages(trainer: RunTrainer, devices: int, card: float = math.inf) -> dict[st
     sharded = trainer.parallel.shards_optimizer
 
     def run(count: int) -> torch.Tensor:
-        shapes = family.embedding_shapes(model.frozen.tokenizers.length)
+        shapes = family.embedding_shapes(trainer.sizing.caption_tokens)
         words = {name: torch.empty(count, *shape, dtype=dtype) for name, shape in shapes.items()}
         return network(
             torch.empty(count, family.latent_channels, cells, cells), torch.empty(count), words, torch.empty(count, 6)
@@ -90,12 +91,15 @@ def stages(trainer: RunTrainer, devices: int, card: float = math.inf) -> dict[st
     with FakeTensorMode(allow_non_fake_inputs=True):
         _faked(network), _faked(vae)
         with torch.no_grad():
-            encode = _size(vae) + _beyond(vae, lambda: vae.encode(torch.empty(1, 3, side, side)))
+            encode = _size(vae) + _beyond(vae, lambda: family.vae.encode(vae, torch.empty(1, 3, side, side)))
             whole, tiled = (
-                _size(vae) + _beyond(vae, lambda n=n: vae.decode(torch.empty(1, family.latent_channels, n, n)))
+                _size(vae)
+                + _beyond(vae, lambda n=n: family.vae.decode(vae, torch.empty(1, family.latent_channels, n, n)))
                 for n in (cells, TILE_CELLS)
             )
-            sample = _beyond(network, lambda: run(images_at_once(model.square) * (2 - family.guides_itself)))
+            sample = _beyond(
+                network, lambda: run(images_at_once(model.square) * (1 + family.needs_negative(family.usual_guidance)))
+            )
         keeps_gradients = sharded or devices > 1 or images < placement.images
         for weight in network.trained().values() if keeps_gradients else ():
             weight.register_post_accumulate_grad_hook(lambda done: setattr(done, "grad", None))
@@ -130,7 +134,7 @@ def stages(trainer: RunTrainer, devices: int, card: float = math.inf) -> dict[st
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", choices=["sd15", "sdxl", "flux"])
+    parser.add_argument("model", choices=["sd15", "sdxl", "flux", *language_layouts.LAYOUTS])
     parser.add_argument("configs", nargs="+", metavar="CONFIG")
     parser.add_argument("--devices", type=int, default=1)
     parser.add_argument("--card", type=float, default=math.inf, help="its GiB, which decide how images are decoded")

@@ -133,7 +133,7 @@ def flux2_dev() -> Any:
 
 
 def z_image(is_distilled: bool = False) -> Any:
-    sizes = {"dim": 32, "n_heads": 2, "n_kv_heads": 2, "axes_dims": [4, 6, 6], "n_layers": 2, "n_refiner_layers": 1}
+    sizes = {"dim": 48, "n_heads": 2, "n_kv_heads": 2, "axes_dims": [8, 8, 8], "n_layers": 2, "n_refiner_layers": 1}
     model = diffusers.ZImageTransformer2DModel(in_channels=4, cap_feat_dim=WIDTH, **sizes)
     encoder = transformers.Qwen3Model(transformers.Qwen3Config(**_decoder(3)))
     noise = FlowMatchEulerDiscreteScheduler(shift=3.0 if is_distilled else 6.0)

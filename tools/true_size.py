@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+import language_layouts
 import published_layouts
 
 
@@ -25,8 +26,18 @@ def write_holes(shapes: Mapping[str, Sequence[int]], path: Path) -> Path:
     return path
 
 
+def _write_language_flow(name: str, folder: Path, models: Mapping[str, torch.nn.Module]) -> Path:
+    language_layouts.write_all_but_weights(name, folder, dict(models))
+    for component, model in models.items():
+        shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
+        write_holes(shapes, folder / component / f"{published_layouts.file_stem(component)}.safetensors")
+    return folder
+
+
 def write(name: str, folder: Path, small: bool = False, **denoiser: Any) -> Path:
-    """Writes the pipeline that `published_layouts.configs` gives for these arguments."""
+    """Writes the pipeline that `published_layouts` or `language_layouts` gives for these arguments."""
+    if name in language_layouts.LAYOUTS:
+        return _write_language_flow(name, folder, language_layouts.models(name, small, **denoiser))
     configs = published_layouts.configs(name, small, **denoiser)
     published_layouts.write_all_but_weights(name, folder, configs)
     del configs["scheduler"]

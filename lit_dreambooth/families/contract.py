@@ -245,6 +245,11 @@ class Family(FamilySpec):
         return self.configs[self.denoiser]["num_attention_heads"] if self.tensor_plan else None
 
     @property
+    def mlp_width(self) -> int:
+        """Tensor parallelism must divide this too. It is 0 where it is a multiple of the number of heads."""
+        return 0
+
+    @property
     def latent_channels(self) -> int:
         return self.vae.channels
 

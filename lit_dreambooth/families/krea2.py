@@ -72,6 +72,10 @@ class Krea2(LanguageFlowFamily):
         return int(self.configs["transformer"]["num_key_value_heads"])
 
     @property
+    def mlp_width(self) -> int:
+        return int(self.configs["transformer"]["intermediate_size"])
+
+    @property
     def text_width(self) -> int:
         config = self.configs["transformer"]
         return int(config["num_text_layers"] * config["text_hidden_dim"])

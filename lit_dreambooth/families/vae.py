@@ -20,7 +20,6 @@ USUAL_CHANNELS = 4
 USUAL_SCALE = 0.18215
 LOG_VARIANCE_RANGE = (-30, 20)
 """diffusers clamps a log-variance to this range."""
-WEIGHTS_PER_SQUARED_WIDTH = 140
 DECODER_ACTIVATIONS = 10
 """At its peak, the decoder holds about so many tensors of the image's size and of its first level's width."""
 
@@ -34,6 +33,8 @@ class Vae(ABC):
         family: The family that this is a part of.
         samples: Training draws each latent from the VAE's distribution. With False, it takes the mean.
     """
+
+    WEIGHTS_PER_SQUARED_WIDTH = 140
 
     def __init__(self, family: "Family", samples: bool = True) -> None:
         self.family = family
@@ -97,7 +98,7 @@ class Vae(ABC):
     @property
     def weight_count(self) -> int:
         """This is an estimate, which needs no model."""
-        return WEIGHTS_PER_SQUARED_WIDTH * sum(width**2 for width in self.widths)
+        return self.WEIGHTS_PER_SQUARED_WIDTH * sum(width**2 for width in self.widths)
 
     def activation_count(self, size: tuple[int, int]) -> int:
         """Estimates how many values the decoder holds at its peak, for one image of that size."""
@@ -184,6 +185,7 @@ class BatchNormVae(StandardizedVae):
 class VideoVae(StandardizedVae):
     """It is a video model's VAE, as Qwen-Image's is. An image passes through it as a video of one frame."""
 
+    WEIGHTS_PER_SQUARED_WIDTH = 370
     FRAME_AXIS = 2
     TILE_STRIDE = 0.75
     """Tiles lie this share of their side apart, as in diffusers."""
@@ -214,6 +216,8 @@ class VideoVae(StandardizedVae):
 
 class RgbaVideoVae(VideoVae):
     """It also has an alpha channel, as Qwen-Image 2.1's has. Images go in opaque, and come out over white."""
+
+    WEIGHTS_PER_SQUARED_WIDTH = 250
 
     def activation_count(self, size: tuple[int, int]) -> int:
         return DECODER_ACTIVATIONS * (self.config.get("decoder_base_dim") or self.widths[0]) * size[0] * size[1]

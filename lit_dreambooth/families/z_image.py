@@ -62,6 +62,10 @@ class ZImage(LanguageFlowFamily):
         return int(self.configs["transformer"]["n_heads"])
 
     @property
+    def mlp_width(self) -> int:
+        return int(self.configs["transformer"]["dim"] / 3 * 8)
+
+    @property
     def text_width(self) -> int:
         return int(self.configs["transformer"]["cap_feat_dim"])
 

@@ -20,6 +20,8 @@ from lit_dreambooth.training.model import Model
 from lit_dreambooth.training.network import Network
 
 ADVISED_LORA = Lora(advice.LORA_RANK, advice.LORA_RANK)
+LONG_CAPTION = "a " * 128
+"""It stands in for the captions while the data is not known."""
 WEIGHT_BYTES = 4
 """A trained weight, and its moving average, are kept in fp32."""
 
@@ -66,8 +68,8 @@ class Sizing:
     @property
     def caption_tokens(self) -> int:
         """The longest caption's embedding has so many tokens."""
-        tokenizers = self.model.frozen.tokenizers
-        return tokenizers.length_of(self.data.longest_caption) if self.data.is_indexed else tokenizers.length
+        caption = self.data.longest_caption if self.data.is_indexed else LONG_CAPTION
+        return self.model.frozen.tokenizers.length_of(caption)
 
     def checkpoint_bytes(self) -> float:
         return self.trained_weights * (WEIGHT_BYTES + self._state_bytes)

@@ -1,5 +1,7 @@
 """Checks that the strategy and the batch suit the model and the devices."""
 
+import math
+
 import torch
 
 from lit_dreambooth.errors import UserError
@@ -17,9 +19,12 @@ def check_tensor_parallel(trainer: RunTrainer, on_node: int) -> None:
     if heads is None:
         why = "is a UNet" if model.family.denoiser == "unet" else "has no tensor_plan for them"
         raise UserError(f"Tensor parallelism splits a transformer's heads, and {model.family.name} {why}. Use fsdp.")
-    if size < 1 or heads % size or on_node % size:
-        sizes = ", ".join(str(n) for n in range(1, on_node + 1) if not heads % n and not on_node % n)
-        raise UserError(f"tensor_parallel_size {size} must divide {heads} heads and {on_node} devices. Use {sizes}.")
+    width = model.family.mlp_width
+    largest = math.gcd(heads, width, on_node)
+    if size < 1 or largest % size:
+        sizes = ", ".join(str(n) for n in range(1, largest + 1) if not largest % n)
+        parts = f"{heads} heads, an MLP's {width} channels" if width else f"{heads} heads"
+        raise UserError(f"tensor_parallel_size {size} must divide {parts} and {on_node} devices. Use {sizes}.")
     if model.frozen_lora:
         raise UserError("Tensor parallelism cannot split model.frozen_lora. Use fsdp.")
     if model.quantize or (model.lora and (model.lora.dora or model.lora.dropout)):

@@ -1,0 +1,20 @@
+# FLUX.2 klein 4B, a LoRA that trains on the base and is sampled on the distilled model. It fits a 16 GB card.
+# Licence: Apache-2.0. The 9B models have the FLUX Non-Commercial License.
+# Add your own: --data.instance_data photos/dog --data.instance_prompt "a photo of sks dog"
+output_dir: runs/flux2-klein-lora
+model:
+  base: black-forest-labs/FLUX.2-klein-base-4B
+  lora_rank: 16
+  learning_rate: 1.0e-4
+  warmup_steps: 50
+  gradient_checkpointing: true
+data:
+  resolution: 1024
+  global_batch_size: 1
+samples:
+  base: black-forest-labs/FLUX.2-klein-4B
+  images_per_prompt: 2
+checkpoint_every: null
+checkpoint_every_minutes: 5
+trainer:
+  max_steps: 1500

@@ -1,0 +1,21 @@
+# FLUX.3 klein, a LoRA that trains on the base and is sampled on the distilled model. It fits a 24 GB card.
+# Licence: the FLUX Kommunity License, which limits commercial use.
+# The model is gated: accept its terms, and set HF_TOKEN.
+# Add your own: --data.instance_data photos/dog --data.instance_prompt "a photo of sks dog"
+output_dir: runs/flux3-klein-lora
+model:
+  base: black-forest-labs/flux-3-image-klein-base
+  lora_rank: 16
+  learning_rate: 1.0e-4
+  warmup_steps: 50
+  gradient_checkpointing: true
+data:
+  resolution: 1024
+  global_batch_size: 1
+samples:
+  base: black-forest-labs/flux-3-image-klein
+  images_per_prompt: 2
+checkpoint_every: null
+checkpoint_every_minutes: 5
+trainer:
+  max_steps: 1500

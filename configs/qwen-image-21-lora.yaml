@@ -1,0 +1,19 @@
+# Qwen-Image 2.1, a LoRA. It fits a 24 GB card.
+# Licence: the Qwen Research License, which allows no commercial use.
+# Add your own: --data.instance_data photos/dog --data.instance_prompt "a photo of sks dog"
+output_dir: runs/qwen-image-21-lora
+model:
+  base: Qwen/Qwen-Image-2.1
+  lora_rank: 16
+  learning_rate: 1.0e-4
+  warmup_steps: 50
+  gradient_checkpointing: true
+data:
+  resolution: 1024
+  global_batch_size: 1
+samples:
+  images_per_prompt: 2
+checkpoint_every: null
+checkpoint_every_minutes: 5
+trainer:
+  max_steps: 1500

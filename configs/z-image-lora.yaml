@@ -1,0 +1,19 @@
+# Z-Image, a LoRA. It fits a 24 GB card.
+# Licence: Apache-2.0.
+# Add your own: --data.instance_data photos/dog --data.instance_prompt "a photo of sks dog"
+output_dir: runs/z-image-lora
+model:
+  base: Tongyi-MAI/Z-Image
+  lora_rank: 16
+  learning_rate: 1.0e-4
+  warmup_steps: 50
+  gradient_checkpointing: true
+data:
+  resolution: 1024
+  global_batch_size: 1
+samples:
+  images_per_prompt: 2
+checkpoint_every: null
+checkpoint_every_minutes: 5
+trainer:
+  max_steps: 1500
