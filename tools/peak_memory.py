@@ -45,8 +45,10 @@ def _size(module: nn.Module) -> int:
 
 
 def _faked(module: nn.Module) -> nn.Module:
+    uses_autocast = not getattr(module, "is_plain", False)
     for owner in module.modules():
-        if isinstance(owner, nn.GroupNorm | nn.LayerNorm):  # CUDA's autocast runs them in fp32, and the CPU's does not.
+        # CUDA's autocast runs them in fp32, and the CPU's does not.
+        if uses_autocast and isinstance(owner, nn.GroupNorm | nn.LayerNorm):
             owner.float().register_forward_pre_hook(lambda _, inputs: (inputs[0].float(),))
         for name, weight in list(owner.named_parameters(recurse=False)):
             setattr(owner, name, nn.Parameter(torch.empty(weight.shape, dtype=weight.dtype), weight.requires_grad))

@@ -60,6 +60,8 @@ class Family(FamilySpec):
     """For the default `make_text`, this text encoder is a T5 and the others are CLIPs."""
     t5_tokens: ClassVar[int] = 0
 
+    overflows_fp16: ClassVar[bool] = False
+    """If this holds, the published denoiser's activations are known to exceed fp16's range."""
     distilled_steps: ClassVar[int] = 4
     no_guidance: ClassVar[float] = 1.0
     """At this guidance scale, the family's pipeline takes the prompt's prediction as it is."""

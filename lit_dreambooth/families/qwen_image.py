@@ -39,6 +39,7 @@ class QwenImage(LanguageFlowFamily):
     prompt = Prompt(512, template=f"{BEFORE_CAPTION}{{}}{AFTER_CAPTION}", dropped=TOKENS_BEFORE_CAPTION)
     text_layers = (-1,)
     guidance_scale = 4.0
+    overflows_fp16 = True
     repeated_blocks = ("QwenImageTransformerBlock",)
     tensor_plan = replace(JOINT_ATTENTION, gathered=("img_mod.1", "txt_mod.1"), head_counts=("heads", "inner_dim"))
 

@@ -45,6 +45,7 @@ class ZImage(LanguageFlowFamily):
     guidance_scale = 5.0
     no_guidance = 0.0
     distilled_steps = 8
+    overflows_fp16 = True
     packing = 1
     repeated_blocks = ("ZImageTransformerBlock",)
     lora_targets = ("to_q", "to_k", "to_v", "to_out.0")

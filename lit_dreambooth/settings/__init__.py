@@ -49,6 +49,10 @@ class SampleSettings:
     base: str | None = None
     base_config: str | None = None
 
+    def __post_init__(self) -> None:
+        self.base = self.base and os.fspath(self.base)
+        self.base_config = self.base_config and os.fspath(self.base_config)
+
     def resolved(self, usual_guidance: float, on_cpu: bool, usual_steps: int | None = None) -> Self:
         """Gives these settings with the usual values in place of the null ones. The prompts depend on the data."""
         return replace(

@@ -31,6 +31,11 @@ def check_keys(model: Model) -> None:
 
 
 def check_layout(model: Model) -> None:
+    if model.family.overflows_fp16 and model.parallel.mixed.dtype == torch.float16:
+        log.warning(
+            f"{model.family.name} is known to overflow fp16, and its loss may be NaN. Set trainer.precision to "
+            "bf16-mixed, or to 32-true on a card that has no bf16."
+        )
     if model.cuda_graphs and not model.suits_cuda_graphs:
         raise UserError(
             "model.cuda_graphs is true, but graphs need a GPU that holds the whole model, as on one device or under "

@@ -3,10 +3,10 @@
 import site
 from functools import partial
 
-KLEIN = "tests.families.klein:Klein"
+OVIS = "tests.families.ovis:Ovis"
 
 
-def install(folder, package="klein-family", **entry_points):
+def install(folder, package="ovis-family", **entry_points):
     """Gives what a process calls to have the package installed."""
     record = folder / f"{package.replace('-', '_')}-1.0.dist-info"
     record.mkdir(parents=True)

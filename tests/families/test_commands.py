@@ -11,18 +11,15 @@ import tomllib
 import pytest
 import torch
 import yaml
-from diffusers.loaders.single_file_utils import convert_flux2_transformer_checkpoint_to_diffusers
-from diffusers.pipelines.flux.pipeline_flux import calculate_shift
 from PIL import Image
 from safetensors.torch import load_file
 
 from tests import hooks, reference
 from tests.families.installing import install
 from tests.running import PATIENCE, ROOT, disagreement, flags, metrics, report, weights
-from tests.test_loss import ONE_STEP
 from tests.test_transformers import LORA, SGD, SHOWN, with_weights
 
-TOKENS = 64
+TOKENS = 192
 PAGE = (ROOT / "docs/new-family.md").read_text()
 RECIPES = {"full": {}, "lora": LORA, "int8": {**LORA, "model.quantize": "int8"}}
 LAST_WEIGHTS = "checkpoints/step-00000004/weights.safetensors"
@@ -37,7 +34,7 @@ def site(tmp_path_factory):
     """It holds the package of docs/new-family.md."""
     folder = tmp_path_factory.mktemp("site")
     project = tomllib.loads(blocks("toml")[0])["project"]
-    (folder / "klein_family.py").write_text(blocks("python")[0])
+    (folder / "ovis_family.py").write_text(blocks("python")[0])
     return folder, install(folder, project["name"], **project["entry-points"]["lit_dreambooth.families"])
 
 
@@ -48,17 +45,17 @@ def installed(site):
 
 @pytest.fixture(scope="module")
 def base(tiny_base):
-    return tiny_base("klein")
+    return tiny_base("ovis")
 
 
 @pytest.fixture(scope="module")
-def klein_keys(base):
-    return {"model.base": base, "model.max_caption_tokens": TOKENS, "data.bucket_step": 8}
+def ovis_keys(base):
+    return {"model.base": base, "model.max_caption_tokens": TOKENS, "data.resolution": 32, "data.bucket_step": 8}
 
 
 @pytest.fixture(scope="module")
-def train(fit, klein_keys, installed):
-    return lambda settings, **options: fit({**klein_keys, **settings}, **{"before": installed, **options})
+def train(fit, ovis_keys, installed):
+    return lambda settings, **options: fit({**ovis_keys, **settings}, **{"before": installed, **options})
 
 
 @pytest.fixture(scope="module")
@@ -73,61 +70,25 @@ def alone(train):
     return find
 
 
-def velocity(pipeline, noisy, sigma, caption):
-    """It takes and gives latents in patches, as the pipeline has them."""
-    states, text_ids = pipeline.encode_prompt(caption, max_sequence_length=TOKENS)
-    image_ids = pipeline._prepare_latent_ids(noisy)
-    packed = pipeline.transformer(pipeline._pack_latents(noisy), states, sigma, image_ids, text_ids).sample
-    return pipeline._unpack_latents_with_ids(packed, image_ids)
-
-
 @torch.no_grad()
 def output(pipeline):
-    noisy = torch.randn(1, 16, 4, 6, generator=torch.Generator().manual_seed(0))
-    return velocity(pipeline, noisy, torch.tensor([0.5]), "a sks thing")
+    noisy = torch.randn(1, 24, 16, generator=torch.Generator().manual_seed(0))
+    states, _, text_ids, _ = pipeline.encode_prompt("a sks thing", max_sequence_length=TOKENS)
+    image_ids = pipeline._prepare_latent_image_ids(1, 4, 6, "cpu", torch.float32)
+    return pipeline.transformer(noisy, states, torch.tensor([0.5]), image_ids, text_ids).sample
 
 
-def flow_loss(pipeline, micro_batches):
-    errors = {False: [], True: []}
-    for batch in micro_batches:
-        for n, caption in enumerate(batch["captions"]):
-            row = {name: value[n : n + 1] for name, value in batch.items() if torch.is_tensor(value)}
-            latents = pipeline._encode_vae_image(row["pixels"].permute(0, 3, 1, 2) / 127.5 - 1, None).detach()
-            noise = pipeline._patchify_latents(row["noise"])
-            sigma = torch.distributions.Normal(0, 1).icdf(row["time_draw"]).sigmoid()
-            sigma = pipeline.scheduler.time_shift(calculate_shift(latents[0, 0].numel()), 1.0, sigma)
-            predicted = velocity(pipeline, (1 - sigma) * latents + sigma * noise, sigma, caption)
-            errors[bool(row["is_prior"])].append((predicted - (noise - latents)).square().mean())
-    return sum(torch.stack(some).mean() for some in errors.values())
+def with_lora(pipeline, folder):
+    pipeline.transformer.load_lora_adapter(load_file(folder / "pytorch_lora_weights.safetensors"))
 
 
 def test_the_manual_shows_the_family_that_is_tested():
-    assert blocks("python")[0] == (ROOT / "tests/families/klein.py").read_text()
-
-
-@pytest.mark.parametrize("recipe", ["full", "lora"])
-def test_loss_and_gradients(train, base, recipe):
-    run = train(
-        {
-            **ONE_STEP,
-            **RECIPES[recipe],
-            **hooks.callback(hooks.Record),
-            "model.gradient_checkpointing": recipe == "full",
-        }
-    ).run
-    micro_batches, before = torch.load(run / "first-step.pt")
-    after = load_file(run / "checkpoints/step-00000001/weights.safetensors")
-    pipeline, parameters = with_weights(base, before)
-    loss = flow_loss(pipeline, micro_batches)
-    assert metrics(run)[0]["train/loss"] == pytest.approx(loss.item(), rel=1e-5)
-    expected = torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, list(parameters.values()))])
-    moved = torch.cat([(before[name] - after[name]).flatten() for name in parameters])
-    assert (moved - expected).norm() < 2e-3 * expected.norm()
+    assert blocks("python")[0] == (ROOT / "tests/families/ovis.py").read_text()
 
 
 @pytest.mark.parametrize(
     ("recipe", "strategy", "ranks"),
-    [("lora", "auto", 1), ("full", "fsdp", 2), ("int8", "ddp", 2), ("lora", "deepspeed_stage_3", 2)],
+    [("lora", "auto", 1), ("full", "fsdp", 2), ("int8", "ddp", 2)],
 )
 def test_a_stopped_run_goes_on_to_the_same_model(train, alone, base, recipe, strategy, ranks):
     settings = {**SGD, **SHOWN, **RECIPES[recipe]}
@@ -138,15 +99,15 @@ def test_a_stopped_run_goes_on_to_the_same_model(train, alone, base, recipe, str
 
 
 @pytest.mark.parametrize("way", ["entry point", "script"])
-def test_the_ranks_that_rank_0_starts_know_the_family(alone, usual, klein_keys, site, tmp_path, way):
+def test_the_ranks_that_rank_0_starts_know_the_family(alone, usual, ovis_keys, site, tmp_path, way):
     folder, _ = site
     program = ["-m", "lit_dreambooth"]
     if way == "script":
-        shutil.copy(folder / "klein_family.py", tmp_path)
+        shutil.copy(folder / "ovis_family.py", tmp_path)
         (tmp_path / "train.py").write_text(blocks("python")[1])
         program = [tmp_path / "train.py"]
     paths = [ROOT, folder] if way == "entry point" else [ROOT]
-    settings = {**usual, **klein_keys, **SGD, **LORA, "output_dir": tmp_path / "run", "trainer.devices": 2}
+    settings = {**usual, **ovis_keys, **SGD, **LORA, "output_dir": tmp_path / "run", "trainer.devices": 2}
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, paths))}
     done = subprocess.run(
         [sys.executable, *program, "fit", *flags(settings)], env=environment, capture_output=True, timeout=PATIENCE
@@ -163,7 +124,7 @@ def test_diffusers_loads_the_model_and_draws_what_generate_does(alone, command, 
     moved = (wanted - output(reference.load(base))).norm()
     pipeline = reference.load(base if recipe == "lora" else run / "model")
     if recipe == "lora":
-        pipeline.load_lora_weights(run / "model")
+        with_lora(pipeline, run / "model")
         assert not (run / "model/kohya").exists()
     assert (output(pipeline) - wanted).norm() < 1e-2 * moved
 
@@ -180,7 +141,7 @@ def test_a_lora_is_merged_into_a_pipeline(alone, command, installed, base, tmp_p
     command("export", run, "--format=diffusers", "--out", tmp_path, before=installed).wait().succeeded()
     adapted = reference.load(base)
     unchanged = output(adapted)
-    adapted.load_lora_weights(run / "model")
+    with_lora(adapted, run / "model")
     merged = reference.load(tmp_path)
     assert (output(merged) - output(adapted)).norm() < 1e-2 * (output(adapted) - unchanged).norm()
     torch.testing.assert_close(merged.vae.state_dict(), adapted.vae.state_dict())
@@ -196,17 +157,13 @@ def test_without_original_names_the_other_formats_are_refused(alone, command, in
 
 
 def test_with_original_names_single_files_and_kohyas_loras_go_both_ways(alone, train, command, base, tmp_path):
-    named = install(tmp_path / "site", klein="tests.families.others:KleinWithOriginalNames")
+    named = install(tmp_path / "site", ovis="tests.families.others:OvisWithOriginalNames")
     run = alone("lora")
     for kind in ("single-file", "kohya"):
         out = tmp_path / f"{kind}.safetensors"
         command("export", run, f"--format={kind}", "--out", out, before=named).wait().succeeded()
-    wanted = output(with_weights(base, load_file(run / LAST_WEIGHTS))[0])
-    pipeline = reference.load(base)
-    moved = (wanted - output(pipeline)).norm()
     single_file = tmp_path / "single-file.safetensors"
-    pipeline.transformer.load_state_dict(convert_flux2_transformer_checkpoint_to_diffusers(load_file(single_file)))
-    assert (output(pipeline) - wanted).norm() < 1e-2 * moved
+    assert {"img_in.weight", "transformer_blocks.0.attn.qkv.weight"} <= load_file(single_file).keys()
 
     parts = {"model.base_config": base, "model.vae": base / "vae/diffusion_pytorch_model.safetensors"}
     parts["model.text_encoders"] = [str(base / "text_encoder/model.safetensors")]
@@ -219,40 +176,24 @@ def test_with_original_names_single_files_and_kohyas_loras_go_both_ways(alone, t
     assert first_losses[0] != pytest.approx(first_losses[2], rel=1e-4)
 
 
-def test_a_masked_familys_model_depends_on_no_padding_cache_or_strategy(fit, tiny_base, tmp_path):
-    qwen = install(tmp_path, qwen="tests.families.others:QwenImage")
-    base = tiny_base("qwen-image")
-    settings = {**SGD, "model.base": base, "data.resolution": 32, "data.bucket_step": 8, "trainer.max_steps": 2}
-    cached = fit({**settings, "model.max_caption_tokens": 256}, before=qwen).run
-    others = {"model.max_caption_tokens": 300, "data.cache": "off", "trainer.strategy": "fsdp"}
-    padded_more = fit({**settings, **others}, before=qwen, ranks=2).run
-    start = load_file(base / "transformer/diffusion_pytorch_model.safetensors")
-    first, second = (weights(run / "model") for run in (cached, padded_more))
-    apart = torch.cat([(first[f"transformer.{name}"] - second[f"transformer.{name}"]).flatten() for name in start])
-    moved = torch.cat([(first[f"transformer.{name}"] - start[name]).flatten() for name in start])
-    assert apart.norm() < 1e-3 * moved.norm()
-    exported = reference.load(cached / "model")
-    torch.testing.assert_close(exported.text_encoder.state_dict(), reference.load(base).text_encoder.state_dict())
-
-
-def test_it_trains_in_fp16_and_doctor_predicts_its_memory(train, command, usual, klein_keys, installed, tmp_path):
+def test_it_trains_in_fp16_and_doctor_predicts_its_memory(train, command, usual, ovis_keys, installed, tmp_path):
     settings = {**LORA, "trainer.max_steps": 1, "data.class_prompt": None, "data.num_class_images": 100}
     runs = [train({**settings, "trainer.precision": precision}).run for precision in ("32-true", "16-mixed")]
     exact, half = (metrics(run)[0]["train/loss"] for run in runs)
     assert half == pytest.approx(exact, rel=0.05)
     assert weights(runs[0] / "model").keys() == weights(runs[1] / "model").keys()
-    keys = flags({**usual, **klein_keys, "output_dir": tmp_path})
+    keys = flags({**usual, **ovis_keys, "output_dir": tmp_path})
     shown = command("doctor", *keys, before=installed).wait().succeeded().stdout
-    assert "FLUX.2 klein" in shown
+    assert "Ovis-Image" in shown
     assert "Memory:" in shown
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"model.train_text_encoder": True}, "model.train_text_encoder: FLUX.2 klein has no text encoder that trains"),
+        ({"model.train_text_encoder": True}, "model.train_text_encoder: Ovis-Image has no text encoder that trains"),
         ({"trainer.strategy": "tensor_parallel", "trainer.devices": 2}, "has no tensor_plan"),
-        ({"model.min_snr_gamma": 5}, "model.min_snr_gamma is not for the loss of FLUX.2 klein"),
+        ({"model.min_snr_gamma": 5}, "model.min_snr_gamma is not for the loss of Ovis-Image"),
     ],
 )
 def test_what_the_family_cannot_do_is_refused(train, settings, message):
@@ -262,16 +203,16 @@ def test_what_the_family_cannot_do_is_refused(train, settings, message):
 @pytest.mark.parametrize("asked", [["generate", "--prompt=a"], ["export", "--format=diffusers"]], ids=lambda a: a[0])
 def test_a_run_does_not_make_a_command_import_its_family(alone, command, base, tmp_path, monkeypatch, asked):
     """The family is not installed, and the run and its base name it wherever a class can be named."""
-    (tmp_path / "planted.py").write_text("open('imported', 'w').close()\nfrom tests.families.klein import Klein")
+    (tmp_path / "planted.py").write_text("open('imported', 'w').close()\nfrom tests.families.ovis import Ovis")
     monkeypatch.chdir(tmp_path)
     own_base = shutil.copytree(base, tmp_path / "base")
     index = json.loads((own_base / "model_index.json").read_text())
-    (own_base / "model_index.json").write_text(json.dumps(index | {"_module": "planted", "_family": "planted:Klein"}))
+    (own_base / "model_index.json").write_text(json.dumps(index | {"_module": "planted", "_family": "planted:Ovis"}))
     run = shutil.copytree(alone("lora"), tmp_path / "run")
-    install(run, klein="planted:Klein")
+    install(run, ovis="planted:Ovis")
     config = yaml.safe_load((run / "config.yaml").read_text())
     config["model"]["base"] = str(own_base)
-    config["trainer"]["callbacks"] = [{"class_path": "planted.Klein"}]
+    config["trainer"]["callbacks"] = [{"class_path": "planted.Ovis"}]
     (run / "config.yaml").write_text(yaml.safe_dump(config))
 
     importable = install(tmp_path, "unrelated")

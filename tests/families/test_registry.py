@@ -11,9 +11,9 @@ from lit_dreambooth.errors import UserError
 from lit_dreambooth.families import open_family, registry
 from lit_dreambooth.families.flow import FlowFamily
 from lit_dreambooth.families.sd import StableDiffusion
-from tests.families.installing import KLEIN, install
-from tests.families.klein import Klein
-from tests.families.others import KleinWithOriginalNames
+from tests.families.installing import OVIS, install
+from tests.families.others import OvisWithOriginalNames
+from tests.families.ovis import Ovis
 from tests.running import ROOT
 
 PACKAGE = ROOT / "lit_dreambooth"
@@ -29,25 +29,25 @@ def fresh_registry(monkeypatch):
 
 
 @pytest.fixture
-def klein(tiny_base):
-    return str(tiny_base("klein"))
+def ovis(tiny_base):
+    return str(tiny_base("ovis"))
 
 
-def test_a_registered_family_opens_its_pipeline(klein):
-    with pytest.raises(UserError, match=r"Flux2KleinPipeline.*no installed family.*new-family\.md.*SDXL"):
-        open_family(klein)
-    assert register_family(Klein) is Klein
-    assert type(open_family(klein)) is Klein
+def test_a_registered_family_opens_its_pipeline(ovis):
+    with pytest.raises(UserError, match=r"OvisImagePipeline.*no installed family.*new-family\.md.*SDXL"):
+        open_family(ovis)
+    assert register_family(Ovis) is Ovis
+    assert type(open_family(ovis)) is Ovis
 
 
-def test_a_class_that_is_defined_again_replaces_itself(klein):
+def test_a_class_that_is_defined_again_replaces_itself(ovis):
     for scale in (1.0, 2.0):
 
         @register_family
-        class Edited(Klein):
+        class Edited(Ovis):
             guidance_scale = scale
 
-    assert open_family(klein).guidance_scale == 2.0
+    assert open_family(ovis).guidance_scale == 2.0
 
 
 def test_a_pipeline_has_one_family():
@@ -56,23 +56,23 @@ def test_a_pipeline_has_one_family():
 
     with pytest.raises(UserError, match=r"Copy is for StableDiffusionPipeline, which already has .*StableDiffusion\."):
         register_family(Copy)
-    register_family(Klein)
-    with pytest.raises(UserError, match=r"Flux2KleinPipeline, which already has .*klein\.Klein"):
-        register_family(KleinWithOriginalNames)
+    register_family(Ovis)
+    with pytest.raises(UserError, match=r"OvisImagePipeline, which already has .*ovis\.Ovis"):
+        register_family(OvisWithOriginalNames)
 
 
 class Unfinished(FlowFamily):
     pipelines = ("SomePipeline",)
 
 
-class WithoutComma(Klein):
+class WithoutComma(Ovis):
     pipelines = "SomePipeline"
 
 
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ("Klein", "'Klein' is no subclass of lit_dreambooth.Family"),
+        ("Ovis", "'Ovis' is no subclass of lit_dreambooth.Family"),
         (dict, "is no subclass of lit_dreambooth.Family"),
         (Unfinished, "Unfinished lacks title, guidance_scale, embed(), embedding_shapes(), predict()."),
         (WithoutComma, "WithoutComma.pipelines is 'SomePipeline'. Give a tuple"),
@@ -83,35 +83,33 @@ def test_what_is_no_whole_family_is_refused(given, message):
         register_family(given)
 
 
-def test_an_entry_points_module_may_also_register_its_family(klein, tmp_path):
-    code = "import lit_dreambooth, tests.families.klein as k\nKlein = lit_dreambooth.register_family(k.Klein)"
+def test_an_entry_points_module_may_also_register_its_family(ovis, tmp_path):
+    code = "import lit_dreambooth, tests.families.ovis as k\nOvis = lit_dreambooth.register_family(k.Ovis)"
     (tmp_path / "registers_too.py").write_text(code)
-    install(tmp_path, klein="registers_too:Klein")()
-    assert type(open_family(klein)) is Klein
+    install(tmp_path, ovis="registers_too:Ovis")()
+    assert type(open_family(ovis)) is Ovis
 
 
-def test_two_packages_for_one_pipeline_are_both_named(klein, tmp_path):
-    install(tmp_path, "first", klein=KLEIN)
-    install(tmp_path, "second", klein="tests.families.others:KleinWithOriginalNames")()
+def test_two_packages_for_one_pipeline_are_both_named(ovis, tmp_path):
+    install(tmp_path, "first", ovis=OVIS)
+    install(tmp_path, "second", ovis="tests.families.others:OvisWithOriginalNames")()
     with pytest.raises(UserError, match="may have only one family") as refused:
-        open_family(klein)
+        open_family(ovis)
     assert sorted(re.findall(r"of the package (\w+)", str(refused.value))) == ["first", "second"]
 
 
 @pytest.mark.parametrize(
     ("target", "cause"),
     [
-        ("no_such_module:Klein", "cannot be loaded (ModuleNotFoundError"),
-        ("tests.families.klein:Gross", "cannot be loaded (AttributeError"),
-        ("tests.families.klein", "is no subclass"),
+        ("no_such_module:Ovis", "cannot be loaded (ModuleNotFoundError"),
+        ("tests.families.ovis:Gross", "cannot be loaded (AttributeError"),
+        ("tests.families.ovis", "is no subclass"),
     ],
 )
-def test_a_broken_entry_point_is_named_and_stops_no_other_family(
-    klein, tiny_base, tmp_path, monkeypatch, target, cause
-):
-    install(tmp_path, klein=target)()
-    with pytest.raises(UserError, match=rf"`klein = {target}` of the package klein-family.*{re.escape(cause)}"):
-        open_family(klein)
+def test_a_broken_entry_point_is_named_and_stops_no_other_family(ovis, tiny_base, tmp_path, monkeypatch, target, cause):
+    install(tmp_path, ovis=target)()
+    with pytest.raises(UserError, match=rf"`ovis = {target}` of the package ovis-family.*{re.escape(cause)}"):
+        open_family(ovis)
     warnings = []
     monkeypatch.setattr(registry.log, "warning", warnings.append)
     for _ in range(2):
@@ -120,7 +118,9 @@ def test_a_broken_entry_point_is_named_and_stops_no_other_family(
     assert cause in warnings[0]
 
 
-FAMILY_MODULES = r"families\.(clip|language_model|flow|sd|sd3|sdxl|flux|published|original_names)\b"
+FAMILY_MODULES = (
+    r"families\.(clip|language_\w+|flow|sd|sd3|sdxl|flux\d?|z_image|qwen\w+|krea2|published|original_names)\b"
+)
 FAMILY_WORDS = (
     r"(?i:(\b|_)t5)|\bclips\b|CLIP(Text|Token|Encoder)|text_encoder_\d|text_model\.|AutoencoderKL|latent_dist|"
     r"tiled_decode|scaling_factor|shift_factor|latent_scale|latent_shift|configs\['vae'\]"

@@ -126,7 +126,8 @@ def test_on_the_twin_it_follows_the_cpu_and_never_waits(fit, keys_of, alone, tmp
     fast = {"trainer.precision": precision, "model.cuda_graphs": False, "data.micro_batch_size": 4}
     settings = {**keys_of(name), **SGD, **RECIPES[recipe], **SHOWN, **ON_GPU, **fast, **counted(tmp_path)}
     run = fit({**settings, "trainer.max_steps": 4}, before=twin.start).run
-    losses = [[row["train/loss"] for row in metrics(one)[:3]] for one in (run, alone(name, recipe))]
+    compared = 1 if precision == "16-mixed" else 3  # fp16 skips steps until its loss scale has settled.
+    losses = [[row["train/loss"] for row in metrics(one)[:compared]] for one in (run, alone(name, recipe))]
     assert losses[0] == pytest.approx(losses[1], rel=0.03)
     assert not counting.read(tmp_path, 0)[3].waits
 
