@@ -15,6 +15,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+import language_layouts
 import published_layouts
 from gpu_check import parts, runner, wheels
 from gpu_check.parts import Part
@@ -89,13 +90,14 @@ def test_a_part_gets_spare_time_but_never_that_of_later_parts(left, seconds):
     assert runner.allowance(Part("now", 10, []), [Part("next", 20, []), Part("last", 10, [])], left) == seconds
 
 
-def test_rounds_of_8_minutes_and_30_in_all_train_every_family_both_ways(tmp_path):
+def test_rounds_of_8_minutes_train_every_family_and_four_take_30_in_all(tmp_path):
     rounds = parts.rounds(tmp_path)
     seconds = [sum(one.seconds for one in chosen) + parts.OVERHEAD_SECONDS for chosen in rounds]
-    assert max(seconds) <= 8 * 60 and sum(seconds) <= 30 * 60
+    assert max(seconds) <= 8 * 60 and sum(seconds[:4]) <= 30 * 60
     names = [one.name for chosen in rounds for one in chosen]
     assert len(set(names)) == len(names)
     assert set(names) >= {f"{model}-{kind}" for model in published_layouts.NAMES for kind in ("lora", "full")}
+    assert set(names) >= {f"{model}-lora" for model in language_layouts.LAYOUTS}
     manual = (ROOT / "docs/gpu-check.md").read_text()
     assert [name for name in names if f"`{name}`" not in manual] == []
 

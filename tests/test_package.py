@@ -14,8 +14,12 @@ import config_reference
 import peak_memory
 import true_size
 from lit_dreambooth import cli
+from tests.language_flows.pipelines import case
 from tests.running import ROOT, flags, report
+from tests.test_twin_training import RECIPES, stand_ins
 
+NEWER_CARDS = {"flux2-klein": 16, "flux2-dev": 48, "qwen-image": 32}
+NEWER_CARDS |= dict.fromkeys(("flux3-klein", "z-image", "qwen-image-21", "krea2"), 24)
 PACKAGE = ROOT / "lit_dreambooth"
 ARCHITECTURE = (ROOT / "docs/architecture.md").read_text()
 ROWS = re.findall(r"^\| (`\w+(?:\.py|/)`.*?) \|", ARCHITECTURE.partition("## Stored formats")[0], re.M)
@@ -49,12 +53,10 @@ def test_the_config_reference_is_up_to_date():
     "file", sorted(set(ROOT.glob("configs/*.yaml")) - {ROOT / "configs/sweep.yaml"}), ids=lambda file: file.stem
 )
 def test_every_shipped_config_passes_doctor_on_a_small_model(command, usual, tiny_base, tmp_path, file):
-    family = next(
-        (name for name in ("sdxl", "sd3", "flux") if name in file.stem), "flux" if "tensor" in file.stem else "sd1"
-    )
+    models = {"model.base": tiny_base("flux" if "tensor" in file.stem else "sd1")}
     small = {
         **usual,
-        "model.base": tiny_base(family),
+        **(stand_ins(file.stem, tiny_base) if file.stem in RECIPES else models),
         "data.resolution": 32,
         "output_dir": tmp_path,
         "validation.every": None,
@@ -71,6 +73,7 @@ def test_every_shipped_config_passes_doctor_on_a_small_model(command, usual, tin
         pytest.param("sdxl", "sdxl-lora", 1, 12, marks=pytest.mark.slow),
         pytest.param("sdxl", "sdxl-full-24gb", 1, 24, marks=pytest.mark.slow),
         pytest.param("flux", "flux-lora", 1, 24, marks=pytest.mark.slow),
+        *(case(name, f"{name}-lora", 1, card, is_slow=True) for name, card in NEWER_CARDS.items()),
     ],
 )
 def test_recipes_fit_their_cards_at_true_size(tmp_path, model, config, devices, card):

@@ -29,7 +29,7 @@ TEXTS = [
     *["#1 dog", "a: b", "[a]", "{subject}", "*a", "$HOME", 'it\'s "so"', "a\\b", " a ", "two\nlines", "犬 🐕", ""],
 ]
 NUMBERS = {int: [1, 7, 100, 2**31], float: [0.1, 1e-5, 1 / 3, 2.0, 1e20]}
-PATHS = [*config_paths.PLACES.split(), *config_paths.MODELS.split(), "model.text_encoders"]
+PATHS = [*config_paths.PLACES.split(), *config_paths.MODELS.split(), *config_paths.LISTS_OF_MODELS]
 
 
 @pytest.fixture(scope="module")

@@ -13,6 +13,7 @@ from torch import nn
 
 import twin
 from tests import hooks
+from tests.language_flows import pipelines
 from tests.running import ROOT, disagreement, flags, free_port, metrics
 from tests.twins import ON_GPU, STEADY_STEP, counted, needs_twin, waits_by_file
 from twin import counting
@@ -31,7 +32,9 @@ def test_no_shipped_config_is_left_out():
 
 
 FAMILIES = {"demo:": "sd1", "diffusion-v1": "sd1", "diffusion-2": "sd2", "-xl-": "sdxl", "diffusion-3": "sd3"}
-FAMILIES |= {"FLUX.1": "flux"}
+FAMILIES |= {"FLUX.1": "flux", "FLUX.2-klein": "flux2-klein", "FLUX.2-dev": "flux2-dev", "flux-3": "flux3-klein"}
+FAMILIES |= {"Z-Image-Turbo": "z-image-distilled", "Z-Image": "z-image", "Krea-2": "krea2"}
+FAMILIES |= {"Qwen-Image-2.1": "qwen-image-21", "Qwen-Image": "qwen-image"}
 
 
 def family_of(recipe):
@@ -40,6 +43,16 @@ def family_of(recipe):
     families = [family for part, family in FAMILIES.items() if part in base]
     assert families, f"Add a part of the name {base} to FAMILIES."
     return families[0]
+
+
+def stand_ins(recipe, tiny_base):
+    """Returns the settings that put small models in the place of the recipe's."""
+    family = family_of(recipe)
+    pipelines.need(family)
+    settings = {"model.base": tiny_base(family), "model.frozen_lora": None}
+    if CONFIGS[recipe].get("samples", {}).get("base"):
+        settings["samples.base"] = tiny_base(f"{family}-distilled")
+    return settings
 
 
 def steady_step(folder, rank=0):
@@ -57,7 +70,7 @@ def shipped(command, tiny_base, mixed_photos, tmp_path_factory):
     def run(recipe, strategy=None, settings=None, **layout):
         folder = tmp_path_factory.mktemp(strategy or recipe)
         small = {
-            "model.base": tiny_base(family_of(recipe)),
+            **stand_ins(recipe, tiny_base),
             "model.class_image_steps": 1,
             "data.instance_data": mixed_photos,
             "data.resolution": 32,

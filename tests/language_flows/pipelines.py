@@ -26,10 +26,19 @@ CLASSES = {
 }
 
 
+def _is_lacking(name):
+    needed = CLASSES.get(name.removesuffix("-distilled"))
+    return needed is not None and not hasattr(diffusers, needed)
+
+
+def need(name):
+    if _is_lacking(name):
+        pytest.skip(f"this diffusers is older than {name}")
+
+
 def case(name, *values, is_slow=False):
     """Gives a test's parameters, which are skipped where diffusers is too old for the family."""
-    needed = CLASSES[name.removesuffix("-distilled")]
-    skip = pytest.mark.skipif(not hasattr(diffusers, needed), reason=f"this diffusers has no {needed}")
+    skip = pytest.mark.skipif(_is_lacking(name), reason=f"this diffusers is older than {name}")
     return pytest.param(name, *values, marks=[skip, pytest.mark.slow] if is_slow else [skip])
 
 

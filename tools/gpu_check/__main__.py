@@ -13,7 +13,7 @@ from gpu_check import parts, runner, wheels
 from gpu_check.parts import ROUND_SECONDS, Part
 from gpu_check.results import Results
 
-ROUNDS = (1, 2, 3, 4)
+ROUNDS = (1, 2, 3, 4, 5, 6)
 ENDING_SECONDS = 10
 """Of a round, this much is left for ending its last part and removing the models."""
 

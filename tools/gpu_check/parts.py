@@ -20,6 +20,8 @@ DIFFUSERS_TARGET = 3
 """A LoRA's step should be this many times as fast as the floor's, and as that of diffusers' script."""
 FLUX_MODELLED_SECONDS = 0.601
 """One image at 1024 px on an H100, in plain bf16 with no checkpointing, from its operators' arithmetic and bytes."""
+SIMPLETUNER_SECONDS = {"z-image": 0.243, "krea2": 0.704, "qwen-image": 1.202}
+"""A LoRA's step with one image at 1024 px on an H100, as SimpleTuner's docs give it."""
 
 
 @dataclass(frozen=True)
@@ -73,14 +75,20 @@ def rounds(scratch: Path, rehearsal: bool = False, script: Path | None = None, b
     unsaved = "--no_saving"
     one_card = ("--trainer.strategy=auto", "--trainer.devices=1", "--data.global_batch_size=1", unsaved)
     fewer_blocks = '--denoiser={"num_layers": 5, "num_single_layers": 10}'
-    fastest_flux = (
+    fastest = (
         "--model.quantize=null",
         "--model.gradient_checkpointing=false",
         "--model.cuda_graphs=true",
         f"--model.compile={str(not (brief or rehearsal)).lower()}",
         "--warm_up=8",
-        f"--modelled_seconds={FLUX_MODELLED_SECONDS}",
     )
+    fastest_flux = (*fastest, f"--modelled_seconds={FLUX_MODELLED_SECONDS}")
+
+    def newer(model: str, seconds: int, *flags: str) -> Part:
+        """Times the family's LoRA recipe."""
+        peer = [f"--peer_seconds={SIMPLETUNER_SECONDS[model]}"] if model in SIMPLETUNER_SECONDS else []
+        return training(f"{model}-lora", seconds, model, f"{model}-lora", "--samples.base=null", *flags, *peer)
+
     # Parts that follow each other with the same model share its files.
     return [
         [
@@ -103,6 +111,17 @@ def rounds(scratch: Path, rehearsal: bool = False, script: Path | None = None, b
             race("race-full", 85, "sd15", has_targets=False),
             race("race-sdxl-lora", 135, "sdxl", "--lora_rank=16", "--resolution=1024"),
             training("flux-lora-speed", 120, "flux", "flux-lora", *fastest_flux, unsaved),
+        ],
+        [
+            newer("z-image", 70, *fastest),
+            newer("krea2", 105, *fastest),
+            newer("qwen-image", 145, *fastest, "--model.gradient_checkpointing=true"),
+        ],
+        [
+            newer("flux2-klein", 60, *fastest),
+            newer("flux3-klein", 70, *fastest),
+            newer("qwen-image-21", 80, *fastest),
+            newer("flux2-dev", 230),
         ],
         [
             training("flux-full-quarter", 90, "flux", "flux-full", *one_card, fewer_blocks),

@@ -23,7 +23,7 @@ with libraries.uncollected():
 
     import twin
     from contestants import PROMPT, photo_folders
-    from gpu_check.bases import Base
+    from gpu_check.bases import Base, fill_with_noise
     from gpu_check.peak import Peak
     from gpu_check.results import record, skip
     from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
@@ -77,6 +77,11 @@ class Probe(Callback):
             sys.exit(f"The losses are {losses.tolist()}, and the gradients' norms are {norms.tolist()}.")
 
 
+class NoiseForZeros(Callback):
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        fill_with_noise(pl_module.get_submodule("network"))
+
+
 def predicted_memory(settings: list[str]) -> dict[str, Any]:
     """With --step_seconds `doctor` times no pass, so it leaves nothing on the device."""
     with redirect_stdout(io.StringIO()) as printed:
@@ -117,11 +122,12 @@ def start_rehearsal() -> dict[str, object]:
 def _arguments() -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(description=f"{__doc__} Other flags are those of `fit`.", allow_abbrev=False)
     parser.add_argument("scratch", type=Path)
-    parser.add_argument("model", help="a name that tools/published_layouts.py knows")
+    parser.add_argument("model", help="a name that tools/true_size.py knows")
     parser.add_argument("--denoiser", type=json.loads, default={}, help="keys of its config to replace, as JSON")
     parser.add_argument("--no_saving", action="store_true", help="stop before the checkpoint and the export")
     parser.add_argument("--warm_up", type=int, default=WARM_UP_STEPS, help="steps before the timed ones")
     parser.add_argument("--modelled_seconds", type=float, help="a step's modelled time, to hold the timed one against")
+    parser.add_argument("--peer_seconds", type=float, help="a peer's time for a step, to hold the timed one against")
     parser.add_argument("--rehearse", action="store_true", help="run with no GPU, at a small width")
     return parser.parse_known_args()
 
@@ -149,7 +155,7 @@ def main() -> None:
         Peak.reset()
     trainer = DreamBoothCLI([*arguments, f"--model.base={weights}"]).build()
     probe = Probe(own.warm_up, last_step)
-    trainer.callbacks.append(probe)
+    trainer.callbacks += [probe, NoiseForZeros()] if base.stays_holes else [probe]
     try:
         with suppress(Measured):
             trainer.fit(trainer.module, trainer.data)
@@ -161,6 +167,9 @@ def main() -> None:
         ratio = probe.seconds_per_step / own.modelled_seconds
         verdict = "met" if ratio <= MODELLED_TARGET else "missed"
         record(modelled_ratio=ratio, modelled_target=f"within {MODELLED_TARGET} times, {verdict}")
+    if own.peer_seconds:
+        speed_up = own.peer_seconds / probe.seconds_per_step
+        record(peer_ratio=speed_up, peer_target=f"under {own.peer_seconds} s, {'met' if speed_up > 1 else 'missed'}")
     if not own.rehearse:
         Peak.measured().compare(memory["peak_bytes"])
 
