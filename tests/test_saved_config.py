@@ -226,6 +226,7 @@ SHOWN_ELSEWHERE = {
     "test_compile.py": ["model.compile"],
     "test_graphs.py": ["model.cuda_graphs"],
     "test_wandb.py": ["wandb.project"],
+    "language_flows/test_distilled.py": ["model.frozen_lora", "samples.base", "samples.base_config"],
     "this file": ["model.base_config"],
 }
 LENGTH = ["trainer.max_steps", "trainer.max_epochs", "validation.patience"]

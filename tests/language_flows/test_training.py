@@ -1,5 +1,7 @@
 """Each family's loss is diffusers', it learns, and its model does not depend on how a step is spread."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -8,10 +10,12 @@ from safetensors.torch import load_file
 
 import twin
 from tests import hooks
+from tests.in_process import train_run
 from tests.language_flows import pipelines
 from tests.language_flows.pipelines import CLASSES, FAMILIES, case
 from tests.language_flows.settings import LAST_WEIGHTS, RECIPES, SGD, SHOWN
 from tests.running import disagreement, flags, metrics
+from tests.test_compile import CountGraphs, needs_compiler
 from tests.test_loss import ONE_STEP
 from tests.twins import ON_GPU, counted, needs_twin
 from twin import counting
@@ -105,8 +109,6 @@ def test_two_ranks_go_on_to_the_model_of_one_process(fit, fit_here, keys_of, alo
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_run_resumes_to_the_same_bits(fit_here, usual, keys_of, alone, name):
-    from tests.in_process import train_run
-
     settings = {**keys_of(name), **SGD, **RECIPES["lora"], "data.micro_batch_size": 1}
     run = fit_here({**settings, "trainer.max_steps": 2})
     train_run({**usual, **settings}, run)
@@ -152,3 +154,21 @@ def test_it_is_scored_and_doctor_times_it(fit, command, usual, keys_of, validati
     assert "val/score" in metrics(fit(settings).run)[-1]
     shown = command("doctor", *flags({**usual, **settings, "output_dir": tmp_path})).wait().succeeded().stdout
     assert "Memory:" in shown
+
+
+@pytest.mark.parametrize("name", [case(name, is_slow=name != "qwen-image-21") for name in CLASSES])
+def test_blocks_compile_whole_and_not_once_for_each_length(fit, keys_of, alone, name):
+    """A pass has one image or several, and a mask or none."""
+    settings = {**keys_of(name), **SGD, **RECIPES["lora"], "data.micro_batch_size": 4, "model.compile": True}
+    run = fit({**settings, **hooks.callback(CountGraphs)}).run
+    assert 1 <= max(json.loads((run / "graphs.json").read_text())) <= 4
+    assert disagreement(alone(name, "lora"), run) < 1e-4
+
+
+@pytest.mark.slow
+@needs_compiler
+@pytest.mark.parametrize("name", FAMILIES)
+def test_generated_kernels_train_the_same_lora(fit, fit_here, keys_of, name):
+    one_pass = {"data.buckets": False, "data.micro_batch_size": 6}
+    settings = {**keys_of(name), **SGD, **RECIPES["lora"], **one_pass}
+    assert disagreement(fit_here(settings), fit({**settings, "model.compile": True}).run) < 1e-3

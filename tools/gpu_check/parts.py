@@ -115,10 +115,10 @@ def rounds(scratch: Path, rehearsal: bool = False, script: Path | None = None, b
         [
             newer("z-image", 70, *fastest),
             newer("krea2", 105, *fastest),
-            newer("qwen-image", 145, *fastest, "--model.gradient_checkpointing=true"),
+            newer("qwen-image", 145, *fastest),
         ],
         [
-            newer("flux2-klein", 60, *fastest),
+            newer("flux2-klein", 60, *fastest, *(["--model.max_caption_tokens=128"] if rehearsal else [])),
             newer("flux3-klein", 70, *fastest),
             newer("qwen-image-21", 80, *fastest),
             newer("flux2-dev", 230),
