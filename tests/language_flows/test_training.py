@@ -156,7 +156,8 @@ def test_it_is_scored_and_doctor_times_it(fit, command, usual, keys_of, validati
     assert "Memory:" in shown
 
 
-@pytest.mark.parametrize("name", [case(name, is_slow=name != "qwen-image-21") for name in CLASSES])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FAMILIES)
 def test_blocks_compile_whole_and_not_once_for_each_length(fit, keys_of, alone, name):
     """A pass has one image or several, and a mask or none."""
     settings = {**keys_of(name), **SGD, **RECIPES["lora"], "data.micro_batch_size": 4, "model.compile": True}
