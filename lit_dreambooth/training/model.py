@@ -1,332 +1,37 @@
-"""The model that the `model` keys describe: how it is built, sampled from and exported. It knows no loss."""
+"""The model that the `model` keys describe, as it is sampled from and exported. It knows no loss."""
 
-import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
-from lightning.pytorch import LightningModule
 from PIL.Image import Image
 
-from lit_dreambooth import storage
 from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.export.card import Card
-from lit_dreambooth.families import open_family
-from lit_dreambooth.families.components import build_empty, fill
 from lit_dreambooth.families.contract import Family
-from lit_dreambooth.families.lora_files import Layer
-from lit_dreambooth.families.objectives import TimestepSettings
-from lit_dreambooth.families.tokens import Tokenizers
 from lit_dreambooth.parallel import internals, stock
-from lit_dreambooth.parallel.precision import MixedPrecision
 from lit_dreambooth.parallel.strategy import Parallel, SingleDevice
-from lit_dreambooth.process import gpu, libraries
 from lit_dreambooth.quality.sampling import Sampler
-from lit_dreambooth.run.checkpoint import Checkpoint
 from lit_dreambooth.settings import SampleSettings
-from lit_dreambooth.settings.model import ModelKeys
 from lit_dreambooth.storage import shipped
 from lit_dreambooth.storage.tensorfile import Lazy
-from lit_dreambooth.training import lightning_checkpoint, parking, sample_base, state, writing
-from lit_dreambooth.training.compiling import compile_blocks
+from lit_dreambooth.training import lightning_checkpoint, parking, sample_base, writing
 from lit_dreambooth.training.eval_weights import evaluating
-from lit_dreambooth.training.frozen import FrozenBase
-from lit_dreambooth.training.frozen_lora import FrozenLoras
 from lit_dreambooth.training.generation import ImageGenerator
-from lit_dreambooth.training.lora import ExistingLora, Lora
+from lit_dreambooth.training.loading import LoadingModel
 from lit_dreambooth.training.network import Network
-from lit_dreambooth.training.optimizers import OptimizerSpec, is_well_known
-from lit_dreambooth.training.schedules import ScheduleSpec
-
-CLASS_IMAGE_STEPS = 30
 
 
-class Model(ModelKeys, LightningModule):
-    network: Network
-    resumes: Checkpoint | None = None
-    """The run's checkpoint that training goes on from."""
-    _card: Card | None = None
-    _seed: int | None = None
-    _cache_root: Path | None = None
-    _adapter: SingleDevice | None = None
-    _loaded_by: Parallel | None = None
-    _frozen: FrozenBase | None = None
-    _precision_alone = "32-true"
-
-    # ---- What follows from the keys. None of it loads weights. ----
-
-    @property
-    def seed(self) -> int:
-        """A checkpoint's seed comes before `make_trainer`'s, and that before the one of `seed_everything`."""
-        found = (self._seed, getattr(self._trainer, "seed", None), os.environ.get("PL_GLOBAL_SEED"), 0)
-        return int(next(seed for seed in found if seed is not None))
-
-    @seed.setter
-    def seed(self, seed: int) -> None:
-        self._seed = seed
-
-    @cached_property
-    def family(self) -> Family:
-        libraries.import_bitsandbytes()
-        return open_family(
-            self.base, self.base_config, self.prediction_type, self.max_caption_tokens, self.vae, self.text_encoders
-        )
-
-    @property
-    def timestep_settings(self) -> TimestepSettings:
-        return TimestepSettings(**{name: getattr(self, name) for name in TimestepSettings._fields})
-
-    @cached_property
-    def optimizer_choice(self) -> OptimizerSpec:
-        return OptimizerSpec(self.optimizer, self.optimizer_args)
-
-    @property
-    def schedule_choice(self) -> ScheduleSpec:
-        return ScheduleSpec(self)
-
-    @cached_property
-    def lora(self) -> Lora | None:
-        existing = None
-        if self.lora_init:
-            parts = (self.family.denoiser, *self.family.trainable_encoders)
-            models = {name: build_empty(self.family, name) for name in parts}
-            existing = ExistingLora(self.lora_init, self.family, models)
-        rank = self.lora_rank or (existing.rank if existing else None)
-        if rank is None:
-            return None
-        targets = tuple(self.lora_targets) if self.lora_targets else None
-        dora = self.lora_dora or bool(existing and existing.is_dora)
-        return Lora(rank, self.lora_alpha or rank, targets, self.lora_dropout, dora, existing)
-
-    @cached_property
-    def frozen_loras(self) -> FrozenLoras | None:
-        return FrozenLoras(self.frozen_lora, self.family) if self.frozen_lora else None
-
-    @cached_property
-    def _sample_bases(self) -> dict[tuple[str, str | None], Family]:
-        return {}
-
-    def sampled_family(self, samples: SampleSettings) -> Family:
-        """Gives the model that those settings sample on."""
-        if not samples.base:
-            return self.family
-        key = (samples.base, samples.base_config)
-        if key not in self._sample_bases:
-            self._sample_bases[key] = sample_base.open_sample_base(samples, self, self.family)
-        return self._sample_bases[key]
-
-    def take_up_lora(self, saved: Checkpoint) -> None:
-        """Takes from a checkpoint what lora_init decided, so that the file is not opened again."""
-        trained_with = saved.manifest["config"]
-        if trained_with["model.lora_rank"]:
-            layers = frozenset(Layer.of(name)[0] for name in saved.section("weights"))
-            rank = self.lora_rank or trained_with["model.lora_rank"]
-            dora = self.lora_dora or trained_with["model.lora_dora"]
-            self.lora = Lora(rank, self.lora_alpha or rank, None, self.lora_dropout, dora, layers=layers)
-
-    def resume_from(self, saved: Checkpoint | None) -> None:
-        """Has `configure_model` load that checkpoint's weights."""
-        self.resumes = saved
-        if saved:
-            self._loaded_by = None
-
-    def locations(self) -> list[tuple[str, str]]:
-        """Gives each key that names a model to read, with that name."""
-        names = ("base", "base_config", "vae", "lora_init")
-        found = [(f"model.{name}", getattr(self, name)) for name in names if getattr(self, name)]
-        lists = ("text_encoders", "frozen_lora")
-        return found + [(f"model.{name}", location) for name in lists for location in getattr(self, name) or []]
-
-    def resolved(self) -> dict[str, Any]:
-        """Gives the values in force for the keys that may be null."""
-        family = self.family
-        kind = self.optimizer_choice.kind
-        rate = self._given_rate("learning_rate")
-        if rate is None:
-            rate = kind.rate(family.lora_learning_rate if self.lora else family.full_learning_rate)
-        values = {
-            "prediction_type": family.prediction_type,
-            "learning_rate": rate,
-            "class_image_steps": self._class_steps,
-            "class_image_guidance_scale": self._class_guidance,
-        }
-        if self.train_text_encoder:
-            usual = rate if math.isclose(kind.rate(0.0), 1.0) else rate / 2
-            given = self._given_rate("text_encoder_learning_rate")
-            values["text_encoder_learning_rate"] = usual if given is None else given
-        if self.lora:
-            values |= {"lora_rank": self.lora.rank, "lora_alpha": float(self.lora.alpha), "lora_dora": self.lora.dora}
-        return values
-
-    @property
-    def _class_guidance(self) -> float:
-        given = self.class_image_guidance_scale
-        return self.family.usual_guidance if given is None else given
-
-    @property
-    def _class_steps(self) -> int:
-        """A run that resumes keeps the number that its class images were made with."""
-        earlier = self.resumes.manifest["config"].get("model.class_image_steps") if self.resumes else None
-        return self.class_image_steps or earlier or self.family.usual_steps or CLASS_IMAGE_STEPS
-
-    def _given_rate(self, key: str) -> float | None:
-        """A class's default rate is not ours to keep fixed, so a run that resumes keeps the rate that it had."""
-        if getattr(self, key) is None and self.resumes and not self.optimizer_choice.is_named:
-            return self.resumes.manifest["config"].get(f"model.{key}")
-        return getattr(self, key)
-
-    def rates(self) -> dict[str, float]:
-        """Gives the learning rate of each component that may train, the denoiser's first."""
-        values = self.resolved()
-        rates = {self.family.denoiser: values["learning_rate"]}
-        if self.train_text_encoder:
-            rates |= dict.fromkeys(self.family.text_encoders, values["text_encoder_learning_rate"])
-        return rates
-
-    # ---- What follows from the Trainer, if there is one ----
-
-    @property
-    def parallel(self) -> Parallel:
-        """The Trainer's strategy if it is one of ours, and else what stands in for one."""
-        strategy = self._trainer.strategy if self._trainer else None
-        if isinstance(strategy, Parallel):
-            return strategy
-        if strategy is None:
-            if self._adapter is None or self._adapter.root_device != self.device:
-                self._adapter = SingleDevice(self.device, precision_plugin=MixedPrecision(self._precision_alone))
-        elif not (isinstance(self._adapter, stock.StockAdapter) and self._adapter.stock is strategy):
-            stock.check(self.trainer)
-            self._adapter = stock.StockAdapter(strategy)
-        assert self._adapter is not None
-        return self._adapter
-
-    @property
-    def data(self) -> DreamBoothDataModule | None:
-        data = getattr(self._trainer, "datamodule", None)
-        return data if isinstance(data, DreamBoothDataModule) else None
-
-    @property
-    def cache_root(self) -> Path:
-        return self._cache_root or storage.cache_root(self.data.cache_dir if self.data else None)
-
-    @cache_root.setter
-    def cache_root(self, folder: Path) -> None:
-        self._cache_root = folder
-
-    @property
-    def suits_channels_last(self) -> bool:
-        takes_any_layout = self.optimizer_choice.kind.elementwise or bool(self.lora)
-        return self.family.denoiser == "unet" and takes_any_layout and not self.parallel.shards_optimizer
-
-    @property
-    def uses_channels_last(self) -> bool:
-        if self.channels_last is not None:
-            return self.channels_last
-        # Tensor cores want it in 16 bits. A CPU gains nothing.
-        on_tensor_cores = gpu.is_gpu(self.parallel.root_device) and self.parallel.mixed.dtype != torch.float32
-        return on_tensor_cores and self.suits_channels_last
-
-    @property
-    def suits_cuda_graphs(self) -> bool:
-        return gpu.is_gpu(self.parallel.root_device) and not self.parallel.shards_optimizer
-
-    @property
-    def suits_compile_trial(self) -> bool:
-        """Compiled kernels follow the first shapes that they meet, so a resumed run may round in another way."""
-        if self.parallel.shards_optimizer or self.network.has_dropout or torch.are_deterministic_algorithms_enabled():
-            return False
-        return self.is_on_cpu or gpu.is_gpu(self.parallel.root_device)
-
-    @property
-    def compile_cache(self) -> Path:
-        return self.cache_root / "compiled"
-
-    # ---- Loading ----
-
-    @property
-    def frozen(self) -> FrozenBase:
-        """The VAE and the text encoders, each of which loads on first use."""
-        parallel = self.parallel
-        frozen = self._frozen
-        sampler = Sampler(self.family, self._class_steps, self._class_guidance)
-        if frozen is None or (frozen.dtype, frozen.device) != (parallel.mixed.dtype, parallel.root_device):
-            tokenizers = Tokenizers(self.family, self.max_caption_tokens)
-            frozen = FrozenBase(
-                self.family, tokenizers, sampler, parallel.mixed.dtype, self.train_text_encoder, bool(self.quantize)
-            )
-            frozen.device = parallel.root_device
-            self._frozen = frozen
-        frozen.sampler = sampler
-        return frozen
-
-    def release_frozen(self) -> None:
-        """Takes off the device the frozen models that no step needs."""
-        keeps_vae = bool(self.data and self.data.needs_vae)
-        keeps_encoders = bool(self.data and self.data.needs_text_encoders and not self.train_text_encoder)
-        self.frozen.release(keeps_vae, keeps_encoders)
-
-    def empty_network(self, dtype: torch.dtype, family: Family | None = None) -> Network:
-        return Network(family or self.family, self.train_text_encoder, self.lora, dtype, bool(self.quantize))
-
-    def configure_model(self) -> None:
-        """Loads the network. One that is loaded already keeps its trained weights."""
-        parallel = self.parallel
-        earlier = self._loaded_by
-        if earlier is None or not self._can_keep_network(earlier, parallel):
-            self._load_network(parallel, earlier)
-        elif earlier is not parallel:
-            parallel.optimizers = earlier.optimizers  # They hold a schedule-free result, and the moving average.
-            parallel.mixed.start_scaling(parallel.root_device)
-        self._loaded_by = parallel
-        self.objective = self.family.objective(self.timestep_settings, parallel.root_device)
-
-    def _can_keep_network(self, earlier: Parallel, now: Parallel) -> bool:
-        if earlier is now:
-            return True
-        are_whole = isinstance(earlier, SingleDevice) and isinstance(now, SingleDevice)
-        return are_whole and earlier.mixed.dtype == now.mixed.dtype
-
-    def _load_network(self, parallel: Parallel, earlier: Parallel | None) -> None:
-        network = self.empty_network(parallel.mixed.dtype)
-        weights = network.initial_weights(self.seed)
-        if earlier:
-            weights |= {name: earlier.get_weight(weight) for name, weight in self.network.trained().items()}
-        elif self.resumes:
-            weights |= state.section(self.resumes, "weights", parallel)
-        weights = network.prepare(weights, parallel.root_device)
-        if self.frozen_loras:
-            self.frozen_loras.attach(network.denoiser, parallel.mixed.dtype, parallel.root_device)
-        if self.gradient_checkpointing:
-            network.recompute_activations()
-        if self.compiles:
-            compile_blocks(network.blocks(self.family.repeated_blocks), self.compile_cache)
-        parallel.load(network, weights, network.blocks(self.family.sharded_blocks))
-        if self.uses_channels_last:
-            # An optimizer of another package may take its weights for contiguous.
-            takes_any_layout = is_well_known(self.optimizer_choice.load_class())
-            for parameter in network.parameters():
-                if parameter.ndim == 4 and (takes_any_layout or not parameter.requires_grad):
-                    parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
-        self.network = network if parallel.shards_optimizer else network.settle()
-
-    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        """After `ddp_spawn`, Lightning hands the trained weights to a module that has built nothing."""
-        if self._loaded_by is None:
-            self.configure_model()
-        return super().load_state_dict(state_dict, *args, **kwargs)
-
-    def network_with(self, weights: Mapping[str, Lazy], family: Family | None = None) -> Network:
-        """Gives a network to sample from, whole on the device, with those weights in place of the first ones."""
-        device = self.parallel.root_device
-        network = self.empty_network(self.parallel.mixed.dtype, family).freeze()
-        fill(network, network.prepare(network.initial_weights(self.seed) | dict(weights), device), device)
-        return network.to(device).settle()
+class Model(LoadingModel):
+    def embed_prompts(self, prompts: Sequence[str]) -> None:
+        """Call before the denoiser loads, since a large text encoder may not fit beside it."""
+        if prompts and not self.train_text_encoder:
+            for prompt in ("", *prompts):
+                self.frozen.embed_prompt(prompt)
 
     def load_for_sampling(
         self, weights: Mapping[str, Lazy], prompts: Sequence[str], samples: SampleSettings | None = None
@@ -364,21 +69,6 @@ class Model(ModelKeys, LightningModule):
             stack.callback(parking.free_frozen_weights, network)
             yield network
 
-    def stand_alone(self, device: torch.device, precision: str, card: Card, seed: int) -> None:
-        """Says where a model with no Trainer computes, and what it was trained on."""
-        self._precision_alone = precision
-        self._card = card
-        self._seed = seed
-        self.to(device)
-
-    # ---- Using it ----
-
-    def embed_prompts(self, prompts: Sequence[str]) -> None:
-        """Call before the denoiser loads, since a large text encoder may not fit beside it."""
-        if prompts and not self.train_text_encoder:
-            for prompt in ("", *prompts):
-                self.frozen.embed_prompt(prompt)
-
     @property
     def square(self) -> tuple[int, int]:
         """The size of a sample, from the resolution that is trained at."""
@@ -386,10 +76,6 @@ class Model(ModelKeys, LightningModule):
         resolution = (self.data and self.data.resolution) or trained_at or self.family.resolution
         side = resolution // self.family.size_multiple * self.family.size_multiple
         return side, side
-
-    @property
-    def is_on_cpu(self) -> bool:
-        return self.parallel.root_device.type == "cpu"
 
     def resolved_samples(self, samples: SampleSettings, family: Family | None = None) -> SampleSettings:
         """Gives the settings with the sampled model's usual values in place of null."""
