@@ -36,6 +36,7 @@ def free_port():
 
 def _child(argv, environment, directory, logs, before, program):
     from lit_dreambooth.__main__ import run
+    from lit_dreambooth.process import gpu
 
     os.environ.clear()
     os.environ.update(environment)
@@ -44,6 +45,8 @@ def _child(argv, environment, directory, logs, before, program):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
     if before:
         before()
+    if gpu.TYPE != "cuda":  # The twin encodes in batches, which rounds otherwise, and tests on the CPU compare bits.
+        os.environ["XDG_CACHE_HOME"] += "/twin"
     status = program() if program else run(argv)
     sys.stdout.flush()
     os._exit(status or 0)
