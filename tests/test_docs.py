@@ -38,6 +38,7 @@ def test_a_pages_commands_and_links(command, tiny_base, mixed_photos, validating
     (tmp_path / "train.sh").write_text("python train_dreambooth.py --instance_data_dir photos/dog --resolution 32")
     small = {"model.base": tiny_base(), "data.resolution": 32, "data.num_class_images": 2, "model.class_image_steps": 1}
     small |= {"trainer.accelerator": "cpu", "trainer.max_steps": 2, "samples.prompts": [], **validating}
+    small |= {"samples.base": None}
     for words, runs in commands(page):
         if words[0] != "lit-dreambooth":
             assert not runs or words in RUN_BY_CI, words
