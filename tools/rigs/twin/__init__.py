@@ -25,11 +25,13 @@ def start(cards: int = 4, capability: tuple[int, int] = (9, 0)) -> None:
         kernels,
         pinning,
         profiling,
+        streams,
     )
 
     backend.install(cards, capability)
     kernels.install()
     pinning.install()
+    streams.install()
     attention.install()
     autocast.install()
     collectives.install()

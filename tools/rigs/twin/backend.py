@@ -1,67 +1,19 @@
 """`torch.twin`, which answers what `torch.cuda` does, and the device's registration with torch."""
 
 import threading
-import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from twin import graphs, ledger
+from twin import graphs, ledger, streams
+from twin.streams import Event, Stream
 
 NAME = "twin"
 CARD_BYTES = 24 << 30
-
-
-class Event:
-    """Kernels run at once, so an event is only the time and the step at which it was recorded."""
-
-    def __init__(self, **_: Any) -> None:
-        self._seconds = 0.0
-        self._step: int | None = None
-
-    def record(self, stream: object = None) -> None:
-        self._seconds = time.perf_counter()
-        self._step = ledger.current.step
-
-    def synchronize(self) -> None:
-        # Waiting for an earlier step is harmless: the device still has this step's work in its queue.
-        if self._step == ledger.current.step:
-            ledger.count_wait()
-
-    def wait(self, stream: object = None) -> None:
-        pass
-
-    def query(self) -> bool:
-        return True
-
-    def elapsed_time(self, end: "Event") -> float:
-        return 1000 * (end._seconds - self._seconds)
-
-
-class Stream:
-    """Kernels run at once, so streams have nothing to order."""
-
-    def __init__(self, *_: Any, **__: Any) -> None:
-        self.device = torch.device(NAME, torch.twin.current_device())
-
-    def record_event(self, event: Event | None = None) -> Event:
-        event = event or Event()
-        event.record()
-        return event
-
-    def wait_event(self, event: Event) -> None:
-        pass
-
-    def wait_stream(self, stream: "Stream") -> None:
-        pass
-
-    def synchronize(self) -> None:
-        ledger.count_wait()
 
 
 class Backend:
@@ -142,13 +94,14 @@ class Backend:
     # ---- Streams ----
 
     def current_stream(self, device: object = None) -> Stream:
-        return Stream()
+        return streams.current()
 
     def stream(self, stream: Stream | None) -> AbstractContextManager[None]:
-        return nullcontext()
+        return streams.using(stream)
 
     def synchronize(self, device: object = None) -> None:
         ledger.count_wait()
+        streams.finish_all()
 
     def get_sync_debug_mode(self) -> str:
         return "error" if "debugging" in ledger.refusals else "default"

@@ -16,16 +16,16 @@ from twin import ledger
 SPOILED_INTEGER = 111
 
 
-def _tensors(value: Any) -> list[Tensor]:
+def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, (list, tuple)):
-        return [tensor for item in value for tensor in _tensors(item)]
+        return [tensor for item in value for tensor in tensors_in(item)]
     return [value] if isinstance(value, Tensor) else []
 
 
-def _written(operator: OpOverload, args: tuple, kwargs: dict[str, Any]) -> list[Tensor]:
+def written_by(operator: OpOverload, args: tuple, kwargs: dict[str, Any]) -> list[Tensor]:
     declared = operator._schema.arguments
     given = {argument.name: value for argument, value in zip(declared, args, strict=False)} | kwargs
-    return _tensors([given.get(one.name) for one in declared if one.alias_info and one.alias_info.is_write])
+    return tensors_in([given.get(one.name) for one in declared if one.alias_info and one.alias_info.is_write])
 
 
 class _Kernel(NamedTuple):
@@ -57,12 +57,12 @@ class CUDAGraph:
 
     def add(self, operator: OpOverload, args: tuple, kwargs: dict[str, Any], launches: bool) -> Any:
         """Runs a kernel on host memory, since the caller needs its results' shapes, and keeps it."""
-        written = _written(operator, args, kwargs)
+        written = written_by(operator, args, kwargs)
         self._overwritten += [(tensor, tensor.clone()) for tensor in written if tensor.numel()]
         result = operator(*args, **kwargs)
-        self._allocated += [tensor for tensor in _tensors(result) if not any(tensor is one for one in written)]
+        self._allocated += [tensor for tensor in tensors_in(result) if not any(tensor is one for one in written)]
         if launches:
-            self._kernels.append(_Kernel(operator, args, kwargs, _tensors(result)))
+            self._kernels.append(_Kernel(operator, args, kwargs, tensors_in(result)))
         return result
 
     def capture_end(self) -> None:
@@ -86,7 +86,7 @@ class CUDAGraph:
             other._spoil()
         self._is_spoiled = False
         for kernel in self._kernels:
-            results = _tensors(kernel.operator(*kernel.args, **kernel.kwargs))
+            results = tensors_in(kernel.operator(*kernel.args, **kernel.kwargs))
             for recorded, result in zip(kernel.results, results, strict=True):
                 if recorded is not result:
                     recorded.copy_(result)
