@@ -1,45 +1,122 @@
-"""A frozen linear layer in 8 bits: each output's weights are whole numbers times one scale."""
+"""Frozen linear layers in 8 or 4 bits. Each pass expands a layer's weights to the type that it computes in."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lit_dreambooth.process import libraries
+
+FP8 = torch.float8_e4m3fn
+NF4_GROUP = 64
+"""So many neighbouring weights share a scale in NF4, as in QLoRA."""
+Expand = Callable[[Tensor, Tensor, torch.dtype], Tensor]
+"""It makes the weights of that type out of the levels and their scale."""
+
 
 class _Product(torch.autograd.Function):
-    """Keeps the 8-bit weights for the backward pass, where autograd would keep their 16-bit copy."""
+    """Keeps the small weights for the backward pass, where autograd would keep their 16-bit copy."""
 
     @staticmethod
-    def forward(context: Any, inputs: Tensor, levels: Tensor, scale: Tensor) -> Tensor:
+    def forward(context: Any, inputs: Tensor, levels: Tensor, scale: Tensor, expand: Expand) -> Tensor:
         context.save_for_backward(levels, scale)
-        return nn.functional.linear(inputs, levels.to(inputs.dtype) * scale.to(inputs.dtype))
+        context.expand = expand
+        return nn.functional.linear(inputs, expand(levels, scale, inputs.dtype))
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None]:
         (gradient,) = gradients
-        (levels, scale) = context.saved_tensors
-        return gradient @ (levels.to(gradient.dtype) * scale.to(gradient.dtype)), None, None
+        return gradient @ context.expand(*context.saved_tensors, gradient.dtype), None, None, None
 
 
-class Int8Linear(nn.Module):
-    """Its tensors are buffers, so every strategy leaves them whole on the device."""
+class QuantizedLinear(nn.Module):
+    """Its tensors are buffers, so every strategy leaves them whole on the device.
+
+    What must keep its type is stored as integers, since `to` and the strategies cast all floating-point buffers.
+    """
 
     levels: Tensor
     scale: Tensor
     bias: Tensor | None
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+    def __init__(self, levels: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype, expand: Expand) -> None:
         super().__init__()
-        scale = (weight.float().abs().amax(dim=1, keepdim=True) / 127).to(dtype).clamp(min=torch.finfo(dtype).tiny)
-        self.register_buffer("levels", (weight.float() / scale).round().clamp(-127, 127).to(torch.int8))
+        self.register_buffer("levels", levels)
         self.register_buffer("scale", scale)
         self.register_buffer("bias", None if bias is None else bias.to(dtype))
+        self._dtype = dtype
+        self._expand = expand
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.scale.dtype if self.scale.is_floating_point() else self._dtype
 
     @property
     def weight(self) -> Tensor:
         """DoRA reads it."""
-        return self.levels * self.scale
+        return self._expand(self.levels, self.scale, self.dtype)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        output = _Product.apply(inputs.to(self.scale.dtype), self.levels, self.scale)
+        output = _Product.apply(inputs.to(self.dtype), self.levels, self.scale, self._expand)
         return output if self.bias is None else output + self.bias
+
+
+def _scale_of_rows(weight: Tensor, top_level: float, dtype: torch.dtype) -> Tensor:
+    return (weight.float().abs().amax(dim=1, keepdim=True) / top_level).to(dtype).clamp(min=torch.finfo(dtype).tiny)
+
+
+def _expand_int8(levels: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    return levels.to(dtype).mul_(scale.to(dtype))
+
+
+class Int8Linear(QuantizedLinear):
+    """Each output's weights are whole numbers times one scale."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+        top = torch.iinfo(torch.int8).max
+        scale = _scale_of_rows(weight, top, dtype)
+        super().__init__(
+            (weight.float() / scale).round().clamp(-top, top).to(torch.int8), scale, bias, dtype, _expand_int8
+        )
+
+
+def _expand_fp8(levels: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    return levels.view(FP8).to(dtype).mul_(scale.to(dtype))
+
+
+class Fp8Linear(QuantizedLinear):
+    """Each output's weights are 8-bit floats times one scale. It needs no card that computes in fp8."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+        top = torch.finfo(FP8).max
+        scale = _scale_of_rows(weight, top, dtype)
+        levels = (weight.float() / scale).clamp(-top, top).to(FP8)
+        super().__init__(levels.view(torch.uint8), scale, bias, dtype, _expand_fp8)
+
+
+def _expand_nf4(shape: tuple[int, ...], levels: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.ops.bitsandbytes.dequantize_4bit(levels, scale.view(torch.float32), NF4_GROUP, "nf4", shape, dtype)
+
+
+class Nf4Linear(QuantizedLinear):
+    """Its weights are bitsandbytes' 4-bit normal floats. With their scales they take 4.5 bits each."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+        libraries.import_bitsandbytes()
+        levels, scale = torch.ops.bitsandbytes.quantize_4bit(weight.float().contiguous(), NF4_GROUP, "nf4", torch.uint8)
+        super().__init__(levels, scale.view(torch.int32), bias, dtype, partial(_expand_nf4, tuple(weight.shape)))
+
+
+LAYERS: dict[str, Callable[[Tensor, Tensor | None, torch.dtype], QuantizedLinear]] = {
+    "int8": Int8Linear,
+    "fp8": Fp8Linear,
+    "nf4": Nf4Linear,
+}
+"""The layer for each value of `model.quantize`."""
+
+
+def format_of(quantized: bool | str | None) -> str | None:
+    """Reads an argument that names a format, or that is True for int8."""
+    return "int8" if quantized is True else quantized or None
