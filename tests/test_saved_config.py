@@ -225,6 +225,8 @@ SHOWN_ELSEWHERE = {
     "test_same_model.py": ["trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy"],
     "test_compile.py": ["model.compile"],
     "test_graphs.py": ["model.cuda_graphs"],
+    "memory/test_offloading.py": ["model.offload_blocks"],
+    "memory/test_piecewise.py": ["model.step_in_backward"],
     "test_wandb.py": ["wandb.project"],
     "language_flows/test_distilled.py": ["model.frozen_lora", "samples.base", "samples.base_config"],
     "this file": ["model.base_config"],

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, Self, TypeVar, runtime_checkable
+from typing import Any, Protocol, Self, TypeVar, runtime_checkable
 
 import torch
 from PIL.Image import Image
@@ -164,6 +164,16 @@ class MicroBatch:
     """Standard normal (n, channels, 1, 1), for the noise offset."""
     time_draw: Tensor
     """fp32 (n,), uniform in [0, 1)."""
+
+    def split(self, size: int) -> list["MicroBatch"]:
+        """Gives the same images, at most so many at a time."""
+
+        def rows(value: Any, start: int) -> Any:
+            if isinstance(value, dict):
+                return {name: rows(tensor, start) for name, tensor in value.items()}
+            return None if value is None else value[start : start + size]
+
+        return [MicroBatch(**rows(vars(self), start)) for start in range(0, len(self.keys), size)]
 
 
 class Step:

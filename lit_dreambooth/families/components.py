@@ -215,9 +215,15 @@ def cast(model: nn.Module, dtype: torch.dtype) -> nn.Module:
     return model
 
 
-def load_frozen(family: Family, component: str, dtype: torch.dtype, device: torch.device) -> nn.Module:
+def empty_frozen(family: Family, component: str, dtype: torch.dtype) -> tuple[nn.Module, dict[str, Lazy]]:
+    """Gives the model with its buffers filled, and the weights of its parameters."""
     model = cast(build_empty(family, component), dtype)
     weights = whole_weights(family, component, shapes_of(model) | stored_buffers(model))
     fill_buffers(model, weights)
-    fill(model, {name: weights[name] for name in shapes_of(model)}, device)
+    return model, {name: weights[name] for name in shapes_of(model)}
+
+
+def load_frozen(family: Family, component: str, dtype: torch.dtype, device: torch.device) -> nn.Module:
+    model, weights = empty_frozen(family, component, dtype)
+    fill(model, weights, device)
     return model.to(device)

@@ -139,3 +139,8 @@ def collectives(group: Any) -> int:
 def announce_optimizer_step(precision: Precision, module: Any, optimizer: Optimizer) -> None:
     """Calls the `on_before_optimizer_step` hooks, for an update that does not go through the optimizer's `step`."""
     precision._after_closure(module, optimizer)
+
+
+def keep_from_ddp(module: torch.nn.Module, names: list[str]) -> None:
+    """A stock DDP would broadcast these buffers before each pass, and these parameters before the first."""
+    vars(module)["_ddp_params_and_buffers_to_ignore"] = names

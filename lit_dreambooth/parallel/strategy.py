@@ -39,6 +39,12 @@ def gradients_of(optimizer: Optimizer) -> list[Tensor]:
     return [weight.grad for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
 
 
+def norm_in_fp32(gradients: list[Tensor]) -> Tensor:
+    if all(gradient.dtype == torch.float32 for gradient in gradients):
+        return nn.utils.get_total_norm(gradients)
+    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients, 2, dtype=torch.float32)))
+
+
 def skips_on_device(optimizer: Optimizer) -> bool:
     """Says whether it divides by `grad_scale` and skips on `found_inf` itself, which spares a wait for the device."""
     return bool(optimizer.defaults.get("fused") or getattr(optimizer, "_step_supports_amp_scaling", False))
@@ -144,7 +150,8 @@ class Parallel(Strategy):
         self, optimizer: Optimizer, max_norm: float | None, step: Callable[[], Any], keeps_gradients: bool
     ) -> Tensor:
         """Unscales, clips and steps, and returns the gradient's norm. A step with a non-finite norm is skipped."""
-        gradients = gradients_of(optimizer)
+        # Where weights were updated in the backward pass, only their gradients' norms are left.
+        gradients = gradients_of(optimizer) + getattr(optimizer, "stepped_norms", [])
         norm = self.gradient_norm(gradients) / self.mixed.scale
         overflow = ~norm.isfinite()
         excess = torch.ones_like(norm) if max_norm is None else ((norm + 1e-6) / max_norm).clamp(min=1.0)
@@ -164,7 +171,7 @@ class Parallel(Strategy):
         return norm
 
     def gradient_norm(self, gradients: list[Tensor]) -> Tensor:
-        return nn.utils.get_total_norm(gradients)
+        return norm_in_fp32(gradients)
 
     def clear_gradients(self, optimizer: Optimizer) -> None:
         optimizer.zero_grad(set_to_none=True)

@@ -17,6 +17,7 @@ from lit_dreambooth.settings.ranges import (
 DEFAULT_BASE = "stable-diffusion-v1-5/stable-diffusion-v1-5"
 Schedule = Literal["constant", "constant_with_warmup", "linear", "cosine", "cosine_with_restarts", "polynomial"]
 SCHEDULES = get_args(Schedule)
+Auto = Literal["auto"]
 
 
 class ModelKeys(Keys):
@@ -54,7 +55,15 @@ class ModelKeys(Keys):
             them as the base's sampler does.
         flow_target: A flow-matching model is trained on the error of this quantity.
         guidance: A model that is told the guidance scale, such as FLUX, is told this one in training.
-        quantize: A LoRA's frozen base is kept in 8 bits, which halves its memory.
+        quantize: A LoRA's frozen base is kept in this format. int8 and fp8 halve its memory, and nf4 leaves 28% of it.
+            auto quantizes only where nothing else fits.
+        offload_blocks: This many blocks of a LoRA's frozen base wait in the host's memory, and the text encoders
+            run a layer at a time. A number above the model's means all of them, and auto takes the fewest that make it
+            fit. The result is the same.
+        weights_dtype: Where all weights train, they are kept in this type. bf16 halves them and their gradients, and
+            rounds each update at random. auto takes bf16 only where nothing else fits.
+        step_in_backward: Where all weights train, each is updated as soon as it has its gradient, so that the gradients
+            take next to no memory. It needs one device and max_grad_norm: null. auto does so where it must and can.
         optimizer: The optimizer is adamw, adamw8bit, adafactor, prodigy, sgd, or the class path of a torch optimizer,
             such as schedulefree.AdamWScheduleFree. A class is tried at start-up, and is refused if it cannot train and
             resume.
@@ -73,7 +82,8 @@ class ModelKeys(Keys):
         max_grad_norm: The gradient is clipped to this norm. null does not clip it.
         ema_decay: A moving average of the weights is kept with this decay, such as 0.999, and is written to model-ema/.
         gradient_checkpointing: Activations are recomputed in the backward pass, which takes much less memory and about
-            a third more time.
+            a third more time. A number such as 0.5 does so for that share of the blocks, and auto takes the
+            least share that fits. The result is the same.
         compile: The denoiser's blocks are compiled with torch.compile. null compiles those that the run is long enough
             to repay, and checks them against an eager pass.
         cuda_graphs: Steps are recorded as CUDA graphs and replayed, so that a fast GPU does not wait for its host. null
@@ -114,7 +124,7 @@ class ModelKeys(Keys):
         lr_power: Annotated[float, Range(0, 1000, excludes_low=True)] = 1.0,
         max_grad_norm: Annotated[float | None, Range(0, 1e30, excludes_low=True)] = 1.0,
         ema_decay: Annotated[float | None, SHARE_BELOW_ONE] = None,
-        gradient_checkpointing: bool = False,
+        gradient_checkpointing: Annotated[bool | float | Auto, Range(0, 1)] = False,
         compile: bool | None = None,
         channels_last: bool | None = None,
         class_image_steps: Annotated[int | None, SAMPLING_STEPS] = None,
@@ -125,12 +135,15 @@ class ModelKeys(Keys):
         timestep_shift: Annotated[float | None, Range(0, 1000, excludes_low=True)] = None,
         flow_target: Literal["velocity", "image"] = "velocity",
         guidance: Annotated[float, Range(-1000, 1000)] = 1.0,
-        quantize: Literal["int8"] | None = None,
+        quantize: Literal["int8", "fp8", "nf4", "auto"] | None = None,
         vae: str | None = None,
         text_encoders: list[str] | None = None,
         lr_schedule_args: dict[str, Any] | None = None,
         cuda_graphs: bool | None = None,
         frozen_lora: list[str] | None = None,
+        offload_blocks: Annotated[int | Auto, Range(0, NEVER)] = 0,
+        weights_dtype: Literal["fp32", "bf16", "auto"] = "fp32",
+        step_in_backward: bool | Auto = False,
     ) -> None:
         super().__init__()
         self.base = plain(base)
@@ -174,6 +187,9 @@ class ModelKeys(Keys):
         self.lr_schedule_args = lr_schedule_args
         self.cuda_graphs = cuda_graphs
         self.frozen_lora = plain(frozen_lora)
+        self.offload_blocks = offload_blocks
+        self.weights_dtype = weights_dtype
+        self.step_in_backward = step_in_backward
         self._finish_init(inspect.currentframe())
 
     def check_keys(self) -> None:

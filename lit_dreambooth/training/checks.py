@@ -6,6 +6,7 @@ import torch
 
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.families import components
+from lit_dreambooth.training import memory_plan
 from lit_dreambooth.training.model import Model
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ def check_layout(model: Model) -> None:
             f"{model.family.name} is known to overflow fp16, and its loss may be NaN. Set trainer.precision to "
             "bf16-mixed, or to 32-true on a card that has no bf16."
         )
+    memory_plan.check(model, model.trainer.world_size)
     if model.cuda_graphs and not model.suits_cuda_graphs:
         raise UserError(
             "model.cuda_graphs is true, but graphs need a GPU that holds the whole model, as on one device or under "
@@ -49,8 +51,6 @@ def check_layout(model: Model) -> None:
 
 
 def _check_lora(model: Model) -> None:
-    if model.quantize and not model.lora:
-        raise UserError("model.quantize is for the frozen base of a LoRA. Set model.lora_rank, such as 16.")
     if model.lora and model.lora.existing:
         existing = model.lora.existing
         if existing.rank > model.lora.rank:

@@ -27,8 +27,12 @@ class MovingAverage:
         for weight in weights:
             if KEY not in optimizer.state[weight]:
                 # Only now, since optimizers fill a weight's state when they find it empty.
-                optimizer.state[weight][KEY] = weight.detach().clone()
+                optimizer.state[weight][KEY] = weight.detach().to(torch.float32, copy=True)
         # The decay grows with the steps, or a short run's average would be mostly its first weights.
         decay = min(self.decay, (1 + self.step) / (10 + self.step))
         averages = [optimizer.state[weight][KEY] for weight in weights]
-        torch._foreach_lerp_(averages, weights, 1 - decay)
+        if weights[0].dtype == torch.float32:
+            torch._foreach_lerp_(averages, weights, 1 - decay)
+        else:  # In bf16 the average would not move.
+            torch._foreach_mul_(averages, decay)
+            torch._foreach_add_(averages, weights, alpha=1 - decay)

@@ -18,7 +18,9 @@ from lit_dreambooth.families.contract import Family, Text
 from lit_dreambooth.families.tokens import Tokenizers
 from lit_dreambooth.process import gpu
 from lit_dreambooth.quality.sampling import PIXELS_AT_ONCE, Sampler, images_at_once
+from lit_dreambooth.training.layered import load_layered
 from lit_dreambooth.training.network import Network, autocast
+from lit_dreambooth.training.quantized import format_of
 
 TILE_CELLS = 32
 """A tile of the decoder has so many latent cells along each side."""
@@ -59,7 +61,8 @@ class FrozenBase:
         sampler: Sampler,
         dtype: torch.dtype,
         trains_text: bool,
-        quantized: bool,
+        quantized: bool | str,
+        offloaded: int = 0,
     ) -> None:
         self.family = family
         self.tokenizers = tokenizers
@@ -67,6 +70,7 @@ class FrozenBase:
         self.dtype = dtype
         self.trains_text = trains_text
         self.quantized = quantized
+        self.offloaded = offloaded
         self.latent_channels = family.latent_channels
         self.downscale = family.downscale
         self.token_limit = tokenizers.limit
@@ -92,8 +96,10 @@ class FrozenBase:
 
     def _load(self, component: str) -> nn.Module:
         if component != self.family.denoiser:
-            return load_frozen(self.family, component, self.family.frozen_dtype(component, self.dtype), self.device)
-        network = Network(self.family, train_text=False, lora=None, dtype=self.dtype, quantized=self.quantized).freeze()
+            is_layered = self.offloaded and component in self.family.text_encoders
+            load = load_layered if is_layered else load_frozen
+            return load(self.family, component, self.family.frozen_dtype(component, self.dtype), self.device)
+        network = Network(self.family, False, None, self.dtype, self.quantized, self.offloaded).freeze()
         weights = network.prepare(network.initial_weights(seed=0), self.device)
         fill(network, weights, self.device)
         return network.to(self.device).eval()
@@ -125,7 +131,9 @@ class FrozenBase:
     def generation_key(self) -> str:
         models = self.family.source.digest(self.family.denoiser, "vae", "scheduler")
         settings = self.family.prediction_type, self.sampler.steps, self.sampler.guidance_scale, self.tokenizers.limit
-        return _key(models, self._text_digest(), settings, self.quantized)
+        quantized = format_of(self.quantized)
+        # Stored runs have True for int8.
+        return _key(models, self._text_digest(), settings, quantized == "int8" or quantized or False)
 
     def vae_batch_size(self, size: tuple[int, int]) -> int:
         """A batch changes the rounding, so only a GPU takes one. There it saves launches and waits."""

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
+from dataclasses import fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from lit_dreambooth.families.contract import Family
 from lit_dreambooth.families.lora_files import Layer
 from lit_dreambooth.families.objectives import TimestepSettings
 from lit_dreambooth.families.tokens import Tokenizers
-from lit_dreambooth.parallel import stock
+from lit_dreambooth.parallel import internals, stock
 from lit_dreambooth.parallel.precision import MixedPrecision
 from lit_dreambooth.parallel.strategy import Parallel, SingleDevice
 from lit_dreambooth.process import gpu, libraries
@@ -33,6 +34,7 @@ from lit_dreambooth.training.compiling import compile_blocks
 from lit_dreambooth.training.frozen import FrozenBase
 from lit_dreambooth.training.frozen_lora import FrozenLoras
 from lit_dreambooth.training.lora import ExistingLora, Lora
+from lit_dreambooth.training.memory_plan import AUTO, LOSSY_KEYS, MemoryPlan
 from lit_dreambooth.training.network import Network
 from lit_dreambooth.training.optimizers import OptimizerSpec, is_well_known
 from lit_dreambooth.training.schedules import ScheduleSpec
@@ -51,6 +53,7 @@ class LoadingModel(ModelKeys, LightningModule):
     _loaded_by: Parallel | None = None
     _frozen: FrozenBase | None = None
     _precision_alone = "32-true"
+    _planned: MemoryPlan | None = None
 
     # ---- What follows from the keys. None of it loads weights. ----
 
@@ -129,6 +132,30 @@ class LoadingModel(ModelKeys, LightningModule):
         if saved:
             self._loaded_by = None
 
+    @property
+    def keys_to_plan(self) -> list[str]:
+        """The memory keys that are `auto`, but for those that a resumed run has settled."""
+        settled = LOSSY_KEYS if self.resumes else ()
+        return [one.name for one in fields(MemoryPlan) if getattr(self, one.name) == AUTO and one.name not in settled]
+
+    @property
+    def unplanned(self) -> MemoryPlan:
+        """The memory keys, with their defaults in place of those that are still to be planned."""
+        trained_with = self.resumes.manifest["config"] if self.resumes else {}
+        kept = {key: trained_with[f"model.{key}"] for key in LOSSY_KEYS if f"model.{key}" in trained_with}
+        given = {one.name: getattr(self, one.name) for one in fields(MemoryPlan)}
+        return MemoryPlan(**kept | {key: value for key, value in given.items() if value != AUTO})
+
+    @property
+    def memory_plan(self) -> MemoryPlan:
+        """The memory keys' values in force."""
+        chosen = {key: getattr(self._planned, key) for key in self.keys_to_plan} if self._planned else {}
+        return replace(self.unplanned, **chosen)
+
+    def follow(self, plan: MemoryPlan) -> None:
+        """Takes that plan's values for the keys that are `auto`."""
+        self._planned = plan
+
     def locations(self) -> list[tuple[str, str]]:
         """Gives each key that names a model to read, with that name."""
         names = ("base", "base_config", "vae", "lora_init")
@@ -149,6 +176,7 @@ class LoadingModel(ModelKeys, LightningModule):
             "class_image_steps": self._class_steps,
             "class_image_guidance_scale": self._class_guidance,
         }
+        values |= {key: getattr(self.memory_plan, key) for key in LOSSY_KEYS if getattr(self, key) == AUTO}
         if self.train_text_encoder:
             usual = rate if math.isclose(kind.rate(0.0), 1.0) else rate / 2
             given = self._given_rate("text_encoder_learning_rate")
@@ -231,12 +259,16 @@ class LoadingModel(ModelKeys, LightningModule):
 
     @property
     def suits_cuda_graphs(self) -> bool:
+        if self.memory_plan.offload_blocks or self.memory_plan.step_in_backward:
+            return False
         return gpu.is_gpu(self.parallel.root_device) and not self.parallel.shards_optimizer
 
     @property
     def suits_compile_trial(self) -> bool:
         """Compiled kernels follow the first shapes that they meet, so a resumed run may round in another way."""
         if self.parallel.shards_optimizer or self.network.has_dropout or torch.are_deterministic_algorithms_enabled():
+            return False
+        if self.memory_plan.step_in_backward:  # The trial compares whole gradients, for which there is no room.
             return False
         return self.is_on_cpu or gpu.is_gpu(self.parallel.root_device)
 
@@ -254,12 +286,12 @@ class LoadingModel(ModelKeys, LightningModule):
         sampler = Sampler(self.family, self._class_steps, self._class_guidance)
         if frozen is None or (frozen.dtype, frozen.device) != (parallel.mixed.dtype, parallel.root_device):
             tokenizers = Tokenizers(self.family, self.max_caption_tokens)
-            frozen = FrozenBase(
-                self.family, tokenizers, sampler, parallel.mixed.dtype, self.train_text_encoder, bool(self.quantize)
-            )
+            frozen = FrozenBase(self.family, tokenizers, sampler, parallel.mixed.dtype, self.train_text_encoder, False)
             frozen.device = parallel.root_device
             self._frozen = frozen
         frozen.sampler = sampler
+        frozen.quantized = self.memory_plan.quantize or False
+        frozen.offloaded = self.memory_plan.offload_blocks
         return frozen
 
     def release_frozen(self) -> None:
@@ -269,7 +301,7 @@ class LoadingModel(ModelKeys, LightningModule):
         self.frozen.release(keeps_vae, keeps_encoders)
 
     def empty_network(self, dtype: torch.dtype, family: Family | None = None) -> Network:
-        return Network(family or self.family, self.train_text_encoder, self.lora, dtype, bool(self.quantize))
+        return Network.planned(family or self.family, self.train_text_encoder, self.lora, dtype, self.memory_plan)
 
     def configure_model(self) -> None:
         """Loads the network. One that is loaded already keeps its trained weights."""
@@ -299,8 +331,8 @@ class LoadingModel(ModelKeys, LightningModule):
         weights = network.prepare(weights, parallel.root_device)
         if self.frozen_loras:
             self.frozen_loras.attach(network.denoiser, parallel.mixed.dtype, parallel.root_device)
-        if self.gradient_checkpointing:
-            network.recompute_activations()
+        if share := self.memory_plan.gradient_checkpointing:
+            network.recompute_activations(share)
         if self.compiles:
             compile_blocks(network.blocks(self.family.repeated_blocks), self.compile_cache)
         parallel.load(network, weights, network.blocks(self.family.sharded_blocks))
@@ -310,13 +342,18 @@ class LoadingModel(ModelKeys, LightningModule):
             for parameter in network.parameters():
                 if parameter.ndim == 4 and (takes_any_layout or not parameter.requires_grad):
                     parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+        constant = {name for name, _ in network.named_buffers()} | network.waiting_names()
+        internals.keep_from_ddp(self, [f"network.{name}" for name in constant])
         self.network = network if parallel.shards_optimizer else network.settle()
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         """After `ddp_spawn`, Lightning hands the trained weights to a module that has built nothing."""
         if self._loaded_by is None:
             self.configure_model()
-        return super().load_state_dict(state_dict, *args, **kwargs)
+        outcome = super().load_state_dict(state_dict, *args, **kwargs)
+        if self.network.offloader:  # The weights that wait have been written over each other in their slots.
+            self.network.to(next(self.network.parameters()).device)
+        return outcome
 
     def network_with(self, weights: Mapping[str, Lazy], family: Family | None = None) -> Network:
         """Gives a network to sample from, whole on the device, with those weights in place of the first ones."""

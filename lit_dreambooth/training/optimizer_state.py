@@ -19,6 +19,7 @@ from lit_dreambooth.training.chunked.base import ChunkedOptimizer
 from lit_dreambooth.training.eval_weights import eval_weights, has_eval_weights
 from lit_dreambooth.training.optimizers import attributes_in_use, is_well_known
 from lit_dreambooth.training.packing import TENSOR_PREFIX, Packer, is_plain
+from lit_dreambooth.training.piecewise import Piecewise
 
 SET_BY_THIS_RUN = ("params", "lr", "full_lr", "fused", "foreach", "capturable", "name")
 TRAIN_WEIGHT = "train_mode_weight"
@@ -42,6 +43,8 @@ def _is_number(value: Any) -> bool:
 
 def _as_in_library(optimizer: Optimizer, values: Mapping[str, Any]) -> Mapping[str, Any]:
     """A chunked optimizer is saved as the library's class is, so that either can go on from the other."""
+    if isinstance(optimizer, Piecewise):
+        optimizer = optimizer.inner
     if not isinstance(optimizer, ChunkedOptimizer):
         return values
     loaded = {

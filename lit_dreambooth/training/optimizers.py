@@ -18,6 +18,7 @@ from lit_dreambooth.process import gpu
 from lit_dreambooth.settings.model import Schedule as Schedule
 from lit_dreambooth.training.chunked.base import ChunkedOptimizer
 from lit_dreambooth.training.eval_weights import has_eval_weights
+from lit_dreambooth.training.piecewise import Piecewise
 
 _FP32_BYTES = 4
 _SGD_RATE_FACTOR = 500
@@ -98,7 +99,7 @@ def _package_of(path: str) -> str:
 def is_well_known(optimizer: type) -> bool:
     """Says whether it is from a named optimizer's package. Those draw no random numbers and have no hidden state."""
     packages = {_package_of(kind.class_path) for kind in KINDS.values()}
-    return issubclass(optimizer, ChunkedOptimizer) or _package_of(optimizer.__module__) in packages
+    return issubclass(optimizer, ChunkedOptimizer | Piecewise) or _package_of(optimizer.__module__) in packages
 
 
 def _start_momentum(optimizer: Optimizer, *_: Any) -> None:
@@ -177,6 +178,11 @@ class OptimizerSpec:
         """Says whether ranks that train apart would differ in rate or average, which `sync: local` cannot merge."""
         return self.kind.finds_rate or self.kind.is_schedule_free
 
+    @property
+    def is_tensorwise(self) -> bool:
+        """Says whether a tensor's update is known to depend on that tensor alone."""
+        return self.kind.elementwise or (self.is_named and not self.kind.finds_rate)
+
     def state_bytes(self, shapes: Sequence[Sequence[int]]) -> float:
         """Returns the bytes of state for each trained weight, on average."""
         if self.kind is not KINDS["adafactor"]:
@@ -217,14 +223,19 @@ class OptimizerSpec:
         _AS_BUILT[optimizer] = dict(vars(optimizer))
         return optimizer
 
-    def build_for(self, weights: Mapping[str, nn.Parameter], rates: Mapping[str, float]) -> Optimizer:
-        """Makes a group for each component, which is the first part of a weight's name, at that component's rate."""
+    def build_for(
+        self, weights: Mapping[str, nn.Parameter], rates: Mapping[str, float], piecewise_seed: int | None = None
+    ) -> Optimizer:
+        """Makes a group for each component, which is the first part of a weight's name, at that component's rate.
+
+        With `piecewise_seed`, the optimizer is a `Piecewise` that rounds by that seed.
+        """
         groups = []
         for component, rate in rates.items():
             own = [weight for name, weight in weights.items() if name.partition(".")[0] == component]
             if own:
                 groups.append({"name": component, "params": own, "lr": rate, "full_lr": rate})
-        return self.build(groups)
+        return self.build(groups) if piecewise_seed is None else Piecewise(groups, self.build, piecewise_seed)
 
 
 def schedule_factor(schedule: Schedule, step: int, warmup: int, total: int, cycles: int, power: float) -> float:

@@ -8,25 +8,34 @@ import torch
 from lit_dreambooth.process import gpu
 from lit_dreambooth.storage.tensorfile import Lazy
 from lit_dreambooth.training.network import Network
-from lit_dreambooth.training.quantized import Int8Linear
+from lit_dreambooth.training.offloading import is_waiting
+from lit_dreambooth.training.quantized import QuantizedLinear
+
+
+def _quantized_layers(network: Network) -> dict[str, QuantizedLinear]:
+    layers = network.named_modules()
+    return {path: layer for path, layer in layers if isinstance(layer, QuantizedLinear) and not is_waiting(layer)}
 
 
 def free_frozen_weights(network: Network) -> None:
-    """Frees their memory, whoever still refers to the network."""
+    """Frees their memory on the device, whoever still refers to the network."""
     network.unsettle()
+    if network.offloader:
+        network.offloader.release()
     for weight in network.parameters():
         if not weight.requires_grad:
             weight.data = weight.new_empty(0)
-    for layer in network.modules():
-        if isinstance(layer, Int8Linear):
-            layer.levels = layer.levels.new_empty(0)
+    for layer in _quantized_layers(network).values():
+        layer.levels = layer.levels.new_empty(0)
     gpu.empty_cache()
 
 
 @contextmanager
 def parked(network: Network, weights: Mapping[str, Lazy]) -> Iterator[None]:
-    """The network must be whole on its device. Afterwards its weights have the same values, at other addresses."""
-    frozen = {name: weight for name, weight in network.named_parameters() if not weight.requires_grad}
+    """The network must not be sharded. Afterwards its weights have the same values, at other addresses."""
+    device = next(network.parameters()).device
+    waiting = network.waiting_names()
+    frozen = {name: one for name, one in network.named_parameters() if not one.requires_grad and name not in waiting}
     layouts = {name: (weight.shape, weight.stride()) for name, weight in frozen.items()}
     free_frozen_weights(network)
     try:
@@ -35,8 +44,8 @@ def parked(network: Network, weights: Mapping[str, Lazy]) -> Iterator[None]:
         with torch.inference_mode(False), torch.no_grad():
             for name, weight in frozen.items():
                 weight.data = weight.new_empty_strided(*layouts[name]).copy_(weights[name].load())
-            for path, layer in network.named_modules():
-                if isinstance(layer, Int8Linear):
-                    whole = weights[f"{path}.weight"].load().to(layer.scale.device)
-                    layer.levels = Int8Linear(whole, None, network.compute_dtype).levels
+            for path, layer in _quantized_layers(network).items():
+                layer.levels = network.quantized_layer(weights[f"{path}.weight"].load().to(device), None).levels
+            if network.offloader:
+                network.offloader.place(device)
             network.settle()
