@@ -1,8 +1,10 @@
 """The LightningModule: DreamBooth's loss (Ruiz et al., arXiv 2208.12242), and one optimizer step."""
 
+import logging
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -21,11 +23,15 @@ from lit_dreambooth.errors import UserError
 from lit_dreambooth.parallel import internals
 from lit_dreambooth.parallel.stock import StockAdapter
 from lit_dreambooth.parallel.strategy import Parallel
-from lit_dreambooth.settings import DEFAULT_STEPS
+from lit_dreambooth.settings import DEFAULT_STEPS, SampleSettings
+from lit_dreambooth.sizing import choosing
 from lit_dreambooth.sizing import graphs as graph_sizing
+from lit_dreambooth.sizing.choosing import Choice
 from lit_dreambooth.sizing.compiling import blocks_that_repay
 from lit_dreambooth.sizing.planner import Sizing
-from lit_dreambooth.training import checks, lightning_checkpoint, trainer_checks
+from lit_dreambooth.sizing.step_down import StepDown
+from lit_dreambooth.storage.tensorfile import Lazy
+from lit_dreambooth.training import checks, lightning_checkpoint, memory_plan, trainer_checks
 from lit_dreambooth.training.compile_trial import CompileTrial
 from lit_dreambooth.training.compiling import eager
 from lit_dreambooth.training.ema import MovingAverage
@@ -33,11 +39,14 @@ from lit_dreambooth.training.eval_weights import evaluating
 from lit_dreambooth.training.graphs import StepGraphs, Worth
 from lit_dreambooth.training.model import Model
 from lit_dreambooth.training.optimizers import is_well_known
+from lit_dreambooth.training.piecewise import Piecewise
 from lit_dreambooth.training.schedules import RateSchedule
+
+log = logging.getLogger(__name__)
 
 NOT_TRAINING_KEYS = frozenset(
     {"base", "base_config", "vae", "text_encoders", "lora_init", "frozen_lora"}
-    | {"gradient_checkpointing", "compile", "channels_last", "cuda_graphs"}
+    | {"gradient_checkpointing", "offload_blocks", "step_in_backward", "compile", "channels_last", "cuda_graphs"}
 )
 """Keys that a resume may alter. The base and the LoRAs are compared by their content."""
 OPTIMIZER_STREAM = 2**31
@@ -58,6 +67,10 @@ class DreamBooth(Model):
     _spread_for: tuple[Parallel, DreamBoothDataModule] | None = None
     _graphs: StepGraphs | None = None
     _compile_trial: CompileTrial | None = None
+    _step_down: StepDown | None = None
+    _planned_for: tuple[Parallel, DreamBoothDataModule] | None = None
+    memory_choice: Choice | None = None
+    """What was chosen for the keys that are `auto`, and its price."""
     _accumulators: Sequence[object] = ()
     _is_muted = False
     _given_max_steps: int | None = None
@@ -107,14 +120,9 @@ class DreamBooth(Model):
         if self._graphs:
             constants = (self.prior_loss_weight, self.noise_offset, self.guidance)
             self._graphs.prepare(step, constants, reseed=partial(self._seed_passes, step.number))
-        self._seed_passes(step.number)
-        instance_loss = prior_loss = torch.zeros((), device=self.device)
-        for images in step.micro_batches:
-            with parallel.one_pass(last=images is step.micro_batches[-1]):
-                losses = self._one_pass(images)
-            instance_loss = instance_loss + torch.where(images.is_prior, 0.0, losses).sum()
-            prior_loss = prior_loss + torch.where(images.is_prior, losses, 0.0).sum()
-
+        if isinstance(parallel.optimizer, Piecewise):
+            parallel.optimizer.number = step.number
+        instance_loss, prior_loss = self._passes_that_fit(step)
         norm = self._update(step.number)
         figures = torch.stack([instance_loss, prior_loss, norm.to(self.device)])
         rate = parallel.optimizer.param_groups[0]["lr"]
@@ -123,6 +131,48 @@ class DreamBooth(Model):
         if getattr(self.trainer, "wants_loss_at_once", True):
             outputs["loss"] = self._log_step(figures, rate)
         return outputs
+
+    def _passes(self, step: Step) -> tuple[Tensor, Tensor]:
+        """Runs them all, and gives this rank's share of the instance loss and of the prior loss."""
+        self._seed_passes(step.number)
+        passes = self._step_down.passes_of(step) if self._step_down else step.micro_batches
+        instance_loss = prior_loss = torch.zeros((), device=self.device)
+        for images in passes:
+            is_last = images is passes[-1]
+            with self.parallel.one_pass(last=is_last), self._updating(step) if is_last else nullcontext():
+                losses = self._one_pass(images)
+            instance_loss = instance_loss + torch.where(images.is_prior, 0.0, losses).sum()
+            prior_loss = prior_loss + torch.where(images.is_prior, losses, 0.0).sum()
+        return instance_loss, prior_loss
+
+    def _updating(self, step: Step) -> AbstractContextManager[None]:
+        optimizer = self.parallel.optimizer
+        if not (isinstance(optimizer, Piecewise) and self.memory_plan.step_in_backward):
+            return nullcontext()
+        self._set_rates(step.number)
+        return optimizer.in_backward()
+
+    def _passes_that_fit(self, step: Step) -> tuple[Tensor, Tensor]:
+        """Passes that run out of memory are run again with a leaner setting, while there is one."""
+        while True:
+            try:
+                return self._passes(step)
+            except torch.OutOfMemoryError as error:
+                if not self._step_down or getattr(self.parallel.optimizer, "stepped_norms", None):
+                    raise
+                failure = error.with_traceback(None)  # Its frames hold the activations.
+            self.parallel.clear_gradients(self.parallel.optimizer)
+            setting = self._without_graphs() or self._step_down.take_next(step)
+            if not setting:
+                raise failure
+            log.warning(f"Step {step.number + 1:,} ran out of memory. It goes on with {setting}, to the same model.")
+
+    def _without_graphs(self) -> str | None:
+        if not self._graphs:
+            return None
+        self._graphs.release()
+        self._graphs = None
+        return "--model.cuda_graphs false"
 
     def _seed_passes(self, number: int) -> None:
         if self.network.has_dropout or type(self) is not DreamBooth:  # A subclass's loss may draw random numbers.
@@ -194,6 +244,10 @@ class DreamBooth(Model):
         self._end_shortcuts()  # A fit that raised has left them.
         self._compile_trial = self._start_compile_trial()
         self._graphs = self._start_graphs()
+        # Other ranks would wait in an exchange, and a recorded graph would not follow a change.
+        is_free = self.parallel.ranks.size == 1 and not self.parallel.shards_optimizer and not self.cuda_graphs
+        may_split = bool(self.data and self.data.micro_batch_size is None)
+        self._step_down = StepDown(self, may_split) if is_free else None
 
     def on_train_end(self) -> None:
         self._end_shortcuts()
@@ -336,11 +390,30 @@ class DreamBooth(Model):
             self._accumulators = [get_gradient_edge(weight).node for weight in self.network.trained().values()]
 
     def _sizing(self, data: DreamBoothDataModule) -> Sizing:
-        return getattr(self.trainer, "sizing", None) or Sizing(self, data)
+        return getattr(self._trainer, "sizing", None) or Sizing(self, data)
+
+    def plan_memory(self, data: DreamBoothDataModule) -> None:
+        """Chooses the memory keys that are `auto`, unless they are chosen for this Trainer already."""
+        # A network that is loaded keeps the form that it has.
+        if self.keys_to_plan and self._planned_for != (self.parallel, data) and self._loaded_by is None:
+            self.memory_choice = choosing.for_training(self._sizing(data))
+            self.follow(self.memory_choice.plan)
+            self._planned_for = (self.parallel, data)
+            for line in self.memory_choice.lines(self.keys_to_plan) if isinstance(self.parallel, StockAdapter) else ():
+                log.info(line)
+
+    def load_for_sampling(
+        self, weights: Mapping[str, Lazy], prompts: Sequence[str], samples: SampleSettings | None = None
+    ) -> None:
+        if "offload_blocks" in self.keys_to_plan:
+            count = choosing.blocks_for_sampling(self._sizing(self.data or DreamBoothDataModule()))
+            self.follow(replace(self.memory_plan, offload_blocks=count))
+        super().load_for_sampling(weights, prompts, samples)
 
     def spread(self, data: DreamBoothDataModule) -> None:
         """Spreads the data's steps over this Trainer's devices, unless they are spread over them already."""
         if self._spread_for != (self.parallel, data):
+            self.plan_memory(data)
             self._sizing(data).spread_steps()
             self._spread_for = (self.parallel, data)
 
@@ -375,7 +448,8 @@ class DreamBooth(Model):
                 f"{strays[0]} wants a gradient, but only the base's weights or a LoRA are trained and saved. "
                 "Freeze it with requires_grad_(False)."
             )
-        optimizer = self.optimizer_choice.build_for(self.network.trained(), self.rates())
+        piecewise_seed = self.seed if self.memory_plan.is_piecewise else None
+        optimizer = self.optimizer_choice.build_for(self.network.trained(), self.rates(), piecewise_seed)
         self.average = MovingAverage(optimizer, self.ema_decay) if self.ema_decay else None
         self._schedule = self.schedule_choice.start(optimizer)
         if isinstance(self.parallel, StockAdapter):
@@ -411,6 +485,7 @@ class DreamBooth(Model):
         has_other_seed = ours["seed"] != self.seed
         self.take_up_facts(ours)
         if self._trainer and self.trainer.state.fn == "fit" and self.data:
+            memory_plan.check_resume(self, ours["card"]["settings"])
             self._saved_optimizer = ours if "optimizer" in ours else None
             if has_other_seed:
                 self.data.setup("fit")

@@ -61,6 +61,7 @@ class Setup(RunCallback):
         saved = module.resumes
         first_step = saved.step if saved else 0
         module.settle_length(data)
+        module.plan_memory(data)
         self._compare(saved)
         module.spread(data)
         for line in summary.lines(self.trainer, first_step):

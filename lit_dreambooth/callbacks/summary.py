@@ -33,5 +33,7 @@ def lines(trainer: RunTrainer, first_step: int) -> list[str]:
     chosen = [f"{key} {value}" for key, value in keys.chosen(trainer).items() if "bucket" not in key]
     if chosen:
         found.append(f"Chosen:   {', '.join(chosen)}")
+    if trainer.module.memory_choice:
+        found += trainer.module.memory_choice.lines(trainer.module.keys_to_plan)
     resuming = f", resuming from step {first_step:,}" if first_step else ""
     return [*found, f"Output:   {trainer.run.name}{resuming}"]

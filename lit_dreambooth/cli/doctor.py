@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -17,8 +17,8 @@ from lit_dreambooth.parallel import link, names
 from lit_dreambooth.parallel.cost import TOLERATED_SHARE, Link, Sync, Workload, sharded_bytes
 from lit_dreambooth.parallel.traits import traits_of
 from lit_dreambooth.process import gpu
-from lit_dreambooth.sizing import advice, trial
-from lit_dreambooth.sizing.memory import Footprint, Placement
+from lit_dreambooth.sizing import advice, choosing, trial
+from lit_dreambooth.sizing.memory import Footprint, Placement, host_capacity
 from lit_dreambooth.training.network import Network
 
 Findings = dict[str, Any]
@@ -39,6 +39,8 @@ class Hardware:
     step_seconds: float | None = None
     started: bool = False
     """Whether all of its ranks are running, and this is one."""
+    host_memory: int | None = None
+    """A node has this many bytes. None takes this machine's."""
 
 
 class Doctor:
@@ -81,6 +83,7 @@ class Doctor:
                 cache = trainer.data.cache_bytes(trainer.module.frozen, trainer.max_steps)
                 found["data"] = {"summary": trainer.data.summary(), "cache_bytes": cache}
                 self.notes += trainer.data.warnings()
+            found["plan"] = self._plan(size)
             footprint = trainer.sizing.footprint(meant.kind, size=size)
             placement = trainer.sizing.placement(meant.devices, meant.nodes)
             found["memory"], placement = self._memory(footprint, placement, size)
@@ -103,10 +106,31 @@ class Doctor:
             "precision": self.trainer.precision,
         }
 
+    def _plan(self, size: tuple[int, int]) -> Findings | None:
+        """Chooses as `fit` would on that hardware, and gives the price of the memory keys that are in use."""
+        model = self.trainer.module
+        meant = self.meant
+        if not meant.memory:
+            if model.keys_to_plan:
+                self.notes.append("To see what `auto` takes for the memory keys, give --device_memory.")
+            return None
+        if not model.keys_to_plan and not model.memory_plan.in_use():
+            return None
+        host = meant.host_memory or host_capacity()
+        room = choosing.Room(meant.kind, meant.memory, host, meant.devices, meant.nodes)
+        choice = choosing.Chooser(self.trainer.sizing, room, size).choose()
+        model.follow(choice.plan)
+        if not choice.fits_host:
+            self.problems.append(
+                "The host has too little memory for model.offload_blocks. Lower that, or set model.quantize to auto."
+            )
+        lines = choice.lines(model.keys_to_plan or list(choice.plan.in_use()))
+        return {**asdict(choice.plan), "host_bytes": choice.host_bytes, "lines": lines}
+
     def _memory(self, footprint: Footprint, placement: Placement, size: tuple[int, int]) -> tuple[Findings, Placement]:
         trainer = self.trainer
         memory = self.meant.memory
-        if memory and trainer.data.micro_batch_size is None:
+        if memory and trainer.data.micro_batch_size is None and not placement.steps_in_backward:
             placement = replace(placement, micro_batch_size=footprint.largest_pass(placement, memory))
         labels = [placement.strategy]
         if placement.devices > 1:
@@ -114,7 +138,10 @@ class Doctor:
             labels = [
                 name for name in labels if not traits_of(name).hybrid or self.meant.nodes > 1 or name == labels[0]
             ]
-        peaks = {name: footprint.peak(replace(placement, strategy=name)) for name in labels}
+        placements = {name: replace(placement, strategy=name) for name in labels}
+        peaks = {
+            name: footprint.peak_on(one, memory) if memory else footprint.peak(one) for name, one in placements.items()
+        }
         fits = memory and peaks[placement.strategy] <= memory
         fixes = []
         if memory and not fits:
@@ -151,9 +178,9 @@ class Doctor:
         model = self.trainer.module
         strategy = self.trainer.parallel
         network = model.empty_network(strategy.mixed.dtype)
-        if model.gradient_checkpointing:
-            network.recompute_activations()
-        network.quantize(None, strategy.root_device)
+        if share := model.memory_plan.gradient_checkpointing:
+            network.recompute_activations(share)
+        network.load_blocks(None, strategy.root_device)
         return network
 
     def _inputs(self, count: int, size: tuple[int, int]) -> tuple[Any, ...]:

@@ -51,6 +51,7 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--json", action="store_true", help="Print the findings as JSON.")
     group = parser.add_argument_group("hardware that is not at hand")
     group.add_argument("--device_memory", type=_memory, metavar="16GB", help="Each device has this much memory.")
+    group.add_argument("--host_memory", type=_memory, metavar="32GB", help="Each node has this much memory.")
     group.add_argument(
         "--device_count",
         type=TYPES["doctor"]["--device_count"],
@@ -93,6 +94,7 @@ def _lines(found: Findings) -> Iterator[str]:
         yield f"Data:     {'; '.join(data['summary'])}"
         yield f"Cache:    about {gigabytes(data['cache_bytes'])}"
     yield f"Output:   {found['output']['location']} {'can' if found['output']['writable'] else 'cannot'} be written"
+    yield from (found.get("plan") or {}).get("lines", ())
     if memory := found.get("memory"):
         verdict = {True: ": it fits", False: ": it will run out of memory", None: ""}[memory["fits"]]
         peak = gigabytes(memory["peak_bytes"])
@@ -145,6 +147,7 @@ def main(argv: list[str]) -> None:
         link=own.link_speed,
         step_seconds=own.step_seconds,
         started=together,
+        host_memory=own.host_memory,
     )
     if together:
         trainer = parsed.build()

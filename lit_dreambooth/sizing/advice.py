@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 from lit_dreambooth.parallel.cost import TOLERATED_SHARE, Link, Sync, Workload
 from lit_dreambooth.process.console import gigabytes
+from lit_dreambooth.sizing.memory import USABLE_SHARE as USABLE_SHARE
 from lit_dreambooth.sizing.memory import Footprint, Placement
 
 PAYING_EFFICIENCY = 0.7
 """Added devices pay when the run is at least this share of their number times as fast as on one."""
 LORA_RANK = 16
-USABLE_SHARE = 0.95
 _WORTHWHILE_GAIN = 1.05
 _BATCH_FACTORS = (2, 4, 8, 16)
 _ADAMW_8BIT_BYTES = 2.1
@@ -83,11 +83,13 @@ def _leaner(placement: Placement, optimizer_bytes: float) -> Iterator[tuple[str,
         flags.append("--data.micro_batch_size 1")
         placement = replace(placement, micro_batch_size=1)
         yield " ".join(flags), placement
-    if not placement.checkpointing:
+    if placement.checkpointing < 1:
         flags.append("--model.gradient_checkpointing true")
         placement = replace(placement, checkpointing=True)
         yield " ".join(flags), placement
     exact = "" if placement.sync == "exact" else " --sync exact"
+    if placement.offloaded or placement.steps_in_backward:  # Neither works with shards.
+        return
     if placement.devices > 1 and placement.strategy != "fsdp":
         yield " ".join([*flags, f"--trainer.strategy fsdp{exact}"]), replace(placement, strategy="fsdp", sync="exact")
     if optimizer_bytes > _ADAMW_8BIT_BYTES:
@@ -104,12 +106,27 @@ def _leaner(placement: Placement, optimizer_bytes: float) -> Iterator[tuple[str,
         yield " ".join([*flags, f"--trainer.strategy fsdp_offload{exact}"]), offloaded
 
 
+def _with_offloading(footprint: Footprint, placement: Placement, usable: float) -> list[tuple[str, int]]:
+    """Gives the fewest blocks that must wait on the host, where smaller passes and checkpointing are not enough."""
+    lean = replace(placement, micro_batch_size=1, checkpointing=True)
+    if placement.traits.stage or footprint.device_type == "cpu" or footprint.peak(lean, tiled=True) <= usable:
+        return []
+    flags = ["--data.micro_batch_size 1"] if min(placement.micro_batch_size, placement.images) > 1 else []
+    flags += ["--model.gradient_checkpointing true"] if placement.checkpointing < 1 else []
+    for count in range(placement.offloaded + 1, len(footprint.waiting_bytes) + 1):
+        peak = footprint.peak(replace(lean, offloaded=count), tiled=True)
+        if peak <= usable:
+            return [(" ".join([*flags, f"--model.offload_blocks {count}"]), peak)]
+    return []
+
+
 def memory_fixes(
     footprint: Footprint, lora: Footprint | None, placement: Placement, optimizer_bytes: float, memory: int
 ) -> list[tuple[str, int]]:
     """Returns flags that are predicted to fit, each with its peak. `lora` is the footprint if a LoRA were trained."""
     usable = USABLE_SHARE * memory
     options = [(flags, footprint.peak(leaner)) for flags, leaner in _leaner(placement, optimizer_bytes)]
+    options = _with_offloading(footprint, placement, usable) + options
     fitting = [(flags, peak) for flags, peak in options if peak <= usable][:_MEMORY_FIXES_SHOWN]
     if lora:
         for flags, leaner in [("", placement), *_leaner(placement, optimizer_bytes=0)]:

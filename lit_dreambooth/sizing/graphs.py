@@ -20,7 +20,7 @@ def has_room(sizing: Sizing) -> bool:
     """The graphs' pool holds one pass for good. Sampling, and the shapes that have no graph, need theirs beside it."""
     footprint = sizing.footprint()
     placement = sizing.placement()
-    per_image = footprint.checkpointed_image_bytes if placement.checkpointing else footprint.image_bytes
+    per_image = footprint.bytes_of_image(placement.checkpointing)
     pool = per_image * min(placement.micro_batch_size, placement.images) + footprint.element_bytes * footprint.trained
     gradients = WEIGHT_BYTES * footprint.trained
     return footprint.peak(placement) + pool + gradients < USABLE_SHARE * sizing.device_memory

@@ -3,7 +3,7 @@
 import math
 import resource
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -16,10 +16,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from lit_dreambooth.families.components import build_empty
+from lit_dreambooth.families.components import build_empty, cast
 from lit_dreambooth.families.contract import Family
 from lit_dreambooth.parallel.traits import Traits, traits_of
 from lit_dreambooth.process import gpu
+from lit_dreambooth.training import offloading
+from lit_dreambooth.training.frozen import TILE_CELLS
+from lit_dreambooth.training.layered import layers_of
+from lit_dreambooth.training.network import Network, recomputed_count
+from lit_dreambooth.training.piecewise import PIECE_SIZE
 
 RESERVED_BYTES = {"cuda": 0.9e9, "cpu": 0.62e9}
 """What a process takes before any tensor: CUDA's context and workspaces, or Python and its libraries."""
@@ -28,17 +33,29 @@ SLACK = {"cuda": 1.05, "cpu": 1.15}
 SHARDED_CPU_SLACK = {"deepspeed_stage_3": 1.9, "deepspeed": 1.45, "fsdp": 1.45}
 """Whole weights and gradients come and go between the activations, and malloc keeps the gaps. Fitted to CPU runs."""
 FP32_BYTES = 4
+USABLE_SHARE = 0.95
+SHARE_FOR_LARGER_PASSES = 0.9
+"""More images in a pass gain little, so they must leave more to spare."""
+ENCODER_SHARE = 0.6
+"""The VAE's encoder takes at most this much of what its decoder does. It never works in tiles."""
+PIECE_COPIES = 3
+"""A piece of the weights that is being updated has its fp32 values, its gradients and the optimizer's temporaries."""
 
 
 def _count(model: nn.Module) -> int:
     return sum(weight.numel() for weight in model.parameters())
 
 
+def _saved_bytes(waiting: Sequence[int]) -> int:
+    """Blocks of those sizes free this much of a device when they wait on the host."""
+    return sum(waiting) - sum(max(waiting[first :: offloading.SLOTS], default=0) for first in range(offloading.SLOTS))
+
+
 def capacity(device: torch.device, ranks_on_node: int) -> int:
     """The device's size, and not what is free just now, so that a resume chooses as the first run did."""
     if gpu.is_gpu(device):
         return gpu.total_memory(device)
-    return min(psutil.virtual_memory().total, _job_limit()) // ranks_on_node
+    return host_capacity() // ranks_on_node
 
 
 def _job_limit() -> int:
@@ -53,6 +70,10 @@ def _job_limit() -> int:
                 texts = [file.read_text().strip() for file in files if file.is_file()]
                 limits += [int(text) for text in texts if text.isdigit()]
     return min(limits)
+
+
+def host_capacity() -> int:
+    return min(psutil.virtual_memory().total, _job_limit())
 
 
 def host_room() -> int:
@@ -139,8 +160,12 @@ class Placement:
     micro_batch_size: int
     state_bytes: float
     """Of the optimizer and the moving average, for each trained weight."""
-    checkpointing: bool = False
+    checkpointing: bool | float = False
+    """This is the share of the blocks that are computed again."""
     sync: str = "exact"
+    offloaded: int = 0
+    """So many blocks wait on the host."""
+    steps_in_backward: bool = False
 
     @property
     def traits(self) -> Traits:
@@ -167,6 +192,13 @@ class Footprint:
     """Each repeated block, by its path in the denoiser, keeps this much of `image_bytes`."""
     sample_base_bytes: int = 0
     """Under a sharded strategy, `samples.base` is whole on the device while it samples."""
+    waiting_bytes: tuple[int, ...] = ()
+    """Each block that can wait on the host would take this much there."""
+    layered_helper_bytes: int = 0
+    """This much of `helper_bytes` waits on the host if any block does."""
+    trained_bytes: int = FP32_BYTES
+    """A trained weight takes so many bytes, and so does its gradient."""
+    tiled_decode_bytes: int | None = None
 
     @classmethod
     def of(
@@ -180,19 +212,25 @@ class Footprint:
     ) -> "Footprint":
         """`network` is empty, and is used up."""
         trained = [tuple(p.shape) for p in network.parameters() if p.requires_grad]
+        trained_bytes = next((p.element_size() for p in network.parameters() if p.requires_grad), FP32_BYTES)
         frozen = sum(p.numel() for p in network.parameters() if not p.requires_grad)
         blocks = (block for block in network.modules() if type(block).__name__ in family.sharded_blocks)
         largest = max(map(_count, blocks))
         denoiser = network.get_submodule(family.denoiser)
         uses_autocast = dtype.itemsize == 2 and not getattr(network, "is_plain", False)
         norms_in_fp32 = uses_autocast and device_type == "cuda"
+        can_wait = network.offloadable_blocks().values() if isinstance(network, Network) and network.lora else ()
+        waiting = tuple(map(offloading.waiting_bytes, can_wait))
         plain, checkpointed, by_block = _activations(family, denoiser, size, tokens, dtype, norms_in_fp32)
 
         text_activation_bytes = 0
+        layered_bytes = 0
         helper_bytes = FP32_BYTES * family.vae.weight_count
         for encoder in family.text_encoders:
             if not hasattr(network, encoder):
-                helper_bytes += dtype.itemsize * _count(build_empty(family, encoder))
+                model = cast(build_empty(family, encoder), dtype)
+                helper_bytes += dtype.itemsize * _count(model)
+                layered_bytes += _saved_bytes([offloading.waiting_bytes(one) for one in layers_of(model).values()])
             elif family.text.trains(encoder):
                 text_activation_bytes += dtype.itemsize * family.text.activation_count(encoder, tokens)
         return cls(
@@ -207,34 +245,74 @@ class Footprint:
             decode_bytes=FP32_BYTES * family.vae.activation_count(size),
             buffer_bytes=sum(buffer.nbytes for buffer in network.buffers()),
             block_bytes=by_block,
+            waiting_bytes=waiting,
+            layered_helper_bytes=layered_bytes,
+            trained_bytes=trained_bytes,
+            tiled_decode_bytes=FP32_BYTES * family.vae.activation_count((TILE_CELLS * family.downscale,) * 2),
         )
 
     @property
     def trained(self) -> int:
         return sum(map(math.prod, self.trained_shapes))
 
-    def peak(self, placement: Placement) -> int:
+    def bytes_of_image(self, checkpointing: bool | float) -> int:
+        """One image's pass takes this much, with that share of the blocks computed again."""
+        if not checkpointing:
+            return self.image_bytes
+        blocks = list(self.block_bytes.values())
+        kept = blocks[recomputed_count(checkpointing, len(blocks)) :]
+        return (
+            min(self.image_bytes, self.checkpointed_image_bytes + sum(kept)) if kept else self.checkpointed_image_bytes
+        )
+
+    def offloaded_bytes(self, placement: Placement) -> int:
+        return sum(offloading.spread(self.waiting_bytes, placement.offloaded))
+
+    def host_bytes(self, placement: Placement) -> int:
+        """What waits on the host takes this much there, for each device."""
+        if not placement.offloaded:
+            return 0
+        models = 2 if self.sample_base_bytes else 1
+        return max(models * self.offloaded_bytes(placement), self.layered_helper_bytes)
+
+    def peak_on(self, placement: Placement, memory: int) -> int:
+        """Gives the peak on a device of that size. A GPU decodes in tiles where a whole image does not fit."""
+        whole = self.peak(placement)
+        return (
+            whole if whole <= USABLE_SHARE * memory or self.device_type == "cpu" else self.peak(placement, tiled=True)
+        )
+
+    def peak(self, placement: Placement, tiled: bool = False) -> int:
         """Bytes on one device, over training and sampling."""
-        per_image = self.checkpointed_image_bytes if placement.checkpointing else self.image_bytes
-        activations = per_image * min(placement.micro_batch_size, placement.images)
+        decoding = min(self.decode_bytes, self.tiled_decode_bytes or math.inf) if tiled else self.decode_bytes
+        activations = self.bytes_of_image(placement.checkpointing) * min(placement.micro_batch_size, placement.images)
         held = self._sharded if placement.traits.stage else self._whole
         resting, passing = held(placement, activations)
-        sampling = self.decode_bytes + (self.sample_base_bytes if placement.traits.stage else 0)
-        peak = max(resting + self.buffer_bytes + max(passing, sampling), self.helper_bytes + self.decode_bytes)
+        sampling = decoding + (self.sample_base_bytes if placement.traits.stage else 0)
+        helpers = self.helper_bytes
+        coding = max(decoding, ENCODER_SHARE * self.decode_bytes)
+        if placement.offloaded and self.device_type != "cpu":
+            resting -= _saved_bytes(offloading.spread(self.waiting_bytes, placement.offloaded))
+            helpers -= self.layered_helper_bytes
+        peak = max(resting + self.buffer_bytes + max(passing, sampling), helpers + coding)
         return int(RESERVED_BYTES[self.device_type] + self._slack(placement.traits) * peak)
 
     def _whole(self, placement: Placement, activations: float) -> tuple[float, float]:
         """Gives the bytes that rest on a device with a whole model, and those that come and go with a pass."""
-        in_fp32 = FP32_BYTES * self.trained
-        resting = in_fp32 + self.element_bytes * self.frozen + placement.state_bytes * self.trained
-        if self.element_bytes == 2 and not placement.checkpointing:
-            activations += 2 * self.trained  # Autocast's 16-bit copies are kept for the backward pass.
+        weights = self.trained_bytes * self.trained
+        resting = weights + self.element_bytes * self.frozen + placement.state_bytes * self.trained
+        if self.element_bytes < self.trained_bytes:  # Autocast's 16-bit copies are kept for the backward pass.
+            activations += (1 - placement.checkpointing) * self.element_bytes * self.trained
+        if placement.steps_in_backward or self.trained_bytes < FP32_BYTES:
+            activations += PIECE_COPIES * FP32_BYTES * min(PIECE_SIZE, self.trained)
         if placement.traits.engine != "ddp" and placement.micro_batch_size >= placement.images:
+            if placement.steps_in_backward:
+                return resting, activations
             # The gradients grow as the activations go.
-            return resting, max(activations, in_fp32) + min(activations, in_fp32) / 2
-        resting += in_fp32  # The gradients stay between passes.
+            return resting, max(activations, weights) + min(activations, weights) / 2
+        resting += weights  # The gradients stay between passes.
         if placement.sync == "powersgd" or (placement.sync == "local" and self.device_type == "cpu"):
-            resting += in_fp32  # This is PowerSGD's error, or the last average, which a GPU run keeps on the host.
+            resting += weights  # This is PowerSGD's error, or the last average, which a GPU run keeps on the host.
         return resting, activations
 
     def _sharded(self, placement: Placement, activations: float) -> tuple[float, float]:
@@ -262,4 +340,11 @@ class Footprint:
     def largest_pass(self, placement: Placement, memory: int) -> int:
         """The most images that fit in a pass, with room to spare; 1 if none do."""
         sizes = range(placement.images, 1, -1)
-        return next((n for n in sizes if self.peak(replace(placement, micro_batch_size=n)) < 0.9 * memory), 1)
+        return next(
+            (
+                n
+                for n in sizes
+                if self.peak_on(replace(placement, micro_batch_size=n), memory) < SHARE_FOR_LARGER_PASSES * memory
+            ),
+            1,
+        )

@@ -16,6 +16,7 @@ from lit_dreambooth.settings import Settings
 from lit_dreambooth.sizing import advice, memory
 from lit_dreambooth.sizing.memory import Footprint, Placement
 from lit_dreambooth.training.lora import Lora
+from lit_dreambooth.training.memory_plan import MemoryPlan
 from lit_dreambooth.training.model import Model
 from lit_dreambooth.training.network import Network
 
@@ -23,7 +24,7 @@ ADVISED_LORA = Lora(advice.LORA_RANK, advice.LORA_RANK)
 LONG_CAPTION = "a " * 128
 """It stands in for the captions while the data is not known."""
 WEIGHT_BYTES = 4
-"""A trained weight, and its moving average, are kept in fp32."""
+"""The moving average is kept in fp32, and as a rule so is a trained weight."""
 
 
 @dataclass
@@ -34,19 +35,22 @@ class Sizing:
     """The run's settings, of which `sync` and `samples.base` are read."""
     _unused: Network | None = field(default=None, init=False, repr=False, compare=False)
     """Only this empty network's shapes have been read, so a footprint need not build another."""
+    _built_as: Hashable = field(default=None, init=False, repr=False, compare=False)
     _footprints: dict[Hashable, Footprint] = field(default_factory=dict, init=False, repr=False, compare=False)
 
-    def _network(self, lora: Lora | None) -> Network:
+    def _network(self, lora: Lora | None, plan: MemoryPlan) -> Network:
         model = self.model
         dtype = model.parallel.mixed.dtype
         unused = self._unused
         self._unused = None
-        if unused is not None and unused.lora is lora and unused.compute_dtype == dtype:
+        built_as = (repr(lora), dtype, plan.quantize, plan.weights_dtype)
+        if unused is not None and self._built_as == built_as:
             return unused
-        return Network(model.family, model.train_text_encoder, lora, dtype, bool(model.quantize))
+        self._built_as = built_as
+        return Network.planned(model.family, model.train_text_encoder, lora, dtype, plan)
 
     def _shapes(self, lora: Lora | None) -> dict[str, Shape]:
-        self._unused = self._network(lora)
+        self._unused = self._network(lora, self.model.memory_plan)
         return {name: tuple(weight.shape) for name, weight in self._unused.trained().items()}
 
     @cached_property
@@ -72,19 +76,25 @@ class Sizing:
         return self.model.frozen.tokenizers.length_of(caption)
 
     def checkpoint_bytes(self) -> float:
-        return self.trained_weights * (WEIGHT_BYTES + self._state_bytes)
+        weight_bytes = torch.bfloat16.itemsize if self.model.memory_plan.has_bf16_weights else WEIGHT_BYTES
+        return self.trained_weights * (weight_bytes + self._state_bytes)
 
     def footprint(
-        self, device_type: str | None = None, size: tuple[int, int] | None = None, lora: Lora | None = None
+        self,
+        device_type: str | None = None,
+        size: tuple[int, int] | None = None,
+        lora: Lora | None = None,
+        plan: MemoryPlan | None = None,
     ) -> Footprint:
-        """For images of that size, or of the largest bucket; with that LoRA, or as configured."""
+        """For images of that size, or of the largest bucket; with that LoRA and plan, or as configured."""
         model = self.model
         kind = device_type or ("cuda" if gpu.is_gpu(model.parallel.root_device) else "cpu")
         size = size or self.data.largest_bucket
         dtype = model.parallel.mixed.dtype
-        key = (kind, size, repr(lora), dtype)
+        plan = plan or model.memory_plan
+        key = (kind, size, repr(lora), dtype, plan.quantize, plan.weights_dtype)
         if key not in self._footprints:
-            network = self._network(lora or model.lora)
+            network = self._network(lora or model.lora, plan)
             network.quantize(None, torch.device("meta"))
             tokens = self.caption_tokens
             self._footprints[key] = self._with_others(Footprint.of(model.family, network, size, tokens, dtype, kind))
@@ -97,7 +107,10 @@ class Sizing:
         other_base = own.element_bytes * own.frozen + own.buffer_bytes if self.config.samples.base else 0
         return replace(own, buffer_bytes=own.buffer_bytes + lora_bytes, sample_base_bytes=other_base)
 
-    def placement(self, devices: int | None = None, nodes: int | None = None) -> Placement:
+    def placement(
+        self, devices: int | None = None, nodes: int | None = None, plan: MemoryPlan | None = None
+    ) -> Placement:
+        plan = plan or self.model.memory_plan
         strategy = self.model.parallel
         devices = devices or self.model.trainer.world_size
         nodes = nodes or self.model.trainer.num_nodes
@@ -109,8 +122,10 @@ class Sizing:
             images=images,
             micro_batch_size=self.data.images_at_once or images,
             state_bytes=self._state_bytes,
-            checkpointing=self.model.gradient_checkpointing,
+            checkpointing=plan.gradient_checkpointing,
             sync=self.config.sync if devices > 1 else "exact",
+            offloaded=plan.offload_blocks,
+            steps_in_backward=plan.step_in_backward,
         )
 
     def spread_steps(self) -> None:
@@ -127,6 +142,8 @@ class Sizing:
             return 1
         if placement.images == 1:
             return 1
+        if placement.steps_in_backward:  # Several passes would keep the gradients between them.
+            return placement.images
         return self.footprint().largest_pass(placement, min(strategy.ranks.share(self.device_memory)))
 
     @property

@@ -59,6 +59,7 @@ def noise_weights(network: nn.Module) -> dict[str, Lazy]:
     return {
         name: Lazy(tuple(empty.shape), torch.float32, partial(draw, _is_gain(name, empty), tuple(empty.shape)))
         for name, empty in network.named_parameters()
+        if empty.is_meta
     }
 
 
@@ -68,7 +69,7 @@ def fill_with_noise(network: nn.Module, device: torch.device) -> None:
     noise = _NORMAL_WEIGHT_STD * torch.randn(largest, device=device)
     dtypes = {parameter.dtype for parameter in network.parameters()}
     buffers = {dtype: noise.to(dtype) for dtype in dtypes}
-    for name, empty in list(network.named_parameters()):
+    for name, empty in [(name, one) for name, one in network.named_parameters() if one.is_meta]:
         owner, _, attribute = name.rpartition(".")
         shared = buffers[empty.dtype][: empty.numel()]
         value = torch.ones_like(empty, device=device) if _is_gain(name, empty) else shared

@@ -27,7 +27,7 @@ def check_tensor_parallel(trainer: RunTrainer, on_node: int) -> None:
         raise UserError(f"tensor_parallel_size {size} must divide {parts} and {on_node} devices. Use {sizes}.")
     if model.frozen_lora:
         raise UserError("Tensor parallelism cannot split model.frozen_lora. Use fsdp.")
-    if model.quantize or (model.lora and (model.lora.dora or model.lora.dropout)):
+    if model.memory_plan.quantize or (model.lora and (model.lora.dora or model.lora.dropout)):
         raise UserError("Tensor parallelism cannot split a DoRA, a LoRA's dropout or a quantized base. Use fsdp.")
 
 
