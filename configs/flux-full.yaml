@@ -5,7 +5,7 @@ model:
   base: black-forest-labs/FLUX.1-dev
   learning_rate: 1.0e-5
   warmup_steps: 50
-  gradient_checkpointing: true
+  gradient_checkpointing: auto
 data:
   resolution: 1024
   global_batch_size: 8

@@ -1,13 +1,14 @@
-# FLUX.1 [dev], a LoRA over an 8-bit base. It fits a 24 GB card. The model is gated: accept its terms, and set HF_TOKEN.
+# FLUX.1 [dev], a LoRA. The model is gated: accept its terms, and set HF_TOKEN.
 # Add your own: --data.instance_data photos/dog --data.instance_prompt "a photo of sks dog"
 output_dir: runs/flux-lora
 model:
   base: black-forest-labs/FLUX.1-dev
   lora_rank: 16
-  quantize: int8
   learning_rate: 2.0e-4
   warmup_steps: 50
-  gradient_checkpointing: true
+  gradient_checkpointing: auto
+  offload_blocks: auto
+  quantize: auto
 data:
   resolution: 1024
   global_batch_size: 1

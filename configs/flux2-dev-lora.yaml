@@ -1,14 +1,15 @@
-# FLUX.2 [dev], a LoRA over an 8-bit base. It fits a 48 GB card.
+# FLUX.2 [dev], a LoRA.
 # Licence: the FLUX Non-Commercial License. The model is gated: accept its terms, and set HF_TOKEN.
 # Add your own: --data.instance_data photos/dog --data.instance_prompt "a photo of sks dog"
 output_dir: runs/flux2-dev-lora
 model:
   base: black-forest-labs/FLUX.2-dev
-  quantize: int8
   lora_rank: 16
   learning_rate: 1.0e-4
   warmup_steps: 50
-  gradient_checkpointing: true
+  gradient_checkpointing: auto
+  offload_blocks: auto
+  quantize: auto
 data:
   resolution: 1024
   global_batch_size: 1

@@ -1,4 +1,4 @@
-# FLUX.2 klein 4B, a LoRA that trains on the base and is sampled on the distilled model. It fits a 16 GB card.
+# FLUX.2 klein 4B, a LoRA that trains on the base and is sampled on the distilled model.
 # Licence: Apache-2.0. The 9B models have the FLUX Non-Commercial License.
 # Add your own: --data.instance_data photos/dog --data.instance_prompt "a photo of sks dog"
 output_dir: runs/flux2-klein-lora
@@ -7,7 +7,9 @@ model:
   lora_rank: 16
   learning_rate: 1.0e-4
   warmup_steps: 50
-  gradient_checkpointing: true
+  gradient_checkpointing: auto
+  offload_blocks: auto
+  quantize: auto
 data:
   resolution: 1024
   global_batch_size: 1

@@ -1,4 +1,4 @@
-# FLUX.3 klein, a LoRA that trains on the base and is sampled on the distilled model. It fits a 24 GB card.
+# FLUX.3 klein, a LoRA that trains on the base and is sampled on the distilled model.
 # Licence: the FLUX Kommunity License, which limits commercial use.
 # The model is gated: accept its terms, and set HF_TOKEN.
 # Add your own: --data.instance_data photos/dog --data.instance_prompt "a photo of sks dog"
@@ -8,7 +8,9 @@ model:
   lora_rank: 16
   learning_rate: 1.0e-4
   warmup_steps: 50
-  gradient_checkpointing: true
+  gradient_checkpointing: auto
+  offload_blocks: auto
+  quantize: auto
 data:
   resolution: 1024
   global_batch_size: 1

@@ -1,14 +1,15 @@
-# Krea 2, a LoRA that trains on Raw in 8 bits and is sampled on Turbo. It fits a 24 GB card.
+# Krea 2, a LoRA that trains on Raw and is sampled on Turbo.
 # Licence: the Krea 2 Community License, which limits commercial use by larger companies.
 # Add your own: --data.instance_data photos/dog --data.instance_prompt "a photo of sks dog"
 output_dir: runs/krea2-lora
 model:
   base: krea/Krea-2-Raw
-  quantize: int8
   lora_rank: 16
   learning_rate: 1.0e-4
   warmup_steps: 50
-  gradient_checkpointing: true
+  gradient_checkpointing: auto
+  offload_blocks: auto
+  quantize: auto
 data:
   resolution: 1024
   global_batch_size: 1

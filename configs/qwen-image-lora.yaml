@@ -1,14 +1,15 @@
-# Qwen-Image, a LoRA over an 8-bit base. It fits a 32 GB card.
+# Qwen-Image, a LoRA.
 # Licence: Apache-2.0.
 # Add your own: --data.instance_data photos/dog --data.instance_prompt "a photo of sks dog"
 output_dir: runs/qwen-image-lora
 model:
   base: Qwen/Qwen-Image
-  quantize: int8
   lora_rank: 16
   learning_rate: 1.0e-4
   warmup_steps: 50
-  gradient_checkpointing: true
+  gradient_checkpointing: auto
+  offload_blocks: auto
+  quantize: auto
 data:
   resolution: 1024
   global_batch_size: 1

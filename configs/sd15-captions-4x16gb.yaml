@@ -5,7 +5,7 @@ model:
   base: stable-diffusion-v1-5/stable-diffusion-v1-5
   learning_rate: 1.0e-5
   ema_decay: 0.9999
-  gradient_checkpointing: true
+  gradient_checkpointing: auto
 data:
   resolution: 512
   random_flip: true

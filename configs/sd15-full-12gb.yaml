@@ -5,7 +5,7 @@ model:
   base: stable-diffusion-v1-5/stable-diffusion-v1-5
   optimizer: adamw8bit
   learning_rate: 2.0e-6
-  gradient_checkpointing: true
+  gradient_checkpointing: auto
 data:
   num_class_images: 200
   resolution: 512

@@ -6,6 +6,8 @@ model:
   base: stable-diffusion-v1-5/stable-diffusion-v1-5
   train_text_encoder: true
   learning_rate: 2.0e-6
+  gradient_checkpointing: auto
+  weights_dtype: auto
 data:
   num_class_images: 200
   resolution: 512

@@ -10,6 +10,9 @@ model:
   lr_schedule: cosine
   warmup_steps: 50
   min_snr_gamma: 5
+  gradient_checkpointing: auto
+  offload_blocks: auto
+  quantize: auto
 data:
   resolution: 512
   global_batch_size: 2

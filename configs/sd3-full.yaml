@@ -5,7 +5,8 @@ model:
   base: stabilityai/stable-diffusion-3.5-medium
   learning_rate: 1.0e-5
   warmup_steps: 50
-  gradient_checkpointing: true
+  gradient_checkpointing: auto
+  weights_dtype: auto
 data:
   num_class_images: 200
   resolution: 1024

@@ -6,7 +6,9 @@ model:
   lora_rank: 16
   learning_rate: 2.0e-4
   warmup_steps: 50
-  gradient_checkpointing: true
+  gradient_checkpointing: auto
+  offload_blocks: auto
+  quantize: auto
 data:
   resolution: 1024
   global_batch_size: 2

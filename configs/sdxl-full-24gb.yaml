@@ -7,7 +7,7 @@ model:
   optimizer: adafactor
   learning_rate: 5.0e-6
   warmup_steps: 100
-  gradient_checkpointing: true
+  gradient_checkpointing: auto
 data:
   resolution: 1024
   global_batch_size: 1

@@ -5,7 +5,8 @@ model:
   base: stabilityai/stable-diffusion-xl-base-1.0
   learning_rate: 5.0e-6
   warmup_steps: 50
-  gradient_checkpointing: true
+  gradient_checkpointing: auto
+  weights_dtype: auto
 data:
   num_class_images: 200
   resolution: 1024

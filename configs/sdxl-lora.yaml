@@ -1,4 +1,4 @@
-# SDXL, a LoRA on the UNet. It fits a 12 GB card.
+# SDXL, a LoRA on the UNet.
 # Add your own: --data.instance_data photos/dog --data.instance_prompt "a photo of sks dog"
 # --data.class_prompt "a photo of a dog" keeps other dogs as they were.
 output_dir: runs/sdxl-lora
@@ -8,7 +8,9 @@ model:
   learning_rate: 1.0e-4
   warmup_steps: 50
   min_snr_gamma: 5
-  gradient_checkpointing: true
+  gradient_checkpointing: auto
+  offload_blocks: auto
+  quantize: auto
 data:
   resolution: 1024
   global_batch_size: 1

@@ -1,4 +1,4 @@
-# Z-Image, a LoRA. It fits a 24 GB card.
+# Z-Image, a LoRA.
 # Licence: Apache-2.0.
 # Add your own: --data.instance_data photos/dog --data.instance_prompt "a photo of sks dog"
 output_dir: runs/z-image-lora
@@ -7,7 +7,9 @@ model:
   lora_rank: 16
   learning_rate: 1.0e-4
   warmup_steps: 50
-  gradient_checkpointing: true
+  gradient_checkpointing: auto
+  offload_blocks: auto
+  quantize: auto
 data:
   resolution: 1024
   global_batch_size: 1
