@@ -1,32 +1,44 @@
-"""Computes a config's peak GPU memory over the whole run at true size, with torch's memory tracker on fake tensors.
+"""Counts a config's peak memory over the whole run at true size, with torch's memory tracker on fake tensors.
 
-    python tools/peak_memory.py [--devices N] MODEL CONFIG...
+    python tools/peak_memory.py [--card GIB] [--host GIB] [--devices N] MODEL CONFIG...
 
-MODEL is sd15, sdxl, flux or a name in language_layouts.py. Nothing is downloaded, and no GPU is needed. Each stage runs
-the package's own code in bf16. Sharded strategies hold 1/N of the state, and two of the largest block beside it.
+MODEL is sd15, sdxl, sd35, flux or a name in language_layouts.py. Nothing is downloaded, and no GPU is needed. The
+planner chooses the keys that are `auto` for that card and host. Then each stage runs the package's own code in bf16,
+and its tensors are counted, with none of the planner's constants. CUDA's context and the allocator's gaps come on top.
+Sharded strategies hold 1/N of the state, and two of the largest block beside it.
 """
 
 import argparse
-import math
 import tempfile
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode
 from torch.distributed._tools.mem_tracker import MemTracker
 
 import language_layouts
 import true_size
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
-from lit_dreambooth.families.components import build_empty
+from lit_dreambooth.families.components import build_empty, cast
 from lit_dreambooth.fitting.base import RunTrainer
 from lit_dreambooth.quality.sampling import images_at_once
-from lit_dreambooth.sizing.memory import RESERVED_BYTES, SLACK
+from lit_dreambooth.sizing.choosing import Choice, Chooser, Room
+from lit_dreambooth.training import offloading
 from lit_dreambooth.training.frozen import TILE_CELLS
+from lit_dreambooth.training.layered import layers_of
+from lit_dreambooth.training.model import Model
 from lit_dreambooth.training.network import Network
+from lit_dreambooth.training.piecewise import Piecewise
 
+GIB = 2**30
+CPU = torch.device("cpu")
+SPARE_BYTES = GIB
+"""A stage fits a card if its tensors leave this much for CUDA's context and the allocator's gaps."""
 ENCODERS_BYTES = 4 * (22e6 + 151e6 + 15e6) + 0.6e9
 """DINO ViT-S/16, CLIP ViT-B/32 and VGG-16's features in fp32, with LPIPS's activations."""
 
@@ -41,7 +53,9 @@ class Tracker(MemTracker):
 
 
 def _size(module: nn.Module) -> int:
-    return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
+    """Tensors that share their memory count once."""
+    storages = (tensor.untyped_storage() for tensor in (*module.parameters(), *module.buffers()))
+    return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
 
 
 def _faked(module: nn.Module) -> nn.Module:
@@ -66,25 +80,82 @@ def _beyond(module: nn.Module, work: Callable[[], object]) -> int:
     return sum(device["Total"] for device in tracker.get_tracker_snapshot("peak").values()) - _size(module)
 
 
-def stages(trainer: RunTrainer, devices: int, card: float = math.inf) -> dict[str, float]:
-    """Bytes of the card in each stage, with CUDA's context and the allocator's gaps."""
+def _offload(blocks: Iterable[nn.Module]) -> int:
+    """Has the blocks wait on the host, and gives the bytes that they take there."""
+    offloader = offloading.Offloader()
+    held = 0
+    for position, block in enumerate(blocks):
+        held += offloading.waiting_bytes(block)
+        offloader.take(block, position, CPU)
+    offloader.place(CPU)
+    return held
+
+
+def _stepped(model: Model, shapes: Iterable[torch.Size], dtype: torch.dtype) -> tuple[torch.optim.Optimizer, int]:
+    """Makes two real steps of weights of those shapes. Gives the optimizer, and the temporaries of the second."""
+    weights = nn.ParameterList(torch.ones(shape, dtype=dtype) for shape in shapes)
+    for weight in weights:
+        weight.grad = torch.ones_like(weight)
+    named = {f"all.{name}": weight for name, weight in weights.named_parameters()}
+    optimizer = model.optimizer_choice.build_for(named, {"all": 1e-3}, 0 if model.memory_plan.is_piecewise else None)
+    optimizer.step()
+    return optimizer, _beyond(weights, optimizer.step) - sum(weight.nbytes for weight in weights)
+
+
+def _state_bytes(model: Model, weights: list[Tensor]) -> int:
+    """Counts what the optimizer and the moving average keep, for one real weight of each shape."""
+    total = 0
+    for shape, count in Counter(weight.shape for weight in weights).items():
+        (state,) = _stepped(model, [shape], weights[0].dtype)[0].state.values()
+        total += count * sum(value.nbytes for value in state.values() if isinstance(value, Tensor))
+    return total + (torch.float32.itemsize * sum(weight.numel() for weight in weights) if model.ema_decay else 0)
+
+
+class _Unmoved(Piecewise):
+    """Frees the gradients when the real one would. Its update needs values, which fake tensors lack."""
+
+    def _step_piece(self, *_: object) -> None:
+        pass
+
+    def largest_piece(self) -> list[torch.Size]:
+        largest = max(self._pieces, key=lambda piece: sum(weight.numel() for weight in piece.weights))
+        return [weight.shape for weight in largest.weights]
+
+
+@dataclass
+class Count:
+    choice: Choice
+    stages: dict[str, float]
+    """The most that each stage's tensors take of the card."""
+    host_bytes: int
+    """The most that waits on the host for one device."""
+
+    @property
+    def peak(self) -> float:
+        return max(self.stages.values())
+
+
+def count(trainer: RunTrainer, devices: int, card: float, host: float) -> Count:
     model = trainer.module
+    if model.train_text_encoder:
+        raise SystemExit("Trained text encoders are not tracked. Use `lit-dreambooth doctor`.")
+    choice = Chooser(trainer.sizing, Room("cuda", int(card), int(host), devices), model.square).choose()
+    plan, placement = choice.plan, choice.placement
+    model.follow(plan)
     dtype = torch.bfloat16
     family = model.family
     side = model.square[0]
-    footprint = trainer.sizing.footprint("cuda", model.square)
-    placement = trainer.sizing.placement(devices, 1)
-    network = Network(family, False, model.lora, dtype, bool(model.quantize))
+    network = Network.planned(family, False, model.lora, dtype, plan)
     network.quantize(None, torch.device("meta"))
-    if model.gradient_checkpointing:
-        network.recompute_activations()
+    if plan.gradient_checkpointing:
+        network.recompute_activations(plan.gradient_checkpointing)
     vae = build_empty(family, "vae")
-    text = sum(2 * weight.numel() for name in family.text_encoders for weight in build_empty(family, name).parameters())
+    encoders = [cast(build_empty(family, name), dtype) for name in family.text_encoders]
     cells, images = side // family.downscale, min(placement.micro_batch_size, placement.images)
     sharded = trainer.parallel.shards_optimizer
+    shapes = family.embedding_shapes(trainer.sizing.caption_tokens)
 
     def run(count: int) -> torch.Tensor:
-        shapes = family.embedding_shapes(trainer.sizing.caption_tokens)
         words = {name: torch.empty(count, *shape, dtype=dtype) for name, shape in shapes.items()}
         return network(
             torch.empty(count, family.latent_channels, cells, cells), torch.empty(count), words, torch.empty(count, 6)
@@ -92,6 +163,9 @@ def stages(trainer: RunTrainer, devices: int, card: float = math.inf) -> dict[st
 
     with FakeTensorMode(allow_non_fake_inputs=True):
         _faked(network), _faked(vae)
+        blocks_on_host = _offload(offloading.spread(network.resident_blocks(), plan.offload_blocks))
+        is_layered = plan.offload_blocks > 0
+        text_on_host = sum(_offload(layers_of(one).values() if is_layered else ()) for one in map(_faked, encoders))
         with torch.no_grad():
             encode = _size(vae) + _beyond(vae, lambda: family.vae.encode(vae, torch.empty(1, 3, side, side)))
             whole, tiled = (
@@ -102,51 +176,59 @@ def stages(trainer: RunTrainer, devices: int, card: float = math.inf) -> dict[st
             sample = _beyond(
                 network, lambda: run(images_at_once(model.square) * (1 + family.needs_negative(family.usual_guidance)))
             )
+        trained = list(network.trained().values())
         keeps_gradients = sharded or devices > 1 or images < placement.images
-        for weight in network.trained().values() if keeps_gradients else ():
+        for weight in trained if keeps_gradients else ():
             weight.register_post_accumulate_grad_hook(lambda done: setattr(done, "grad", None))
-        passing = _beyond(network, lambda: run(images).sum().backward())
+        pieces = _Unmoved([{"params": trained}], torch.optim.SGD, 0) if plan.is_piecewise else None
+        with pieces.in_backward() if pieces and plan.step_in_backward and not keeps_gradients else nullcontext():
+            passing = _beyond(network, lambda: run(images).sum().backward())
 
-    trained = footprint.trained
-    if model.train_text_encoder:
-        raise SystemExit("Trained text encoders are not tracked. Use `lit-dreambooth doctor`.")
-    resting = _size(network) + trained * (placement.state_bytes + 4 * keeps_gradients)
+    if pieces:
+        passing += _stepped(model, pieces.largest_piece(), trained[0].dtype)[1]
+    trained_bytes = sum(weight.nbytes for weight in trained)
+    resting = _size(network) + _state_bytes(model, trained) + trained_bytes * keeps_gradients
     if sharded:
         shard = 0 if placement.traits.offloads else resting / devices
-        resting = shard + 2 * footprint.largest_block * (2 + 4)
-
-    def total(held: float) -> float:
-        return RESERVED_BYTES["cuda"] + SLACK["cuda"] * held
+        resting = shard + 2 * choice.footprint.largest_block * (dtype.itemsize + torch.float32.itemsize)
 
     def decoding(held: float) -> float:
         """The run turns to tiles when a whole image does not fit."""
-        return whole if total(held + whole) < card else tiled
+        return whole if held + whole + SPARE_BYTES < card else tiled
 
-    frozen = _size(network) - 4 * trained + 2 * trained * (not model.lora)
-    found = {
-        "class images": frozen + max(sample, decoding(frozen)),
-        "caching": text + encode,
+    frozen = _size(network) - trained_bytes + (0 if model.lora else dtype.itemsize * sum(map(Tensor.numel, trained)))
+    stages = {
+        "class images": frozen + max(sample + _size(vae), decoding(frozen)),
+        "caching": sum(map(_size, encoders)) + encode,
         "training": resting + passing,
         "sampling": resting + max(sample + _size(vae), decoding(resting)),
         "scoring": resting + ENCODERS_BYTES,
         "export": resting,
     }
-    return {name: total(held) for name, held in found.items()}
+    return Count(choice, stages, max(text_on_host, blocks_on_host * (2 if trainer.settings.samples.base else 1)))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", choices=["sd15", "sdxl", "flux", *language_layouts.LAYOUTS])
+    parser.add_argument("model", choices=["sd15", "sdxl", "sd35", "flux", *language_layouts.LAYOUTS])
     parser.add_argument("configs", nargs="+", metavar="CONFIG")
     parser.add_argument("--devices", type=int, default=1)
-    parser.add_argument("--card", type=float, default=math.inf, help="its GiB, which decide how images are decoded")
+    parser.add_argument("--card", type=float, nargs="+", default=[80], help="its GiB; give several for a line each")
+    parser.add_argument("--host", type=float, default=32, help="its GiB")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         base = true_size.write(args.model, Path(folder))
         flags = [*(f"--config={name}" for name in args.configs), f"--model.base={base}"]
         trainer = DreamBoothCLI(flags).build_elsewhere()
-        for name, size in stages(trainer, args.devices, args.card * 2**30).items():
-            print(f"{name:<14}{size / 2**30:5.1f} GiB")
+        for card in args.card:
+            found = count(trainer, args.devices, card * GIB, args.host * GIB)
+            stages = ", ".join(f"{name} {size / GIB:.1f}" for name, size in found.stages.items())
+            verdict = "fits" if found.peak + SPARE_BYTES < card * GIB else "does not fit"
+            print(
+                f"{card:g} GiB: {found.choice.plan.in_use()} {verdict}. Peak {found.peak / GIB:.1f}, predicted with "
+                f"the context {found.choice.peak / GIB:.1f}, on the host {found.host_bytes / GIB:.1f} ({stages})",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -77,6 +77,7 @@ def rounds(scratch: Path, rehearsal: bool = False, script: Path | None = None, b
     fewer_blocks = '--denoiser={"num_layers": 5, "num_single_layers": 10}'
     fastest = (
         "--model.quantize=null",
+        "--model.offload_blocks=0",
         "--model.gradient_checkpointing=false",
         "--model.cuda_graphs=true",
         f"--model.compile={str(not (brief or rehearsal)).lower()}",
@@ -88,6 +89,11 @@ def rounds(scratch: Path, rehearsal: bool = False, script: Path | None = None, b
         """Times the family's LoRA recipe."""
         peer = [f"--peer_seconds={SIMPLETUNER_SECONDS[model]}"] if model in SIMPLETUNER_SECONDS else []
         return training(f"{model}-lora", seconds, model, f"{model}-lora", "--samples.base=null", *flags, *peer)
+
+    def capped(model: str, recipe: str, card: int, seconds: int, *flags: str) -> Part:
+        """Lets the recipe choose its settings for a small card, and fails if the run needs more."""
+        small = (f"--card={card}", "--host=32", "--samples.base=null")
+        return training(f"{model}-on-{card}gb", seconds, model, recipe, *small, *flags)
 
     # Parts that follow each other with the same model share its files.
     return [
@@ -129,6 +135,15 @@ def rounds(scratch: Path, rehearsal: bool = False, script: Path | None = None, b
             training("sd21-full", 45, "sd21", "sd15-full", prior, at_768, unsaved),
             training("sd15-full-12gb", 55, "sd15", "sd15-full-12gb", prior, unsaved, needs=["bitsandbytes"]),
         ],
+        [
+            capped("sdxl", "sdxl-full-10gb", 10, 80, unsaved),
+            capped("flux", "flux-lora", 8, 180),
+            capped("z-image", "z-image-lora", 6, 90),
+            capped(
+                "flux2-klein", "flux2-klein-lora", 6, 90, *(["--model.max_caption_tokens=128"] if rehearsal else [])
+            ),
+        ],
+        [capped("qwen-image", "qwen-image-lora", 10, 300)],
     ]
 
 

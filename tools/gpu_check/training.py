@@ -30,6 +30,7 @@ with libraries.uncollected():
     from lit_dreambooth.commands import doctor
     from lit_dreambooth.errors import UserError
     from lit_dreambooth.process import gpu
+    from lit_dreambooth.sizing import memory as sizing_memory
     from lit_dreambooth.sizing.memory import peak_so_far
     from timed_steps import flags
 
@@ -119,6 +120,14 @@ def start_rehearsal() -> dict[str, object]:
     return small
 
 
+def shrink_card(size: int) -> None:
+    """The planner sees a card of that size, and the allocator gives no more than CUDA's context leaves of it."""
+    backend = gpu.backend()
+    free, total = backend.mem_get_info()
+    backend.set_per_process_memory_fraction(min(1.0, (size - (total - free)) / total))
+    vars(gpu)["total_memory"] = lambda _device: size
+
+
 def _arguments() -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(description=f"{__doc__} Other flags are those of `fit`.", allow_abbrev=False)
     parser.add_argument("scratch", type=Path)
@@ -128,6 +137,8 @@ def _arguments() -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--warm_up", type=int, default=WARM_UP_STEPS, help="steps before the timed ones")
     parser.add_argument("--modelled_seconds", type=float, help="a step's modelled time, to hold the timed one against")
     parser.add_argument("--peer_seconds", type=float, help="a peer's time for a step, to hold the timed one against")
+    parser.add_argument("--card", type=float, help="hold the run to a card of so many GiB")
+    parser.add_argument("--host", type=float, help="plan for a host of so many GiB")
     parser.add_argument("--rehearse", action="store_true", help="run with no GPU, at a small width")
     return parser.parse_known_args()
 
@@ -140,6 +151,10 @@ def main() -> None:
     settings = short_run(folder, last_step, saves=not own.no_saving)
     if own.rehearse:
         settings |= start_rehearsal()
+    elif own.card:
+        shrink_card(int(own.card * 2**30))
+    if own.host:
+        vars(sizing_memory)["_job_limit"] = lambda: int(own.host * 2**30)
     arguments = [*recipe, *flags(settings)]
 
     base = Base(own.scratch, own.model, own.rehearse, own.denoiser)
@@ -162,6 +177,7 @@ def main() -> None:
     finally:
         shutil.rmtree(folder, ignore_errors=True)
     record(reserved_gb=peak_so_far(trainer.strategy.root_device) / 1e9)
+    record(host_gb=peak_so_far(torch.device("cpu")) / 1e9, plan=str(trainer.module.memory_plan.in_use()))
     probe.check_learning()
     if own.modelled_seconds:
         ratio = probe.seconds_per_step / own.modelled_seconds
@@ -170,7 +186,7 @@ def main() -> None:
     if own.peer_seconds:
         speed_up = own.peer_seconds / probe.seconds_per_step
         record(peer_ratio=speed_up, peer_target=f"under {own.peer_seconds} s, {'met' if speed_up > 1 else 'missed'}")
-    if not own.rehearse:
+    if not own.rehearse and not own.card:  # Under a cap, decoding tries a whole image first, and takes all there is.
         Peak.measured().compare(memory["peak_bytes"])
 
 
