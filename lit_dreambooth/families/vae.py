@@ -22,6 +22,9 @@ LOG_VARIANCE_RANGE = (-30, 20)
 """diffusers clamps a log-variance to this range."""
 DECODER_ACTIVATIONS = 10
 """At its peak, the decoder holds about so many tensors of the image's size and of its first level's width."""
+ENCODER_ACTIVATIONS = 6
+VIDEO_FACTOR = 2.2
+"""A video model's VAE holds this many times as much, since it pads the frame in time and keeps it for the next."""
 
 
 class Vae(ABC):
@@ -103,6 +106,10 @@ class Vae(ABC):
     def activation_count(self, size: tuple[int, int]) -> int:
         """Estimates how many values the decoder holds at its peak, for one image of that size."""
         return DECODER_ACTIVATIONS * self.widths[0] * size[0] * size[1]
+
+    def encoder_activation_count(self, size: tuple[int, int]) -> int:
+        """Estimates the same for the encoder, which never works in tiles."""
+        return ENCODER_ACTIVATIONS * self.widths[0] * size[0] * size[1]
 
 
 class ScaledVae(Vae):
@@ -198,6 +205,13 @@ class VideoVae(StandardizedVae):
     def widths(self) -> Sequence[int]:
         return [self.config["base_dim"] * factor for factor in self.config["dim_mult"]]
 
+    def activation_count(self, size: tuple[int, int]) -> int:
+        width = self.config.get("decoder_base_dim") or self.widths[0]
+        return int(VIDEO_FACTOR * DECODER_ACTIVATIONS * width * size[0] * size[1])
+
+    def encoder_activation_count(self, size: tuple[int, int]) -> int:
+        return int(VIDEO_FACTOR * super().encoder_activation_count(size))
+
     def encode(self, model: Any, pixels: Tensor) -> Tensor:
         return super().encode(model, pixels.unsqueeze(self.FRAME_AXIS)).squeeze(self.FRAME_AXIS)
 
@@ -218,9 +232,6 @@ class RgbaVideoVae(VideoVae):
     """It also has an alpha channel, as Qwen-Image 2.1's has. Images go in opaque, and come out over white."""
 
     WEIGHTS_PER_SQUARED_WIDTH = 250
-
-    def activation_count(self, size: tuple[int, int]) -> int:
-        return DECODER_ACTIVATIONS * (self.config.get("decoder_base_dim") or self.widths[0]) * size[0] * size[1]
 
     def encode(self, model: Any, pixels: Tensor) -> Tensor:
         return super().encode(model, torch.cat([pixels, torch.ones_like(pixels[:, :1])], dim=1))

@@ -36,8 +36,6 @@ FP32_BYTES = 4
 USABLE_SHARE = 0.95
 SHARE_FOR_LARGER_PASSES = 0.9
 """More images in a pass gain little, so they must leave more to spare."""
-ENCODER_SHARE = 0.6
-"""The VAE's encoder takes at most this much of what its decoder does. It never works in tiles."""
 PIECE_COPIES = 3
 """A piece of the weights that is being updated has its fp32 values, its gradients and the optimizer's temporaries."""
 
@@ -199,6 +197,10 @@ class Footprint:
     trained_bytes: int = FP32_BYTES
     """A trained weight takes so many bytes, and so does its gradient."""
     tiled_decode_bytes: int | None = None
+    """This includes the VAE's weights, which are no longer small beside it."""
+    encode_bytes: int = 0
+    scoring_bytes: int = 0
+    """The encoders that score take this much, once the images are decoded."""
 
     @classmethod
     def of(
@@ -223,6 +225,7 @@ class Footprint:
         waiting = tuple(map(offloading.waiting_bytes, can_wait))
         plain, checkpointed, by_block = _activations(family, denoiser, size, tokens, dtype, norms_in_fp32)
 
+        tile = (TILE_CELLS * family.downscale,) * 2
         text_activation_bytes = 0
         layered_bytes = 0
         helper_bytes = FP32_BYTES * family.vae.weight_count
@@ -248,7 +251,8 @@ class Footprint:
             waiting_bytes=waiting,
             layered_helper_bytes=layered_bytes,
             trained_bytes=trained_bytes,
-            tiled_decode_bytes=FP32_BYTES * family.vae.activation_count((TILE_CELLS * family.downscale,) * 2),
+            tiled_decode_bytes=FP32_BYTES * (family.vae.activation_count(tile) + family.vae.weight_count),
+            encode_bytes=FP32_BYTES * family.vae.encoder_activation_count(size),
         )
 
     @property
@@ -288,9 +292,9 @@ class Footprint:
         activations = self.bytes_of_image(placement.checkpointing) * min(placement.micro_batch_size, placement.images)
         held = self._sharded if placement.traits.stage else self._whole
         resting, passing = held(placement, activations)
-        sampling = decoding + (self.sample_base_bytes if placement.traits.stage else 0)
+        sampling = max(decoding + (self.sample_base_bytes if placement.traits.stage else 0), self.scoring_bytes)
         helpers = self.helper_bytes
-        coding = max(decoding, ENCODER_SHARE * self.decode_bytes)
+        coding = max(decoding, self.encode_bytes)
         if placement.offloaded and self.device_type != "cpu":
             resting -= _saved_bytes(offloading.spread(self.waiting_bytes, placement.offloaded))
             helpers -= self.layered_helper_bytes

@@ -25,6 +25,8 @@ LONG_CAPTION = "a " * 128
 """It stands in for the captions while the data is not known."""
 WEIGHT_BYTES = 4
 """The moving average is kept in fp32, and as a rule so is a trained weight."""
+SCORING_BYTES = 1_400_000_000
+"""The default encoders take about this much while they score. Larger ones are not foreseen."""
 
 
 @dataclass
@@ -32,7 +34,7 @@ class Sizing:
     model: Model
     data: DreamBoothDataModule
     config: Settings = field(default_factory=Settings)
-    """The run's settings, of which `sync` and `samples.base` are read."""
+    """The run's settings, of which `sync`, `samples.base` and `validation.every` are read."""
     _unused: Network | None = field(default=None, init=False, repr=False, compare=False)
     """Only this empty network's shapes have been read, so a footprint need not build another."""
     _built_as: Hashable = field(default=None, init=False, repr=False, compare=False)
@@ -101,11 +103,14 @@ class Sizing:
         return self._footprints[key]
 
     def _with_others(self, own: Footprint) -> Footprint:
-        """Adds the frozen LoRAs, and the model that samples in the base's place."""
+        """Adds the frozen LoRAs, the model that samples in the base's place, and those that score."""
         loras = self.model.frozen_loras
         lora_bytes = own.element_bytes * loras.weight_count if loras else 0
         other_base = own.element_bytes * own.frozen + own.buffer_bytes if self.config.samples.base else 0
-        return replace(own, buffer_bytes=own.buffer_bytes + lora_bytes, sample_base_bytes=other_base)
+        scoring = SCORING_BYTES if self.config.validation.every else 0
+        return replace(
+            own, buffer_bytes=own.buffer_bytes + lora_bytes, sample_base_bytes=other_base, scoring_bytes=scoring
+        )
 
     def placement(
         self, devices: int | None = None, nodes: int | None = None, plan: MemoryPlan | None = None
