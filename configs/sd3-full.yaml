@@ -1,4 +1,4 @@
-# SD 3.5 Medium, all weights, on a 48 GB card or with --config fsdp. The model is gated: accept its terms, and set HF_TOKEN.
+# SD 3.5 Medium, all weights, on a 40 GB card or with --config fsdp. The model is gated: accept its terms, and set HF_TOKEN.
 # Add your own: --data.instance_data photos/dog --data.instance_prompt "a photo of sks dog" --data.class_prompt "a photo of a dog"
 output_dir: runs/sd3-full
 model:

@@ -1,4 +1,4 @@
-# SDXL, all of the UNet, on a 24 GB card with no display on it. Weights and gradients fill the card, so a step is
+# SDXL, all of the UNet, on a 24 GB card, with fp32 weights. Those and their gradients fill the card, so a step is
 # one pass of one image. For prior preservation or a larger batch, take sdxl-full with --config fsdp-offload.
 # Add your own: --data.instance_data photos/dog --data.instance_prompt "a photo of sks dog"
 output_dir: runs/sdxl-full

@@ -1,4 +1,4 @@
-# SDXL, all of the UNet. It takes one 80 GB card, or several smaller ones with --config fsdp.
+# SDXL, all of the UNet. It takes one 48 GB card, or several smaller ones with --config fsdp.
 # Add your own: --data.instance_data photos/dog --data.instance_prompt "a photo of sks dog" --data.class_prompt "a photo of a dog"
 output_dir: runs/sdxl-full
 model:

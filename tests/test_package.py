@@ -12,14 +12,16 @@ import pytest
 
 import config_reference
 import peak_memory
-import true_size
-from lit_dreambooth import cli
+from lit_dreambooth.sizing.choosing import Chooser, Room
 from tests.language_flows.pipelines import case
 from tests.running import ROOT, flags, report
 from tests.test_twin_training import RECIPES, stand_ins
 
-NEWER_CARDS = {"flux2-klein": 16, "flux2-dev": 48, "qwen-image": 32}
-NEWER_CARDS |= dict.fromkeys(("flux3-klein", "z-image", "qwen-image-21", "krea2"), 24)
+GIB = 2**30
+CARD_ROW = r"^\| `([\w-]+)` \|.*?\| (?:(\d+) . )?(\d+) \| (\d+) \|.*\| ([\d.]+) \| ([\d.]+) \|$"
+CARDS = {name: figures for name, *figures in re.findall(CARD_ROW, (ROOT / "docs/photos.md").read_text(), re.M)}
+"""The manual gives each recipe's devices, its card and host, and its peaks on them."""
+COUNTED_IN_CI = ("sd15-full-12gb", "flux2-klein-lora")
 PACKAGE = ROOT / "lit_dreambooth"
 ARCHITECTURE = (ROOT / "docs/architecture.md").read_text()
 ROWS = re.findall(r"^\| (`\w+(?:\.py|/)`.*?) \|", ARCHITECTURE.partition("## Stored formats")[0], re.M)
@@ -65,24 +67,32 @@ def test_every_shipped_config_passes_doctor_on_a_small_model(command, usual, tin
     assert "Memory:" in command("doctor", "--config", file.stem, *flags(small)).wait().succeeded().stdout
 
 
+def test_the_manual_has_a_card_for_every_recipe():
+    assert set(CARDS) == {file.stem for file in ROOT.glob("configs/*.yaml") if "  base:" in file.read_text()} - {"demo"}
+
+
+def model_of(recipe):
+    name = re.sub(r"(-turbo)?-(lora|full|captions).*", "", recipe)
+    return "sd35" if name == "sd3" else name
+
+
 @pytest.mark.parametrize(
-    ("model", "config", "devices", "card"),
-    [
-        ("sd15", "sd15-full-12gb", 1, 12),
-        ("sd15", "sd15-captions-4x16gb", 4, 16),
-        pytest.param("sdxl", "sdxl-lora", 1, 12, marks=pytest.mark.slow),
-        pytest.param("sdxl", "sdxl-full-24gb", 1, 24, marks=pytest.mark.slow),
-        pytest.param("flux", "flux-lora", 1, 24, marks=pytest.mark.slow),
-        *(case(name, f"{name}-lora", 1, card, is_slow=True) for name, card in NEWER_CARDS.items()),
-    ],
+    ("model", "recipe"), [case(model_of(name), name, is_slow=name not in COUNTED_IN_CI) for name in CARDS]
 )
-def test_recipes_fit_their_cards_at_true_size(tmp_path, model, config, devices, card):
-    parsed = cli.DreamBoothCLI([f"--config={config}", f"--model.base={true_size.write(model, tmp_path)}"])
-    trainer = parsed.build_elsewhere()
-    stages = peak_memory.stages(trainer, devices, card * 2**30)
-    assert max(stages.values()) < card * 2**30, stages
-    predicted = trainer.sizing.footprint("cuda", trainer.module.square).peak(trainer.sizing.placement(devices, 1))
-    assert predicted == pytest.approx(max(stages.values()), rel=0.2)
+def test_recipes_fit_their_cards_at_true_size(tmp_path, model, recipe):
+    devices, card, host, peak, on_host = (float(figure or 1) for figure in CARDS[recipe])
+    found = peak_memory.count(peak_memory.trainer_for(model, [recipe], tmp_path), int(devices), card * GIB, host * GIB)
+    assert found.choice.fits and found.peak + peak_memory.SPARE_BYTES < card * GIB, found.stages
+    assert (found.peak / GIB, found.host_bytes / GIB) == pytest.approx((peak, on_host), abs=0.1)
+    assert found.choice.peak == pytest.approx(found.peak + peak_memory.SPARE_BYTES, rel=0.2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "recipe"), [case(model_of(name), name) for name in CARDS if name.endswith("-lora")])
+def test_on_80_gb_a_lora_takes_no_saving_that_it_can_do_without(tmp_path, model, recipe):
+    sizing = peak_memory.trainer_for(model, [recipe], tmp_path).sizing
+    plan = Chooser(sizing, Room("cuda", 80 * GIB, 64 * GIB), (1024, 1024)).choose().plan
+    assert plan.in_use() == ({"gradient_checkpointing": True} if recipe == "flux2-dev-lora" else {})
 
 
 def test_installed_from_a_git_url_it_trains_with_a_shipped_config(tmp_path):

@@ -41,6 +41,8 @@ SPARE_BYTES = GIB
 """A stage fits a card if its tensors leave this much for CUDA's context and the allocator's gaps."""
 ENCODERS_BYTES = 4 * (22e6 + 151e6 + 15e6) + 0.6e9
 """DINO ViT-S/16, CLIP ViT-B/32 and VGG-16's features in fp32, with LPIPS's activations."""
+FLAGS = ["--validation.every=100", "--model.frozen_lora=null"]
+"""Each run is scored. A frozen LoRA is left out, since only its file has its shapes."""
 
 
 class Tracker(MemTracker):
@@ -102,11 +104,11 @@ def _stepped(model: Model, shapes: Iterable[torch.Size], dtype: torch.dtype) -> 
     return optimizer, _beyond(weights, optimizer.step) - sum(weight.nbytes for weight in weights)
 
 
-def _state_bytes(model: Model, weights: list[Tensor]) -> int:
+def _state_bytes(model: Model, weights: list[Tensor], dtype: torch.dtype) -> int:
     """Counts what the optimizer and the moving average keep, for one real weight of each shape."""
     total = 0
     for shape, count in Counter(weight.shape for weight in weights).items():
-        (state,) = _stepped(model, [shape], weights[0].dtype)[0].state.values()
+        (state,) = _stepped(model, [shape], dtype)[0].state.values()
         total += count * sum(value.nbytes for value in state.values() if isinstance(value, Tensor))
     return total + (torch.float32.itemsize * sum(weight.numel() for weight in weights) if model.ema_decay else 0)
 
@@ -137,30 +139,33 @@ class Count:
 
 def count(trainer: RunTrainer, devices: int, card: float, host: float) -> Count:
     model = trainer.module
-    if model.train_text_encoder:
-        raise SystemExit("Trained text encoders are not tracked. Use `lit-dreambooth doctor`.")
     choice = Chooser(trainer.sizing, Room("cuda", int(card), int(host), devices), model.square).choose()
     plan, placement = choice.plan, choice.placement
     model.follow(plan)
     dtype = torch.bfloat16
     family = model.family
     side = model.square[0]
-    network = Network.planned(family, False, model.lora, dtype, plan)
+    network = Network.planned(family, model.train_text_encoder, model.lora, dtype, plan)
     network.quantize(None, torch.device("meta"))
     if plan.gradient_checkpointing:
         network.recompute_activations(plan.gradient_checkpointing)
     vae = build_empty(family, "vae")
-    encoders = [cast(build_empty(family, name), dtype) for name in family.text_encoders]
+    encoders = [cast(build_empty(family, name), dtype) for name in family.text_encoders if name not in network.encoders]
     cells, images = side // family.downscale, min(placement.micro_batch_size, placement.images)
     sharded = trainer.parallel.shards_optimizer
-    shapes = family.embedding_shapes(trainer.sizing.caption_tokens)
+    tokens = trainer.sizing.caption_tokens
+    shapes = family.embedding_shapes(tokens)
 
     def run(count: int) -> torch.Tensor:
-        words = {name: torch.empty(count, *shape, dtype=dtype) for name, shape in shapes.items()}
+        ids = {name: torch.zeros(count, 1, tokens, dtype=torch.long) for name in network.encoders}
+        words = ids or {name: torch.empty(count, *shape, dtype=dtype) for name, shape in shapes.items()}
         return network(
             torch.empty(count, family.latent_channels, cells, cells), torch.empty(count), words, torch.empty(count, 6)
         )
 
+    kept_as = next(iter(network.trained().values())).dtype
+    if sharded:  # A block is gathered in 16 bits for its turn, so autocast keeps no copy of it.
+        cast(network, dtype)
     with FakeTensorMode(allow_non_fake_inputs=True):
         _faked(network), _faked(vae)
         blocks_on_host = _offload(offloading.spread(network.resident_blocks(), plan.offload_blocks))
@@ -185,9 +190,12 @@ def count(trainer: RunTrainer, devices: int, card: float, host: float) -> Count:
             passing = _beyond(network, lambda: run(images).sum().backward())
 
     if pieces:
-        passing += _stepped(model, pieces.largest_piece(), trained[0].dtype)[1]
-    trained_bytes = sum(weight.nbytes for weight in trained)
-    resting = _size(network) + _state_bytes(model, trained) + trained_bytes * keeps_gradients
+        passing += _stepped(model, pieces.largest_piece(), kept_as)[1]
+    trained_count = sum(map(Tensor.numel, trained))
+    untrained = _size(network) - sum(weight.nbytes for weight in trained)
+    resting = (
+        untrained + _state_bytes(model, trained, kept_as) + kept_as.itemsize * trained_count * (1 + keeps_gradients)
+    )
     if sharded:
         shard = 0 if placement.traits.offloads else resting / devices
         resting = shard + 2 * choice.footprint.largest_block * (dtype.itemsize + torch.float32.itemsize)
@@ -196,7 +204,7 @@ def count(trainer: RunTrainer, devices: int, card: float, host: float) -> Count:
         """The run turns to tiles when a whole image does not fit."""
         return whole if held + whole + SPARE_BYTES < card else tiled
 
-    frozen = _size(network) - trained_bytes + (0 if model.lora else dtype.itemsize * sum(map(Tensor.numel, trained)))
+    frozen = untrained + (0 if model.lora else dtype.itemsize * trained_count)
     stages = {
         "class images": frozen + max(sample + _size(vae), decoding(frozen)),
         "caching": sum(map(_size, encoders)) + encode,
@@ -208,6 +216,11 @@ def count(trainer: RunTrainer, devices: int, card: float, host: float) -> Count:
     return Count(choice, stages, max(text_on_host, blocks_on_host * (2 if trainer.settings.samples.base else 1)))
 
 
+def trainer_for(model: str, configs: Iterable[str], folder: Path) -> RunTrainer:
+    flags = [*(f"--config={name}" for name in configs), f"--model.base={true_size.write(model, folder)}", *FLAGS]
+    return DreamBoothCLI(flags).build_elsewhere()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", choices=["sd15", "sdxl", "sd35", "flux", *language_layouts.LAYOUTS])
@@ -217,9 +230,7 @@ def main() -> None:
     parser.add_argument("--host", type=float, default=32, help="its GiB")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        base = true_size.write(args.model, Path(folder))
-        flags = [*(f"--config={name}" for name in args.configs), f"--model.base={base}"]
-        trainer = DreamBoothCLI(flags).build_elsewhere()
+        trainer = trainer_for(args.model, args.configs, Path(folder))
         for card in args.card:
             found = count(trainer, args.devices, card * GIB, args.host * GIB)
             stages = ", ".join(f"{name} {size / GIB:.1f}" for name, size in found.stages.items())

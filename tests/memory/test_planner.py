@@ -48,7 +48,7 @@ def test_exact_settings_come_first_and_go_no_further_than_needed(choose):
 
 def test_a_small_host_takes_the_least_loss_that_fits(choose):
     pytest.importorskip("bitsandbytes")
-    choices = [choose(8, host) for host in (64, 24, 14)]
+    choices = [choose(card, host) for card, host in ((8, 64), (8, 24), (6, 14))]
     assert [choice.plan.quantize for choice in choices] == [None, "int8", "nf4"]
     assert all(choice.fits for choice in choices)
     assert "No setting is predicted to fit" in choose(2, 64).lines(["quantize"])[-1]
