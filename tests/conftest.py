@@ -4,6 +4,7 @@ from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = "1"  # The thread count changes the order of sums, and tests compare bits.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ.update(NO_GCE_CHECK="true", AWS_EC2_METADATA_DISABLED="true")  # No client asks a metadata server.
 os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "huggingface"))
 
 import numpy as np

@@ -35,9 +35,17 @@ class Folder:
         self.name = (storage.redact(location) if storage.is_url(location) else location).rstrip("/")
         if storage.is_http(location):
             raise UserError(f"{key}: {self.name} cannot be written to. Give a path, or an s3:// or gs:// URL.")
-        self.fs: Any
-        self.fs, self.root = storage.filesystem(location)
         self.is_remote = storage.is_url(location) and not location.startswith("file://")
+        self._given = location
+        if location.startswith(("s3://", "gs://", "gcs://")):
+            self.root = location.partition("://")[2].rstrip("/")
+        else:
+            self.fs, self.root = storage.filesystem(location)
+
+    @cached_property
+    def fs(self) -> Any:
+        """A bucket's client looks for credentials on the network, so it is made only when it is used."""
+        return storage.filesystem(self._given)[0]
 
     def _path(self, relative: str) -> str:
         return f"{self.root}/{relative.lstrip('/')}".rstrip("/")
