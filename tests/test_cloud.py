@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from lit_dreambooth import portable
+from lit_dreambooth import portable, storage
 from lit_dreambooth.clusters.vertex import job_spec
 from lit_dreambooth.process import console
 from lit_dreambooth.settings import Vertex
@@ -21,6 +21,7 @@ from tests.running import ROOT, disagreement, flags, free_port, offline, report
 
 SGD = {"model.optimizer": "sgd", "model.learning_rate": 0.1}
 JOB = {"vertex.image": "images.example/ours:1", "output_dir": "gs://bucket/run", "data.instance_data": "gs://bucket/in"}
+ON_TPU = {"trainer.accelerator": "tpu", "trainer.devices": 8, "vertex.machine_type": "cloud-tpu"}
 
 
 def test_two_ray_workers_at_batch_2_give_the_same_model(fit, usual, tiny_base, tmp_path):
@@ -48,6 +49,27 @@ def test_googles_types_take_the_job_spec_and_fit_takes_its_arguments(command):
     assert all(line in config for line in ("max_grad_norm: null", "num_nodes: 3", "'a photo: of sks'"))
 
 
+def without_a_client():
+    storage.filesystem = lambda location, open_it=storage.filesystem: open_it(location.replace("gs://", "refused://"))
+
+
+def test_a_spec_is_written_with_no_client_of_the_bucket(command):
+    assert "gs://bucket/run" in command("vertex", *flags(JOB), before=without_a_client).wait().succeeded().stdout
+
+
+def test_googles_types_take_the_specs_of_tpus(command, tmp_path):
+    machines = [{}, {"vertex.machine_type": "ct5lp-hightpu-4t", "trainer.devices": "auto"}]
+    results = [command("vertex", *flags({**JOB, **ON_TPU, **machine})).wait().succeeded() for machine in machines]
+    assert all("EXTRAS=tpu" in result.stderr and "--trainer.accelerator=" in result.stdout for result in results)
+    check = (
+        "import sys; from google.cloud.aiplatform_v1.types import CustomJobSpec as S\n"
+        "for text in sys.argv[1:]: (pool,) = S.from_json(text).worker_pool_specs; m = pool.machine_spec; "
+        "print(m.machine_type, m.accelerator_count and m.accelerator_type.name, m.accelerator_count, m.tpu_topology)"
+    )
+    read = offline(sys.executable, "-c", check, *(result.stdout for result in results), cwd=tmp_path).stdout
+    assert read.split() == ["cloud-tpu", "TPU_V3", "8", "ct5lp-hightpu-4t", "0", "0", "2x2"]
+
+
 @pytest.mark.parametrize(
     ("settings", "said"),
     [
@@ -57,6 +79,13 @@ def test_googles_types_take_the_job_spec_and_fit_takes_its_arguments(command):
         ({"vertex.machine_type": "n1-standard-8", "trainer.devices": 3}, "V100 (only with an image built with"),
         ({"vertex.machine_type": "e2-standard-4"}, "has no GPUs"),
         ({"trainer.accelerator": "cpu"}, "would pay for a GPU"),
+        ({"trainer.accelerator": "tpu"}, "has no TPUs"),
+        ({"vertex.machine_type": "cloud-tpu"}, "Set trainer.accelerator to tpu"),
+        ({**ON_TPU, "trainer.devices": 4}, "Set it to 8"),
+        ({**ON_TPU, "trainer.num_nodes": 2}, "one machine"),
+        ({**ON_TPU, "trainer.strategy": "fsdp"}, "Set trainer.strategy to auto"),
+        ({**ON_TPU, "vertex.accelerator_type": "NVIDIA_L4"}, "Use TPU_V3 or TPU_V2"),
+        ({**ON_TPU, "vertex.machine_type": "ct6e-standard-8t", "vertex.accelerator_type": "TPU_V3"}, "to null"),
         ({"output_dir": "runs/dog"}, "gs://"),
         ({"data.instance_data": "photos"}, "cannot see photos"),
     ],

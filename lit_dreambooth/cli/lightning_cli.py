@@ -131,7 +131,10 @@ class DreamBoothCLI(LightningCLI):
         """Builds for a look from a machine that need not have the run's devices."""
         asked = self.config.trainer
         precision = asked.precision or (None if asked.accelerator == "cpu" else "bf16-mixed")
-        return self.build(joins_cluster=False, accelerator="cpu", devices=1, num_nodes=1, precision=precision)
+        here: dict[str, Any] = {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "precision": precision}
+        if asked.accelerator in ("tpu", "xla"):
+            here["strategy"] = "auto"
+        return self.build(joins_cluster=False, **here)
 
     def instantiate_classes(self) -> None:
         """This is left to `build`."""

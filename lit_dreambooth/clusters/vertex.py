@@ -37,6 +37,11 @@ OLD_CARDS = {
     "NVIDIA_TESLA_P4": _OWN_IMAGE,
 }
 """CUDA 13, and so the Dockerfile's default image, no longer supports these cards. Each has the image that it needs."""
+TPU_TOPOLOGIES = {1: "1x1", 4: "2x2", 8: "2x4"}
+"""A v5e or v6e machine's name ends in its number of chips, and a job on one machine gives them in this shape."""
+OLD_TPUS = ("TPU_V3", "TPU_V2")
+"""These come on the machine type cloud-tpu, with eight cores."""
+TPU_IMAGE = "an image built with `--build-arg TORCH=2.9.1 --build-arg EXTRAS=tpu,gcs`"
 _TRAINING_POOLS = ("workerpool0", "chief", "master", "workerpool1", "worker")
 """These are the names that the first two worker pools may have, in the order of their ranks."""
 
@@ -92,11 +97,47 @@ def _describe_offer(kind: str, counts: tuple[int, ...]) -> str:
     return f"{offer} (only with {OLD_CARDS[kind]})" if kind in OLD_CARDS else offer
 
 
+def tpu_chips(machine: str) -> int | None:
+    """Gives the number of devices that a TPU machine has, or None for any other machine type."""
+    if found := re.fullmatch(r"(?:ct5lp-hightpu|ct6e-standard)-([148])t", machine):
+        return int(found[1])
+    return 8 if machine == "cloud-tpu" else None
+
+
+def _tpu_spec(vertex: Vertex, nodes: int, count: int) -> dict[str, Any]:
+    machine = vertex.machine_type
+    kind = vertex.accelerator_type
+    chips = tpu_chips(machine)
+    if chips is None:
+        raise UserError(
+            f"vertex.machine_type {machine} has no TPUs that are known here. Use ct5lp-hightpu-8t (v5e) or "
+            "ct6e-standard-8t (v6e), one of those with 1t or 4t, or cloud-tpu (v3 and v2)."
+        )
+    if nodes > 1:
+        raise UserError("TPUs train on the chips of one machine. Set trainer.num_nodes to 1.")
+    if count != chips:
+        raise UserError(
+            f"trainer.devices is {count}, but the job would pay for {chips} on {machine}. Set it to {chips}."
+        )
+    is_old = machine == "cloud-tpu"
+    if kind and kind not in (OLD_TPUS if is_old else ()):
+        fix = f"Use {' or '.join(OLD_TPUS)}" if is_old else "Its name says which TPU it has, so set that key to null"
+        raise UserError(f"vertex.machine_type {machine} cannot have vertex.accelerator_type {kind}. {fix}.")
+    log.warning(f"The Dockerfile's default image cannot run on TPUs. vertex.image must be {TPU_IMAGE}.")
+    if is_old:
+        return {"machineType": machine, "acceleratorType": kind or OLD_TPUS[0], "acceleratorCount": chips}
+    return {"machineType": machine, "tpuTopology": TPU_TOPOLOGIES[chips]}
+
+
 def _machine_spec(vertex: Vertex, count: int) -> dict[str, Any]:
     """Returns the spec of a machine with `count` GPUs. A count of 0 trains on the CPU."""
     machine = vertex.machine_type
     kind = vertex.accelerator_type
     offers = _offers(machine)
+    if tpu_chips(machine):
+        raise UserError(
+            f"The job would pay for the TPUs of {machine}, and not use them. Set trainer.accelerator to tpu."
+        )
     if not count:
         if kind or (offers and not machine.startswith("n1-")):
             raise UserError(
@@ -111,18 +152,19 @@ def _machine_spec(vertex: Vertex, count: int) -> dict[str, Any]:
     kind = kind or next(iter(offers))
     if count not in offers.get(kind, ()):
         possible = "; ".join(_describe_offer(name, counts) for name, counts in offers.items())
+        for_tpu = " For that TPU, take cloud-tpu and set trainer.accelerator to tpu." if kind in OLD_TPUS else ""
         raise UserError(
             f"vertex.machine_type {machine} cannot have {count} x {kind}. It takes {possible}. "
-            "Change it, vertex.accelerator_type or trainer.devices."
+            f"Change it, vertex.accelerator_type or trainer.devices.{for_tpu}"
         )
     if kind in OLD_CARDS:
         log.warning(f"The Dockerfile's default image cannot run on {kind}. vertex.image must be {OLD_CARDS[kind]}.")
     return {"machineType": machine, "acceleratorType": kind, "acceleratorCount": count}
 
 
-def job_spec(vertex: Vertex, nodes: int, gpus: int, values: dict[str, str]) -> dict[str, Any]:
+def job_spec(vertex: Vertex, nodes: int, gpus: int, values: dict[str, str], tpus: int = 0) -> dict[str, Any]:
     """Returns a CustomJobSpec. `values` are the config's keys."""
-    machine = _machine_spec(vertex, gpus)
+    machine = _tpu_spec(vertex, nodes, tpus) if tpus else _machine_spec(vertex, gpus)
     if not vertex.image:
         raise UserError("vertex.image is not set. Build the Dockerfile, push the image, and give its address.")
     if not values.get("output_dir", "").startswith(("gs://", "s3://", "/gcs/")):

@@ -8,7 +8,7 @@ from lit_dreambooth import storage
 from lit_dreambooth.cli import portable
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
 from lit_dreambooth.clusters import hardware
-from lit_dreambooth.clusters.vertex import job_spec
+from lit_dreambooth.clusters.vertex import job_spec, tpu_chips
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.storage import shipped
 
@@ -19,14 +19,18 @@ def main(argv: list[str]) -> None:
     parsed = DreamBoothCLI(argv, "vertex")
     asked = parsed.config.trainer
     values = parsed.changed(leave_out=("slurm.", "vertex."))
+    gpus = tpus = 0
     if asked.accelerator in ("tpu", "xla"):
-        raise UserError("The Dockerfile's image is for GPUs. Train on a TPU VM, or set trainer.accelerator to auto.")
-    nodes = asked.num_nodes
-    gpus = 0 if asked.accelerator == "cpu" else hardware.count(asked.devices)
+        if asked.strategy not in ("auto", "xla", "single_xla"):
+            raise UserError("On TPUs, XLA spreads the work over the chips. Set trainer.strategy to auto.")
+        takes_all = str(asked.devices) in ("auto", "-1")
+        tpus = (tpu_chips(parsed.config.vertex.machine_type) or 1) if takes_all else hardware.count(asked.devices)
+    elif asked.accelerator != "cpu":
+        gpus = hardware.count(asked.devices)
     trainer = parsed.build_elsewhere()
     data = trainer.data
     base = trainer.module.base
-    spec = job_spec(trainer.settings.vertex, nodes, gpus, values)
+    spec = job_spec(trainer.settings.vertex, asked.num_nodes, gpus, values, tpus)
     keys = portable.signed(values)
     if keys:
         raise UserError(f"{keys[0]} holds a secret, which all who see the job could read. Use a gs:// URL.")
