@@ -21,8 +21,8 @@ from twin.kernels import KEY, HostViews, map_tensors, operator_named
 BACKEND = f"{NAME}:gloo"
 LIBRARY = torch.library.Library("c10d", "IMPL")
 COLLECTIVES = (
-    *("allreduce_", "allreduce_coalesced_", "broadcast_", "reduce_", "scatter_", "gather_", "barrier"),
-    *("allgather_", "_allgather_base_", "allgather_into_tensor_coalesced_"),
+    *("allreduce_", "allreduce_coalesced_", "broadcast_", "reduce_", "scatter_", "gather_", "barrier", "send", "recv_"),
+    *("allgather_", "_allgather_base_", "allgather_into_tensor_coalesced_", "alltoall_base_"),
     *("reduce_scatter_", "_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_"),
 )
 
@@ -48,6 +48,8 @@ def _collective(name: str) -> Callable:
         ledger.count_operator(f"collective:{name}", views.card())
         host_args[group_at] = _for_host_tensors(dist.ProcessGroup.unbox(args[group_at])).boxed()
         result = operator(*host_args)
+        if name in ("send", "recv_"):  # Two ranks may each send before they receive. The views share the memory.
+            return result
 
         # Some collectives return their tensors and the work, and others the work alone.
         has_tensors = isinstance(result, tuple)
