@@ -1,0 +1,96 @@
+"""Cuts a transformer into a pipeline's stages. It needs no weights, and knows no family's layout."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
+
+from lit_dreambooth.families.components import build_empty
+from lit_dreambooth.families.contract import Family
+
+WEIGHT_ALLOWANCE = 1.2
+"""To even out the arithmetic, a stage may hold up to this many times its share of the weights."""
+CAPTION_TOKENS = 77
+"""Stages are balanced for the family's usual resolution, with captions of this length."""
+WHY_NO_UNET = (
+    "A UNet's skip connections cross every cut, so a pipeline would send far more than one activation an image, and "
+    "its levels are too unequal to make even stages."
+)
+
+
+@dataclass
+class Unit:
+    """A module that the denoiser calls as a whole. It is on one stage."""
+
+    path: str
+    weights: int
+    flops: int = 0
+    output_values: int = 0
+    calls: int = 0
+
+
+def _unit_paths(module: nn.Module, blocks: Sequence[str], prefix: str = "") -> Iterator[str]:
+    for name, child in module.named_children():
+        holds_blocks = any(type(inner).__name__ in blocks for inner in child.modules() if inner is not child)
+        if isinstance(child, nn.ModuleList | nn.ModuleDict) or holds_blocks:
+            yield from _unit_paths(child, blocks, f"{prefix}{name}.")
+        elif next(child.parameters(), None) is not None:
+            yield f"{prefix}{name}"
+
+
+def units_of(family: Family) -> list[Unit]:
+    """Gives the units that one image's pass calls once, in that order. All stages hold whatever else has weights."""
+    denoiser = nn.Module.to(build_empty(family, family.denoiser), "meta", torch.float32)
+    counter = FlopCounterMode(display=False)
+    called: list[Unit] = []
+
+    def enter(unit: Unit, *_: Any) -> None:
+        unit.flops -= counter.get_total_flops()
+        unit.calls += 1
+        called.append(unit)
+
+    def leave(unit: Unit, _module: nn.Module, _inputs: Any, output: Any) -> None:
+        unit.flops += counter.get_total_flops()
+        unit.output_values = sum(leaf.numel() for leaf in tree_leaves(output) if isinstance(leaf, Tensor))
+
+    for path in _unit_paths(denoiser, family.repeated_blocks):
+        module = denoiser.get_submodule(path)
+        unit = Unit(path, sum(weight.numel() for weight in module.parameters()))
+        module.register_forward_pre_hook(partial(enter, unit))
+        module.register_forward_hook(partial(leave, unit))
+    with torch.device("meta"), counter:
+        text = {name: torch.empty(1, *shape) for name, shape in family.embedding_shapes(CAPTION_TOKENS).items()}
+        cells = family.resolution // family.downscale
+        noisy = torch.empty(1, family.latent_channels, cells, cells)
+        family.predict(denoiser, noisy, torch.empty(1), text, torch.empty(1, 6))
+    return [unit for unit in called if unit.calls == 1]
+
+
+def balance(units: Sequence[Unit], count: int) -> list[Sequence[Unit]]:
+    """Gives that many runs of units, of which the one with most arithmetic has as little as the weights allow."""
+    allowed = WEIGHT_ALLOWANCE * sum(unit.weights for unit in units) / count
+
+    @cache
+    def best(start: int, stages: int) -> tuple[tuple[float, int], tuple[int, ...]]:
+        """Gives the worst excess of weights and the worst arithmetic from there on, and where each stage ends."""
+        options = []
+        for end in [len(units)] if stages == 1 else range(start + 1, len(units) - stages + 2):
+            (excess, flops), ends = best(end, stages - 1) if stages > 1 else ((0.0, 0), ())
+            own = units[start:end]
+            excess = max(excess, sum(unit.weights for unit in own) - allowed)
+            options.append(((excess, max(flops, sum(unit.flops for unit in own))), (end, *ends)))
+        return min(options)
+
+    ends = best(0, count)[1]
+    return [units[start:end] for start, end in zip((0, *ends), ends, strict=False)]
+
+
+def slowest_share(units: Sequence[Unit], count: int) -> float:
+    """The busiest of that many stages has this much of the arithmetic."""
+    stages = balance(units, min(count, len(units)))
+    return max(sum(unit.flops for unit in stage) for stage in stages) / sum(unit.flops for unit in units)
