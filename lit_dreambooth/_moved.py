@@ -68,6 +68,7 @@ NAMES = {
     "fitting.preflight:RANGES": "cli.checks:RANGES",
     "fitting.preflight:REFUSED_TRAINER_KEYS": "fitting.options:REFUSED_TRAINER_KEYS",
     "fitting.preflight:check_values": "cli.checks:check_values",
+    "parallel.sharded:covered": "cli.job:covered",
     "parallel.tensor:GATHERED": "families.tensor_plan:JOINT_ATTENTION.gathered",
     "parallel.tensor:HEAD_NORMS": "families.tensor_plan:JOINT_ATTENTION.head_norms",
     "parallel.tensor:SPLIT_INPUT": "families.tensor_plan:JOINT_ATTENTION.split_input",

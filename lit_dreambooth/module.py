@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -21,6 +21,7 @@ from lit_dreambooth.data.contract import MicroBatch, Needs, Step
 from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.parallel import internals
+from lit_dreambooth.parallel.pipeline import Pipeline
 from lit_dreambooth.parallel.stock import StockAdapter
 from lit_dreambooth.parallel.strategy import Parallel
 from lit_dreambooth.settings import DEFAULT_STEPS, SampleSettings
@@ -84,6 +85,11 @@ class DreamBooth(Model):
 
     def errors(self, images: MicroBatch, noise_offset: float = 0.0) -> tuple[Tensor, Tensor]:
         """Gives each image's mean squared error, and its timestep's weight."""
+        return self.errors_of(partial(self.parallel.forward, self.network), images, noise_offset)
+
+    def errors_of(
+        self, predict: Callable[..., Tensor], images: MicroBatch, noise_offset: float = 0.0
+    ) -> tuple[Tensor, Tensor]:
         moments = self.frozen.moments(images.pixels) if images.pixels is not None else images.moments
         assert moments is not None
         latents = self.family.draw_latents(moments, images.latent_draw)
@@ -95,7 +101,7 @@ class DreamBooth(Model):
         if images.text is None and not self.train_text_encoder:
             text = self.frozen.embed(text)
         conditions = self.family.conditions(images.geometry, self.guidance)
-        prediction = self.parallel.forward(self.network, noisy, timesteps, text, conditions)
+        prediction = predict(noisy, timesteps, text, conditions)
         error = self.distance(prediction, target)
         if images.mask is not None:
             error = error * images.mask
@@ -137,13 +143,22 @@ class DreamBooth(Model):
         self._seed_passes(step.number)
         passes = self._step_down.passes_of(step) if self._step_down else step.micro_batches
         instance_loss = prior_loss = torch.zeros((), device=self.device)
-        for images in passes:
-            is_last = images is passes[-1]
-            with self.parallel.one_pass(last=is_last), self._updating(step) if is_last else nullcontext():
-                losses = self._one_pass(images)
+        for images, losses in zip(passes, self._losses_of(passes, step), strict=True):
             instance_loss = instance_loss + torch.where(images.is_prior, 0.0, losses).sum()
             prior_loss = prior_loss + torch.where(images.is_prior, losses, 0.0).sum()
         return instance_loss, prior_loss
+
+    def _losses_of(self, passes: list[MicroBatch], step: Step) -> Iterator[Tensor]:
+        parallel = self.parallel
+        if isinstance(parallel, Pipeline) and parallel.tp_size() > 1:
+            works = [partial(self._checked_losses, images) for images in passes]
+            yield from parallel.run_passes(works, self.without_logging)
+            return
+        for images in passes:
+            is_last = images is passes[-1]
+            with parallel.one_pass(last=is_last), self._updating(step) if is_last else nullcontext():
+                losses = self._one_pass(images)
+            yield losses
 
     def _updating(self, step: Step) -> AbstractContextManager[None]:
         optimizer = self.parallel.optimizer
@@ -178,16 +193,20 @@ class DreamBooth(Model):
         if self.network.has_dropout or type(self) is not DreamBooth:  # A subclass's loss may draw random numbers.
             _seed_torch(self.seed, number, self.parallel.dp_rank)
 
+    def _checked_losses(self, images: MicroBatch) -> Tensor:
+        losses = self.losses(images)
+        if losses.shape != images.weights.shape:
+            raise UserError(
+                f"{type(self).__name__}.losses gave the shape {tuple(losses.shape)}. It must give one number "
+                "for each image, multiplied by the batch's `weights`, or the model would depend on the devices."
+            )
+        return losses
+
     def _one_pass(self, images: MicroBatch) -> Tensor:
         """Adds the images' gradients to the weights', and gives their losses."""
         replayed = self._graphs.replay(images) if self._graphs else None
         with self.network.one_pass() if replayed is None else nullcontext():
-            losses = self.losses(images) if replayed is None else replayed
-            if losses.shape != images.weights.shape:
-                raise UserError(
-                    f"{type(self).__name__}.losses gave the shape {tuple(losses.shape)}. It must give one number "
-                    "for each image, multiplied by the batch's `weights`, or the model would depend on the devices."
-                )
+            losses = self._checked_losses(images) if replayed is None else replayed
             self.manual_backward(losses.sum() * self.parallel.loss_factor)
         return losses.detach()
 
@@ -211,6 +230,10 @@ class DreamBooth(Model):
             self._compile_trial.end()
         self._compile_trial = None
         self._graphs = None
+
+    @property
+    def records_graphs(self) -> bool:
+        return self._graphs is not None
 
     def _forget_addresses(self) -> None:
         if self._graphs:
@@ -271,7 +294,7 @@ class DreamBooth(Model):
     def _log_step(self, figures: Tensor, rate: float) -> Tensor:
         """Logs the step's figures over all ranks, and gives its loss."""
         parallel = self.parallel
-        if parallel.sync.mode == "local":  # The ranks must not meet in each step, so each estimates from its own share.
+        if parallel.sync.trains_apart:  # The ranks must not meet in each step, so each estimates from its own share.
             instance_loss, prior_loss = figures[:2] * parallel.dp_size
         else:
             shares = self.trainer.strategy.reduce(figures[:2].clone(), reduce_op="sum")

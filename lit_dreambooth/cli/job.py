@@ -5,7 +5,7 @@ Nothing in the package uses this file. `_moved.py` leads the old names here.
 
 import argparse
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -216,3 +216,12 @@ class Trained:
         self.job.model.load_for_sampling(self.weights, prompts)
         self.job.choose_sampling()
         return self.job
+
+
+def covered(spans: Iterable[tuple[int, int]]) -> int:
+    """Returns the length of the union of (start, end) spans."""
+    total = reached = 0
+    for start, end in sorted(spans):
+        total += max(0, end - max(start, reached))
+        reached = max(reached, end)
+    return total

@@ -165,6 +165,19 @@ class MicroBatch:
     time_draw: Tensor
     """fp32 (n,), uniform in [0, 1)."""
 
+    def repeated(self, count: int) -> "MicroBatch":
+        """Gives that many images, which are these over and over."""
+        chosen = [number % len(self.keys) for number in range(count)]
+
+        def rows(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {name: rows(tensor) for name, tensor in value.items()}
+            if isinstance(value, Tensor):
+                return torch.stack([value[number] for number in chosen])
+            return None if value is None else [value[number] for number in chosen]
+
+        return MicroBatch(**rows(vars(self)))
+
     def split(self, size: int) -> list["MicroBatch"]:
         """Gives the same images, at most so many at a time."""
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from lit_dreambooth.parallel.four_bits import BYTES_PER_NUMBER
 from lit_dreambooth.parallel.traits import traits_of
 from lit_dreambooth.settings import POWERSGD_RANK, Mode
 
@@ -13,6 +14,8 @@ Shape = tuple[int, ...]
 PERIODS = (4, 8, 16, 32)
 TARGET_SHARE = 0.1
 TOLERATED_SHARE = 0.15
+HIDDEN_SHARE = 0.8
+"""Sending that goes on beside the steps is taken to be hidden while it needs at most this much of their time."""
 
 
 @dataclass(frozen=True)
@@ -21,14 +24,25 @@ class Sync:
     period: int = 16
     rank: int = POWERSGD_RANK
 
+    @property
+    def trains_apart(self) -> bool:
+        return self.mode in ("local", "sparse")
+
+    @property
+    def keys(self) -> dict[str, int]:
+        """Gives the config's other keys that this mode reads."""
+        if self.trains_apart:
+            return {"sync_period": self.period}
+        return {"sync_rank": self.rank} if self.mode == "powersgd" else {}
+
     def __str__(self) -> str:
-        details = {"local": f"local (averaging every {self.period} steps)", "powersgd": f"powersgd (rank {self.rank})"}
-        return details.get(self.mode, self.mode)
+        if self.trains_apart:
+            return f"{self.mode} (averaging every {self.period} steps)"
+        return f"powersgd (rank {self.rank})" if self.mode == "powersgd" else self.mode
 
     @property
     def flags(self) -> str:
-        details = {"local": f" --sync_period {self.period}", "powersgd": f" --sync_rank {self.rank}"}
-        return f"--sync {self.mode}{details.get(self.mode, '')}"
+        return " ".join(f"--{key} {value}" for key, value in {"sync": self.mode, **self.keys}.items())
 
 
 @dataclass(frozen=True)
@@ -64,6 +78,11 @@ def sharded_bytes(
     return half * element * trained * (1 + 2 * reductions)
 
 
+def pipeline_bytes(stages: int, copies: int, images: int, crossing: int, trained: int) -> float:
+    """What a stage sends in a step. An image's activation has `crossing` bytes, and so has its gradient."""
+    return images * crossing * min(stages - 1, 2) + 4 * trained / stages * ring_share(copies)
+
+
 def is_compressed(shape: Shape, rank: int) -> bool:
     """PowerSGD sends a tensor whole unless its two factors are under half its size."""
     return len(shape) > 1 and 2 * rank * (shape[0] + math.prod(shape[1:])) < math.prod(shape)
@@ -79,7 +98,15 @@ class Workload:
     compress_seconds: float = 0.0
     """PowerSGD's own arithmetic."""
     needs_ranks_alike: bool = False
-    """Whether its optimizer rules out `sync: local`."""
+    """Whether its optimizer rules out the modes in which ranks train apart."""
+    casting_seconds: float = 0.0
+    """Rounding the gradients to bf16 and back takes this long."""
+    averaging_seconds: float = 0.0
+    """One average of `local` takes this long beside the link, mostly for copies to the host and back."""
+    streaming_seconds: float = 0.0
+    """A period of `sparse` takes this long beside the link."""
+    alone_seconds: float | None = None
+    """One device takes this long for the images of all. With None, its time is taken to grow in step with them."""
 
     def bytes_per_step(self, sync: Sync) -> float:
         """What each rank sends, on average."""
@@ -89,6 +116,8 @@ class Workload:
             reduced = 2 * weights
         elif sync.mode == "local":
             reduced = 2 * weights / sync.period
+        elif sync.mode == "sparse":
+            reduced = BYTES_PER_NUMBER * weights / sync.period
         elif sync.mode == "powersgd":
             reduced = 4 * sum(
                 sync.rank * (shape[0] + math.prod(shape[1:])) if is_compressed(shape, sync.rank) else math.prod(shape)
@@ -100,9 +129,17 @@ class Workload:
         """On the safe side: DDP hides part of an exchange behind the backward pass."""
         if self.devices == 1:
             return 0.0
-        rounds = {"powersgd": 2, "local": 1 / sync.period}.get(sync.mode, 1)
-        arithmetic = self.compress_seconds if sync.mode == "powersgd" else 0.0
-        return self.bytes_per_step(sync) / link.bytes_per_second + rounds * link.latency + arithmetic
+        rounds = {"powersgd": 2, "sparse": 2, "local": 1 / sync.period}.get(sync.mode, 1)
+        on_link = self.bytes_per_step(sync) / link.bytes_per_second + rounds * link.latency
+        if sync.mode == "sparse":
+            on_link = max(0.0, on_link - HIDDEN_SHARE * self.compute_seconds)
+        overheads = {
+            "bf16": self.casting_seconds,
+            "powersgd": self.compress_seconds,
+            "local": self.averaging_seconds / sync.period,
+            "sparse": self.streaming_seconds / sync.period,
+        }
+        return on_link + overheads.get(sync.mode, 0.0)
 
     def step_seconds(self, sync: Sync, link: Link) -> float:
         return self.compute_seconds + self.exchange_seconds(sync, link)
@@ -110,15 +147,15 @@ class Workload:
     def share(self, sync: Sync, link: Link) -> float:
         return self.exchange_seconds(sync, link) / self.step_seconds(sync, link)
 
-    def local(self, link: Link) -> Sync:
+    def local(self, link: Link, mode: Mode = "local") -> Sync:
         """With the shortest period that meets the target, or else the longest tested."""
-        choices = [Sync("local", period=period) for period in PERIODS]
+        choices = [Sync(mode, period=period) for period in PERIODS]
         return next((sync for sync in choices if self.share(sync, link) <= TARGET_SHARE), choices[-1])
 
     def modes(self, link: Link) -> list[Sync]:
         """The most exact first."""
         modes = [Sync("exact"), Sync("bf16"), Sync("powersgd")]
-        return modes if self.needs_ranks_alike else [*modes, self.local(link)]
+        return modes if self.needs_ranks_alike else [*modes, self.local(link), self.local(link, "sparse")]
 
     def choose(self, link: Link) -> Sync:
         modes = self.modes(link)
@@ -127,4 +164,7 @@ class Workload:
 
     def times(self, factor: float) -> "Workload":
         """With that many times the images in a step."""
-        return replace(self, compute_seconds=self.compute_seconds * factor)
+        more = self.compute_seconds
+        if self.alone_seconds is not None and self.devices > 1:
+            more = min(max(self.alone_seconds - self.compute_seconds, 0.0) / (self.devices - 1), more)
+        return replace(self, compute_seconds=self.compute_seconds + (factor - 1) * more)

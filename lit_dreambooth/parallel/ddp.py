@@ -4,7 +4,6 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,12 +13,13 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from lit_dreambooth.parallel import link
+from lit_dreambooth.parallel import link, overheads
 from lit_dreambooth.parallel.clock import timed
 from lit_dreambooth.parallel.cost import Link, Sync, Workload
 from lit_dreambooth.parallel.local_sgd import Averager
 from lit_dreambooth.parallel.powersgd import PowerSGD, sum_over_ranks
 from lit_dreambooth.parallel.strategy import Parallel, gradients_of
+from lit_dreambooth.parallel.streaming import Islands, Streamer
 from lit_dreambooth.process import gpu
 from lit_dreambooth.storage.tensorfile import Lazy
 
@@ -51,9 +51,12 @@ class DDP(Parallel, DDPStrategy):
             init_sync=False,
         )
         self.link: Link | None = None
+        self.workload: Workload | None = None
+        """This holds the overheads that were timed at the start."""
         self._island_group: Any = None
         self._powersgd: PowerSGD | None = None
         self._averager: Averager | None = None
+        self._streamer: Streamer | None = None
         self._saved_state: Mapping[str, Lazy] = {}
         self._saved_state_is_merged = False
         self._apart = False
@@ -68,7 +71,7 @@ class DDP(Parallel, DDPStrategy):
 
     @property
     def island_size(self) -> int:
-        """Returns how many ranks exchange exactly under `local`.
+        """Returns how many ranks exchange exactly under `local` and `sparse`.
 
         They are a node's. On a single node the slow link is inside it, so each rank is an island.
         """
@@ -76,7 +79,7 @@ class DDP(Parallel, DDPStrategy):
 
     @property
     def _islands(self) -> int:
-        return self.world_size // self.island_size if self.sync.mode == "local" else 1
+        return self.world_size // self.island_size if self.sync.trains_apart else 1
 
     @property
     def loss_factor(self) -> float:
@@ -97,7 +100,7 @@ class DDP(Parallel, DDPStrategy):
         gradients = bucket.buffer()
         mode = self.sync.mode
         # These modes exchange around the optimizer's step, and not during the backward pass.
-        if mode == "powersgd" or (mode == "local" and self.island_size == 1):
+        if mode == "powersgd" or (self.sync.trains_apart and self.island_size == 1):
             untouched: torch.futures.Future[Tensor] = torch.futures.Future(
                 devices=[gradients.device] if gpu.is_gpu(gradients.device) else None
             )
@@ -124,13 +127,16 @@ class DDP(Parallel, DDPStrategy):
             with self.exchange_watch.running():
                 self._powersgd.exchange(self.mixed.scale, sum_over_ranks, self.world_size)
         norm = super().optimizer_step(optimizer, closure, model, **kwargs)
-        if self._averager:
+        if self.sync.trains_apart:
             self._apart = True
             assert self.lightning_module is not None
             trainer = self.lightning_module.trainer
             step = trainer.global_step + 1
-            if step % self.sync.period == 0 or step == trainer.max_steps:
+            if step == trainer.max_steps or (self._averager and step % self.sync.period == 0):
                 self.settle()
+            elif self._streamer:
+                with self.exchange_watch.running():
+                    self._streamer.after_step(step)
         return norm
 
     def settle(self) -> bool:
@@ -139,53 +145,72 @@ class DDP(Parallel, DDPStrategy):
         if self._averager and was_apart:
             with self.exchange_watch.running():
                 self._averager.average()
+        if self._streamer and was_apart:
+            with self.exchange_watch.running():
+                self._streamer.settle()
         return was_apart
 
     def start(self, rehearse: Callable[[], None]) -> None:
         trained = self._trained
-        if self.sync.mode in ("auto", "local"):
+        if self.sync.mode == "auto" or self.sync.trains_apart:
             gradient_bytes = _FP32_BYTES * sum(parameter.numel() for parameter in trained.values())
             self.link = link.measure(self.ranks, self.root_device, gradient_bytes)
         if self.sync.mode == "auto":
             self._choose(rehearse)
+        elif self.sync.trains_apart:
+            self.workload = overheads.priced(
+                self._workload(0.0), self.sync, self.root_device, self._seconds_on_slowest_rank
+            )
         if self.sync.mode != "exact":
             log.info(f"With sync: {self.sync.mode} the result depends on the number of devices.")
         if self.sync.mode == "powersgd":
             self._powersgd = PowerSGD(trained, self.sync.rank)
-        if self.sync.mode == "local":
-            self._averager = Averager(trained)
+        if self.sync.trains_apart:
             self._apart = bool(self._saved_state) and not self._saved_state_is_merged
             if self.island_size > 1:
                 self._island_group, _ = dist.new_subgroups(self.island_size, timeout=self.timeout)
+        if self.sync.mode == "local":
+            self._averager = Averager(trained)
+        if self.sync.mode == "sparse":
+            first_ranks = dist.new_group(list(range(0, self.world_size, self.island_size)), timeout=self.timeout)
+            is_first = self.ranks.rank % self.island_size == 0
+            islands = Islands(self._islands, first_ranks if is_first else None, self._island_group)
+            self._streamer = Streamer(trained, self.sync.period, islands)
         self._restore_sync_state()
 
     def _restore_sync_state(self) -> None:
         state = self._saved_state
         # Once the replicas are merged into one, the loaded weights are the anchors.
-        if not (self._averager and self._saved_state_is_merged):
+        if not (self.sync.trains_apart and self._saved_state_is_merged):
             for name, tensor in self._sync_tensors().items():
                 if name in state and state[name].shape == tuple(tensor.shape):
                     tensor.copy_(state[name].load())
+            if self._streamer:
+                self._streamer.send_again(state)
         self._saved_state = {}
         self._saved_state_is_merged = False
 
-    def _seconds_on_slowest_rank(self, work: Callable[[], None]) -> float:
+    def _seconds_on_slowest_rank(self, work: Callable[[], object]) -> float:
         own = min(timed(work, self.root_device) for _ in range(_TIMINGS))
         return max(self.ranks.share(own))
 
+    def _workload(self, compute_seconds: float) -> Workload:
+        shapes = [tuple(parameter.shape) for parameter in self._trained.values()]
+        module: Any = self.lightning_module
+        alike = module.optimizer_choice.needs_ranks_alike
+        return Workload(shapes, self.world_size, compute_seconds, needs_ranks_alike=alike)
+
     def _choose(self, rehearse: Callable[[], None]) -> None:
         assert self.link is not None
-        trained = self._trained
-        shapes = [tuple(parameter.shape) for parameter in trained.values()]
-        workload = Workload(shapes, self.world_size, self._seconds_on_slowest_rank(rehearse))
-        module: Any = self.lightning_module
-        workload = replace(workload, needs_ranks_alike=module.optimizer_choice.needs_ranks_alike)
-        if workload.choose(self.link).mode == "powersgd":  # Only then is its arithmetic worth its memory to time.
-            trial = PowerSGD(trained, Sync().rank)
-            compress = self._seconds_on_slowest_rank(lambda: trial.exchange(scale=1.0, add_up=lambda _: None, ranks=1))
-            workload = replace(workload, compress_seconds=compress)
+        workload = self._workload(self._seconds_on_slowest_rank(rehearse))
         self.optimizer.zero_grad(set_to_none=True)
-        self.sync = workload.choose(self.link)
+        priced = set()
+        # An overhead only makes a mode worse, so it need be timed only once that mode would be chosen.
+        while (chosen := workload.choose(self.link)).mode not in priced:
+            workload = overheads.priced(workload, chosen, self.root_device, self._seconds_on_slowest_rank)
+            priced.add(chosen.mode)
+        self.sync = chosen
+        self.workload = workload
         why = f"a step computes for {workload.compute_seconds:.3g} s and the link carries {self.link}, so exchanging"
         shares = f"{workload.share(self.sync, self.link):.0%} of a step"
         if self.sync.mode != "exact":
@@ -198,13 +223,15 @@ class DDP(Parallel, DDPStrategy):
             kinds = {"error": self._powersgd.errors, "basis": self._powersgd.bases}
         elif self._averager:
             kinds = {"anchor": self._averager.anchors}
+        elif self._streamer:
+            kinds = {"anchor": self._streamer.anchors}
         return {f"{name}/{kind}": tensor for kind, tensors in kinds.items() for name, tensor in tensors.items()}
 
     def replica_of(self, section: str) -> int:
         rank = self.ranks.rank
         if self.sync.mode == "powersgd" and section == "sync":
             return rank
-        if self.sync.mode == "local" and section != "sync":
+        if self.sync.mode == "sparse" or (self.sync.mode == "local" and section != "sync"):
             return rank - rank % self.island_size  # An island's first rank stands for it.
         return 0
 
@@ -212,12 +239,13 @@ class DDP(Parallel, DDPStrategy):
     def replicas(self) -> list[Any]:
         if self.sync.mode == "powersgd":
             return ["powersgd", self.world_size]
-        if self.sync.mode == "local":
-            return ["local", self.world_size, self.island_size]
+        if self.sync.trains_apart:
+            return [self.sync.mode, self.world_size, self.island_size]
         return []
 
     def get_sync_state(self) -> dict[str, Lazy]:
-        return {name: Lazy.of(tensor) for name, tensor in self._sync_tensors().items()}
+        in_flight = self._streamer.in_flight() if self._streamer else {}
+        return {name: Lazy.of(tensor) for name, tensor in (self._sync_tensors() | in_flight).items()}
 
     def set_sync_state(self, state: Mapping[str, Lazy], merged: bool) -> None:
         self._saved_state = state

@@ -9,6 +9,7 @@ from lit_dreambooth.errors import UserError
 from lit_dreambooth.parallel.ddp import DDP
 from lit_dreambooth.parallel.deepspeed import DeepSpeed
 from lit_dreambooth.parallel.fsdp import FSDP
+from lit_dreambooth.parallel.pipeline import Pipeline
 from lit_dreambooth.parallel.strategy import Parallel
 
 NAMES: dict[str, tuple[type[Parallel], dict[str, Any]]] = {
@@ -17,6 +18,7 @@ NAMES: dict[str, tuple[type[Parallel], dict[str, Any]]] = {
     "fsdp_hybrid": (FSDP, {"hybrid": True}),
     "fsdp_offload": (FSDP, {"cpu_offload": True}),
     "tensor_parallel": (FSDP, {"tensor_parallel_size": "auto"}),
+    "pipeline": (Pipeline, {}),
     "deepspeed_stage_1": (DeepSpeed, {"stage": 1}),
     "deepspeed_stage_1_offload": (DeepSpeed, {"stage": 1, "offload_optimizer": True}),
     "deepspeed_stage_2": (DeepSpeed, {"stage": 2}),

@@ -64,6 +64,7 @@ class Parallel(Strategy):
     def configure(self, sync: Sync, timeout: timedelta) -> None:
         # The collectives give up later than the watchdog, which can name the rank.
         self.sync = sync
+        self.threads_alone = torch.get_num_threads()  # The launcher then shares them out among a node's ranks.
         self.timeout = min(timeout + timedelta(minutes=1), LONGEST_TIMEOUT)
         internals.set_timeout(self, self.timeout)
 
@@ -95,6 +96,15 @@ class Parallel(Strategy):
     def tp_size(self, on_node: int | None = None) -> int:
         """Gives the tensor-parallel size, on nodes of that many devices or on this job's."""
         return 1
+
+    def ranks_per_image(self, devices: int, nodes: int) -> int:
+        """Says how many ranks would work on the same images, in a job of that size."""
+        return self.tp_size(devices // nodes)
+
+    @property
+    def leads_its_images(self) -> bool:
+        """Of the ranks that work on the same images, one does what need be done only once."""
+        return self.ranks.rank % self.tp_size() == 0
 
     def images_in_pass(self, on_each_device: int) -> int:
         return on_each_device

@@ -7,7 +7,7 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Traits:
-    engine: Literal["one device", "ddp", "xla", "fsdp", "deepspeed"]
+    engine: Literal["one device", "ddp", "xla", "fsdp", "deepspeed", "pipeline"]
     stage: int = 0
     """ZeRO's stage: 1 shards the optimizer's state, 2 also the gradients, and 3 also the weights, as FSDP does."""
     hybrid: bool = False
@@ -37,6 +37,7 @@ _ALL = [
     Traits("one device"),
     Traits("ddp"),
     Traits("xla"),
+    Traits("pipeline", 3),
     *(Traits("fsdp", 3, *variants) for variants in product(_SWITCH, repeat=3)),
     *(Traits("deepspeed", stage, offloads=offloads) for stage, offloads in product((1, 2, 3), _SWITCH)),
 ]

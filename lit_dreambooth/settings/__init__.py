@@ -20,7 +20,7 @@ CONFIG_VERSION = 1
 DEFAULT_STEPS = 800
 POWERSGD_RANK = 16
 
-Mode = Literal["exact", "bf16", "powersgd", "local", "auto"]
+Mode = Literal["exact", "bf16", "powersgd", "local", "sparse", "auto"]
 
 
 @dataclass
@@ -154,12 +154,13 @@ class Slurm:
 
 @dataclass
 class Vertex:
-    """For `lit-dreambooth vertex`. Workers and GPUs follow from trainer.num_nodes and trainer.devices.
+    """For `lit-dreambooth vertex`. Workers and devices follow from trainer.num_nodes and trainer.devices.
 
     Args:
         image: This is the address of the image that was built from the Dockerfile.
         machine_type: Each worker is a machine of this type.
-        accelerator_type: Each worker has GPUs of this type, such as NVIDIA_TESLA_T4. null takes the machine type's own.
+        accelerator_type: Each worker has devices of this type, such as NVIDIA_TESLA_T4 or TPU_V3. null takes the
+            machine type's own.
         disk_gb: Each worker's disk has this size. It holds the base model, the cache and a checkpoint on its way to the
             bucket.
         spot: The job uses cheaper machines that may be taken away. It then resumes from its checkpoint.
@@ -182,8 +183,8 @@ class Settings:
         output_dir: The run is written to this folder, which is a path, or an s3:// or gs:// URL. A run that is in it is
             resumed.
         sync: This says how DDP's ranks keep one model. exact gives the same model on any number of devices. bf16,
-            powersgd and local send less, for slow links. auto times the link and chooses.
-        sync_period: With sync: local, the ranks average their weights every so many steps.
+            powersgd, local and sparse send less, for slow links. auto times the link and chooses.
+        sync_period: With sync: local or sparse, the ranks average their weights every so many steps.
         sync_rank: With sync: powersgd, gradients are compressed to this rank.
         timeout: A rank waits this many seconds for the others before the job ends.
         checkpoint_every: A checkpoint is saved every so many optimizer steps. null saves by time alone, and at the end.

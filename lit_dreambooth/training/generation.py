@@ -80,8 +80,6 @@ class ImageGenerator:
         ranks = strategy.ranks
         at_once = min(images_at_once(size), math.ceil(len(pairs) / strategy.dp_size))
         batches = [pairs[start : start + at_once] for start in range(0, len(pairs), at_once)]
-        # The ranks of a tensor-parallel group compute the same latents, so only the first decodes them.
-        decodes = ranks.rank % strategy.tp_size() == 0
         images: list[Image] = []
         with progress(len(pairs), "Sampling", "images") as shown:
             for first in range(0, len(batches), strategy.dp_size):
@@ -89,7 +87,7 @@ class ImageGenerator:
                 made: list[Image] = []
                 if own < len(batches):
                     latents = self._sample(batches[own], sampler, size, negative)
-                    if decodes:
+                    if strategy.leads_its_images:
                         made = self.frozen.decode(latents)
                 elif strategy.equal_passes:
                     self._sample(batches[-1], sampler, size, negative)

@@ -58,12 +58,13 @@ class Snapshot:
         facts: dict[str, Any],
         shared: bool,
         states: dict[str, Lazy] | None = None,
+        settles: bool = True,
     ) -> "Snapshot":
         """Call on all ranks. Unless the folder is `shared` by all, only rank 0's replica can be kept.
 
         `states` holds the tensors of the callbacks' states, of which rank 0's are kept.
         """
-        if not shared:
+        if settles and not shared:
             strategy.settle()
         sections, optimizer = _collect(network, strategy)
         layout = {"replicas": strategy.replicas if shared else [], "sync": vars(strategy.sync)}

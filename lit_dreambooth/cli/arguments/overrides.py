@@ -29,7 +29,7 @@ def _has_several_devices(config: Namespace) -> bool:
 
 NEEDS = [
     Need(("sync",), "trainer.devices or trainer.num_nodes is above 1", _has_several_devices),
-    Need(("sync_period",), "sync is local or auto", lambda config: config.sync in ("local", "auto")),
+    Need(("sync_period",), "sync is local, sparse or auto", lambda config: config.sync in ("local", "sparse", "auto")),
     Need(("sync_rank",), "sync is powersgd or auto", lambda config: config.sync in ("powersgd", "auto")),
     Need(
         ("model.lr_cycles",),

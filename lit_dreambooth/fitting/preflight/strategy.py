@@ -5,9 +5,12 @@ import math
 import torch
 
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.families.components import build_empty
 from lit_dreambooth.fitting.base import RunTrainer
+from lit_dreambooth.parallel.cost import Sync
 from lit_dreambooth.parallel.ddp import DDP
 from lit_dreambooth.parallel.deepspeed import DeepSpeed
+from lit_dreambooth.parallel.pipeline import Pipeline
 from lit_dreambooth.sizing import advice
 from lit_dreambooth.training import checks
 
@@ -34,7 +37,10 @@ def check_tensor_parallel(trainer: RunTrainer, on_node: int) -> None:
 def check_strategy(trainer: RunTrainer, on_node: int) -> None:
     strategy = trainer.parallel
     model = trainer.module
-    if strategy.tp_size(on_node) != 1:
+    if isinstance(strategy, Pipeline):
+        if reason := trainer.sizing.why_no_pipeline():
+            raise UserError(reason)
+    elif strategy.tp_size(on_node) != 1:
         check_tensor_parallel(trainer, on_node)
     if trainer.settings.sync not in ("exact", "auto") and strategy.shards_optimizer:
         raise UserError(
@@ -48,9 +54,10 @@ def check_strategy(trainer: RunTrainer, on_node: int) -> None:
             f"model.optimizer: {choice.name} may depend on whole tensors, so on the shards of {strategy.label} it "
             "could train another model. Use adamw or sgd, or trainer.strategy: ddp."
         )
-    if isinstance(strategy, DDP) and trainer.settings.sync == "local" and choice.needs_ranks_alike:
+    mode = trainer.settings.sync
+    if isinstance(strategy, DDP) and Sync(mode).trains_apart and choice.needs_ranks_alike:
         raise UserError(
-            f"sync: local would give each rank's {choice.name} another rate or average. Use adamw, or sync: powersgd."
+            f"sync: {mode} would give each rank's {choice.name} another rate or average. Use adamw, or sync: powersgd."
         )
     if isinstance(strategy, DeepSpeed) and strategy.offload_parameters and strategy.stage != 3:
         raise UserError("DeepSpeed offloads parameters only in stage 3. Use deepspeed_stage_3_offload.")
@@ -63,8 +70,25 @@ def check_strategy(trainer: RunTrainer, on_node: int) -> None:
     checks.check_layout(model)
 
 
+def _check_stages(trainer: RunTrainer, stages: int, devices: int) -> None:
+    family = trainer.module.family
+    most = sum(
+        type(block).__name__ in family.repeated_blocks for block in build_empty(family, family.denoiser).modules()
+    )
+    if not 1 <= stages <= most or devices % stages:
+        counts = ", ".join(str(count) for count in range(1, min(devices, most) + 1) if not devices % count)
+        raise UserError(
+            f"A pipeline cannot have {stages} stages on {devices} devices and {most} blocks. Give trainer.strategy as "
+            f"lit_dreambooth.parallel.pipeline.Pipeline, and set its `stages` to one of {counts}."
+        )
+
+
 def check_batch(trainer: RunTrainer, devices: int, nodes: int) -> None:
-    devices //= max(trainer.parallel.tp_size(devices // nodes), 1)
+    sharing = trainer.parallel.ranks_per_image(devices, nodes)
+    if isinstance(trainer.parallel, Pipeline):  # Each stage needs an image to work on.
+        _check_stages(trainer, sharing, devices)
+    else:
+        devices //= max(sharing, 1)
     images = trainer.data.images_per_step
     if images < devices:
         steps = trainer.max_steps if trainer.max_steps > 0 else None
