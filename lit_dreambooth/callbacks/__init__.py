@@ -26,7 +26,7 @@ def for_run(trainer: RunTrainer) -> list[Callback]:
     steps = StepLog(trainer)
     metrics = MetricsFile(trainer)
     nans = NanWatch(trainer)
-    speed = Throughput(trainer)
+    speed = Throughput(trainer, steps)
     bar = ProgressBar(trainer)
     steps.readers += [metrics.read, nans.read, speed.read, bar.read]
     grids = SampleGrids(trainer, steps)

@@ -7,6 +7,9 @@ from lightning.pytorch.callbacks import Checkpoint
 
 from lit_dreambooth.fitting.base import RunTrainer
 
+STARTING = "Starting, class images and caching"
+"""The report counts the time before the first step under this name."""
+
 
 class RunCallback(Callback):
     """A callback of one run, with two hooks that Lightning lacks."""

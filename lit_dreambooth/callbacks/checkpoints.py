@@ -61,13 +61,14 @@ class Checkpoints(RunCallback):
         self._votes.append(strategy.ranks.post([signals.received(), self._is_overdue()]))
         # Ranks that train apart would lose time by meeting every step, so they count the votes a step late.
         stop = due = 0.0
-        late_by = 1 if strategy.sync.mode == "local" else 0
+        late_by = 1 if strategy.sync.trains_apart else 0
         if len(self._votes) > late_by:
             stop, due = map(max, zip(*self._votes.popleft()(), strict=True))
         is_due_by_time = due and not self._saving_would_average()
         is_due_by_steps = settings.checkpoint_every and step % settings.checkpoint_every == 0
         if stop or is_due_by_time or is_due_by_steps:
-            self.save(required=bool(stop))
+            # Under `sparse` the ranks never agree, so the clock would choose when they average.
+            self.save(required=bool(stop), settles=bool(stop or is_due_by_steps))
         if stop:
             raise stopped_by(int(stop))
 
@@ -91,8 +92,11 @@ class Checkpoints(RunCallback):
             self._saved_step = 0
         self.save()
 
-    def save(self, required: bool = True) -> None:
-        """Call on all ranks. One that is not `required` may be written in the background, or be left out for NaN."""
+    def save(self, required: bool = True, settles: bool = True) -> None:
+        """Call on all ranks. One that is not `required` may be written in the background, or be left out for NaN.
+
+        Ranks that differ and share no folder save their average if it `settles`, and else rank 0's model.
+        """
         trainer = self.trainer
         ranks = self.trainer.parallel.ranks
         step = self.trainer.global_step
@@ -117,7 +121,7 @@ class Checkpoints(RunCallback):
             facts[state.STATES], tensors = pack_states(trainer)
             ranks.first(self._wait)
             is_shared = self.run_setup.folder_is_shared
-            snapshot = state.Snapshot.of(trainer.module.network, trainer.parallel, facts, is_shared, tensors)
+            snapshot = state.Snapshot.of(trainer.module.network, trainer.parallel, facts, is_shared, tensors, settles)
             protected = list(self.protected)
 
             def write(writers: Ranks) -> None:

@@ -78,7 +78,7 @@ class Finish(RunCallback):
             "global_batch_size": trainer.data.global_batch_size,
             "micro_batch_size": trainer.data.images_at_once,
             "sync": sync.mode,
-            **{"local": {"sync_period": sync.period}, "powersgd": {"sync_rank": sync.rank}}.get(sync.mode, {}),
+            **sync.keys,
             **self.speed.figures(),
             "peak_memory_bytes": peak,
             "seconds": trainer.seconds,

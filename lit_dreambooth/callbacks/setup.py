@@ -10,7 +10,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lit_dreambooth import __version__, storage
 from lit_dreambooth.callbacks import side_files, summary
-from lit_dreambooth.callbacks.base import RunCallback
+from lit_dreambooth.callbacks.base import STARTING, RunCallback
 from lit_dreambooth.callbacks.comparison import Comparison
 from lit_dreambooth.callbacks.users_parts import STOPPED_BY
 from lit_dreambooth.errors import UserError
@@ -89,7 +89,7 @@ class Setup(RunCallback):
             self.trainer.spend(saved.manifest["seconds"])
         strategy.start(lambda: module.rehearse(data.load_step(trainer.global_step).to(module.device)))
         self.trainer.run.forget_downloads()
-        self.trainer.spend({"Starting, class images and caching": time.time() - psutil.Process().create_time()})
+        self.trainer.spend({STARTING: time.time() - psutil.Process().create_time()})
 
     def _all_see_folder(self) -> bool:
         run = self.trainer.run

@@ -1,5 +1,6 @@
 """Brings each step's figures from every device to its readers, a little later, so that no step waits for them."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -10,10 +11,12 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from lit_dreambooth.callbacks.base import RunCallback
+from lit_dreambooth.callbacks import one_device
+from lit_dreambooth.callbacks.base import STARTING, RunCallback
 from lit_dreambooth.fitting.base import RunTrainer
 from lit_dreambooth.parallel import clock, internals
 from lit_dreambooth.process import gpu
+from lit_dreambooth.sizing.alone import Alone
 
 STEPS_AHEAD = 2
 """How many steps the host may queue on a GPU before it reads the figures of an earlier one."""
@@ -34,7 +37,7 @@ class Row:
     """On the rank that waited least: the others also wait for it."""
     data_seconds: float
     alone_seconds: float
-    """What one device would take for all of the step's images."""
+    """What one device would take for all of the step's images. It is NaN if that could not be timed."""
     logged: dict[str, float] = field(default_factory=dict)
     """What a subclass or a callback gave to `self.log` in this step, on this rank."""
 
@@ -57,10 +60,20 @@ class StepLog(RunCallback):
         self._waited = self.seconds_per_step = 0.0
         self._rows = 0
         self._logged: dict[int, dict[str, Any]] = {}
+        self.alone: Alone | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._watch = clock.Stopwatch(pl_module.device)
         self._watch.start()
+        self._inside_step = clock.Stopwatch(pl_module.device)
+        self._times_one_device = True
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._times_one_device and one_device.is_wanted(self.trainer):
+            with self.paused(STARTING):
+                self.alone = one_device.measure(self.trainer, batch)
+        self._times_one_device = False
+        self._inside_step.start()
 
     @contextmanager
     def paused(self, activity: str) -> Iterator[None]:
@@ -81,8 +94,10 @@ class StepLog(RunCallback):
         if "loss" in outputs:  # Without it, nothing has called `self.log`.
             logged = internals.logged_in_step(trainer).items()
             self._logged[trainer.global_step] = {name: _to_host(value) for name, value in logged}
+        self._inside_step.stop()
         self._watch.stop()
         seconds = self._watch.take()
+        inside = self._inside_step.take()
         exchange = strategy.exchange_seconds()
         update = strategy.update_watch.take()
         self._watch.start()
@@ -90,7 +105,8 @@ class StepLog(RunCallback):
         self._waited += waited
 
         def read() -> list[float]:
-            return [seconds(), exchange(), waited, update(), *figures.tolist()]  # `seconds` waits for the copy.
+            # `seconds` waits for the copy.
+            return [seconds(), inside(), exchange(), waited, update(), *figures.tolist()]
 
         self._on_device.append((trainer.global_step, outputs["lr"], read))
         self._pass_on(
@@ -116,9 +132,23 @@ class StepLog(RunCallback):
             for reader in self.readers:
                 reader(row)
 
+    def _against_one_device(self, around: float, inside: float, exchange: float, update: float) -> tuple[float, float]:
+        """Gives the seconds that a step lost to its exchanges, and those that one device would take for it."""
+        alone = self.alone
+        ranks = self.trainer.parallel.ranks.size
+        if alone is None:
+            return exchange, (around + inside if ranks == 1 else math.nan)
+        if alone.update_seconds is not None:
+            unsharded = alone.own_passes_seconds + alone.update_seconds / ranks
+            return max(inside - unsharded, 0.0), around + alone.passes_seconds + alone.update_seconds
+        # Compiled passes are faster than those that were timed, and one device's would be too.
+        gain = min(1.0, max(inside - exchange - update, 0.0) / alone.own_passes_seconds)
+        return exchange, around + (inside if ranks == 1 else gain * alone.passes_seconds + update)
+
     def _row(self, step: int, rate: float, by_rank: list[list[float]]) -> Row:
-        seconds, exchange, waited, update, instance, prior, norm = zip(*by_rank, strict=True)
-        passes = sum(seconds) - sum(exchange) - sum(waited) - sum(update)
+        seconds, inside, exchange, waited, update, instance, prior, norm = zip(*by_rank, strict=True)
+        around = min(whole - step - wait for whole, step, wait in zip(seconds, inside, waited, strict=True))
+        lost, alone = self._against_one_device(max(around, 0.0), min(inside), min(exchange), min(update))
         tp_size = self.trainer.parallel.tp_size()
         return Row(
             step=step,
@@ -127,8 +157,8 @@ class StepLog(RunCallback):
             grad_norm=sum(norm) / len(norm),
             lr=rate,
             seconds=sum(seconds) / len(seconds),
-            exchange_seconds=min(exchange),
+            exchange_seconds=lost,
             data_seconds=max(waited),
-            alone_seconds=passes + max(update),
+            alone_seconds=alone,
             logged={name: float(value) for name, value in self._logged.pop(step, {}).items()},
         )

@@ -1,10 +1,12 @@
 """Where a step's time goes. On several devices it says early whether they pay, and what would make them."""
 
 import logging
+import math
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
-from lit_dreambooth.callbacks.step_log import Row
+from lit_dreambooth.callbacks.step_log import Row, StepLog
 from lit_dreambooth.fitting.base import RunTrainer
 from lit_dreambooth.parallel.cost import Link, Workload
 from lit_dreambooth.parallel.ddp import DDP
@@ -18,8 +20,9 @@ TIMES = ("seconds", "exchange_seconds", "data_seconds", "alone_seconds")
 
 
 class Throughput:
-    def __init__(self, trainer: RunTrainer) -> None:
+    def __init__(self, trainer: RunTrainer, steps: StepLog | None = None) -> None:
         self.trainer = trainer
+        self._steps = steps
         self._seen = self._timed = 0
         self._totals: Counter[str] = Counter()
         self._advice: list[str] = []
@@ -34,7 +37,7 @@ class Throughput:
         trainer = self.trainer
         last = row.step == trainer.max_steps
         if self._seen == EXPLAIN_AFTER_STEPS or last:
-            if trainer.world_size > 1 and trainer.is_global_zero and self._seen <= EXPLAIN_AFTER_STEPS:
+            if trainer.is_global_zero and self._seen <= EXPLAIN_AFTER_STEPS:
                 self._explain()
             numbers = {f"speed/{key}": value for key, value in self.figures().items() if isinstance(value, float)}
             for logger in trainer.loggers:
@@ -55,34 +58,49 @@ class Throughput:
             "compute_share": max(0.0, 1 - (exchange + data) / seconds),
             "communication_share": min(1.0, exchange / seconds),
             "data_wait_share": min(1.0, data / seconds),
-            "one_device_images_per_second": images / max(alone, 1e-9),
+            "one_device_images_per_second": None if math.isnan(alone) else images / max(alone, 1e-9),
             "timed_steps": self._timed,
             "advice": self._advice,
         }
 
     def _explain(self) -> None:
+        alone = self._steps.alone if self._steps else None
+        if self.trainer.world_size > 1:
+            self._explain_devices(fits_one=not alone or alone.fits)
+        if alone and alone.waits_for_host:
+            graphs = ", and so would --model.cuda_graphs true" if self.trainer.module.suits_cuda_graphs else ""
+            log.info(
+                f"The device waits for its host: {alone.fixed_share:.0%} of a pass does not depend on its images. "
+                f"More devices cannot share that. More images in a pass would use the device better{graphs}."
+            )
+
+    def _explain_devices(self, fits_one: bool) -> None:
         trainer = self.trainer
-        strategy = self.trainer.parallel
+        strategy = trainer.parallel
         seconds, exchange, data, alone = map(self._mean, TIMES)
         compute = max(seconds - exchange - data, 1e-9)
         devices = trainer.world_size
         images = trainer.data.images_per_step
         work = Workload(list(trainer.sizing.trained_shapes.values()), devices, compute)
-        link = strategy.link if isinstance(strategy, DDP) else None
+        link = None
+        if isinstance(strategy, DDP):
+            link = strategy.link
+            work = replace(strategy.workload or work, compute_seconds=compute)
         if link and strategy.sync.mode == "local":  # These few steps need not hold a whole period.
             exchange = work.exchange_seconds(strategy.sync, link)
             seconds = compute + exchange + data
-        link = link or Link(work.bytes_per_step(strategy.sync) / max(exchange, 1e-6))
+        link = link or Link(trainer.sizing.bytes_per_step(work) / max(exchange, 1e-6))
         now = images / seconds
-        one_device = images / max(alone, 1e-09)
+        one_device = images / max(alone, 1e-9)
+        against = f", against about {one_device:.3g} on one ({now / one_device:.2f} times)"
         log.info(
-            f"Speed:    {now:.3g} images/s on {devices} devices, against about {one_device:.3g} on one "
-            f"({now / one_device:.2f} times). A step takes {seconds:.3g} s: {compute:.3g} s compute, "
-            f"{exchange:.3g} s communication, {data:.3g} s waiting for data."
+            f"Speed:    {now:.3g} images/s on {devices} devices{'' if math.isnan(alone) else against}. A step takes "
+            f"{seconds:.3g} s: {compute:.3g} s compute, {exchange:.3g} s communication, {data:.3g} s waiting for data."
         )
-        if now >= advice.PAYING_EFFICIENCY * devices * one_device:
+        if math.isnan(alone) or now >= advice.PAYING_EFFICIENCY * devices * one_device:
             return
-        fixes = trainer.sizing.speed_fixes(work, link, one_device, trainer.num_nodes)
+        work = replace(work, alone_seconds=alone)
+        fixes = trainer.sizing.speed_fixes(work, link, one_device if fits_one else 0.0, trainer.num_nodes)
         self._advice = [fix.line(now) for fix in fixes if fix.helps(now)]
         if data > 0.1 * seconds:
             self._advice.insert(

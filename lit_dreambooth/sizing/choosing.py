@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from lit_dreambooth.parallel.pipeline import Pipeline
 from lit_dreambooth.process import gpu
 from lit_dreambooth.process.console import gigabytes
 from lit_dreambooth.sizing.memory import USABLE_SHARE, Footprint, Placement, host_capacity
@@ -23,6 +24,12 @@ FORWARD_SHARE = {"lora": 1 / 2, "full": 1 / 3}
 """The forward pass is this much of a pass's arithmetic, since a frozen weight needs no gradient."""
 LINK_BYTES_PER_SECOND = 12 * 10**9
 """This is usual between a host and a card with 16 lanes of PCIe 3.0, or 8 of 4.0."""
+
+
+def host_bytes(footprint: Footprint, placement: Placement) -> int:
+    """A node's processes take this much of its memory, if they keep any part of the model there."""
+    each = footprint.host_bytes(placement)
+    return placement.devices_per_node * (each + HOST_RESERVED_BYTES) if each else 0
 
 
 @dataclass(frozen=True)
@@ -49,13 +56,12 @@ class Choice:
 
     @property
     def host_bytes(self) -> int:
-        """A node's processes take this much of its memory, if they offload."""
-        each = self.footprint.host_bytes(self.placement)
-        return self.placement.devices_per_node * (each + HOST_RESERVED_BYTES) if each else 0
+        return host_bytes(self.footprint, self.placement)
 
     @property
     def fits_host(self) -> bool:
-        return self.host_bytes <= HOST_SHARE * self.room.host_bytes
+        """Only offloaded blocks are the planner's to change."""
+        return not self.plan.offload_blocks or self.host_bytes <= HOST_SHARE * self.room.host_bytes
 
     @property
     def fits(self) -> bool:
@@ -107,8 +113,9 @@ class Chooser:
 
     def _plans(self) -> Iterator[MemoryPlan]:
         """Yields ever leaner plans. Each lossy value has all exact settings tried before the next one is."""
-        splits_layers = self._model.parallel.tp_size(self._room.devices // self._room.nodes) != 1
-        quantized = self._values("quantize", () if splits_layers else LOSSY_VALUES["quantize"])
+        parallel = self._model.parallel
+        splits_model = isinstance(parallel, Pipeline) or parallel.tp_size(self._room.devices // self._room.nodes) != 1
+        quantized = self._values("quantize", () if splits_model else LOSSY_VALUES["quantize"])
         shares = self._values("gradient_checkpointing", SHARES[1:])
         for quantize, dtype in itertools.product(
             quantized, self._values("weights_dtype", LOSSY_VALUES["weights_dtype"])

@@ -2,6 +2,7 @@
 
 import math
 import resource
+import statistics
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -18,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from lit_dreambooth.families.components import build_empty, cast
 from lit_dreambooth.families.contract import Family
+from lit_dreambooth.parallel.stages import WEIGHT_ALLOWANCE
 from lit_dreambooth.parallel.traits import Traits, traits_of
 from lit_dreambooth.process import gpu
 from lit_dreambooth.training import offloading
@@ -42,6 +44,10 @@ PIECE_COPIES = 3
 
 def _count(model: nn.Module) -> int:
     return sum(weight.numel() for weight in model.parameters())
+
+
+def _bytes_in(output: Tensor | Sequence[Tensor | None]) -> int:
+    return output.nbytes if isinstance(output, Tensor) else sum(one.nbytes for one in output if one is not None)
 
 
 def _saved_bytes(waiting: Sequence[int]) -> int:
@@ -164,10 +170,17 @@ class Placement:
     offloaded: int = 0
     """So many blocks wait on the host."""
     steps_in_backward: bool = False
+    stages: int | None = None
+    """A pipeline has so many. With None it has one for each device."""
 
     @property
     def traits(self) -> Traits:
         return traits_of(self.strategy)
+
+    @property
+    def keeps_anchors(self) -> bool:
+        """Ranks that train apart keep their last average on the host."""
+        return self.sync in ("local", "sparse")
 
 
 @dataclass(frozen=True)
@@ -194,6 +207,8 @@ class Footprint:
     """Each block that can wait on the host would take this much there."""
     layered_helper_bytes: int = 0
     """This much of `helper_bytes` waits on the host if any block does."""
+    crossing_bytes: int = 0
+    """One image's activations between two blocks take this much."""
     trained_bytes: int = FP32_BYTES
     """A trained weight takes so many bytes, and so does its gradient."""
     tiled_decode_bytes: int | None = None
@@ -223,6 +238,10 @@ class Footprint:
         norms_in_fp32 = uses_autocast and device_type == "cuda"
         can_wait = network.offloadable_blocks().values() if isinstance(network, Network) and network.lora else ()
         waiting = tuple(map(offloading.waiting_bytes, can_wait))
+        between: list[int] = []
+        for block in denoiser.modules():
+            if type(block).__name__ in family.repeated_blocks:
+                block.register_forward_hook(lambda _block, _inputs, output: between.append(_bytes_in(output)))
         plain, checkpointed, by_block = _activations(family, denoiser, size, tokens, dtype, norms_in_fp32)
 
         tile = (TILE_CELLS * family.downscale,) * 2
@@ -248,6 +267,7 @@ class Footprint:
             decode_bytes=FP32_BYTES * family.vae.activation_count(size),
             buffer_bytes=sum(buffer.nbytes for buffer in network.buffers()),
             block_bytes=by_block,
+            crossing_bytes=statistics.median_high(between),
             waiting_bytes=waiting,
             layered_helper_bytes=layered_bytes,
             trained_bytes=trained_bytes,
@@ -274,10 +294,16 @@ class Footprint:
 
     def host_bytes(self, placement: Placement) -> int:
         """What waits on the host takes this much there, for each device."""
+        traits = placement.traits
+        if traits.offloads and self.device_type != "cpu":
+            frozen = self.element_bytes * self.frozen if traits.shards_weights else 0
+            shards = placement.devices_per_node if traits.hybrid else placement.devices
+            return int(((2 * FP32_BYTES + placement.state_bytes) * self.trained + frozen) / shards)
+        anchors = FP32_BYTES * self.trained if placement.keeps_anchors and self.device_type != "cpu" else 0
         if not placement.offloaded:
-            return 0
+            return anchors
         models = 2 if self.sample_base_bytes else 1
-        return max(models * self.offloaded_bytes(placement), self.layered_helper_bytes)
+        return anchors + max(models * self.offloaded_bytes(placement), self.layered_helper_bytes)
 
     def peak_on(self, placement: Placement, memory: int) -> int:
         """Gives the peak on a device of that size. A GPU decodes in tiles where a whole image does not fit."""
@@ -291,7 +317,8 @@ class Footprint:
         decoding = min(self.decode_bytes, self.tiled_decode_bytes or math.inf) if tiled else self.decode_bytes
         activations = self.bytes_of_image(placement.checkpointing) * min(placement.micro_batch_size, placement.images)
         held = self._sharded if placement.traits.stage else self._whole
-        resting, passing = held(placement, activations)
+        is_pipeline = placement.traits.engine == "pipeline"
+        resting, passing = self._staged(placement) if is_pipeline else held(placement, activations)
         sampling = max(decoding + (self.sample_base_bytes if placement.traits.stage else 0), self.scoring_bytes)
         helpers = self.helper_bytes
         coding = max(decoding, self.encode_bytes)
@@ -315,7 +342,7 @@ class Footprint:
             # The gradients grow as the activations go.
             return resting, max(activations, weights) + min(activations, weights) / 2
         resting += weights  # The gradients stay between passes.
-        if placement.sync == "powersgd" or (placement.sync == "local" and self.device_type == "cpu"):
+        if placement.sync == "powersgd" or (placement.keeps_anchors and self.device_type == "cpu"):
             resting += weights  # This is PowerSGD's error, or the last average, which a GPU run keeps on the host.
         return resting, activations
 
@@ -335,15 +362,26 @@ class Footprint:
         resting = weights + frozen + gradients + share * (in_fp32 + state)
         return resting, max(activations + FP32_BYTES * self.largest_block, share * in_fp32)
 
+    def _staged(self, placement: Placement) -> tuple[float, float]:
+        """Gives the same for a pipeline. Its first stage has as many images under way as there are stages."""
+        stages = placement.stages or placement.devices
+        share = min(WEIGHT_ALLOWANCE / stages, 1.0)
+        held = (2 * FP32_BYTES + placement.state_bytes) * self.trained + self.element_bytes * self.frozen
+        passing: float = self.bytes_of_image(placement.checkpointing)
+        if self.element_bytes < FP32_BYTES:  # Each of those images keeps autocast's copies of the stage's weights.
+            passing += (1 - placement.checkpointing) * self.element_bytes * self.trained * share * stages
+        images = placement.images * (1 if placement.stages else stages)
+        return share * held + 2 * images * self.crossing_bytes, passing
+
     def _slack(self, traits: Traits) -> float:
-        if self.device_type != "cpu" or not traits.stage:
+        if self.device_type != "cpu" or traits.engine not in ("fsdp", "deepspeed"):
             return SLACK[self.device_type]
         is_zero_3 = traits.engine == "deepspeed" and traits.shards_weights
         return SHARDED_CPU_SLACK["deepspeed_stage_3" if is_zero_3 else traits.engine]
 
     def largest_pass(self, placement: Placement, memory: int) -> int:
         """The most images that fit in a pass, with room to spare; 1 if none do."""
-        sizes = range(placement.images, 1, -1)
+        sizes = range(1 if placement.stages else placement.images, 1, -1)  # A pipeline passes one image at a time.
         return next(
             (
                 n

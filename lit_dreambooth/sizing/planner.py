@@ -9,11 +9,13 @@ import torch
 
 from lit_dreambooth.data.contract import Layout
 from lit_dreambooth.datamodule import DreamBoothDataModule
-from lit_dreambooth.parallel.cost import Link, Shape, Workload
+from lit_dreambooth.parallel.cost import Link, Shape, Workload, pipeline_bytes, sharded_bytes
+from lit_dreambooth.parallel.pipeline import Pipeline
+from lit_dreambooth.parallel.stages import WHY_NO_UNET, Unit, slowest_share, units_of
 from lit_dreambooth.parallel.strategy import Parallel
 from lit_dreambooth.process import gpu
 from lit_dreambooth.settings import Settings
-from lit_dreambooth.sizing import advice, memory
+from lit_dreambooth.sizing import advice, memory, trial
 from lit_dreambooth.sizing.memory import Footprint, Placement
 from lit_dreambooth.training.lora import Lora
 from lit_dreambooth.training.memory_plan import MemoryPlan
@@ -119,18 +121,41 @@ class Sizing:
         strategy = self.model.parallel
         devices = devices or self.model.trainer.world_size
         nodes = nodes or self.model.trainer.num_nodes
-        images = math.ceil(self.data.images_per_step * strategy.tp_size(devices // nodes) / devices)
+        sharing = strategy.ranks_per_image(devices, nodes)
+        images = math.ceil(self.data.images_per_step * sharing / devices)
         return Placement(
             strategy="ddp" if strategy.label == Parallel.label and devices > 1 else strategy.label,
             devices=devices,
             devices_per_node=devices // nodes,
             images=images,
-            micro_batch_size=self.data.images_at_once or images,
+            micro_batch_size=1 if isinstance(strategy, Pipeline) else self.data.images_at_once or images,
             state_bytes=self._state_bytes,
             checkpointing=plan.gradient_checkpointing,
             sync=self.config.sync if devices > 1 else "exact",
             offloaded=plan.offload_blocks,
             steps_in_backward=plan.step_in_backward,
+            stages=sharing if isinstance(strategy, Pipeline) else None,
+        )
+
+    def alone(self, footprint: Footprint, room: int | None) -> Placement:
+        """Gives the placement of one device that takes all of a step's images, as many at once as fit."""
+        placement = replace(
+            self.placement(1, 1),
+            strategy=Parallel.label,
+            stages=None,
+            images=self.data.images_per_step,
+            micro_batch_size=1,
+        )
+        fitting = footprint.largest_pass(placement, room) if room else placement.images
+        return replace(placement, micro_batch_size=min(self.data.micro_batch_size or fitting, placement.images))
+
+    def update_seconds(self) -> float:
+        """Times the whole optimizer's step, on a sample of the weights."""
+        build = self.model.optimizer_choice.build
+        return trial.update_seconds(
+            list(self.trained_shapes.values()),
+            lambda weights: build([{"params": weights, "lr": 1e-6}]),
+            self.model.parallel.root_device,
         )
 
     def spread_steps(self) -> None:
@@ -145,7 +170,7 @@ class Sizing:
         placement = self.placement()
         if strategy.root_device.type == "xla":  # Each size is padded to and compiled, so a small one is best.
             return 1
-        if placement.images == 1:
+        if placement.images == 1 or placement.stages:
             return 1
         if placement.steps_in_backward:  # Several passes would keep the gradients between them.
             return placement.images
@@ -161,8 +186,75 @@ class Sizing:
         lora = None if self.model.lora else self.footprint(footprint.device_type, size, ADVISED_LORA)
         return advice.memory_fixes(footprint, lora, placement, self._optimizer_bytes, room)
 
-    def speed_fixes(self, work: Workload, link: Link, one_device: float, nodes: int) -> list[advice.Fix]:
-        return advice.speed_fixes(
+    def bytes_per_step(
+        self, work: Workload, placement: Placement | None = None, footprint: Footprint | None = None
+    ) -> float:
+        """Each rank sends this much in a step of that placement, or of the run as it is."""
+        placement = placement or self.placement()
+        if not placement.traits.stage:
+            return work.bytes_per_step(self.model.parallel.sync)
+        footprint = footprint or self.footprint()
+        if placement.traits.engine == "pipeline":
+            return pipeline_bytes(*self._pipeline_layout(placement), footprint.crossing_bytes, footprint.trained)
+        return sharded_bytes(
+            placement.strategy,
+            devices=placement.devices,
+            nodes=placement.devices // placement.devices_per_node,
+            passes=math.ceil(placement.images / placement.micro_batch_size),
+            trained=footprint.trained,
+            frozen=footprint.frozen,
+            element=footprint.element_bytes,
+        )
+
+    @cached_property
+    def _units(self) -> list[Unit]:
+        return units_of(self.model.family)
+
+    def _pipeline_layout(self, placement: Placement) -> tuple[int, int, int]:
+        """Gives the stages, the copies of each, and the images that a copy takes in a step."""
+        stages = placement.stages or placement.devices
+        copies = max(placement.devices // stages, 1)
+        return stages, copies, math.ceil(self.data.images_per_step / copies)
+
+    def pipeline_seconds(self, image_seconds: float, link: Link, placement: Placement, footprint: Footprint) -> float:
+        """Gives a step's time. Stages idle while the pipeline fills and drains, and while they send."""
+        stages, copies, images = self._pipeline_layout(placement)
+        sent = pipeline_bytes(stages, copies, images, footprint.crossing_bytes, footprint.trained)
+        return (images + stages - 1) * (
+            image_seconds * slowest_share(self._units, stages) + 2 * link.latency
+        ) + sent / link.bytes_per_second
+
+    def why_no_pipeline(self) -> str | None:
+        """Says what keeps this job from `trainer.strategy: pipeline`, with the fix."""
+        model = self.model
+        if model.family.denoiser == "unet":
+            return f"trainer.strategy: pipeline cannot cut {model.family.name}. {WHY_NO_UNET} Use fsdp."
+        if model.train_text_encoder:
+            return (
+                "trainer.strategy: pipeline cuts only the denoiser. Set model.train_text_encoder to false, or use fsdp."
+            )
+        if model.memory_plan.quantize:
+            return "trainer.strategy: pipeline splits the base in place of quantizing it. Set model.quantize to null."
+        return None
+
+    def _pipeline_fix(self, work: Workload, link: Link, nodes: int, footprint: Footprint) -> list[advice.Fix]:
+        model = self.model
+        if (
+            isinstance(model.parallel, Pipeline)
+            or self.why_no_pipeline()
+            or not model.optimizer_choice.kind.elementwise
+        ):
+            return []
+        images = self.data.images_per_step
+        placement = replace(self.placement(work.devices, nodes), strategy=Pipeline.label)
+        seconds = self.pipeline_seconds(work.compute_seconds * work.devices / images, link, placement, footprint)
+        exact = "" if self.config.sync in ("exact", "auto") else " --sync exact"
+        return [advice.Fix(f"--trainer.strategy pipeline{exact}", images / seconds, exact=True)]
+
+    def speed_fixes(
+        self, work: Workload, link: Link, one_device: float, nodes: int, footprint: Footprint | None = None
+    ) -> list[advice.Fix]:
+        fixes = advice.speed_fixes(
             replace(work, needs_ranks_alike=self.model.optimizer_choice.needs_ranks_alike),
             link,
             images=self.data.images_per_step,
@@ -172,3 +264,5 @@ class Sizing:
             lora_shapes=None if self.model.lora else list(self._shapes(ADVISED_LORA).values()),
             can_sync=not self.model.parallel.shards_optimizer,
         )
+        fixes += self._pipeline_fix(work, link, nodes, footprint or self.footprint())
+        return sorted(fixes, key=lambda fix: (not fix.exact, -fix.images_per_second))

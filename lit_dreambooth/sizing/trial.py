@@ -1,6 +1,5 @@
 """Times a device's share of a step from shapes alone, so that `doctor` needs no weights and little memory."""
 
-import math
 import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lit_dreambooth.parallel import overheads
 from lit_dreambooth.parallel.clock import timed
-from lit_dreambooth.parallel.cost import Shape
-from lit_dreambooth.parallel.powersgd import PowerSGD
+from lit_dreambooth.parallel.cost import Shape, Sync, Workload
 from lit_dreambooth.parallel.ranks import Ranks
 from lit_dreambooth.storage.tensorfile import Lazy
 
@@ -80,20 +79,10 @@ def fill_with_noise(network: nn.Module, device: torch.device) -> None:
     network.to(device)
 
 
-def _sample(shapes: Sequence[Shape], device: torch.device) -> tuple[list[nn.Parameter], float]:
-    """Returns some of the weights, with gradients, and how many times as many there are in all."""
-    total = sum(map(math.prod, shapes))
-    stride = math.ceil(total / SAMPLED_WEIGHTS) | 1  # Odd, since weights and biases alternate.
-    weights = [nn.Parameter(torch.randn(shape, device=device)) for shape in shapes[::stride]]
-    for weight in weights:
-        weight.grad = torch.randn_like(weight)
-    return weights, total / sum(weight.numel() for weight in weights)
-
-
 def update_seconds(
     shapes: Sequence[Shape], build: Callable[[list[nn.Parameter]], Optimizer], device: torch.device
 ) -> float:
-    weights, factor = _sample(shapes, device)
+    weights, factor = overheads.sample(shapes, device, SAMPLED_WEIGHTS)
     optimizer = build(weights)
 
     def update() -> None:
@@ -105,6 +94,5 @@ def update_seconds(
 
 def compress_seconds(shapes: Sequence[Shape], rank: int, device: torch.device) -> float:
     """Times PowerSGD's own arithmetic, with no exchange."""
-    weights, factor = _sample(shapes, device)
-    powersgd = PowerSGD({str(number): weight for number, weight in enumerate(weights)}, rank)
-    return factor * typical_seconds(lambda: powersgd.exchange(scale=1.0, add_up=lambda _: None, ranks=1), device)
+    timing = partial(typical_seconds, device=device)
+    return overheads.priced(Workload(shapes, 2, 0.0), Sync("powersgd", rank=rank), device, timing).compress_seconds
