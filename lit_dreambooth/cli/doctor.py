@@ -1,46 +1,26 @@
 """What `doctor` finds out about a job: whether it can start, whether it fits, and how fast it will be."""
 
-import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from importlib.util import find_spec
-from typing import Any
 
-import torch
 import torch.distributed as dist
 
+from lit_dreambooth.cli.doctor_speed import Findings as Findings
+from lit_dreambooth.cli.doctor_speed import Hardware as Hardware
+from lit_dreambooth.cli.doctor_speed import Speed
 from lit_dreambooth.clusters import hardware
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.fitting import monitors, preflight
 from lit_dreambooth.fitting.base import RunTrainer
 from lit_dreambooth.parallel import link, names
-from lit_dreambooth.parallel.cost import TOLERATED_SHARE, Link, Sync, Workload, sharded_bytes
+from lit_dreambooth.parallel.cost import TOLERATED_SHARE, Link
+from lit_dreambooth.parallel.stages import WHY_NO_UNET
 from lit_dreambooth.parallel.traits import traits_of
 from lit_dreambooth.process import gpu
-from lit_dreambooth.sizing import advice, choosing, trial
+from lit_dreambooth.process.console import gigabytes
+from lit_dreambooth.sizing import advice, choosing
 from lit_dreambooth.sizing.memory import Footprint, Placement, host_capacity
-from lit_dreambooth.training.network import Network
-
-Findings = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Hardware:
-    """What the job is meant for. None is measured where it can be."""
-
-    kind: str
-    """This is cuda or cpu."""
-    devices: int
-    nodes: int
-    at_hand: bool
-    """Whether this process has such a device."""
-    memory: int | None = None
-    link: Link | None = None
-    step_seconds: float | None = None
-    started: bool = False
-    """Whether all of its ranks are running, and this is one."""
-    host_memory: int | None = None
-    """A node has this many bytes. None takes this machine's."""
 
 
 class Doctor:
@@ -120,10 +100,6 @@ class Doctor:
         room = choosing.Room(meant.kind, meant.memory, host, meant.devices, meant.nodes)
         choice = choosing.Chooser(self.trainer.sizing, room, size).choose()
         model.follow(choice.plan)
-        if not choice.fits_host:
-            self.problems.append(
-                "The host has too little memory for model.offload_blocks. Lower that, or set model.quantize to auto."
-            )
         lines = choice.lines(model.keys_to_plan or list(choice.plan.in_use()))
         return {**asdict(choice.plan), "host_bytes": choice.host_bytes, "lines": lines}
 
@@ -134,7 +110,8 @@ class Doctor:
             placement = replace(placement, micro_batch_size=footprint.largest_pass(placement, memory))
         labels = [placement.strategy]
         if placement.devices > 1:
-            labels += [name for name in names.NAMES if name != "tensor_parallel"]
+            unsuited = ["tensor_parallel", *(["pipeline"] if trainer.sizing.why_no_pipeline() else [])]
+            labels += [name for name in names.NAMES if name not in unsuited]
             labels = [
                 name for name in labels if not traits_of(name).hybrid or self.meant.nodes > 1 or name == labels[0]
             ]
@@ -145,10 +122,24 @@ class Doctor:
         fits = memory and peaks[placement.strategy] <= memory
         fixes = []
         if memory and not fits:
-            fixes = trainer.sizing.memory_fixes(footprint, placement, memory, size)
+            fixes = self._within_host(
+                trainer.sizing.memory_fixes(footprint, placement, memory, size), footprint, placement
+            )
             self.settings += [flags for flags, _ in fixes[:1]]
             if not fixes:
                 self.problems.append(advice.memory_lines([])[0])
+        on_host = {name: choosing.host_bytes(footprint, one) for name, one in placements.items()}
+        if self._is_beyond_host(on_host[placement.strategy]):
+            cause, fix = "model.offload_blocks", "Lower that, or set model.quantize to auto"
+            if not placement.offloaded:
+                cause, fix = (
+                    placement.strategy if placement.traits.offloads else f"sync: {placement.sync}",
+                    "Use a larger host, or a LoRA",
+                )
+            self.problems.append(
+                f"The host has too little memory for {cause}, which takes about "
+                f"{gigabytes(on_host[placement.strategy])} there. {fix}."
+            )
         if find_spec("deepspeed") is None and placement.devices > 1:
             self.notes.append("The deepspeed strategies need the deepspeed extra.")
         found = {
@@ -157,13 +148,56 @@ class Doctor:
             "peak_bytes": peaks[placement.strategy],
             "fits": fits,
             "by_strategy": peaks,
+            "host_bytes_by_strategy": {name: size for name, size in on_host.items() if size},
             "fixes": [{"settings": flags, "peak_bytes": peak} for flags, peak in fixes],
         }
         return found, placement
 
+    def _is_beyond_host(self, size: int) -> bool:
+        """A host that is not at hand is large enough, unless its size is given."""
+        host = self.meant.host_memory or (host_capacity() if self.meant.at_hand and not self.meant.card else None)
+        return host is not None and size > choosing.HOST_SHARE * host
+
+    def _within_host(
+        self, fixes: list[tuple[str, int]], footprint: Footprint, placement: Placement
+    ) -> list[tuple[str, int]]:
+        """Says what fsdp_offload takes of the host, and leaves it out where that is too much."""
+        offloading = [fix for fix in fixes if "fsdp_offload" in fix[0] and "lora_rank" not in fix[0]]
+        size = choosing.host_bytes(footprint, replace(placement, strategy="fsdp_offload"))
+        if offloading and size:
+            verdict = ", which is too much for this one" if self._is_beyond_host(size) else ""
+            self.notes.append(f"fsdp_offload would take about {gigabytes(size)} of each host's memory{verdict}.")
+        return [fix for fix in fixes if fix not in offloading or not self._is_beyond_host(size)]
+
+    def _speed(
+        self, footprint: Footprint, placement: Placement, size: tuple[int, int], slowest: Link | None
+    ) -> Findings | None:
+        trainer = self.trainer
+        speed = Speed(trainer, self.meant, footprint, size, is_sound=not self.problems)
+        found = speed.examine(placement, slowest)
+        self.notes += speed.notes
+        if not found or "pays" not in found or any("trainer.strategy" in flags for flags in self.settings):
+            return found
+        if found["communication_share"] > TOLERATED_SHARE and trainer.module.family.denoiser == "unet":
+            self.notes.append(f"trainer.strategy: pipeline would not help. {WHY_NO_UNET}")
+        exact_and_faster = [fix for fix in speed.fixes if fix.flags.startswith("--trainer.strategy pipeline")]
+        paying = advice.PAYING_EFFICIENCY * self.meant.devices * found["one_device_images_per_second"]
+        may_compress = not trainer.parallel.shards_optimizer and trainer.settings.sync != "auto"
+        if exact_and_faster and exact_and_faster[0].images_per_second >= paying:
+            self.settings.append(exact_and_faster[0].flags)
+        elif may_compress and found["communication_share"] > TOLERATED_SHARE:
+            self.settings.append("--sync auto")
+        elif not found["pays"]:
+            # Another batch or a LoRA is another job, so what only changes the devices or the exchange comes first.
+            fixes = sorted(speed.fixes, key=lambda fix: fix.flags.startswith(("--model.", "--data.")))
+            self.settings += [fix.flags for fix in fixes[:1]]
+        return found
+
     def _links(self) -> dict[str, Link]:
         strategy = self.trainer.parallel
         meant = self.meant
+        if meant.card and not meant.link and meant.devices > 1 and meant.nodes == 1:
+            return {"usual for this card": meant.card.link}
         if meant.link or strategy.ranks.size == 1:
             return {"given": meant.link} if meant.link else {}
         ranks = strategy.ranks
@@ -173,151 +207,3 @@ class Doctor:
         if meant.nodes > 1 and on_node > 1:
             links["inside a node"] = link.measure(ranks, device, group=dist.new_subgroups(on_node)[0])
         return links
-
-    def _empty_network(self) -> Network:
-        model = self.trainer.module
-        strategy = self.trainer.parallel
-        network = model.empty_network(strategy.mixed.dtype)
-        if share := model.memory_plan.gradient_checkpointing:
-            network.recompute_activations(share)
-        network.load_blocks(None, strategy.root_device)
-        return network
-
-    def _inputs(self, count: int, size: tuple[int, int]) -> tuple[Any, ...]:
-        """Noise, as the network takes it for a pass of so many images."""
-        model = self.trainer.module
-        device = self.trainer.parallel.root_device
-        family = model.family
-        dtype = self.trainer.parallel.mixed.dtype
-        tokenizers = model.frozen.tokenizers
-        shapes = family.embedding_shapes(self.trainer.sizing.caption_tokens)
-        text = {name: torch.randn(count, *shape, dtype=dtype) for name, shape in shapes.items()}
-        text = tokenizers([""] * count) if model.train_text_encoder else text
-        shape = (count, family.latent_channels, size[1] // family.downscale, size[0] // family.downscale)
-        return (
-            torch.randn(shape, device=device),
-            torch.full((count,), 500, device=device),
-            {name: value.to(device) for name, value in text.items()},
-            torch.zeros(count, 6, device=device),
-        )
-
-    def _time_passes(self, placement: Placement, size: tuple[int, int]) -> float:
-        network = self._empty_network()
-        device = self.trainer.parallel.root_device
-        trial.fill_with_noise(network, device)
-        count = min(placement.micro_batch_size, placement.images)
-        inputs = self._inputs(count, size)
-        seconds = trial.typical_seconds(lambda: network(*inputs).square().mean().backward(), device)
-        return seconds * placement.images / count
-
-    def _time_sharded_step(self, placement: Placement, size: tuple[int, int]) -> float:
-        """Whole steps on noise. Their many small exchanges and copies cost far more than their bytes would say."""
-        model = self.trainer.module
-        strategy = self.trainer.parallel
-        model.network = network = self._empty_network()
-        strategy.load(network, trial.noise_weights(network), network.blocks(model.family.sharded_blocks))
-        strategy.setup(self.trainer)
-        passes = [
-            self._inputs(len(rows), size) for rows in torch.arange(placement.images).split(placement.micro_batch_size)
-        ]
-
-        def step() -> None:
-            for inputs in passes:
-                with strategy.one_pass(last=inputs is passes[-1]):
-                    strategy.backward(strategy.forward(network, *inputs).square().mean(), None)
-            strategy.optimizer_step(strategy.optimizer, lambda: None, max_norm=model.max_grad_norm)
-
-        return trial.typical_seconds(step, strategy.root_device, strategy.ranks)
-
-    def _sharded_seconds(
-        self, footprint: Footprint, placement: Placement, size: tuple[int, int], work: Workload, slowest: Link | None
-    ) -> float:
-        meant = self.meant
-        # A rank that ran out of memory inside an exchange would leave the others waiting.
-        is_safe = (
-            not self.problems and footprint.peak(placement) <= advice.USABLE_SHARE * self.trainer.sizing.device_memory
-        )
-        if meant.started and not (meant.link or meant.step_seconds) and all(self.trainer.parallel.ranks.share(is_safe)):
-            return max(self._time_sharded_step(placement, size), work.compute_seconds)
-        self.notes.append(f"No step of {placement.strategy} was timed, so its speed is the best case for its bytes.")
-        passes = math.ceil(placement.images / placement.micro_batch_size)
-        sent = sharded_bytes(
-            placement.strategy,
-            devices=meant.devices,
-            nodes=meant.nodes,
-            passes=passes,
-            trained=footprint.trained,
-            frozen=footprint.frozen,
-            element=footprint.element_bytes,
-        )
-        return work.compute_seconds + (sent / slowest.bytes_per_second if slowest else 0.0)
-
-    def _workload(self, footprint: Footprint, placement: Placement, size: tuple[int, int]) -> Workload | None:
-        trainer = self.trainer
-        meant = self.meant
-        shapes = footprint.trained_shapes
-        if meant.step_seconds:
-            return Workload(shapes, meant.devices, meant.step_seconds)
-        if not meant.at_hand:
-            self.notes.append("For speeds, give --step_seconds: what one device takes for its share of a step.")
-            return None
-        device = trainer.parallel.root_device
-        ranks = trainer.parallel.ranks
-        try:
-            compute = self._time_passes(placement, size)
-        except torch.OutOfMemoryError:
-            compute = math.inf
-        compute = max(ranks.share(compute))
-        if math.isinf(compute):
-            self.notes.append("A pass did not fit, so it was not timed. Run doctor again with the settings below.")
-            return None
-        build = trainer.module.optimizer_choice.build
-        update = trial.update_seconds(shapes, lambda weights: build([{"params": weights, "lr": 1e-6}]), device)
-        update /= meant.devices if trainer.parallel.shards_optimizer else 1
-        compress = trial.compress_seconds(shapes, trainer.settings.sync_rank, device) if meant.devices > 1 else 0.0
-        return Workload(shapes, meant.devices, compute + max(ranks.share(update)), max(ranks.share(compress)))
-
-    def _speed(
-        self, footprint: Footprint, placement: Placement, size: tuple[int, int], slowest: Link | None
-    ) -> Findings | None:
-        trainer = self.trainer
-        meant = self.meant
-        images = trainer.data.images_per_step
-        work = self._workload(footprint, placement, size)
-        if work is None:
-            return None
-        one_device = placement.images / work.compute_seconds
-        found: Findings = {"compute_seconds": work.compute_seconds, "one_device_images_per_second": one_device}
-
-        def figures(seconds: float) -> Findings:
-            share = 1 - work.compute_seconds / seconds
-            return {"seconds_per_step": seconds, "images_per_second": images / seconds, "communication_share": share}
-
-        if meant.devices == 1 and trainer.parallel.shards_optimizer:
-            return found | figures(self._sharded_seconds(footprint, placement, size, work, None))
-        if meant.devices == 1:
-            return found | figures(work.compute_seconds)
-        if slowest is None:
-            self.notes.append("The link was not timed. Start doctor as you would start fit, or give --link_speed.")
-            return found
-        allowed = replace(work, needs_ranks_alike=trainer.module.optimizer_choice.needs_ranks_alike)
-        asked = Sync(trainer.settings.sync, trainer.settings.sync_period, trainer.settings.sync_rank)
-        asked = allowed.choose(slowest) if asked.mode == "auto" else asked
-        modes = {sync.mode: sync for sync in (*allowed.modes(slowest), asked)}
-        found["by_sync"] = {
-            mode: {"settings": sync.flags, **figures(work.step_seconds(sync, slowest))} for mode, sync in modes.items()
-        }
-        if not work.compress_seconds:
-            self.notes.append("PowerSGD's own arithmetic is not counted, since it cannot be timed here.")
-        seconds = work.step_seconds(asked, slowest)
-        if trainer.parallel.shards_optimizer:
-            seconds = self._sharded_seconds(footprint, placement, size, work, slowest)
-        found |= figures(seconds)
-        found["pays"] = images / seconds >= advice.PAYING_EFFICIENCY * meant.devices * one_device
-        if found["communication_share"] > TOLERATED_SHARE:
-            fixes = trainer.sizing.speed_fixes(work, slowest, one_device, meant.nodes)
-            found["fixes"] = [fix.line(images / seconds) for fix in fixes if fix.helps(images / seconds)]
-            shards = trainer.parallel.shards_optimizer or any("trainer.strategy" in flags for flags in self.settings)
-            if not shards and trainer.settings.sync != "auto":
-                self.settings.append("--sync auto")
-        return found

@@ -18,6 +18,7 @@ from lit_dreambooth.errors import UserError
 from lit_dreambooth.parallel import children
 from lit_dreambooth.parallel.cost import Link
 from lit_dreambooth.process.console import gigabytes, stdout_kept_clean
+from lit_dreambooth.sizing import cards
 
 PREFIXES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
@@ -46,10 +47,21 @@ def _link(text: str) -> Link:
     return Link(_positive(found[1], most=10**15) * PREFIXES[found[2].lower()] / (1 if found[3].startswith("B") else 8))
 
 
+def _card(text: str) -> cards.Card:
+    if not (card := cards.find(text)):
+        raise argparse.ArgumentTypeError(
+            f"choose from {', '.join(cards.CARDS)}. For any other card, give --device_memory and --step_seconds"
+        )
+    return card
+
+
 def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     parser = OwnFlags("doctor", "Check a config, and predict its memory and speed. It loads no weights.")
     parser.add_argument("--json", action="store_true", help="Print the findings as JSON.")
     group = parser.add_argument_group("hardware that is not at hand")
+    group.add_argument(
+        "--gpu", type=_card, metavar="H100", help=f"The job runs on this card: {', '.join(cards.CARDS)}."
+    )
     group.add_argument("--device_memory", type=_memory, metavar="16GB", help="Each device has this much memory.")
     group.add_argument("--host_memory", type=_memory, metavar="32GB", help="Each node has this much memory.")
     group.add_argument(
@@ -69,7 +81,7 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
 
 def _speed_lines(speed: Findings) -> Iterator[str]:
     alone = speed["one_device_images_per_second"]
-    yield f"Speed:    one device computes for {speed['compute_seconds']:.3g} s a step: {alone:.3g} images/s"
+    yield f"Speed:    a device computes {speed['compute_seconds']:.3g} s a step. One alone makes {alone:.3g} images/s"
     for mode in speed.get("by_sync", {}).values():
         yield (
             f"  {mode['settings']:<34}{mode['images_per_second']:>8.3g} images/s  {mode['seconds_per_step']:>7.3g} s "
@@ -101,14 +113,21 @@ def _lines(found: Findings) -> Iterator[str]:
         count = memory["micro_batch_size"]
         yield f"Memory:   about {peak} a device with {memory['strategy']} and {count} in a pass{verdict}"
         for name, peak in memory["by_strategy"].items() if devices["count"] > 1 else ():
-            yield f"  {name:<34}{gigabytes(peak):>9}"
+            on_host = memory["host_bytes_by_strategy"].get(name)
+            yield f"  {name:<34}{gigabytes(peak):>9}" + (f", and {gigabytes(on_host)} on the host" if on_host else "")
+        if devices["count"] == 1 and not (found.get("plan") or {}).get("offload_blocks"):
+            yield from (f"Host:     about {gigabytes(size)}" for size in memory["host_bytes_by_strategy"].values())
         yield from (f"  Fits: {fix['settings']}: about {gigabytes(fix['peak_bytes'])}" for fix in memory["fixes"])
     yield from (f"Link:     {Link(**one)} ({name})" for name, one in found.get("links", {}).items())
     if found.get("speed"):
         yield from _speed_lines(found["speed"])
     yield from (f"Note:     {note}" for note in found["notes"])
-    if not found["problems"] or found["settings"]:
-        yield f"Use:      {found['settings'] or 'these settings as they are'}"
+    if found["settings"]:
+        yield f"Use:      {found['settings']}"
+    elif not (found.get("speed") or {}).get("pays", True):
+        yield "Use:      fewer devices, if they cost you anything. No setting is predicted to make these pay."
+    elif not found["problems"]:
+        yield "Use:      these settings as they are"
 
 
 def main(argv: list[str]) -> None:
@@ -120,19 +139,21 @@ def main(argv: list[str]) -> None:
     if asked.accelerator in ("tpu", "xla"):
         raise UserError("doctor has no predictions for TPUs. Run `fit` with a small trainer.max_steps.")
     kind = "cpu" if asked.accelerator == "cpu" else "cuda"
-    at_hand = True
+    if own.gpu and kind == "cpu":
+        raise UserError("--gpu names a card, but trainer.accelerator is cpu. Set it to auto.")
+    at_hand = not own.gpu
     try:
         hardware.accelerator(asked.accelerator)
     except UserError as error:
         at_hand = False
-        if not (own.device_memory or own.device_count or own.step_seconds):
-            problems.append(f"{error} For GPUs elsewhere, give --device_memory, --device_count and --step_seconds.")
+        if not (own.gpu or own.device_memory or own.device_count or own.step_seconds):
+            problems.append(f"{error} For GPUs elsewhere, give --gpu and --device_count.")
     count = own.device_count
     if count is None:
         on_node = (
             len(hardware.devices(hardware.accelerator(asked.accelerator), asked.devices))
             if at_hand
-            else hardware.count(1 if problems and asked.devices == "auto" else asked.devices)
+            else hardware.count(1 if (problems or own.gpu) and asked.devices == "auto" else asked.devices)
         )
         count = on_node * asked.num_nodes
     if count % asked.num_nodes:
@@ -143,11 +164,12 @@ def main(argv: list[str]) -> None:
         devices=count,
         nodes=asked.num_nodes,
         at_hand=at_hand,
-        memory=own.device_memory,
+        memory=own.device_memory or (own.gpu.memory if own.gpu else None),
         link=own.link_speed,
         step_seconds=own.step_seconds,
         started=together,
         host_memory=own.host_memory,
+        card=own.gpu,
     )
     if together:
         trainer = parsed.build()

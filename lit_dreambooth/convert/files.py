@@ -132,7 +132,9 @@ class Sources:
         for name in _KOHYA_LAUNCH_OPTIONS:
             if name in training:
                 launch[name] = training.pop(name)
-        processes = launcher.convert(launch, draft)
+        is_transformer = str(self.script).endswith(("_sd3.py", "_flux.py"))
+        suits_pipeline = is_transformer and not training.get("train_text_encoder")
+        processes = launcher.convert(launch, draft, suits_pipeline)
         if self.script in diffusers_scripts.DEFAULTS:
             if self.kohya_settings or self.data_set:
                 raise UserError("These files are for two different trainers. Convert one run at a time.")
@@ -141,4 +143,7 @@ class Sources:
             kohya.convert(training, self.data_set, draft, processes, self.script)
         elif self.variables:
             environment.convert(self.variables, draft, processes)
+        sends_all_gradients = draft.get("trainer.num_nodes") and not draft.get("model.lora_rank")
+        if suits_pipeline and sends_all_gradients and draft.get("trainer.strategy") != "pipeline":
+            draft.notes.append(launcher.OFFER_PIPELINE)
         return draft.text()

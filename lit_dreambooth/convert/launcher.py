@@ -28,6 +28,14 @@ WHY_FSDP = (
     "pipeline stage. FSDP gives each card its share of the weights, gradients, optimizer and EMA: of SD 1.5's 17 GB, "
     "4.3 GB on each of four cards. `lit-dreambooth doctor --device_memory 16GB` checks your own."
 )
+WHY_PIPELINE = (
+    "Megatron-LM splits only its own language models. Here trainer.strategy: pipeline gives each card a run of the "
+    "transformer's blocks, and fsdp gives each a share of every block."
+)
+OFFER_PIPELINE = (
+    "All of a transformer's gradients will cross between the machines in each step. On a slow link, trainer.strategy: "
+    "pipeline gives the same model and sends only activations. `lit-dreambooth doctor` compares them."
+)
 _STRATEGY_FLAGS = {
     "use_deepspeed": "DEEPSPEED",
     "deepspeed": "DEEPSPEED",
@@ -77,7 +85,7 @@ def _fsdp(given: ForeignOptions, draft: Draft) -> None:
     draft.set("trainer.strategy", strategy, source)
 
 
-def _strategy(given: ForeignOptions, draft: Draft) -> None:
+def _strategy(given: ForeignOptions, draft: Draft, suits_pipeline: bool) -> None:
     from_flags = [kind for flag, kind in _STRATEGY_FLAGS.items() if given.get(flag, switch)]
     from_file = given.get("distributed_type", str)
     kind = from_flags[0] if from_flags else from_file
@@ -86,6 +94,10 @@ def _strategy(given: ForeignOptions, draft: Draft) -> None:
         _deepspeed(given, draft)
     elif kind == "FSDP":
         _fsdp(given, draft)
+    elif kind == "MEGATRON_LM" and suits_pipeline:
+        stages = given.get("megatron_lm_pp_degree", whole) or 1
+        draft.set("trainer.strategy", "pipeline" if stages > 1 else "fsdp", f"{source}: see above")
+        draft.notes.append(WHY_PIPELINE)
     elif kind == "MEGATRON_LM":
         draft.set("trainer.strategy", "fsdp", f"{source}: see above")
         draft.notes.append(WHY_FSDP)
@@ -117,7 +129,7 @@ def _processes(given: ForeignOptions, nodes: int, gpu_ids: list[int]) -> int:
     return nodes * (on_node or 1)
 
 
-def convert(settings: Mapping[str, Any], draft: Draft) -> int:
+def convert(settings: Mapping[str, Any], draft: Draft, suits_pipeline: bool = False) -> int:
     """Sets the keys under `trainer`, and returns the number of processes."""
     given = ForeignOptions(draft, settings, {"zero_stage": 2})
     nodes = given.get("num_machines", whole) or given.get("nnodes", whole) or 1
@@ -143,7 +155,7 @@ def convert(settings: Mapping[str, Any], draft: Draft) -> int:
     if str(given.get("dynamo_backend", str)).lower() not in ("none", "no", "false"):
         draft.set("model.compile", True, "dynamo_backend")
     precision(given, draft)
-    _strategy(given, draft)
+    _strategy(given, draft, suits_pipeline)
     for name in ("num_machines", "num_processes", "gpu_ids", "use_cpu", "dynamo_backend"):
         if name in settings and not any(name in source for _, source in draft.values.values()):
             draft.skip(name, "it is the default here too")
