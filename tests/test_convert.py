@@ -173,3 +173,19 @@ def test_nothing_is_run_dropped_or_leaked(tmp_path, monkeypatch):
 def test_what_cannot_be_read_is_named(tmp_path, content, said):
     with pytest.raises(UserError, match=re.escape(said)):
         convert(tmp_path, a=content)
+
+
+@pytest.mark.parametrize(
+    ("launch", "said"),
+    [
+        ("--use_megatron_lm --megatron_lm_pp_degree 2", "strategy: pipeline"),
+        ("--num_machines 2", "sends only activations"),
+    ],
+)
+def test_a_transformer_is_offered_a_pipeline(command, tmp_path, launch, said):
+    options = "--pretrained_model_name_or_path some/model --instance_data_dir in --instance_prompt sks"
+    texts = {}
+    for script in ("train_dreambooth_flux.py", "train_dreambooth.py"):
+        (tmp_path / "run.sh").write_text(f"accelerate launch --num_processes 2 {launch} {script} {options}")
+        texts[script] = command("convert", tmp_path / "run.sh").wait().succeeded().stdout
+    assert [said in " ".join(text.replace("#", "").split()) for text in texts.values()] == [True, False]

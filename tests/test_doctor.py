@@ -31,7 +31,7 @@ def test_two_ranks_time_their_link_and_step(doctor):
     found = doctor({}, ranks=2)
     assert found["devices"]["count"] == 2 and torch.__version__ in found["devices"]["torch"]
     assert found["links"]["inside the node"]["bytes_per_second"] > 0
-    assert list(found["speed"]["by_sync"]) == ["exact", "bf16", "powersgd", "local"]
+    assert list(found["speed"]["by_sync"]) == ["exact", "bf16", "powersgd", "local", "sparse"]
     assert found["data"]["cache_bytes"] > 0 and found["output"]["writable"] and found["memory"]["fits"]
 
 
@@ -79,3 +79,51 @@ def test_four_16_gb_cards(doctor, command, usual, sd15):
     assert doctor({**case, "trainer.strategy": "fsdp"})["memory"]["peak_bytes"] < 9e9
     text = command("doctor", *flags({**usual, **case})).wait().succeeded().stdout
     assert "it will run out of memory" in text and text.splitlines()[-1].endswith("--trainer.strategy fsdp")
+
+
+@pytest.fixture(scope="module")
+def flux(tmp_path_factory):
+    base = true_size.write("flux", tmp_path_factory.mktemp("flux"))
+    return {"model.base": base, "trainer.accelerator": "auto", "trainer.precision": "bf16-mixed", "data.buckets": False}
+
+
+def test_a_named_card_gives_memory_link_and_speed(doctor, sd15):
+    case = {**sd15, "model.lora_rank": 4, "data.global_batch_size": 2, "device_count": 2}
+    long, short = (doctor({**case, "gpu": "h100", "trainer.max_steps": steps}) for steps in (800, 50))
+    assert long["devices"]["memory_bytes"] == 79.5 * 2**30 and list(long["links"]) == ["usual for this card"]
+    # Two images' passes have 3.5 TFLOP, of which an H100 does at most 989 in a second.
+    assert 3.5 / 989 < long["speed"]["compute_seconds"] < short["speed"]["compute_seconds"] < 0.2
+    assert any("modelled" in note for note in long["notes"])
+    # A short run records no CUDA graphs, so one device takes twice the images in little more time.
+    assert long["speed"]["pays"] and not short["speed"]["pays"]
+
+
+def test_an_unknown_card_is_refused_with_the_known_ones(command, usual):
+    result = command("doctor", *flags({**usual, "gpu": "H900"})).wait()
+    assert result.status == 2 and "RTX4090" in result.stderr and "--step_seconds" in result.stderr
+
+
+def test_devices_that_do_not_pay_never_end_with_as_they_are(command, usual, sd15):
+    case = {**sd15, "trainer.strategy": "fsdp", "device_count": 2, "link_speed": "1gbit", "step_seconds": 1}
+    text = command("doctor", *flags({**usual, **case, "device_memory": "40GB"})).wait().succeeded().stdout
+    assert (
+        "do not pay" in text and "skip connections" in text and text.splitlines()[-1].startswith("Use:      --trainer")
+    )
+
+
+def test_offloading_says_what_it_takes_of_the_host(doctor, flux):
+    """11.9 billion weights, their gradients and AdamW's two moments take 16 bytes each."""
+    case = {**flux, "device_memory": "24GB", "device_count": 1}
+    found = doctor(case)
+    assert "fsdp_offload" in found["settings"] and any("about 194" in note for note in found["notes"])
+    assert doctor({**case, "host_memory": "64GB"})["settings"].startswith("--model.lora_rank")
+    refused = doctor({**case, "host_memory": "64GB", "trainer.strategy": "fsdp_offload"}, status=2)
+    assert "too little memory for fsdp_offload" in refused["problems"][0]
+
+
+def test_a_pipeline_is_offered_where_it_wins(doctor, flux):
+    case = {**flux, "data.global_batch_size": 8, "device_count": 2, "device_memory": "300GB", "step_seconds": 8}
+    assert doctor({**case, "link_speed": "10gbit"})["settings"] == "--trainer.strategy pipeline"
+    assert "pipeline" not in doctor({**case, "link_speed": "400GB/s"})["settings"]
+    found = doctor({**case, "link_speed": "10gbit", "trainer.strategy": "pipeline"})
+    assert found["speed"]["pays"] and found["memory"]["peak_bytes"] < 0.8 * found["memory"]["by_strategy"]["ddp"]

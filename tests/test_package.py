@@ -55,7 +55,7 @@ def test_the_config_reference_is_up_to_date():
     "file", sorted(set(ROOT.glob("configs/*.yaml")) - {ROOT / "configs/sweep.yaml"}), ids=lambda file: file.stem
 )
 def test_every_shipped_config_passes_doctor_on_a_small_model(command, usual, tiny_base, tmp_path, file):
-    models = {"model.base": tiny_base("flux" if "tensor" in file.stem else "sd1")}
+    models = {"model.base": tiny_base("flux" if file.stem in ("tensor-parallel", "pipeline") else "sd1")}
     small = {
         **usual,
         **(stand_ins(file.stem, tiny_base) if file.stem in RECIPES else models),

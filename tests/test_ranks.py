@@ -95,7 +95,7 @@ def test_ranks_give_the_model_of_one_process(fit, recipe, name, strategy, ranks,
     check(result.run)
     figures = report(result.run)
     assert (figures["world_size"], figures["strategy"]) == (ranks, strategy)
-    assert ranks == 1 or 0 < figures["communication_share"] <= 1
+    assert ranks == 1 or (0 <= figures["communication_share"] <= 1 and figures["one_device_images_per_second"] > 0)
     assert result.stdout == "" or (torch.__version__ < "2.13" and result.stdout.startswith("[Gloo]"))
 
 

@@ -6,6 +6,8 @@ import os
 import re
 import subprocess
 import sys
+import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -22,6 +24,7 @@ MODES = {
     "bf16": {"sync": "bf16"},
     "powersgd": {"sync": "powersgd", "sync_rank": 2},
     "local": {"sync": "local", "sync_period": 4},
+    "sparse": {"sync": "sparse", "sync_period": 4},
 }
 
 
@@ -42,6 +45,7 @@ class Witness(hooks.Callback):
 
     def on_train_batch_start(self, trainer, module, *_):
         if trainer.global_step in (2, 6):
+            time.sleep(0.2)  # What `sparse` sends in the background has then left.
             trainer.strategy.ranks.share(None)
             self.bytes = self.sent() - getattr(self, "bytes", 0)
 
@@ -59,7 +63,9 @@ def wide_base(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(("mode", "ranks", "nodes"), [*((mode, 2, 1) for mode in MODES), ("local", 4, 2)])
+@pytest.mark.parametrize(
+    ("mode", "ranks", "nodes"), [*((mode, 2, 1) for mode in MODES), ("local", 4, 2), ("sparse", 3, 1)]
+)
 def test_bytes_on_the_wire_and_one_model_at_the_end(fit, wide_base, mode, ranks, nodes):
     # Each rank makes several passes a step, and the run ends in the middle of a period.
     settings = {**SGD, **MODES[mode], "model.base": wide_base, "trainer.max_steps": 7, "data.micro_batch_size": 1}
@@ -73,11 +79,11 @@ def test_bytes_on_the_wire_and_one_model_at_the_end(fit, wide_base, mode, ranks,
     claimed = Workload(shapes, ranks, 0).bytes_per_step(Sync(mode, period=4, rank=2))
     inside_node = 4 * len(first) * (nodes > 1)
     assert sent / 4 == pytest.approx(claimed + inside_node, rel=0.03, abs=4000)
-    shares = {"exact": 1, "bf16": 1 / 2, "local": 1 / 8}
+    shares = {"exact": 1, "bf16": 1 / 2, "local": 1 / 8, "sparse": 34 / 64 / 16}
     assert ranks > 2 or (claimed == 4 * len(first) * shares[mode] if mode in shares else claimed < 4 * len(first) / 10)
 
 
-@pytest.mark.parametrize(("mode", "tolerance"), [("bf16", 0.01), ("powersgd", 0.5), ("local", 0.2)])
+@pytest.mark.parametrize(("mode", "tolerance"), [("bf16", 0.01), ("powersgd", 0.5), ("local", 0.2), ("sparse", 0.3)])
 def test_a_lossy_mode_stays_near_exact_and_resumes_exactly(fit, tiny_base, mode, tolerance):
     settings = {**SGD, **MODES[mode]}
     whole = fit(settings, ranks=2).run
@@ -87,7 +93,7 @@ def test_a_lossy_mode_stays_near_exact_and_resumes_exactly(fit, tiny_base, mode,
     assert disagreement(whole, run, tiny_base()) == 0
 
 
-@pytest.mark.parametrize(("mode", "ranks"), [("powersgd", 3), ("local", 1)])
+@pytest.mark.parametrize(("mode", "ranks"), [("powersgd", 3), ("local", 1), ("sparse", 3)])
 def test_on_another_world_size_the_ranks_own_states_are_merged(fit, tiny_base, mode, ranks):
     settings = {**SGD, **MODES[mode]}
     run = fit({**settings, **hooks.callback(hooks.SignalAt, step=1)}, status=75, ranks=2).run
@@ -95,9 +101,36 @@ def test_on_another_world_size_the_ranks_own_states_are_merged(fit, tiny_base, m
     assert disagreement(fit(SGD).run, run, tiny_base()) < 0.5
 
 
+def test_sparse_on_nodes_of_two_ranks_resumes_with_moves_in_flight(fit, tiny_base):
+    settings = {**SGD, **MODES["sparse"], "trainer.max_steps": 9}
+    whole = fit({**settings, **hooks.callback(Witness)}, ranks=4, nodes=2).run
+    first, *others = (torch.load(whole / f"rank{rank}.pt")[1] for rank in range(4))
+    assert all(torch.equal(first, theirs) for theirs in others)
+    assert disagreement(fit({**SGD, "trainer.max_steps": 9}).run, whole, tiny_base()) < 0.3
+    run = fit({**settings, **hooks.callback(hooks.SignalAt, step=5)}, status=75, ranks=4, nodes=2).run
+    assert sum(name.startswith("sent/") for name in load_file(max(run.glob("checkpoints/*/sync.safetensors")))) == 4
+    fit({**settings, "output_dir": run}, ranks=4, nodes=2)
+    assert disagreement(whole, run, tiny_base()) == 0
+
+
+def test_auto_counts_what_a_mode_costs_beside_the_link():
+    work = Workload([(256, 256, 3, 3)] * 10, 2, 1.0)
+    link = Link(work.bytes_per_step(Sync()) / 7)
+    assert work.choose(link).mode == "local"
+    assert replace(work, averaging_seconds=5.0).choose(link).mode == "sparse"
+    assert replace(work, averaging_seconds=5.0, streaming_seconds=20.0).choose(link).mode == "local"
+
+
 @pytest.mark.parametrize(
     ("ratio", "expected"),
-    [(0.1, Sync("exact")), (0.3, Sync("bf16")), (1, Sync("powersgd")), (7, Sync("local", 32)), (99, Sync("local", 32))],
+    [
+        (0.1, Sync("exact")),
+        (0.3, Sync("bf16")),
+        (1, Sync("powersgd")),
+        (7, Sync("local", 32)),
+        (99, Sync("sparse", 16)),
+        (200, Sync("sparse", 32)),
+    ],
 )
 def test_auto_takes_the_most_exact_mode_that_is_fast_enough(ratio, expected):
     """`ratio` is an exact exchange's time over the compute's."""
@@ -128,8 +161,10 @@ def test_on_a_slow_link_a_run_explains_itself_and_auto_keeps_its_choice(fit, usu
     assert "speed/communication_share" in next(tmp_path.glob("logs/**/metrics.csv")).read_text()
 
     settings |= {"sync": "auto", "output_dir": tmp_path / "b"}
-    assert "sync: auto chose local" in on_slow_link("8mbit", "fit", *flags(settings)).stderr
+    said = on_slow_link("8mbit", "fit", *flags(settings)).stderr
+    assert f"sync: auto chose {report(tmp_path / 'b')['sync']}" in said and "averaging every" in said
+    mode = report(tmp_path / "b")["sync"]
     chosen = report(tmp_path / "b")["sync_period"]
     assert "keeps its choice" in fit({**settings, "trainer.max_steps": 3}, ranks=2, nodes=2).stderr
-    assert (report(tmp_path / "b")["sync"], report(tmp_path / "b")["sync_period"]) == ("local", chosen)
+    assert (report(tmp_path / "b")["sync"], report(tmp_path / "b")["sync_period"]) == (mode, chosen)
     assert json.loads((tmp_path / "b/report.json").read_text())["steps"] == 3

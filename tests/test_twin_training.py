@@ -134,7 +134,7 @@ def test_every_strategy_follows_one_card_and_waits_only_where_it_must(shipped, o
         assert not [place for place in counts.waits if not place.startswith(may_wait)]
 
 
-@pytest.mark.parametrize("mode", ["bf16", "powersgd", "local"])
+@pytest.mark.parametrize("mode", ["bf16", "powersgd", "local", "sparse"])
 def test_lossy_exchanges_do_not_wait_between_averages(fit, tmp_path, mode):
     settings = {**ON_GPU, **counted(tmp_path), "sync": mode, "sync_period": 4, "sync_rank": 1, "model.lora_rank": 8}
     run = fit({**settings, "data.class_prompt": None}, ranks=2, before=twin.start).run

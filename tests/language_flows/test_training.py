@@ -87,11 +87,13 @@ IN_CI = [
     ("z-image", "full", "deepspeed_stage_3"),
     ("flux2-klein", "lora", "tensor_parallel"),
     ("krea2", "full", "tensor_parallel"),
+    ("z-image", "full", "pipeline"),
+    ("qwen-image", "lora", "pipeline"),
 ]
 SPREADS = [
     *(("lora", "ddp"), ("full", "ddp"), ("lora", "fsdp"), ("full", "fsdp"), ("int8", "fsdp")),
     *(("lora", "deepspeed_stage_2"), ("full", "deepspeed_stage_3"), ("lora", "deepspeed_stage_3")),
-    *(("lora", "tensor_parallel"), ("full", "tensor_parallel")),
+    *(("lora", "tensor_parallel"), ("full", "tensor_parallel"), ("lora", "pipeline"), ("full", "pipeline")),
 ]
 
 
