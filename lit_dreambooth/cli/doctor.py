@@ -110,7 +110,7 @@ class Doctor:
             placement = replace(placement, micro_batch_size=footprint.largest_pass(placement, memory))
         labels = [placement.strategy]
         if placement.devices > 1:
-            unsuited = ["tensor_parallel", *(["pipeline"] if trainer.sizing.why_no_pipeline() else [])]
+            unsuited = ["tensor_parallel", *(["pipeline"] if trainer.sizing.pipelining.why_not() else [])]
             labels += [name for name in names.NAMES if name not in unsuited]
             labels = [
                 name for name in labels if not traits_of(name).hybrid or self.meant.nodes > 1 or name == labels[0]

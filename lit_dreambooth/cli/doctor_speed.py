@@ -131,7 +131,7 @@ class Speed:
         if placement.stages:
             self.notes.append("No step of the pipeline was timed. Its speed follows from its passes and its bytes.")
             image_seconds = work.compute_seconds * placement.stages / placement.images
-            return sizing.pipeline_seconds(image_seconds, slowest or Link(math.inf), placement, self._footprint)
+            return sizing.pipelining.step_seconds(image_seconds, slowest or Link(math.inf), placement, self._footprint)
         # A rank that ran out of memory inside an exchange would leave the others waiting.
         is_safe = self._is_sound and self._footprint.peak(placement) <= advice.USABLE_SHARE * sizing.device_memory
         is_real = meant.started and not (meant.link or meant.step_seconds or meant.card)
@@ -177,7 +177,7 @@ class Speed:
             work = overheads.priced(work, Sync(mode, rank=self.trainer.settings.sync_rank), self._device, timing)
         return work
 
-    def _workload(self, placement: Placement) -> Workload | None:
+    def workload(self, placement: Placement) -> Workload | None:
         """Gives a device's step, and in `alone_seconds` that of one device which takes all of the images."""
         trainer = self.trainer
         meant = self.meant
@@ -236,7 +236,7 @@ class Speed:
         trainer = self.trainer
         meant = self.meant
         images = trainer.data.images_per_step
-        work = self._workload(placement)
+        work = self.workload(placement)
         if work is None or work.alone_seconds is None:
             return None
         one_device = images / work.alone_seconds

@@ -192,7 +192,7 @@ class Pipeline(Sharded, DDPStrategy):
         every_cut = [sizes_for(cut) for cut in zip(*(route.crossing for route in routes), strict=True)]
         schedule = self._schedule_for(len(works), received, sent, every_cut)
         numbers = torch.arange(len(works))
-        first_inputs = () if self.stage else (numbers.float().to(device),)
+        first_inputs = () if self.stage else (torch.zeros(len(works), device=device),)
         schedule.step(*first_inputs, target=numbers, number=numbers)
         assert self.lightning_module is not None
         self.mixed.post_backward(results[-1], self.lightning_module)

@@ -18,6 +18,7 @@ LIGHTNING_LIMITS = {
     "trainer.log_every_n_steps": STEPS,
     "trainer.strategy.init_args.bucket_cap_mb": Range(0, 10**6),
     "trainer.strategy.init_args.tensor_parallel_size": Range(1, 1024),
+    "trainer.strategy.init_args.stages": Range(1, 1024),
 }
 """These keys are Lightning's, so their ranges cannot stand beside them."""
 

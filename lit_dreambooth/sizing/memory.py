@@ -211,7 +211,7 @@ class Footprint:
     """One image's activations between two blocks take this much."""
     trained_bytes: int = FP32_BYTES
     """A trained weight takes so many bytes, and so does its gradient."""
-    tiled_decode_bytes: int | None = None
+    tile_bytes: int | None = None
     """This includes the VAE's weights, which are no longer small beside it."""
     encode_bytes: int = 0
     scoring_bytes: int = 0
@@ -271,7 +271,7 @@ class Footprint:
             waiting_bytes=waiting,
             layered_helper_bytes=layered_bytes,
             trained_bytes=trained_bytes,
-            tiled_decode_bytes=FP32_BYTES * (family.vae.activation_count(tile) + family.vae.weight_count),
+            tile_bytes=FP32_BYTES * (family.vae.activation_count(tile) + family.vae.weight_count),
             encode_bytes=FP32_BYTES * family.vae.encoder_activation_count(size),
         )
 
@@ -314,7 +314,7 @@ class Footprint:
 
     def peak(self, placement: Placement, tiled: bool = False) -> int:
         """Bytes on one device, over training and sampling."""
-        decoding = min(self.decode_bytes, self.tiled_decode_bytes or math.inf) if tiled else self.decode_bytes
+        decoding = min(self.decode_bytes, self.tile_bytes or math.inf) if tiled else self.decode_bytes
         activations = self.bytes_of_image(placement.checkpointing) * min(placement.micro_batch_size, placement.images)
         held = self._sharded if placement.traits.stage else self._whole
         is_pipeline = placement.traits.engine == "pipeline"

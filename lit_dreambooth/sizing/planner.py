@@ -9,14 +9,14 @@ import torch
 
 from lit_dreambooth.data.contract import Layout
 from lit_dreambooth.datamodule import DreamBoothDataModule
-from lit_dreambooth.parallel.cost import Link, Shape, Workload, pipeline_bytes, sharded_bytes
+from lit_dreambooth.parallel.cost import Link, Shape, Workload, sharded_bytes
 from lit_dreambooth.parallel.pipeline import Pipeline
-from lit_dreambooth.parallel.stages import WHY_NO_UNET, Unit, slowest_share, units_of
 from lit_dreambooth.parallel.strategy import Parallel
 from lit_dreambooth.process import gpu
 from lit_dreambooth.settings import Settings
 from lit_dreambooth.sizing import advice, memory, trial
 from lit_dreambooth.sizing.memory import Footprint, Placement
+from lit_dreambooth.sizing.pipelining import Pipelining
 from lit_dreambooth.training.lora import Lora
 from lit_dreambooth.training.memory_plan import MemoryPlan
 from lit_dreambooth.training.model import Model
@@ -149,13 +149,14 @@ class Sizing:
         fitting = footprint.largest_pass(placement, room) if room else placement.images
         return replace(placement, micro_batch_size=min(self.data.micro_batch_size or fitting, placement.images))
 
-    def update_seconds(self) -> float:
-        """Times the whole optimizer's step, on a sample of the weights."""
+    def update_seconds(self, sampled: int = trial.SAMPLED_WEIGHTS) -> float:
+        """Times the whole optimizer's step, on about so many of the weights."""
         build = self.model.optimizer_choice.build
         return trial.update_seconds(
             list(self.trained_shapes.values()),
             lambda weights: build([{"params": weights, "lr": 1e-6}]),
             self.model.parallel.root_device,
+            max(sampled, 1),
         )
 
     def spread_steps(self) -> None:
@@ -195,7 +196,7 @@ class Sizing:
             return work.bytes_per_step(self.model.parallel.sync)
         footprint = footprint or self.footprint()
         if placement.traits.engine == "pipeline":
-            return pipeline_bytes(*self._pipeline_layout(placement), footprint.crossing_bytes, footprint.trained)
+            return self.pipelining.bytes_per_step(placement, footprint)
         return sharded_bytes(
             placement.strategy,
             devices=placement.devices,
@@ -207,47 +208,20 @@ class Sizing:
         )
 
     @cached_property
-    def _units(self) -> list[Unit]:
-        return units_of(self.model.family)
-
-    def _pipeline_layout(self, placement: Placement) -> tuple[int, int, int]:
-        """Gives the stages, the copies of each, and the images that a copy takes in a step."""
-        stages = placement.stages or placement.devices
-        copies = max(placement.devices // stages, 1)
-        return stages, copies, math.ceil(self.data.images_per_step / copies)
-
-    def pipeline_seconds(self, image_seconds: float, link: Link, placement: Placement, footprint: Footprint) -> float:
-        """Gives a step's time. Stages idle while the pipeline fills and drains, and while they send."""
-        stages, copies, images = self._pipeline_layout(placement)
-        sent = pipeline_bytes(stages, copies, images, footprint.crossing_bytes, footprint.trained)
-        return (images + stages - 1) * (
-            image_seconds * slowest_share(self._units, stages) + 2 * link.latency
-        ) + sent / link.bytes_per_second
-
-    def why_no_pipeline(self) -> str | None:
-        """Says what keeps this job from `trainer.strategy: pipeline`, with the fix."""
-        model = self.model
-        if model.family.denoiser == "unet":
-            return f"trainer.strategy: pipeline cannot cut {model.family.name}. {WHY_NO_UNET} Use fsdp."
-        if model.train_text_encoder:
-            return (
-                "trainer.strategy: pipeline cuts only the denoiser. Set model.train_text_encoder to false, or use fsdp."
-            )
-        if model.memory_plan.quantize:
-            return "trainer.strategy: pipeline splits the base in place of quantizing it. Set model.quantize to null."
-        return None
+    def pipelining(self) -> Pipelining:
+        return Pipelining(self.model, self.data)
 
     def _pipeline_fix(self, work: Workload, link: Link, nodes: int, footprint: Footprint) -> list[advice.Fix]:
         model = self.model
         if (
             isinstance(model.parallel, Pipeline)
-            or self.why_no_pipeline()
+            or self.pipelining.why_not()
             or not model.optimizer_choice.kind.elementwise
         ):
             return []
         images = self.data.images_per_step
         placement = replace(self.placement(work.devices, nodes), strategy=Pipeline.label)
-        seconds = self.pipeline_seconds(work.compute_seconds * work.devices / images, link, placement, footprint)
+        seconds = self.pipelining.step_seconds(work.compute_seconds * work.devices / images, link, placement, footprint)
         exact = "" if self.config.sync in ("exact", "auto") else " --sync exact"
         return [advice.Fix(f"--trainer.strategy pipeline{exact}", images / seconds, exact=True)]
 

@@ -80,9 +80,12 @@ def fill_with_noise(network: nn.Module, device: torch.device) -> None:
 
 
 def update_seconds(
-    shapes: Sequence[Shape], build: Callable[[list[nn.Parameter]], Optimizer], device: torch.device
+    shapes: Sequence[Shape],
+    build: Callable[[list[nn.Parameter]], Optimizer],
+    device: torch.device,
+    sampled: int = SAMPLED_WEIGHTS,
 ) -> float:
-    weights, factor = overheads.sample(shapes, device, SAMPLED_WEIGHTS)
+    weights, factor = overheads.sample(shapes, device, sampled)
     optimizer = build(weights)
 
     def update() -> None:

@@ -25,7 +25,7 @@ from lit_dreambooth.parallel import names
 from lit_dreambooth.settings import limits
 from tests.running import ROOT, metrics
 
-CLASS_OF = {"bucket_cap_mb": "ddp.DDP", "tensor_parallel_size": "fsdp.FSDP"}
+CLASS_OF = {"bucket_cap_mb": "ddp.DDP", "tensor_parallel_size": "fsdp.FSDP", "stages": "pipeline.Pipeline"}
 
 
 def is_numeric(hint):

@@ -38,7 +38,7 @@ def check_strategy(trainer: RunTrainer, on_node: int) -> None:
     strategy = trainer.parallel
     model = trainer.module
     if isinstance(strategy, Pipeline):
-        if reason := trainer.sizing.why_no_pipeline():
+        if reason := trainer.sizing.pipelining.why_not():
             raise UserError(reason)
     elif strategy.tp_size(on_node) != 1:
         check_tensor_parallel(trainer, on_node)
