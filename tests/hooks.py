@@ -13,7 +13,7 @@ import torch
 from lightning.pytorch import Callback
 
 from lit_dreambooth.callbacks.rank_watch import RankWatch
-from lit_dreambooth.callbacks.throughput import Throughput
+from lit_dreambooth.callbacks.step_log import StepLog
 from lit_dreambooth.parallel import ddp
 from lit_dreambooth.process import signals
 
@@ -121,11 +121,11 @@ class QuickCompute(Callback):
     """Has the run take its computing for 20 ms a step, however busy the machine is. The link's time stays measured."""
 
     def setup(self, *_, **__):
-        read = Throughput.read
+        measured = StepLog._row
 
-        def read_as_quick(throughput, row):
-            quick = replace(row, seconds=row.exchange_seconds + 0.02, data_seconds=0.0, alone_seconds=0.04)
-            read(throughput, quick)
+        def quick(*arguments):
+            row = measured(*arguments)
+            return replace(row, seconds=row.exchange_seconds + 0.02, data_seconds=0.0, alone_seconds=0.04)
 
-        Throughput.read = read_as_quick
+        StepLog._row = quick
         ddp.timed = lambda *_: 0.02

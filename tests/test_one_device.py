@@ -2,10 +2,14 @@
 
 import pytest
 
+import twin
 from lit_dreambooth.callbacks import one_device
 from lit_dreambooth.callbacks.step_log import StepLog
 from lit_dreambooth.sizing.alone import PassTimes, sizes_to_time
 from tests.running import disagreement, report
+from tests.twins import ON_GPU, needs_twin
+
+EIGHT = {"trainer.max_steps": 8}
 
 
 def test_two_sizes_give_the_line_through_them():
@@ -56,7 +60,7 @@ def host_bound():
     [(compute_bound, "ddp", 4 / 3, 1 / 3), (host_bound, "ddp", 1 / 2, 1 / 2), (host_bound, "fsdp", 1 / 2, 1 / 2)],
 )
 def test_the_gain_follows_from_one_devices_passes_and_not_from_the_ranks_sum(fit, law, strategy, gain, lost):
-    settings = {"data.global_batch_size": 2, "data.micro_batch_size": None, "trainer.strategy": strategy}
+    settings = {"data.global_batch_size": 2, "data.micro_batch_size": None, "trainer.strategy": strategy, **EIGHT}
     result = fit(settings, ranks=2, before=law)
     assert f"({gain:.2f} times)" in result.stderr
     assert report(result.run)["communication_share"] == pytest.approx(lost, abs=0.01)
@@ -68,7 +72,15 @@ def untimed():
 
 
 def test_the_timing_leaves_the_model_as_it_was(fit, tiny_base):
-    settings = {"model.lora_rank": 2, "model.lora_dropout": 0.2}
+    settings = {"model.lora_rank": 2, "model.lora_dropout": 0.2, **EIGHT}
     without = fit(settings, ranks=2, before=untimed)
     assert "on one" not in without.stderr and report(without.run)["one_device_images_per_second"] is None
     assert disagreement(fit(settings, ranks=2).run, without.run, tiny_base()) == 0
+
+
+@needs_twin
+@pytest.mark.parametrize("more", [{"model.cuda_graphs": True}, {"trainer.strategy": "fsdp"}])
+def test_cards_are_timed_as_they_will_run(fit, tmp_path, more):
+    settings = {**ON_GPU, **EIGHT, **more, "model.lora_rank": 2, "data.buckets": False, "data.cache_dir": tmp_path}
+    result = fit({**settings, "data.class_prompt": None, "data.global_batch_size": 2}, ranks=2, before=twin.start)
+    assert report(result.run)["one_device_images_per_second"] > 0 and "eagerly" not in result.stderr

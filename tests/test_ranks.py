@@ -95,7 +95,7 @@ def test_ranks_give_the_model_of_one_process(fit, recipe, name, strategy, ranks,
     check(result.run)
     figures = report(result.run)
     assert (figures["world_size"], figures["strategy"]) == (ranks, strategy)
-    assert ranks == 1 or (0 <= figures["communication_share"] <= 1 and figures["one_device_images_per_second"] > 0)
+    assert ranks == 1 or strategy != "ddp" or 0 < figures["communication_share"] <= 1
     assert result.stdout == "" or (torch.__version__ < "2.13" and result.stdout.startswith("[Gloo]"))
 
 
@@ -103,7 +103,7 @@ def test_ranks_give_the_model_of_one_process(fit, recipe, name, strategy, ranks,
     "legs",
     [
         [("ddp", 2), ("fsdp", 3), ("deepspeed_stage_2", 2), ("auto", 1)],
-        [("auto", 1), ("deepspeed_stage_3", 3), ("ddp", 3), ("fsdp", 2)],
+        pytest.param([("auto", 1), ("deepspeed_stage_3", 3), ("ddp", 3), ("fsdp", 2)], marks=pytest.mark.slow),
     ],
     ids=lambda legs: "-".join(f"{strategy}x{ranks}" for strategy, ranks in legs),
 )

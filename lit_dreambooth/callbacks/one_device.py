@@ -22,6 +22,8 @@ from lit_dreambooth.training.network import Network
 
 log = logging.getLogger(__name__)
 
+FEWEST_STEPS_TO_TIME = 8
+"""A shorter run would spend as long on the timing as on its steps."""
 TIMINGS = 3
 STEPS_PER_TIMING = 10
 """A shorter run times each pass fewer times."""
@@ -30,10 +32,11 @@ STEPS_PER_TIMING = 10
 def is_wanted(trainer: RunTrainer) -> bool:
     """A lone GPU is timed only to see whether it waits for its host, which a CUDA graph would not."""
     parallel = trainer.parallel
+    steps = trainer.max_steps - trainer.global_step
     if parallel.ranks.size > 1 or parallel.shards_optimizer:
-        return True
+        return steps >= FEWEST_STEPS_TO_TIME
     module = trainer.module
-    is_long = trainer.max_steps - trainer.global_step >= FEWEST_STEPS
+    is_long = steps >= FEWEST_STEPS
     return gpu.is_gpu(parallel.root_device) and is_long and module.suits_cuda_graphs and not module.records_graphs
 
 
@@ -121,6 +124,9 @@ def measure(trainer: RunTrainer, step: Step) -> Alone | None:
     roomy = replace(own, images=2 * own_size)
     sizes = sizes_to_time(own_size, lone.micro_batch_size, footprint.largest_pass(roomy, memory))
 
+    # The sample's weights and state must stay well within the rank's own share.
+    update_on_sample = partial(sizing.update_seconds, min(trial.SAMPLED_WEIGHTS, footprint.trained // (4 * ranks.size)))
+
     with _whole_network(trainer) as network:
         timer = _Timer(trainer, network, step.micro_batches[0])
         ranks.share(None)
@@ -130,7 +136,7 @@ def measure(trainer: RunTrainer, step: Step) -> Alone | None:
             """The other ranks rest meanwhile, since on a CPU they share the cores that one process would have."""
             with _with_threads(parallel.threads_alone):
                 found = [_or_none(partial(timer.seconds, size)) for size in sizes]
-                return [*found, _or_none(sizing.update_seconds) if parallel.shards_optimizer else 0.0]
+                return [*found, _or_none(update_on_sample) if parallel.shards_optimizer else 0.0]
 
         *passes, update = found = ranks.first(by_itself)
     if None in (*found, *together):

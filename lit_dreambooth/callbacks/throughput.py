@@ -46,17 +46,23 @@ class Throughput:
     def _mean(self, name: str) -> float:
         return self._totals[name] / self._timed
 
+    def _knows_communication(self) -> bool:
+        """A sharded strategy's is known only from the timing of one device."""
+        is_sharded = self.trainer.parallel.shards_optimizer and self.trainer.world_size > 1
+        return not (is_sharded and math.isnan(self._mean("alone_seconds")))
+
     def figures(self) -> dict[str, Any]:
         if not self._timed:
             saved = self.trainer.module.resumes
             return dict(saved.manifest["speed"]) if saved else {}
         seconds, exchange, data, alone = map(self._mean, TIMES)
         images = self.trainer.data.images_per_step
+        is_split = self._knows_communication()
         return {
             "seconds_per_step": seconds,
             "images_per_second": images / seconds,
-            "compute_share": max(0.0, 1 - (exchange + data) / seconds),
-            "communication_share": min(1.0, exchange / seconds),
+            "compute_share": max(0.0, 1 - (exchange + data) / seconds) if is_split else None,
+            "communication_share": min(1.0, exchange / seconds) if is_split else None,
             "data_wait_share": min(1.0, data / seconds),
             "one_device_images_per_second": None if math.isnan(alone) else images / max(alone, 1e-9),
             "timed_steps": self._timed,
@@ -65,7 +71,7 @@ class Throughput:
 
     def _explain(self) -> None:
         alone = self._steps.alone if self._steps else None
-        if self.trainer.world_size > 1:
+        if self.trainer.world_size > 1 and self._knows_communication():
             self._explain_devices(fits_one=not alone or alone.fits)
         if alone and alone.waits_for_host:
             graphs = ", and so would --model.cuda_graphs true" if self.trainer.module.suits_cuda_graphs else ""
@@ -97,10 +103,12 @@ class Throughput:
             f"Speed:    {now:.3g} images/s on {devices} devices{'' if math.isnan(alone) else against}. A step takes "
             f"{seconds:.3g} s: {compute:.3g} s compute, {exchange:.3g} s communication, {data:.3g} s waiting for data."
         )
-        if math.isnan(alone) or now >= advice.PAYING_EFFICIENCY * devices * one_device:
+        is_timed = not math.isnan(alone)
+        efficiency = now / (devices * one_device) if is_timed else compute / seconds
+        if efficiency >= advice.PAYING_EFFICIENCY:
             return
-        work = replace(work, alone_seconds=alone)
-        fixes = trainer.sizing.speed_fixes(work, link, one_device if fits_one else 0.0, trainer.num_nodes)
+        work = replace(work, alone_seconds=alone if is_timed else None)
+        fixes = trainer.sizing.speed_fixes(work, link, one_device if is_timed and fits_one else 0.0, trainer.num_nodes)
         self._advice = [fix.line(now) for fix in fixes if fix.helps(now)]
         if data > 0.1 * seconds:
             self._advice.insert(
