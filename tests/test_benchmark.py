@@ -130,7 +130,7 @@ def test_photos_fill_whole_batches_of_both_shapes(tmp_path):
         assert Counter(Image.open(file).size for file in folder.iterdir()) == {(72, 56): 4, (56, 72): 4}
 
 
-@pytest.mark.parametrize("name", ["one_device", "operators", "step_quality"])
+@pytest.mark.parametrize("name", ["one_device", "operators", "time_to_quality"])
 def test_the_launcher_finds_all_that_a_benchmark_imports(name):
     launcher = Path(__file__).parents[1] / "tools/benchmark"
     environment = {**os.environ, "PYTHONPATH": "", "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}

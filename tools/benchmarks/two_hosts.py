@@ -1,4 +1,4 @@
-"""Times one host against two, on a link so slow that diffusers' script exchanges 7 times as long as it computes.
+"""Times one host against two, on a link so slow that diffusers' script exchanges 100 times as long as it computes.
 
     tools/benchmark two_hosts WORK_FOLDER --script PATH/TO/train_dreambooth.py [--plot scaling.png]
 
@@ -17,8 +17,15 @@ from lit_dreambooth.parallel.cost import PERIODS
 from timed_steps import on_one_core, on_two_hosts
 
 WARM_UP = 3
+STEPS = 10 * max(PERIODS)
+"""The last of these includes the average with which a run ends."""
 PAYLOAD_SHARE = 0.95
 """Of the link's bits; the rest are packet headers."""
+
+
+def rate_for(size: int, seconds: float) -> str:
+    """Gives the rate of a link that carries so many bytes in that time."""
+    return f"{size * 8 / PAYLOAD_SHARE / seconds / 1e6:.3g}mbit"
 
 
 def plot(speeds: dict[str, float], rate: str, path: Path) -> None:
@@ -41,15 +48,17 @@ def main() -> None:
     parser.add_argument("--script", type=Path, help="without it, only the unthrottled link is timed")
     parser.add_argument("--photos", type=Path, help="a folder of photos (default: five drawn ones)")
     parser.add_argument("--plot", type=Path)
+    parser.add_argument("--ratio", type=float, default=100, help="the script's exchange, over its computing")
     args = parser.parse_args()
     work = args.work.absolute()
     base = model_folder(work, "small")
     task = Task(base, *photo_folders(work, args.photos), work / "out", 256, 0, train_text_encoder=True)
 
     def script(rate: str | None, steps: int) -> float:
-        command = task.fresh(steps=WARM_UP + steps).diffusers(args.script)
+        warm_up = 1 if rate else WARM_UP  # A step on that link takes minutes.
+        command = task.fresh(steps=warm_up + steps).diffusers(args.script)
         timing = timed_steps.run(command, on_two_hosts(rate) if rate else on_one_core(), ACCELERATE_USE_CPU="true")
-        return (4 if rate else 2) / statistics.mean(timing.steps(WARM_UP))
+        return (4 if rate else 2) / statistics.mean(timing.steps(warm_up))
 
     def ours(rate: str | None, steps: int, sync: str = "exact", resolution: int = 256) -> float:
         command = task.fresh(steps=WARM_UP + steps, resolution=resolution).ours(2 if rate else 1, sync=sync)
@@ -65,12 +74,14 @@ def main() -> None:
         return
     speeds = {"diffusers, 1 host": script(None, 16)}
     gradient_bytes = sum(file.stat().st_size for part in ("unet", "text_encoder") for file in base.glob(f"{part}/*"))
-    rate = f"{gradient_bytes * 8 / PAYLOAD_SHARE / (7 * 2 / speeds['diffusers, 1 host']) / 1e6:.0f}mbit"
-    speeds["diffusers, 2 hosts"] = script(rate, 4)
-    speeds["ours, 1 host"] = ours(None, 32)
-    for sync, steps in (("exact", 3), ("bf16", 4), ("powersgd", 12), ("auto", 4 * max(PERIODS))):  # Whole periods.
-        speeds[f"ours, 2 hosts, {sync}"] = ours(rate, steps, sync)
+    rate = rate_for(gradient_bytes, args.ratio * 2 / speeds["diffusers, 1 host"])
+    before = ours(None, 24)
+    speeds["ours, 2 hosts, auto"] = ours(rate, STEPS, "auto")
     chosen = json.loads((task.out / "report.json").read_text())
+    speeds["ours, 1 host"] = statistics.harmonic_mean([before, ours(None, 24)])
+    print(f"At {rate}: {speeds}", flush=True)
+    speeds["diffusers, 2 hosts"] = script(rate, 1)
+    speeds = dict(sorted(speeds.items()))
 
     exchange = 2 * speeds["diffusers, 1 host"] / speeds["diffusers, 2 hosts"] - 1
     print(f"At {rate}, with {gradient_bytes / 1e6:.0f} MB of gradients, the script exchanges {exchange:.1f} x as long.")
