@@ -47,6 +47,7 @@ def test_a_pages_commands_and_links(command, tiny_base, mixed_photos, validating
         assert words[0] in COMMANDS
         if runs:
             more = flags(small) if words[0] in ("fit", "doctor", "fetch", "sbatch") else []
+            more += ["--trainer.accelerator=auto"] if "--gpu" in words else []
             printed = command(*words, *more).wait().succeeded().stdout
             target and (tmp_path / target).write_text(printed)
         else:
