@@ -88,14 +88,14 @@ def flux(tmp_path_factory):
 
 
 def test_a_named_card_gives_memory_link_and_speed(doctor, sd15):
-    case = {**sd15, "model.lora_rank": 4, "data.global_batch_size": 2, "device_count": 2}
+    case = {**sd15, "data.micro_batch_size": None, "model.lora_rank": 4, "data.global_batch_size": 2, "device_count": 2}
     long, short = (doctor({**case, "gpu": "h100", "trainer.max_steps": steps}) for steps in (800, 50))
     assert long["devices"]["memory_bytes"] == 79.5 * 2**30 and list(long["links"]) == ["usual for this card"]
     # Two images' passes have 3.5 TFLOP, of which an H100 does at most 989 in a second.
     assert 3.5 / 989 < long["speed"]["compute_seconds"] < short["speed"]["compute_seconds"] < 0.2
     assert any("modelled" in note for note in long["notes"])
     # A short run records no CUDA graphs, so one device takes twice the images in little more time.
-    assert long["speed"]["pays"] and not short["speed"]["pays"]
+    assert long["speed"]["pays"] and not short["speed"]["pays"], short["speed"]
 
 
 def test_an_unknown_card_is_refused_with_the_known_ones(command, usual):

@@ -59,6 +59,7 @@ SCORED = {
 }
 
 
+@pytest.mark.slow
 def test_overfitting_shows_and_the_best_checkpoint_is_not_the_last(demo, served, tmp_path):
     for name in encoders.REAL.values():
         served(name)

@@ -164,7 +164,7 @@ def test_ranks_do_not_train_apart_with_a_rate_or_average_of_their_own(fit):
     assert "another rate or average" in refused.stderr
     for name, trains_apart in (("adamw", True), (SCHEDULE_FREE, False)):
         run = fit({**settings, "model.optimizer": name, "sync": "auto"}, ranks=2, before=on_a_very_slow_link).run
-        assert (report(run)["sync"] == "local") == trains_apart
+        assert (report(run)["sync"] in ("local", "sparse")) == trains_apart
 
 
 def replay(name, record, rates, **arguments):

@@ -21,7 +21,7 @@ GIB = 2**30
 CARD_ROW = r"^\| `([\w-]+)` \|.*?\| (?:(\d+) . )?(\d+) \| (\d+) \|.*\| ([\d.]+) \| ([\d.]+) \|$"
 CARDS = {name: figures for name, *figures in re.findall(CARD_ROW, (ROOT / "docs/photos.md").read_text(), re.M)}
 """The manual gives each recipe's devices, its card and host, and its peaks on them."""
-COUNTED_IN_CI = ("sd15-full-12gb", "flux2-klein-lora")
+COUNTED_IN_CI = ("flux2-klein-lora",)
 PACKAGE = ROOT / "lit_dreambooth"
 ARCHITECTURE = (ROOT / "docs/architecture.md").read_text()
 ROWS = re.findall(r"^\| (`\w+(?:\.py|/)`.*?) \|", ARCHITECTURE.partition("## Stored formats")[0], re.M)

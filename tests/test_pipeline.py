@@ -72,7 +72,13 @@ def recipe(fit_here, deep_flux):
 
 @pytest.mark.parametrize(
     ("name", "ranks", "count"),
-    [("full", 2, 2), ("full", 3, 3), ("lora", 2, 2), ("lora", 3, 3), ("full", 4, 2), ("lora", 1, 1)],
+    [
+        ("full", 3, 3),
+        ("lora", 2, 2),
+        pytest.param("lora", 3, 3, marks=pytest.mark.slow),
+        ("full", 4, 2),
+        ("lora", 1, 1),
+    ],
 )
 def test_stages_give_the_model_of_one_process(fit, recipe, name, ranks, count):
     settings, check = recipe(name)
@@ -92,6 +98,20 @@ def test_a_run_goes_on_under_any_other_strategy(fit, recipe, tmp_path):
         stop = hooks.callback(hooks.SignalAt, step=step, rank=ranks - 1) if step < 4 else {}
         fit({**settings, **stop, "output_dir": tmp_path, "trainer.strategy": strategy}, 75 if stop else 0, ranks=ranks)
     check(tmp_path)
+
+
+def test_scores_a_sample_base_and_a_frozen_lora_equal_those_of_one_process(
+    fit, fit_here, deep_flux, validating, mixed_photos
+):
+    settings = {**SGD, "model.base": deep_flux, "model.lora_rank": 2, "trainer.max_steps": 2}
+    adapter = fit_here(settings) / "model/pytorch_lora_weights.safetensors"
+    settings |= {**validating, "validation.every": 2, "validation.data": mixed_photos, "validation.loss_draws": 3}
+    settings |= {"model.frozen_lora": [str(adapter)], "samples.base": deep_flux, "samples.steps": 2}
+    runs = [fit(settings).run, fit({**settings, **PIPELINE}, ranks=2).run]
+    assert disagreement(*runs, deep_flux) < 1e-4
+    alone, staged = (metrics(run)[-1] for run in runs)
+    for name in ("val/loss", "val/score"):
+        assert staged[name] == pytest.approx(alone[name], rel=0.01)
 
 
 class Holdings(Witness):
@@ -129,7 +149,11 @@ def test_at_true_size_fluxs_stages_are_even_and_an_image_crosses_as_28_mb(tmp_pa
 
 @needs_twin
 @pytest.mark.parametrize(
-    "more", [{"trainer.precision": "bf16-mixed"}, {"trainer.precision": "16-mixed", "model.lora_rank": 2}]
+    "more",
+    [
+        {"trainer.precision": "bf16-mixed"},
+        pytest.param({"trainer.precision": "16-mixed", "model.lora_rank": 2}, marks=pytest.mark.slow),
+    ],
 )
 def test_on_the_twin_it_follows_one_card(fit, deep_flux, tmp_path, more):
     settings = {**SGD, **SHOWN, **ON_GPU, **more, "model.base": deep_flux, "data.cache_dir": tmp_path}

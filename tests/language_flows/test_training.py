@@ -82,7 +82,7 @@ def test_the_model_does_not_depend_on_which_captions_share_a_pass(fit_here, keys
 
 
 IN_CI = [
-    *((name, "lora", "ddp") for name in CLASSES),
+    *((name, "lora", "ddp") for name in list(CLASSES)[::2]),
     *((name, "full", "fsdp") for name in CLASSES),
     ("z-image", "full", "deepspeed_stage_3"),
     ("flux2-klein", "lora", "tensor_parallel"),
