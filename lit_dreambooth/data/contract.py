@@ -1,7 +1,8 @@
 """What the data layer is handed, and what it hands back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, Protocol, Self, TypeVar, runtime_checkable
 
 import torch
@@ -165,28 +166,28 @@ class MicroBatch:
     time_draw: Tensor
     """fp32 (n,), uniform in [0, 1)."""
 
-    def repeated(self, count: int) -> "MicroBatch":
-        """Gives that many images, which are these over and over."""
-        chosen = [number % len(self.keys) for number in range(count)]
+    def _with_rows(self, pick: Callable[[Any], Any]) -> "MicroBatch":
+        """Gives what `pick` takes of each tensor and list."""
 
         def rows(value: Any) -> Any:
             if isinstance(value, dict):
                 return {name: rows(tensor) for name, tensor in value.items()}
-            if isinstance(value, Tensor):
-                return torch.stack([value[number] for number in chosen])
-            return None if value is None else [value[number] for number in chosen]
+            return None if value is None else pick(value)
 
         return MicroBatch(**rows(vars(self)))
 
+    def repeated(self, count: int) -> "MicroBatch":
+        """Gives that many images, which are these over and over."""
+
+        def pick(value: Any) -> Any:
+            chosen = [value[number % len(self.keys)] for number in range(count)]
+            return torch.stack(chosen) if isinstance(value, Tensor) else chosen
+
+        return self._with_rows(pick)
+
     def split(self, size: int) -> list["MicroBatch"]:
         """Gives the same images, at most so many at a time."""
-
-        def rows(value: Any, start: int) -> Any:
-            if isinstance(value, dict):
-                return {name: rows(tensor, start) for name, tensor in value.items()}
-            return None if value is None else value[start : start + size]
-
-        return [MicroBatch(**rows(vars(self), start)) for start in range(0, len(self.keys), size)]
+        return [self._with_rows(itemgetter(slice(start, start + size))) for start in range(0, len(self.keys), size)]
 
 
 class Step:
