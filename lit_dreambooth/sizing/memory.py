@@ -19,9 +19,11 @@ from torch.overrides import TorchFunctionMode
 
 from lit_dreambooth.families.components import build_empty, cast
 from lit_dreambooth.families.contract import Family
+from lit_dreambooth.parallel.cost import Sync
 from lit_dreambooth.parallel.stages import WEIGHT_ALLOWANCE
 from lit_dreambooth.parallel.traits import Traits, traits_of
 from lit_dreambooth.process import gpu
+from lit_dreambooth.settings import Mode
 from lit_dreambooth.training import offloading
 from lit_dreambooth.training.frozen import TILE_CELLS
 from lit_dreambooth.training.layered import layers_of
@@ -166,7 +168,7 @@ class Placement:
     """Of the optimizer and the moving average, for each trained weight."""
     checkpointing: bool | float = False
     """This is the share of the blocks that are computed again."""
-    sync: str = "exact"
+    sync: Mode = "exact"
     offloaded: int = 0
     """So many blocks wait on the host."""
     steps_in_backward: bool = False
@@ -180,7 +182,7 @@ class Placement:
     @property
     def keeps_anchors(self) -> bool:
         """Ranks that train apart keep their last average on the host."""
-        return self.sync in ("local", "sparse")
+        return Sync(self.sync).trains_apart
 
 
 @dataclass(frozen=True)
