@@ -45,7 +45,7 @@ def plot(speeds: dict[str, float], rate: str, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("work", type=Path, metavar="WORK_FOLDER")
-    parser.add_argument("--script", type=Path, help="without it, only the unthrottled link is timed")
+    parser.add_argument("--script", type=Path, help="without it, an unthrottled link is timed instead")
     parser.add_argument("--photos", type=Path, help="a folder of photos (default: five drawn ones)")
     parser.add_argument("--plot", type=Path)
     parser.add_argument("--ratio", type=float, default=100, help="the script's exchange, over its computing")
@@ -66,16 +66,15 @@ def main() -> None:
         print(*(line for line in timing.log.splitlines() if line.startswith("sync:")), end="\n" * (sync == "auto"))
         return (4 if rate else 2) / statistics.mean(timing.steps(WARM_UP))
 
-    one, two = ours(None, 3, resolution=512), ours("none", 3, resolution=512)
-    print(
-        f"Unthrottled at 512 px, exact: {one:.2f} images/s on 1 host, {two:.2f} on 2: {two / one:.2f} times", flush=True
-    )
     if not args.script:
+        one, two = ours(None, 3, resolution=512), ours("none", 3, resolution=512)
+        print(f"Unthrottled at 512 px, exact: {one:.2f} images/s on 1 host, {two:.2f} on 2: {two / one:.2f} times")
         return
     speeds = {"diffusers, 1 host": script(None, 16)}
     gradient_bytes = sum(file.stat().st_size for part in ("unet", "text_encoder") for file in base.glob(f"{part}/*"))
     rate = rate_for(gradient_bytes, args.ratio * 2 / speeds["diffusers, 1 host"])
     before = ours(None, 24)
+    print(f"One host: {before:.2f} images/s. The link has {rate}.", flush=True)
     speeds["ours, 2 hosts, auto"] = ours(rate, STEPS, "auto")
     chosen = json.loads((task.out / "report.json").read_text())
     speeds["ours, 1 host"] = statistics.harmonic_mean([before, ours(None, 24)])
