@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-BLOCK = 64
-BLOCK_BYTES = BLOCK // 2 + torch.bfloat16.itemsize
-BYTES_PER_NUMBER = BLOCK_BYTES / BLOCK
+from lit_dreambooth.parallel.four_bit_layout import BLOCK as BLOCK
+
 _LARGEST = 7
 _LEVELS = 16
 
