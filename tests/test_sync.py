@@ -14,7 +14,9 @@ import torch
 from safetensors.torch import load_file
 
 import random_models
+from lit_dreambooth.parallel import link as link_probe
 from lit_dreambooth.parallel.cost import Link, Sync, Workload
+from lit_dreambooth.parallel.ranks import Ranks
 from tests import hooks
 from tests.running import ROOT, disagreement, flags, report
 
@@ -128,7 +130,8 @@ def test_auto_counts_what_a_mode_costs_beside_the_link():
         (0.3, Sync("bf16")),
         (1, Sync("powersgd")),
         (7, Sync("local", 32)),
-        (99, Sync("sparse", 16)),
+        (40, Sync("sparse", 16)),
+        (99, Sync("sparse", 32)),  # A period of 16 would hide too, but only on a link that is never slower.
         (200, Sync("sparse", 32)),
     ],
 )
@@ -136,6 +139,15 @@ def test_auto_takes_the_most_exact_mode_that_is_fast_enough(ratio, expected):
     """`ratio` is an exact exchange's time over the compute's."""
     shapes = [(256, 256, 3, 3)] * 10
     assert Workload(shapes, 2, 1.0).choose(Link(4 * sum(map(math.prod, shapes)) / ratio)) == expected
+
+
+@pytest.mark.parametrize("rate", [6e5, 1.5e6, 1.2e7, 1.2e8])
+def test_a_shaped_links_first_burst_does_not_pass_for_its_speed(monkeypatch, rate):
+    sent = []
+    monkeypatch.setattr(link_probe.dist, "all_reduce", lambda payload, group: sent.append(payload.nbytes))
+    monkeypatch.setattr(link_probe.dist, "get_world_size", lambda group: 2)
+    monkeypatch.setattr(link_probe, "timed", lambda send, device: send() or max(sent[-1] - 80_000, 0) / rate)
+    assert link_probe.measure(Ranks(), torch.device("cpu")).bytes_per_second == pytest.approx(rate, rel=0.1)
 
 
 def on_slow_link(rate, *argv):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from lit_dreambooth.parallel.four_bits import BYTES_PER_NUMBER
+from lit_dreambooth.parallel.four_bit_layout import BYTES_PER_NUMBER
 from lit_dreambooth.parallel.traits import traits_of
 from lit_dreambooth.settings import POWERSGD_RANK, Mode
 
@@ -16,6 +16,8 @@ TARGET_SHARE = 0.1
 TOLERATED_SHARE = 0.15
 HIDDEN_SHARE = 0.8
 """Sending that goes on beside the steps is taken to be hidden while it needs at most this much of their time."""
+TARGET_LINK_USE = 0.5
+"""A period uses at most this much of the link, since a full link holds up each step as soon as it slows a little."""
 
 
 @dataclass(frozen=True)
@@ -150,7 +152,9 @@ class Workload:
     def local(self, link: Link, mode: Mode = "local") -> Sync:
         """With the shortest period that meets the target, or else the longest tested."""
         choices = [Sync(mode, period=period) for period in PERIODS]
-        return next((sync for sync in choices if self.share(sync, link) <= TARGET_SHARE), choices[-1])
+        most_bytes = TARGET_LINK_USE * self.compute_seconds * link.bytes_per_second
+        roomy = (sync for sync in choices if self.bytes_per_step(sync) <= most_bytes)
+        return next((sync for sync in roomy if self.share(sync, link) <= TARGET_SHARE), choices[-1])
 
     def modes(self, link: Link) -> list[Sync]:
         """The most exact first."""

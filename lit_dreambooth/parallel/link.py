@@ -12,9 +12,16 @@ from lit_dreambooth.parallel.ranks import Ranks
 SMALLEST_BYTES = 1 << 18
 LARGEST_BYTES = 1 << 26
 LONG_ENOUGH_SECONDS = 0.15
+BURST_PROOF_BYTES = 1 << 22
+BURST_PROOF_SECONDS = 1.0
+"""A shaped link lets a first burst through at full speed, so a smaller send must last this long."""
 _FP32_BYTES = 4
 _LATENCY_TRIES = 4
 _GROWTH = 4
+
+
+def _is_long_enough(size: int, seconds: float) -> bool:
+    return seconds >= (BURST_PROOF_SECONDS if size < BURST_PROOF_BYTES else LONG_ENOUGH_SECONDS)
 
 
 def measure(ranks: Ranks, device: torch.device, at_most: int = LARGEST_BYTES, group: Any = None) -> Link:
@@ -29,7 +36,7 @@ def measure(ranks: Ranks, device: torch.device, at_most: int = LARGEST_BYTES, gr
     latency = min(seconds(_FP32_BYTES) for _ in range(_LATENCY_TRIES))
     size = SMALLEST_BYTES
     taken = seconds(size)
-    while taken < LONG_ENOUGH_SECONDS and _GROWTH * size <= min(at_most, LARGEST_BYTES):
+    while not _is_long_enough(size, taken) and _GROWTH * size <= min(at_most, LARGEST_BYTES):
         size *= _GROWTH
         taken = seconds(size)
     taken = min(taken, seconds(size))

@@ -64,7 +64,9 @@ def main() -> None:
         command = task.fresh(steps=WARM_UP + steps, resolution=resolution).ours(2 if rate else 1, sync=sync)
         timing = timed_steps.run(command, on_two_hosts(rate) if rate else on_one_core())
         print(*(line for line in timing.log.splitlines() if line.startswith("sync:")), end="\n" * (sync == "auto"))
-        return (4 if rate else 2) / statistics.mean(timing.steps(WARM_UP))
+        seconds = timing.steps(WARM_UP)
+        print(f"Steps: median {statistics.median(seconds):.2f} s, last {seconds[-1]:.1f} s, all {sum(seconds):.0f} s")
+        return (4 if rate else 2) / statistics.mean(seconds)
 
     if not args.script:
         one, two = ours(None, 3, resolution=512), ours("none", 3, resolution=512)
