@@ -82,7 +82,7 @@ NAMES = {
     "sizing:Sizing": "sizing.planner:Sizing",
     "trained:ALONE": "cli.opening:ALONE",
     "trained:Trained": "cli.job:Trained",
-    "trained:add_flags": "cli.opening:add_flags",
+    "trained:add_flags": "cli.arguments.own_flags:add_run_flags",
     "training.generation:Painter": "training.generation:ImageGenerator",
     "training.optimizers:Choice": "training.optimizers:OptimizerSpec",
 }

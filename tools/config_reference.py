@@ -6,6 +6,7 @@ from pathlib import Path
 
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
 from lit_dreambooth.fitting import options
+from lit_dreambooth.settings import trainer
 
 PAGE = Path(__file__).parent.parent / "docs" / "config.md"
 HEAD = """# Config reference
@@ -24,26 +25,17 @@ TRAINER = """
 ## trainer
 
 These are Lightning's own keys. Those not named here, such as `logger`, `callbacks` and `max_time`, work as there: see
-[Lightning's own parts](extending.md#lightnings-own-parts).
+[Lightning's own parts](extending.md#lightnings-own-parts). [Scaling](scaling.md) explains the strategies.
 
 | key | default | meaning |
 |---|---|---|
-| `accelerator` | `auto` | This is `auto` or `cuda` for GPUs, `tpu`, or `cpu`, which must be asked for. |
-| `devices` | `1` | Each node trains on these devices: a number, a list of GPUs, or `auto` for all. |
-| `num_nodes` | `1` | The run trains on this many machines. |
-| `strategy` | `auto` | See [scaling](scaling.md). `auto` is DDP on several devices. |
-| `precision` | `null` | This is `32-true`, `bf16-mixed` or `16-mixed`. null takes 16 bits on a GPU. |
-| `max_steps` | `800` | The run makes this many optimizer steps, whatever the number of devices. |
-| `max_epochs` | `null` | The run makes this many passes over the instance images, rounded up to a whole step. |
-"""
+""" + "".join(f"| `{name}` | `{default}` | {text} |\n" for name, (default, text) in trainer.COMMON_KEYS.items())
 
 
 def page() -> str:
     parser = DreamBoothCLI([]).parser
     defaults, sections = parser.get_defaults(), {}
-    helps = {action.dest: action.help for action in parser._actions} | {
-        "seed_everything": "The plan, the noise and a LoRA's first weights follow from this seed."
-    }
+    helps = {action.dest: action.help for action in parser._actions} | {"seed_everything": trainer.SEED[1]}
     for key, default in defaults.items():
         section, _, name = key.rpartition(".")
         if section != "trainer" and key != "config":

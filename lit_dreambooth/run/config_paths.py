@@ -7,7 +7,7 @@ from typing import Any
 from lit_dreambooth import storage
 from lit_dreambooth.storage import shipped
 
-PLACES = "output_dir data.instance_data data.class_data data.mask_data data.cache_dir validation.data"
+PLACES = "output_dir start_from data.instance_data data.class_data data.mask_data data.cache_dir validation.data"
 MODELS = (
     "model.base model.base_config model.vae model.lora_init samples.base samples.base_config validation.image_encoder "
     "validation.text_image_encoder validation.diversity_encoder"

@@ -100,7 +100,9 @@ def updated(values: Values, changes: Values) -> Values:
 
 
 def began_from_lora(saved: checkpoint.Checkpoint) -> bool:
-    return bool(saved.manifest.get("lora_init") or get(read(saved.run) or {}, "model.lora_init"))
+    """If this holds, only the checkpoint can say which layers are adapted."""
+    is_inherited = (saved.manifest.get("start_from") or {}).get("has_own_layers")
+    return bool(is_inherited or saved.manifest.get("lora_init") or get(read(saved.run) or {}, "model.lora_init"))
 
 
 def _left_out(values: Values, run: Run) -> Values:

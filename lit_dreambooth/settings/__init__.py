@@ -21,6 +21,7 @@ DEFAULT_STEPS = 800
 POWERSGD_RANK = 16
 
 Mode = Literal["exact", "bf16", "powersgd", "local", "sparse", "auto"]
+Method = Literal["euler", "euler_a", "ddim", "dpmpp_2m", "dpmpp_2m_karras", "dpmpp_2m_sde", "unipc"]
 
 
 @dataclass
@@ -39,6 +40,7 @@ class SampleSettings:
         base: A LoRA's grids and scores are drawn on this model, such as the base's distilled twin. It is what
             model.base takes. null takes the base itself.
         base_config: This pipeline gives its configs to a samples.base that is a single file.
+        sampler: Images are sampled by this method. null takes the base's own. Flow-matching models have only euler.
     """
 
     prompts: list[str] | None = None
@@ -48,6 +50,7 @@ class SampleSettings:
     every: Annotated[int | None, STEPS] = None
     base: str | None = None
     base_config: str | None = None
+    sampler: Method | None = None
 
     def __post_init__(self) -> None:
         self.base = self.base and os.fspath(self.base)
@@ -182,6 +185,8 @@ class Settings:
     Args:
         output_dir: The run is written to this folder, which is a path, or an s3:// or gs:// URL. A run that is in it is
             resumed.
+        start_from: A new run starts with the weights of this run's last checkpoint, or of RUN:STEP or RUN:best. Its
+            steps, optimizer and data are its own.
         sync: This says how DDP's ranks keep one model. exact gives the same model on any number of devices. bf16,
             powersgd, local and sparse send less, for slow links. auto times the link and chooses.
         sync_period: With sync: local or sparse, the ranks average their weights every so many steps.
@@ -212,6 +217,10 @@ class Settings:
     slurm: Slurm = field(default_factory=Slurm)
     vertex: Vertex = field(default_factory=Vertex)
     config_version: int = CONFIG_VERSION
+    start_from: str | None = None
+
+    def __post_init__(self) -> None:
+        self.start_from = self.start_from and os.fspath(self.start_from)
 
     @property
     def uses_wandb(self) -> bool:

@@ -55,6 +55,8 @@ class DataKeys(Keys):
         num_class_images: The class has at least this many images. The base model generates those that class_data lacks,
             in the buckets of the instance images.
         resolution: Buckets have about the square of this as their area. null takes the base model's own resolution.
+        resolutions: Each image trains at each of these resolutions, such as [512, 768, 1024], once in each epoch.
+            They take the place of resolution, and samples are made at the largest.
         global_batch_size: One optimizer step trains on this many instance images, over all devices.
         micro_batch_size: A device takes at most this many images at once, class images included, and accumulates the
             gradients of the rest. null takes as many as fit.
@@ -62,13 +64,18 @@ class DataKeys(Keys):
             mask_data, class_prompt, class_data and num_class_images.
         repeats: Each image of instance_data comes this many times in an epoch. null takes the number in a kohya
             folder's name, or 1.
-        kohya_folders: Repeats and a prompt are read from folder names like "10_sks dog".
+        kohya_folders: Repeats and a prompt are read from folder names like "10_sks dog". strict reads instance_data
+            exactly as kohya does: only the images directly in such folders, whatever their number.
         caption_field: This file extension, JSON key or metadata column holds the captions. null takes .txt and .caption
             files, and fields named text, caption or prompt.
         trigger: These words are put in place of [trigger] in instance captions, and in front of those that lack them.
         caption_dropout: An instance image trains with an empty caption with this probability.
         shuffle_tags: The comma-separated tags of instance captions are shuffled in each step.
-        keep_tags: This many tags stay in front when the rest are shuffled.
+        tag_dropout: Each comma-separated tag of an instance caption is left out with this probability. The trigger
+            always stays.
+        keep_tags: This many tags stay in front, and are neither shuffled nor left out.
+        stratify_timesteps: The images are taken 16 at a time, and each gets its timestep from another sixteenth of the
+            range. false draws each timestep by itself.
         random_flip: Images are mirrored half of the time.
         random_crop: Images are cut at one of 8 places, and not always at the centre.
         buckets: Each image keeps its shape, in an aspect bucket. false cuts all of them square.
@@ -107,7 +114,7 @@ class DataKeys(Keys):
         micro_batch_size: Annotated[int | None, BATCH] = None,
         subjects: list[Subject] | None = None,
         repeats: Annotated[int | None, Range(1, MAX_REPEATS)] = None,
-        kohya_folders: bool = True,
+        kohya_folders: bool | Literal["strict"] = True,
         caption_field: str | None = None,
         trigger: str | None = None,
         caption_dropout: Annotated[float, Range(0, 1)] = 0.0,
@@ -129,6 +136,9 @@ class DataKeys(Keys):
         cache_limit_gb: Annotated[float, Range(0, NEVER)] = 50.0,
         caption_encoding: str | None = None,
         caption_lines: Lines | None = None,
+        resolutions: list[int] | None = None,
+        tag_dropout: Annotated[float, Range(0, 1)] = 0.0,
+        stratify_timesteps: bool = False,
     ) -> None:
         super().__init__()
         self.instance_data = plain(instance_data)
@@ -163,4 +173,7 @@ class DataKeys(Keys):
         self.cache_limit_gb = cache_limit_gb
         self.caption_encoding = caption_encoding
         self.caption_lines = caption_lines
+        self.resolutions = resolutions
+        self.tag_dropout = tag_dropout
+        self.stratify_timesteps = stratify_timesteps
         self._finish_init(inspect.currentframe())

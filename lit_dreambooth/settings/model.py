@@ -18,6 +18,12 @@ DEFAULT_BASE = "stable-diffusion-v1-5/stable-diffusion-v1-5"
 Schedule = Literal["constant", "constant_with_warmup", "linear", "cosine", "cosine_with_restarts", "polynomial"]
 SCHEDULES = get_args(Schedule)
 Auto = Literal["auto"]
+Prior = Literal["images", "prediction"]
+ADAPTER_DEFAULTS = {
+    **dict.fromkeys(("lora_alpha", "lora_targets", "lora_conv_rank", "lora_conv_alpha", "lokr_factor")),
+    **{"lora_dropout": 0.0, "lora_dora": False, "adapter": "lora"},
+}
+"""These keys mean nothing where all weights train."""
 
 
 class ModelKeys(Keys):
@@ -34,7 +40,8 @@ class ModelKeys(Keys):
         train_text_encoder: The text encoders are trained too.
         lora_rank: A LoRA of this rank is trained. null trains all weights, or takes the rank of lora_init.
         lora_alpha: The LoRA acts with the strength alpha / rank. null takes the rank.
-        lora_targets: The LoRA adapts the layers whose names end in one of these. null takes the attention projections.
+        lora_targets: The LoRA adapts the layers whose names end in one of these, in which * stands for anything. null
+            takes the attention projections.
         lora_dropout: This share of a LoRA's inputs is dropped. With it, the result depends on the devices and the
             micro-batches.
         lora_dora: Each output's magnitude is trained too, which makes the LoRA a DoRA.
@@ -42,7 +49,25 @@ class ModelKeys(Keys):
             OneTrainer or ai-toolkit wrote.
         frozen_lora: These LoRAs act in training, and are not trained, sampled with or exported. A de-distilling adapter
             is one. Each is what lora_init takes, or a file on the hub as owner/name/file.safetensors.
-        prior_loss_weight: The class images' loss is multiplied by this weight.
+        adapter: This kind of adapter is trained where lora_rank is set. A lokr is a Kronecker product, which has far
+            fewer weights than a lora. It takes the same rank, alpha and targets.
+        lokr_factor: A LoKr's smaller matrix has at most so many rows and columns. A lower number gives it more weights.
+            null takes the fewest.
+        lora_conv_rank: A UNet's 3 x 3 convolutions are adapted too, at this rank.
+        lora_conv_alpha: Those convolutions act with the strength alpha / rank. null takes the other layers'.
+        lora_start: A LoRA's down matrices start as in diffusers' scripts (gaussian, with the deviation 1 / rank), or as
+            in kohya and most others (uniform, within 1 / sqrt(inputs)).
+        lora_plus_ratio: A LoRA's up matrices learn this many times as fast as its down matrices (LoRA+).
+        prior: This is what keeps the class as it was, once data.class_prompt is set. images trains on class images.
+            prediction needs none: under the class prompt, the target is the frozen base's own prediction.
+        prior_loss_weight: The prior's loss is multiplied by this weight.
+        loss: An error counts with its square under mse. Under huber and smooth_l1 it counts linearly above a threshold,
+            so that a few odd images weigh less. smooth_l1 is huber divided by the threshold.
+        huber_c: This is the threshold, where huber_schedule is at its lowest.
+        huber_schedule: The threshold is constant, or falls with the noise from 1 to huber_c: as the signal does under
+            snr, and by the same factor in each timestep under exponential.
+        clip_skip: SD 1.x and 2.x read the text at this layer from the encoder's end, as kohya and A1111 count. Many
+            anime models want 2. null is 1, the last layer.
         min_snr_gamma: Timesteps are weighed by min(SNR, gamma), and 5 is a usual gamma. null weighs them equally.
         noise_offset: This much noise that is the same all over a channel is added. Usual values are 0.05 to 0.1.
         max_caption_tokens: Captions are read up to this many tokens, such as 150 or 225. null takes the usual length of
@@ -77,6 +102,7 @@ class ModelKeys(Keys):
             A scheduler counts optimizer steps.
         lr_schedule_args: These are the arguments of a scheduler class, such as {step_size: 100, gamma: 0.5}.
         warmup_steps: The learning rate rises over this many optimizer steps.
+        warmup_share: The learning rate rises over this share of the run's steps, in place of warmup_steps.
         lr_cycles: The cosine_with_restarts schedule has this many cycles.
         lr_power: The polynomial schedule falls with this power.
         max_grad_norm: The gradient is clipped to this norm. null does not clip it.
@@ -96,7 +122,7 @@ class ModelKeys(Keys):
     """
 
     section = "model"
-    attribute_of: ClassVar[dict[str, str]] = {"compile": "compiles"}
+    attribute_of: ClassVar[dict[str, str]] = {"compile": "compiles", "loss": "loss_kind"}
 
     def __init__(
         self,
@@ -144,6 +170,18 @@ class ModelKeys(Keys):
         offload_blocks: Annotated[int | Auto, Range(0, NEVER)] = 0,
         weights_dtype: Literal["fp32", "bf16", "auto"] = "fp32",
         step_in_backward: bool | Auto = False,
+        prior: Prior = "images",
+        adapter: Literal["lora", "lokr"] = "lora",
+        lokr_factor: Annotated[int | None, Range(1, 8192)] = None,
+        lora_conv_rank: Annotated[int | None, Range(1, 8192)] = None,
+        lora_conv_alpha: Annotated[float | None, Range(0, 10**6, excludes_low=True)] = None,
+        lora_plus_ratio: Annotated[float, Range(0, 1000, excludes_low=True)] = 1.0,
+        loss: Literal["mse", "huber", "smooth_l1"] = "mse",
+        huber_c: Annotated[float, Range(0, 1000, excludes_low=True)] = 0.1,
+        huber_schedule: Literal["snr", "exponential", "constant"] = "snr",
+        clip_skip: Annotated[int | None, Range(1, 100)] = None,
+        lora_start: Literal["gaussian", "uniform"] = "gaussian",
+        warmup_share: Annotated[float | None, Range(0, 1)] = None,
     ) -> None:
         super().__init__()
         self.base = plain(base)
@@ -190,6 +228,18 @@ class ModelKeys(Keys):
         self.offload_blocks = offload_blocks
         self.weights_dtype = weights_dtype
         self.step_in_backward = step_in_backward
+        self.prior = prior
+        self.adapter = adapter
+        self.lokr_factor = lokr_factor
+        self.lora_conv_rank = lora_conv_rank
+        self.lora_conv_alpha = lora_conv_alpha
+        self.lora_plus_ratio = lora_plus_ratio
+        self.loss_kind = loss  # A subclass may have a method of the key's name.
+        self.huber_c = huber_c
+        self.huber_schedule = huber_schedule
+        self.clip_skip = clip_skip
+        self.lora_start = lora_start
+        self.warmup_share = warmup_share
         self._finish_init(inspect.currentframe())
 
     def check_keys(self) -> None:
@@ -205,7 +255,19 @@ def check_together(keys: Any) -> None:
         raise UserError(
             f"model.lr_schedule is {schedule!r}, but must be one of {', '.join(SCHEDULES)}, or a class path."
         )
+    if keys.warmup_share and schedule not in SCHEDULES:
+        raise UserError(
+            "model.warmup_share is for the named schedules. With a scheduler's class, set model.warmup_steps."
+        )
     if keys.lora_rank is None and keys.lora_init is None:
-        for key in ("lora_alpha", "lora_targets", "lora_dropout", "lora_dora"):
-            if getattr(keys, key):
+        for key, default in ADAPTER_DEFAULTS.items():
+            if (getattr(keys, key) or default) != default:
                 raise UserError(f"model.{key} is set, but all weights would train. Set model.lora_rank, such as 16.")
+    if keys.lora_conv_alpha and not keys.lora_conv_rank:
+        raise UserError("model.lora_conv_alpha is set, but model.lora_conv_rank is not. Set that too, such as 8.")
+    if keys.adapter == "lokr":
+        for key in ("lora_dropout", "lora_dora", "lora_init"):
+            if getattr(keys, key):
+                raise UserError(f"model.{key} is for a LoRA, and model.adapter is lokr. Remove one of the two.")
+    elif keys.lokr_factor:
+        raise UserError("model.lokr_factor is set, but a LoRA would train. Set model.adapter to lokr.")
