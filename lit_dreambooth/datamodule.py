@@ -98,23 +98,25 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
 
     # The index
 
-    def index(self, *, resolution: int, size_multiple: int, seed: int, ranks: RankGroup, strict: bool = True) -> None:
+    def index(
+        self,
+        *,
+        resolution: int,
+        size_multiple: int,
+        seed: int,
+        ranks: RankGroup,
+        strict: bool = True,
+        prior: str = "images",
+    ) -> None:
         """Find and check every image. With `strict` off, what would stop a run is left in `problems`."""
-        self._needs = Needs(resolution, size_multiple, seed, ranks)
+        self._needs = Needs(resolution, size_multiple, seed, ranks, prior)
+        self.prior = prior
         self._seed = seed
         self._base = self._validation_step = None
         if self.resolution is None or self._chose_resolution:
             self.resolution = resolution
             self._chose_resolution = True
-        self._buckets = Buckets.choose(
-            self.resolution,
-            size_multiple,
-            self.bucket_step,
-            self.min_bucket_size,
-            self.max_bucket_size,
-            self.upscale,
-            self.buckets,
-        )
+        self._choose_buckets(size_multiple)
         self.store = Cache(cache_root(self.cache_dir), int(self.cache_limit_gb * 1e9))
         run_on_all(ranks, self.store.create)
         subjects = self._subjects()
@@ -126,6 +128,8 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
             class_prompt = one.class_prompt or self.class_prompt
             parts.append(Part(source, label, one.instance_prompt, one.repeats, one.trigger, class_prompt))
         self.instances = self._samples(parts)
+        self.trained_instances = self.instances.also_at(self._lower_resolutions)
+        """Each instance image is here once for each resolution."""
         self._survey = Survey(self.instances)
         self._classes = self._class_sets()
         for group in self._classes:
@@ -138,9 +142,30 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
         if strict and self.problems:
             raise UserError(self.problems[0])
 
+    def _choose_buckets(self, multiple: int) -> None:
+        largest = self.largest_resolution
+        assert largest is not None
+        self._lower_resolutions = sorted(set(self.resolutions or ()) - {largest})
+        for resolution in self.resolutions or ():
+            if resolution % multiple:
+                raise UserError(
+                    f"data.resolutions has {resolution}, but this model needs multiples of {multiple}. "
+                    f"Use {max(round(resolution / multiple), 1) * multiple}."
+                )
+        self._buckets = Buckets.choose(
+            largest, multiple, self.bucket_step, self.min_bucket_size, self.max_bucket_size, self.upscale, self.buckets
+        )
+        if min(self._lower_resolutions, default=largest) < self._buckets.step:
+            raise UserError(
+                f"data.resolutions has {self._lower_resolutions[0]}, which is below the buckets' step of "
+                f"{self._buckets.step}. Lower data.bucket_step."
+            )
+
     def _samples(self, parts: list[Part]) -> Samples:
         views = Views(self.random_flip, self.random_crop)
-        samples = Samples(parts, self._buckets, views, self.kohya_folders, self.caption_lines, self.reading_version)
+        samples = Samples(
+            parts, self._buckets, views, bool(self.kohya_folders), self.caption_lines, self.reading_version
+        )
         if self.masks != "files":
             for number in np.flatnonzero(samples.index.rows["mask_length"]).tolist():
                 samples.remarks.add(samples.key(number), MASKS_ARE_OFF)
@@ -189,16 +214,17 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
                 problems.append(f"{key}instance_data: {redact(subject.instance_data)} holds no image that can be used.")
             elif subject.mask_data and not part.source.index.rows["mask_length"].any():
                 problems.append(f"{key}mask_data: no mask is named like an image. Name the mask of a.jpg a.png.")
-        if self.has_prior and not len(self.classes) and not self.class_images_lacking:
+        if self._classes and not len(self.classes) and not self.class_images_lacking:
             problems.append("data.class_data holds no image that can be used. Raise data.num_class_images.")
-        for samples in (self.instances, self.classes):
+        for samples in (self.trained_instances, self.classes):
             epoch = int(samples.repeats.sum())
             if epoch > MAX_EPOCH_IMAGES:
                 problems.append(
                     f"With their repeats, the images are {epoch:,}, above the limit of {MAX_EPOCH_IMAGES:,}. "
                     "Lower data.repeats, or the numbers in the folders' names."
                 )
-        if self.caption_field and len(self.instances) == self._survey.uncaptioned > 0:
+        is_uncaptioned = len(self.instances) == self._survey.uncaptioned > 0
+        if self.caption_field and is_uncaptioned and self.kohya_folders != "strict":
             problems.append(f"No image has a caption under data.caption_field {self.caption_field!r}. Check the name.")
         if self._survey.wordless:
             problems.append(
@@ -210,9 +236,10 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
     def warnings(self, most_names: int = NAMES_IN_A_WARNING) -> list[str]:
         """What does not stop a run, but may not be meant. A warning about files names up to `most_names` of them."""
         found = self._survey.warnings(most_names) + self._class_survey.warnings(most_names)
-        found += self.remarks.warnings(most_names)
+        found += self.remarks.warnings(most_names) + self._kohya_warnings()
         found += [warning for group in self._classes for warning in group.warnings()]
         found += self._buckets.roundings(self.min_bucket_size, self.max_bucket_size)
+        found += [line for one in self._lower_resolutions for line in self._buckets.at(one).roundings(None, None)]
         if len(self.instances) and (window := self.instances.window_bytes()) > self.store.limit_bytes:
             found.append(
                 f"These shards can only be read whole, and {gigabytes(window)} of them are in use at a time. "
@@ -256,7 +283,7 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
 
     @property
     def images_per_epoch(self) -> int:
-        return int(self.instances.repeats.sum())
+        return int(self.trained_instances.repeats.sum())
 
     def steps_for_epochs(self, epochs: float) -> int:
         return math.ceil(epochs * self.images_per_epoch / self.global_batch_size)
@@ -282,15 +309,18 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
     def summary(self) -> list[str]:
         images = counted(len(self.instances), "image")
         if self.images_per_epoch > len(self.instances):
-            images += f" ({self.images_per_epoch:,} with repeats)"
-        sizes = self.instances.sizes
+            why = f"at {len(self._lower_resolutions) + 1} resolutions" if self._lower_resolutions else "with repeats"
+            images += f" ({self.images_per_epoch:,} {why})"
+        sizes = self.trained_instances.sizes
         images += f" at {sizes[0][0]}x{sizes[0][1]}" if len(sizes) == 1 else f" in {len(sizes)} buckets"
         facts = [images, f"{self._survey.uncaptioned:,} with no caption of their own"]
         masked = int((self.instances.index.rows["mask_length"] > 0).sum())
         if self.masks == "files" and masked:
             facts.append(f"{masked:,} with a mask")
         lines = [", ".join(facts)]
-        if self.has_prior:
+        if self.has_prior and not self._classes:
+            lines.append("no class images, since the prior is the base's own prediction")
+        elif self.has_prior:
             given = sum(len(one.given.index) for one in self._classes if one.given)
             lacking = self.class_images_lacking
             generated = f", {lacking:,} of them from the base model" if lacking else ""
@@ -314,17 +344,18 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
         if self.cache in ("off", False):
             return 0
         uses = steps * self.global_batch_size
-        views = self.instances.views.count
-        total = min(uses, len(self.instances) * views) * float(latent_bytes(base, self.instances).mean())
+        instances = self.trained_instances
+        views = instances.views.count
+        total = min(uses, len(instances) * views) * float(latent_bytes(base, instances).mean())
         given = self._class_samples([[one.given] if one.given else [] for one in self._classes])
         class_bytes = latent_bytes(base, given).tolist()
         for size, count in self.class_images_to_generate.items():
             class_bytes += [unmasked_latent_bytes(base, size)] * count
         if class_bytes:
             total += min(uses, len(class_bytes) * views) * float(np.mean(class_bytes))
-        if not base.trains_text and not self.shuffle_tags:
+        if not base.trains_text and not self.options.rewrites_tags:
             captioned = len(self.instances) - self._survey.uncaptioned
-            prompts = len(self._classes) + (len(self.prompts) if self._survey.uncaptioned else 0)
+            prompts = len(self.class_prompts) + (len(self.prompts) if self._survey.uncaptioned else 0)
             total += (min(uses, captioned) + prompts) * embedding_bytes(base, self.longest_caption)
         return int(total)
 
@@ -334,7 +365,14 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
     def options(self) -> Options:
         background = ImageColor.getrgb(self.background)[:3]
         return Options(
-            background, self.masks, self.caption_dropout, self.shuffle_tags, self.keep_tags, self.max_skipped_share
+            background,
+            self.masks,
+            self.caption_dropout,
+            self.shuffle_tags,
+            self.keep_tags,
+            self.max_skipped_share,
+            self.tag_dropout,
+            self.stratify_timesteps,
         )
 
     def is_prepared_for(self, base: Base, last_step: int) -> bool:
@@ -358,7 +396,7 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
             )
             self._class_survey = Survey(self.classes, of_class=True)
             sources.check_skips(self.skipped, len(self.instances) + len(self.classes), self.max_skipped_share)
-        sets = [self.instances, self.classes] if self.has_prior else [self.instances]
+        sets = [self.trained_instances, *([self.classes.also_at(self._lower_resolutions)] if self._classes else [])]
         self.fingerprint = name_of(self.instances_fingerprint, self.classes.fingerprint())
         if len(set(ranks.gather(self.fingerprint))) > 1:
             raise UserError("The ranks see different class images. Give every node the same data.class_data.")
@@ -369,10 +407,11 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
         self._truncation = Truncation(base)
         surveys = [self._survey, self._class_survey]
         longest = [(key, text) for survey in surveys for _, key, text in survey.longest]
-        self._truncation.check(longest, complete=len(longest) == sum(map(len, sets)))
+        self._truncation.check(longest, complete=len(longest) == len(self.instances) + len(self.classes))
         generated = {size for one in self._classes for size in one.quotas or {}}
+        echo = self.class_prompts[0] if self.has_prior and not self._classes else None
         self.steps = Steps(
-            sets, self._seed, self.global_batch_size, base, self.store, self.options, self._pairs, generated
+            sets, self._seed, self.global_batch_size, base, self.store, self.options, self._pairs, generated, echo
         )
         self._filled = Filled()
         if self.cache not in ("off", False) and not isinstance(base, PixelsOnly):
@@ -384,6 +423,8 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
     def _why_text_is_not_cached(self) -> str:
         if self.shuffle_tags:
             return "since data.shuffle_tags makes new captions in each step. To save that memory, set it to false"
+        if self.tag_dropout:
+            return "since data.tag_dropout makes new captions in each step. To save that memory, set it to 0"
         if self.cache in ("off", False):
             return "since data.cache is off. To save that memory, set it to auto"
         return "since the embeddings do not fit the cache. Raise data.cache_limit_gb, or free some of its disk"
@@ -432,6 +473,7 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
         else:
             return
         if self._needs is None or replace(self._needs, ranks=needs.ranks) != needs:
+            self.prior = needs.prior
             self.check()
             self.index(**vars(needs))
         elif not isinstance(module, Consumer):
@@ -489,7 +531,7 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
     def prepare_validation(self, base: Base) -> None:
         """Draws the step that `val_dataloader` gives. Its seed is no run's own, so that runs can be compared."""
         count = min(len(self.instances), VALIDATION_IMAGES)
-        options = replace(self.options, caption_dropout=0.0, shuffle_tags=False)
+        options = replace(self.options, caption_dropout=0.0, shuffle_tags=False, tag_dropout=0.0, stratifies_time=False)
         step = Steps([self.instances], 0, count, base, self.store, options).load(0, self._layout())
         if not isinstance(base, PixelsOnly):
             for images in step.micro_batches:

@@ -1,7 +1,7 @@
 """Aspect buckets, of the same sizes as in kohya's trainer, and the views of an image within its bucket."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -65,6 +65,11 @@ class Buckets:
             upscale=upscale,
             enabled=enabled,
         )
+
+    def at(self, resolution: int) -> Self:
+        """Gives the buckets of a lower resolution. Their shortest side shrinks with it."""
+        minimum = self._down(self.minimum * resolution / self.resolution)
+        return replace(self, resolution=resolution, minimum=minimum)
 
     def roundings(self, minimum: int | None, maximum: int | None) -> list[str]:
         """Says where the step wins over a size that the user set."""

@@ -114,6 +114,8 @@ class Needs:
     size_multiple: int
     seed: int
     ranks: RankGroup
+    prior: str = "images"
+    """This is `model.prior`."""
 
 
 @runtime_checkable
@@ -142,7 +144,7 @@ class MicroBatch:
     keys: list[str]
     captions: list[str]
     is_prior: Tensor
-    """bool (n,): a class image."""
+    """bool (n,): a class image, or an instance image under the class prompt."""
     weights: Tensor
     """fp32 (n,): 1 / global_batch_size, or 0 for padding. The module applies `prior_loss_weight`."""
     moments: Tensor | None
@@ -165,6 +167,8 @@ class MicroBatch:
     """Standard normal (n, channels, 1, 1), for the noise offset."""
     time_draw: Tensor
     """fp32 (n,), uniform in [0, 1)."""
+    follows_base: list[bool] | None = None
+    """These images' target is the frozen base's prediction. It is None unless `model.prior` is prediction."""
 
     def _with_rows(self, pick: Callable[[Any], Any]) -> "MicroBatch":
         """Gives what `pick` takes of each tensor and list."""

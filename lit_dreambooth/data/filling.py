@@ -58,13 +58,15 @@ class Filler:
         self.ranks = ranks
         self.required = required
         self.reached = [stream.reach(first_step, last_step) for stream in steps.streams]
+        self._of_images = self.reached[:1] if steps.echo_prompt else self.reached
+        """An echo has no images of its own."""
         self.uses = (last_step - first_step) * steps.batch * len(steps.streams)
         self.room = steps.cache.limit_bytes
         self.free = min(ranks.gather(shutil.disk_usage(steps.cache.root).free))
         self.incoming = 0
 
     def _images(self, key: str) -> Iterator[tuple[str, Slot]]:
-        for stream, (samples, reached) in enumerate(zip(self.steps.sets, self.reached, strict=True)):
+        for stream, (samples, reached) in enumerate(zip(self.steps.sets, self._of_images, strict=False)):
             for sample, view in zip(*(axis.tolist() for axis in reached.nonzero()), strict=True):
                 slot = Slot(stream, place=0, sample=sample, view=view, bucket=samples.bucket(sample))
                 yield self.steps.latent_name(stream, sample, samples.view(sample, view), key), slot
@@ -72,9 +74,9 @@ class Filler:
     def _captions(self, most: int) -> list[str]:
         """Returns the distinct captions of the run, and stops looking once it has over `most`."""
         found = dict.fromkeys([""] if self.steps.options.caption_dropout and self.uses else [])
-        for samples, reached in zip(self.steps.sets, self.reached, strict=True):
+        for stream, reached in enumerate(self.reached):
             for sample in np.flatnonzero(reached.any(axis=1)).tolist():
-                found.update(dict.fromkeys(map(str, samples.captions_of(sample))))
+                found.update(dict.fromkeys(map(str, self.steps.captions_of(stream, sample))))
                 if len(found) > most:
                     return list(found)
         return list(found)
@@ -191,7 +193,7 @@ class Filler:
         image_key = run_on_all(self.ranks, steps.base.image_key)
         count = 0
         size = 0
-        for samples, reached in zip(steps.sets, self.reached, strict=True):
+        for samples, reached in zip(steps.sets, self._of_images, strict=False):
             views_used = reached.sum(axis=1)
             count += int(views_used.sum())
             size += int(latent_bytes(steps.base, samples) @ views_used)
@@ -202,7 +204,7 @@ class Filler:
     def _plan_text(self) -> tuple[Mode, list[tuple[str, str]]]:
         """Decides whether the steps read embeddings from the cache, and returns the captions to encode now."""
         steps = self.steps
-        if steps.base.trains_text or steps.options.shuffle_tags:
+        if steps.base.trains_text or steps.options.rewrites_tags:
             return "off", []
         text_key = run_on_all(self.ranks, steps.base.text_key)
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from PIL import ImageColor
 
-from lit_dreambooth.data import captions, files, sources, text
+from lit_dreambooth.data import captions, files, kohya_folders, sources, text
 from lit_dreambooth.data.cache import Cache
 from lit_dreambooth.data.classes import ClassSet
 from lit_dreambooth.data.folders import ImageFolder
@@ -32,6 +33,8 @@ class CheckedKeys(declared.DataKeys):
 
     reading_version = READING_VERSION
     """The rules by which files become images and captions."""
+    prior = "images"
+    """This is the `model.prior` of the module that the data is for."""
 
     def keep_reading_of(self, manifest: Mapping[str, Any]) -> None:
         """Reads the data by the rules that a checkpoint's run began with. Call it before `index`."""
@@ -40,12 +43,38 @@ class CheckedKeys(declared.DataKeys):
             raise UserError("This run reads its data by the rules of a newer release. Upgrade lit-dreambooth.")
         self.reading_version = version
 
+    @cached_property
+    def _kohya_layout(self) -> kohya_folders.KohyaLayout | None:
+        is_strict = self.kohya_folders == "strict"
+        return (
+            kohya_folders.read(self.instance_data, "data.instance_data") if is_strict and self.instance_data else None
+        )
+
+    def _kohya_subjects(self, whole: Subject) -> dict[str, Subject]:
+        if not (self._kohya_layout and self._kohya_layout.used):
+            raise UserError(
+                f"data.instance_data: {redact(whole.instance_data)} has no folder of images with a name like "
+                '"10_sks dog". Make one, or set data.kohya_folders to true to read all of its images.'
+            )
+        return {
+            f"data.[{files.split(location)[1]}].": replace(
+                whole, instance_data=location, instance_prompt=prompt, repeats=whole.repeats or repeats
+            )
+            for location, repeats, prompt in self._kohya_layout.used
+        }
+
+    def _kohya_warnings(self) -> list[str]:
+        layout = self._kohya_layout
+        names = [files.split(folder)[1] for folder in layout.passed_over] if layout else []
+        names += ["the images that lie in no folder"] if layout and layout.has_loose_images else []
+        return [f"As in kohya, these are not used (data.kohya_folders is strict): {', '.join(names)}."] if names else []
+
     def _subjects(self) -> dict[str, Subject]:
         """By the start of their config keys."""
         found = {f"data.subjects[{number}].": one for number, one in enumerate(self.subjects or [])}
         if self.instance_data is not None:
             first = Subject(self.instance_data, repeats=self.repeats, mask_data=self.mask_data)
-            found = {"data.": first} | found
+            found = (self._kohya_subjects(first) if self.kohya_folders == "strict" else {"data.": first}) | found
         return {
             key: replace(
                 one,
@@ -59,6 +88,9 @@ class CheckedKeys(declared.DataKeys):
         return [Subject("", class_prompt=self.class_prompt, class_data=self.class_data), *(self.subjects or [])]
 
     def _class_sets(self) -> list[ClassSet]:
+        return self._classes_named() if self.prior == "images" else []
+
+    def _classes_named(self) -> list[ClassSet]:
         """Subjects of one class share its images."""
         found: dict[tuple[str | None, str], int] = {}
         for owner in self._class_owners():
@@ -71,6 +103,7 @@ class CheckedKeys(declared.DataKeys):
     def _reading(self, mask_data: str | None = None) -> Reading:
         others = [one.class_data for one in self._class_owners()]
         others += [place for one in self._subjects().values() for place in (one.mask_data, one.instance_data)]
+        others += self._kohya_layout.passed_over if self._kohya_layout else []
         cache = Cache(cache_root(self.cache_dir), 0)
         others += map(str, (cache.root, cache.packs, cache.scans, cache.downloads, cache.encodings, cache.class_images))
         leave_out = frozenset(files.normalize(place) for place in others if place)
@@ -80,11 +113,15 @@ class CheckedKeys(declared.DataKeys):
 
     @property
     def class_prompts(self) -> list[str]:
-        return list(dict.fromkeys(one.prompt for one in self._class_sets()))
+        return list(dict.fromkeys(one.prompt for one in self._classes_named()))
 
     @property
     def has_prior(self) -> bool:
-        return bool(self._class_sets())
+        return bool(self._classes_named())
+
+    @property
+    def largest_resolution(self) -> int | None:
+        return max(self.resolutions) if self.resolutions else self.resolution
 
     @property
     def images_per_step(self) -> int:
@@ -95,6 +132,8 @@ class CheckedKeys(declared.DataKeys):
         for number, subject in enumerate(self.subjects or []):
             for name, allowed in ranges.stated_by(Subject).items():
                 ranges.check(f"data.subjects[{number}].{name}", getattr(subject, name), allowed)
+        for resolution in self.resolutions or []:
+            ranges.check("data.resolutions", resolution, ranges.PIXELS)
         try:
             ImageColor.getcolor(self.background, "RGB")
         except ValueError:

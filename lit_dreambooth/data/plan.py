@@ -14,10 +14,11 @@ WINDOW = 8
 """Samples are shuffled within this many groups (shards) at a time."""
 GROUP_SAMPLES = 8000
 """This is the size of a group in a folder or a pack, whose order may be far from random."""
-ORDER, NOISE, CAPTION, LINE, POOLS = range(5)
+ORDER, NOISE, CAPTION, LINE, POOLS, STRATA = range(6)
 """These purposes enter each generator's key, so a stored run depends on their values."""
 INSTANCE_STREAM = 0
 CLASS_STREAM = 1
+STRATUM_COUNT = 16
 _TOLERATED_IMBALANCE = 1.02
 """A rank may get this multiple of the mean work, if that keeps images of one shape together."""
 
@@ -26,6 +27,12 @@ def generator(seed: int, purpose: int, stream: int, *place: int) -> np.random.Ge
     """Each use of randomness has its own key, so that none depends on what was drawn before it."""
     key = np.random.SeedSequence(seed % 2**128, spawn_key=(purpose, stream, *place))
     return np.random.Generator(np.random.SFC64(key))
+
+
+def stratum(seed: int, stream: int, position: int) -> int:
+    """Gives the part of the timesteps' range for that position of a stream. Each run of positions has every part."""
+    run, place = divmod(position, STRATUM_COUNT)
+    return int(generator(seed, STRATA, stream, run).permutation(STRATUM_COUNT)[place])
 
 
 class _RecentEpochs:
@@ -157,6 +164,16 @@ class Stream:
             if reached.all():
                 break
         return reached.reshape(-1, self.views)
+
+
+class Echo:
+    """This takes the place of the class images' stream where there are none. It gives the instance images again."""
+
+    number = CLASS_STREAM
+
+    def __init__(self, instances: Stream) -> None:
+        self.step = instances.step
+        self.reach = instances.reach
 
 
 class Slot(NamedTuple):

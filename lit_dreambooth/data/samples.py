@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +34,8 @@ class Part:
     repeats: int | None = None
     trigger: str | None = None
     class_prompt: str | None = None
+    resolution: int | None = None
+    """The part trains at this resolution, and with None at the buckets' own."""
 
 
 class Caption(NamedTuple):
@@ -80,7 +82,8 @@ class Samples:
         self.shards = [shard for part in parts for shard in part.source.shards]
         self.skipped = [s._replace(key=part.label + s.key) for part in parts for s in part.source.index.skipped]
         self.part_of = np.repeat(np.arange(len(parts), dtype=np.int32), list(map(len, indexes)))
-        self.sizes, self.bucket_of = buckets.assign(self.index.rows["width"], self.index.rows["height"])
+        self._reading_version = reading_version
+        self.sizes, self.bucket_of = self._assign()
         self._fallbacks: list[str] = []
         repeats = [np.empty(0, np.int32)]
         groups = [np.empty(0, np.int32)]
@@ -99,6 +102,31 @@ class Samples:
         if len(self) <= WINDOW * GROUP_SAMPLES and not any(shard.compressed for shard in self.shards):
             # So few are shuffled as one, and how they are split over sources and shards has no effect.
             self.groups = np.zeros_like(self.groups)
+
+    def _buckets_at(self, resolution: int | None) -> Buckets:
+        return self.buckets.at(resolution) if resolution else self.buckets
+
+    def _assign(self) -> tuple[list[Size], np.ndarray]:
+        """Returns the buckets in use, and each sample's place in that list."""
+        rows = self.index.rows
+        resolution_of = np.array([part.resolution or 0 for part in self.parts], np.int32)[self.part_of]
+        assigned = []
+        for resolution in {part.resolution or 0 for part in self.parts}:
+            chosen = resolution_of == resolution
+            sizes, places = self._buckets_at(resolution).assign(rows["width"][chosen], rows["height"][chosen])
+            assigned.append((chosen, sizes, places))
+        used = sorted({size for _, sizes, _ in assigned for size in sizes})
+        bucket_of = np.zeros(len(rows), np.int32)
+        for chosen, sizes, places in assigned:
+            bucket_of[chosen] = np.array([used.index(size) for size in sizes], np.int32)[places]
+        return used, bucket_of
+
+    def also_at(self, resolutions: Sequence[int]) -> "Samples":
+        """Returns these samples, and each of them once more at each of those resolutions."""
+        if not resolutions or not len(self):
+            return self
+        parts = [*self.parts, *(replace(part, resolution=one) for one in resolutions for part in self.parts)]
+        return Samples(parts, self.buckets, self.views, self._folder_names, self.caption_lines, self._reading_version)
 
     def __len__(self) -> int:
         return len(self.index)
@@ -147,7 +175,8 @@ class Samples:
 
     def view(self, sample: int, number: int) -> View:
         bucket = self.bucket(sample)
-        return self.views.view(number, self.buckets.scaled(self.size(sample), bucket), bucket)
+        buckets = self._buckets_at(self.parts[self.part_of[sample]].resolution)
+        return self.views.view(number, buckets.scaled(self.size(sample), bucket), bucket)
 
     def member(self, sample: int, mask: bool = False) -> Member:
         return self.index.member(sample, mask)

@@ -19,8 +19,8 @@ from lit_dreambooth.data.index import Member, Skip, name_of
 from lit_dreambooth.data.limits import BadSample
 from lit_dreambooth.data.padding import join_entries
 from lit_dreambooth.data.pairing import PairedStream
-from lit_dreambooth.data.plan import Slot, Stream
-from lit_dreambooth.data.samples import Samples
+from lit_dreambooth.data.plan import Echo, Slot, Stream
+from lit_dreambooth.data.samples import Caption, Samples, mentions
 from lit_dreambooth.data.sources import check_skips
 from lit_dreambooth.errors import RunError
 
@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 _NO_MASK_DIGEST = Member().digest
 _SKIPS_LOGGED = 5
+_BELOW_ONE = 1 - 2**-24
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,13 @@ class Options:
     shuffle_tags: bool
     keep_tags: int
     max_skipped_share: float
+    tag_dropout: float = 0.0
+    stratifies_time: bool = False
+
+    @property
+    def rewrites_tags(self) -> bool:
+        """If this holds, each step has new captions, so their embeddings cannot be kept."""
+        return self.shuffle_tags or self.tag_dropout > 0
 
 
 @dataclass
@@ -100,9 +108,14 @@ class Steps:
         options: Options,
         pairs: bool = False,
         generated: Collection[Size] = (),
+        echo_prompt: str | None = None,
     ) -> None:
-        """With `pairs`, class images follow the photos' shapes. `generated` names the buckets that got some."""
-        self.sets = sets
+        """With `pairs`, class images follow the photos' shapes. `generated` names the buckets that got some.
+
+        With `echo_prompt` there are no class images. Each photo comes again, under its subject's class prompt or that.
+        """
+        self.echo_prompt = echo_prompt
+        self.sets = [*sets, *sets] if echo_prompt else sets
         self.seed = seed
         self.batch = batch
         self.base = base
@@ -120,9 +133,11 @@ class Steps:
             )
             for number, samples in enumerate(sets)
         ]
-        self.streams: list[Stream | PairedStream] = list(streams)
-        self._is_paired = False
-        if pairs and len(sets) > plan.CLASS_STREAM:
+        self.streams: list[Stream | PairedStream | Echo] = list(streams)
+        self._is_paired = bool(echo_prompt)
+        if echo_prompt:
+            self.streams.append(Echo(streams[plan.INSTANCE_STREAM]))
+        elif pairs and len(sets) > plan.CLASS_STREAM:
             photos, classes = sets
             paired = PairedStream(streams[plan.INSTANCE_STREAM], photos, classes, generated)
             self._is_paired = paired.saves_passes
@@ -145,23 +160,44 @@ class Steps:
             for place, (sample, view) in enumerate(stream.step(step))
         ]
 
+    def is_echo(self, stream: int) -> bool:
+        return bool(self.echo_prompt) and stream == plan.CLASS_STREAM
+
+    def captions_of(self, stream: int, sample: int) -> list[Caption]:
+        samples = self.sets[stream]
+        if self.is_echo(stream):
+            return [Caption("", samples.parts[samples.part_of[sample]].class_prompt or self.echo_prompt or "")]
+        return samples.captions_of(sample)
+
+    def _rewritten_tags(self, text: str, trigger: str | None, random: np.random.Generator) -> str:
+        options = self.options
+        tags = [tag.strip() for tag in text.split(",") if tag.strip()]
+        rest = tags[options.keep_tags :]
+        if options.shuffle_tags:
+            rest = [rest[place] for place in random.permutation(len(rest))]
+        trigger_tags = [part.strip() for part in (trigger or "").split(",") if part.strip()]
+        rest = [
+            tag
+            for tag in rest
+            if random.random() >= options.tag_dropout or any(mentions(tag, words) for words in trigger_tags)
+        ]
+        return ", ".join(tags[: options.keep_tags] + rest)
+
     def caption(self, slot: Slot, step: int) -> str:
         options = self.options
-        variants = self.sets[slot.stream].captions_of(slot.sample)
+        samples = self.sets[slot.stream]
+        variants = self.captions_of(slot.stream, slot.sample)
         caption = variants[0]
         if len(variants) > 1:
             random = plan.generator(self.seed, plan.LINE, slot.stream, step, slot.place)
             caption = variants[random.integers(len(variants))]
-        if slot.stream == plan.INSTANCE_STREAM and (options.caption_dropout or options.shuffle_tags):
+        if slot.stream == plan.INSTANCE_STREAM and (options.caption_dropout or options.rewrites_tags):
             random = plan.generator(self.seed, plan.CAPTION, slot.stream, step, slot.place)
             if random.random() < options.caption_dropout:
                 return ""
-            if options.shuffle_tags:
-                tags = [tag.strip() for tag in caption.text.split(",") if tag.strip()]
-                kept = tags[: options.keep_tags]
-                rest = tags[options.keep_tags :]
-                shuffled = [rest[place] for place in random.permutation(len(rest))]
-                caption = caption._replace(text=", ".join(kept + shuffled))
+            if options.rewrites_tags:
+                trigger = samples.parts[samples.part_of[slot.sample]].trigger
+                caption = caption._replace(text=self._rewritten_tags(caption.text, trigger, random))
         return str(caption)
 
     def latent_name(self, stream: int, sample: int, view: View, image_key: str | None = None) -> str:
@@ -190,11 +226,13 @@ class Steps:
         return item
 
     def lose(self, stream: int, sample: int, reason: str) -> None:
+        stream = plan.INSTANCE_STREAM if self.is_echo(stream) else stream
+        sets = self.sets[:1] if self.echo_prompt else self.sets
         skip = Skip(self.sets[stream].key(sample), reason)
         is_new = self.lost.setdefault((stream, sample), skip) is skip
         lost = list(self.lost.values())
-        usable = sum(map(len, self.sets)) - len(lost)
-        check_skips(lost + [skip for one in self.sets for skip in one.skipped], usable, self.options.max_skipped_share)
+        usable = sum(map(len, sets)) - len(lost)
+        check_skips(lost + [skip for one in sets for skip in one.skipped], usable, self.options.max_skipped_share)
         if is_new and len(lost) <= _SKIPS_LOGGED:
             log.warning(f"Skipping {skip.key}: {reason}")
 
@@ -318,13 +356,12 @@ class Steps:
         left = view.scaled[0] - width - view.left if view.flip else view.left
         return original_height, original_width, view.top, left, height, width
 
-    @staticmethod
-    def _masks(items: list[Item], height: int, width: int) -> np.ndarray | None:
-        """Returns None if no item has a mask. Otherwise, an item without one counts everywhere."""
+    def _masks(self, items: list[Item], height: int, width: int) -> np.ndarray | None:
+        """Returns None if no item has a mask. Otherwise, an item without one counts everywhere, as the prior does."""
         masks = None
         for row, item in enumerate(items):
             own = stack([item.latent["mask"]]).numpy() if item.latent and "mask" in item.latent else item.mask
-            if own is None:
+            if own is None or self.is_echo(item.slot.stream):
                 continue
             if masks is None:
                 masks = np.ones((len(items), 1, height, width), np.float32)
@@ -342,6 +379,9 @@ class Steps:
             # A stored run's noise depends on the order of these draws.
             random = plan.generator(self.seed, plan.NOISE, item.slot.stream, step, item.slot.place)
             time_draw[row] = random.random(dtype=np.float32)
+            if self.options.stratifies_time:
+                stratum = plan.stratum(self.seed, item.slot.stream, step * self.batch + item.slot.place)
+                time_draw[row] = min((stratum + float(time_draw[row])) / plan.STRATUM_COUNT, _BELOW_ONE)
             _fill_normal(random, noise[row], latent_draw[row])
             random.standard_normal(dtype=np.float32, out=offset_draw[row])
         captions = [item.caption for item in items]
@@ -365,6 +405,7 @@ class Steps:
             noise=torch.from_numpy(noise),
             offset_draw=torch.from_numpy(offset_draw),
             time_draw=torch.from_numpy(time_draw),
+            follows_base=[self.is_echo(item.slot.stream) for item in items] if self.echo_prompt else None,
         )
 
     def load(self, step: int, layout: Layout) -> Step:
