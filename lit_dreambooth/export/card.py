@@ -17,6 +17,7 @@ DORA_NOTE = (
     "`--format diffusers-lora`, and ComfyUI that of `--format comfyui`. A1111 gives another model from any of these "
     "files, so merge it for A1111 with `--format single-file`."
 )
+SKIP_NOTE = "Sample it with clip skip {} in A1111 and ComfyUI, which is `clip_skip={}` in diffusers."
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,10 @@ class Card:
     @property
     def is_dora(self) -> bool:
         return bool(self.settings["model.lora_dora"])
+
+    @property
+    def _clip_skip(self) -> int:
+        return int(self.settings.get("model.clip_skip") or 1)
 
     @property
     def _base_name(self) -> str:
@@ -66,13 +71,16 @@ class Card:
             metadata["modelspec.resolution"] = f"{side}x{side}"
             metadata["ss_resolution"] = f"({side}, {side})"
             metadata |= model_spec.describe(family, is_lora, original_names)
+        if self._clip_skip > 1:
+            metadata["ss_clip_skip"] = str(self._clip_skip)
         if is_lora and self.is_dora:
             metadata["modelspec.usage_hint"] = DORA_NOTE
         return metadata
 
     @property
     def _headline(self) -> str:
-        return f"A DreamBooth {'LoRA for' if self.is_lora else 'fine-tuning of'} {self._base_name}"
+        adapter = "LoKr" if self.settings.get("model.adapter") == "lokr" else "LoRA"
+        return f"A DreamBooth {f'{adapter} for' if self.is_lora else 'fine-tuning of'} {self._base_name}"
 
     def text(self) -> bytes:
         tags = ["text-to-image", "dreambooth"]
@@ -87,6 +95,7 @@ class Card:
             f"# {self._headline}\n",
             f"Trained for {self.step:,} steps with lit-dreambooth {__version__}. The base model's licence applies.\n",
             *([f"{DORA_NOTE}\n"] if self.is_dora else []),
+            *([f"{SKIP_NOTE.format(self._clip_skip, self._clip_skip - 1)}\n"] if self._clip_skip > 1 else []),
             "## Trigger\n",
             *(f"    {prompt}\n" for prompt in self.prompts),
             "## Settings\n",

@@ -31,12 +31,16 @@ def open_family(
     caption_tokens: int | None = None,
     vae: str | None = None,
     text_encoders: list[str] | None = None,
+    clip_skip: int | None = None,
 ) -> Family:
     """Gives the family of a hub name, a diffusers folder or a single file. It reads configs, and no weights."""
     source = _open_source(base, base_config, vae, text_encoders)
     if isinstance(source, SingleFile) and prediction_type is None:
         source.warn_of_a_guessed_prediction()
-    return family_of(source)(source, prediction_type, caption_tokens)
+    family = family_of(source)(source, prediction_type, caption_tokens)
+    if clip_skip and clip_skip > 1:
+        family.skip_layers(clip_skip - 1)
+    return family
 
 
 def native_geometry(

@@ -68,9 +68,14 @@ class Family(FamilySpec):
 
     lora_learning_rate: ClassVar[float] = 1e-4
     lora_targets: ClassVar[tuple[str, ...]] = ("to_q", "to_k", "to_v", "to_out.0")
+    conv_lora_targets: ClassVar[tuple[str, ...]] = ("conv1", "conv2", "conv")
+    """`model.lora_conv_rank` adds the denoiser's convolutions of these names."""
     text_lora_targets: ClassVar[tuple[str, ...]] = ("q_proj", "k_proj", "v_proj", "out_proj")
     kohya_prefixes: ClassVar[dict[str, str]] = {"unet": "lora_unet", "text_encoder": "lora_te"}
     kohya_uses_original_names: ClassVar[bool] = True
+
+    skipped_layers = 0
+    """The text is read so many layers before its encoder's end."""
 
     def __init__(
         self, source: ModelSource, prediction_type: str | None = None, caption_tokens: int | None = None
@@ -136,6 +141,10 @@ class Family(FamilySpec):
 
     def tensor_plan_for(self, block: nn.Module) -> TensorPlan | None:
         return self.tensor_plan
+
+    def skip_layers(self, count: int) -> None:
+        """Sets `skipped_layers`, in a family whose `embed` follows it."""
+        log.warning(f"model.clip_skip has no effect on {self.name}, which reads its text at set layers.")
 
     def unused(self, component: str) -> tuple[str, ...]:
         """Gives the prefixes of the component's parameters that get no gradient."""

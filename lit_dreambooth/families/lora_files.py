@@ -13,6 +13,12 @@ DIFFUSERS_FILE = "pytorch_lora_weights.safetensors"
 DOWN = "lora_A.default.weight"
 UP = "lora_B.default.weight"
 MAGNITUDE = "lora_magnitude_vector.default.weight"
+LOKR_SMALL = "lokr_w1.default"
+LOKR_LARGE = "lokr_w2.default"
+LOKR_UP = "lokr_w2_a.default"
+LOKR_DOWN = "lokr_w2_b.default"
+"""A LoKr's change is the Kronecker product of its small and its large matrix. The large one may be up @ down."""
+LOKR_PARTS = (LOKR_SMALL, LOKR_LARGE, LOKR_UP, LOKR_DOWN)
 DIFFUSERS_PARTS = {DOWN: "lora_A.weight", UP: "lora_B.weight", MAGNITUDE: "lora_magnitude_vector.weight"}
 KOHYA_PARTS = {DOWN: "lora_down.weight", UP: "lora_up.weight", MAGNITUDE: "dora_scale"}
 OLDER_PARTS = (
@@ -31,7 +37,7 @@ class Layer:
     @classmethod
     def of(cls, parameter: str) -> tuple["Layer", str]:
         """Gives the layer and part of a LoRA parameter of the network."""
-        part = next(part for part in DIFFUSERS_PARTS if parameter.endswith(part))
+        part = next(part for part in (*DIFFUSERS_PARTS, *LOKR_PARTS) if parameter.endswith(part))
         return cls(*parameter.removesuffix(f".{part}").split(".", 1)), part
 
     @property

@@ -43,6 +43,15 @@ class Diffusion:
             capped = snr.clamp(max=min_snr_gamma)
             self.weights = capped / (snr + 1) if self.predicts_velocity else torch.where(snr > 0, capped / snr, 1.0)
 
+    def progress(self, timesteps: Tensor) -> Tensor:
+        """Says how far those timesteps are on the way to noise, from 0 to 1."""
+        return timesteps / len(self.signal)
+
+    def signal_share(self, timesteps: Tensor) -> Tensor:
+        """Gives the image's amplitude, over the sum of the image's and the noise's."""
+        signal = self.signal[timesteps]
+        return signal.sqrt() / (signal.sqrt() + (1 - signal).sqrt())
+
     def add_noise(self, latents: Tensor, noise: Tensor, time_draw: Tensor) -> NoisyLatents:
         timesteps = (time_draw * len(self.signal)).long().clamp(max=len(self.signal) - 1)
         signal = self.signal[timesteps].view(-1, 1, 1, 1)
@@ -58,6 +67,12 @@ class FlowMatching:
     def __init__(self, settings: TimestepSettings, usual_shift: Callable[[int], float]) -> None:
         self.settings = settings
         self.usual_shift = usual_shift
+
+    def progress(self, timesteps: Tensor) -> Tensor:
+        return timesteps / FLOW_TIMESTEPS
+
+    def signal_share(self, timesteps: Tensor) -> Tensor:
+        return 1 - self.progress(timesteps)
 
     def add_noise(self, latents: Tensor, noise: Tensor, time_draw: Tensor) -> NoisyLatents:
         settings = self.settings

@@ -1,11 +1,12 @@
 """Stable Diffusion 1.x and 2.x."""
 
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from packaging.version import Version
 from torch import Tensor, nn
 
+from lit_dreambooth.errors import UserError
 from lit_dreambooth.families import original_names
 from lit_dreambooth.families.contract import USUAL_CELLS, Family, Text
 from lit_dreambooth.families.original_format import STABILITY, ModelSpec
@@ -54,7 +55,24 @@ class StableDiffusion(Family):
 
     def embed(self, encoders: Mapping[str, nn.Module], tokens: Text) -> Text:
         ids = tokens["text_encoder"]
-        return {"states": join_windows(encoders["text_encoder"](ids.flatten(0, 1)).last_hidden_state, len(ids))}
+        encoder: Any = encoders["text_encoder"]
+        output = encoder(ids.flatten(0, 1), output_hidden_states=bool(self.skipped_layers))
+        states = output.last_hidden_state
+        if self.skipped_layers:
+            states = encoder.final_layer_norm(output.hidden_states[-1 - self.skipped_layers])
+        return {"states": join_windows(states, len(ids))}
+
+    def skip_layers(self, count: int) -> None:
+        layers = self.configs["text_encoder"]["num_hidden_layers"]
+        if count >= layers:
+            raise UserError(f"model.clip_skip is {count + 1}, but the text encoder has {layers} layers. Lower it.")
+        self.skipped_layers = count
+
+    def unused(self, component: str) -> tuple[str, ...]:
+        if component != "text_encoder":
+            return ()
+        layers = self.configs[component]["num_hidden_layers"]
+        return tuple(f"encoder.layers.{number}." for number in range(layers - self.skipped_layers, layers))
 
     def embedding_shapes(self, tokens: int) -> dict[str, tuple[int, ...]]:
         return {"states": (tokens, self.configs["text_encoder"]["hidden_size"])}

@@ -1,13 +1,17 @@
 """Checks of the `model` keys. They read the base's configs, and no weights."""
 
 import logging
+import math
 
 import torch
 
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.families import components
+from lit_dreambooth.families.existing_lora import ExistingLora
+from lit_dreambooth.families.lora_files import DOWN
 from lit_dreambooth.training import memory_plan
 from lit_dreambooth.training.model import Model
+from lit_dreambooth.training.optimizers import UP_GROUP
 
 log = logging.getLogger(__name__)
 
@@ -50,14 +54,24 @@ def check_layout(model: Model) -> None:
         )
 
 
+def _highest_conv_rank(existing: ExistingLora) -> int:
+    shapes = [existing.tensors[parts[DOWN]].shape for parts in existing.keys.values()]
+    return max((shape[0] for shape in shapes if math.prod(shape[2:]) > 1), default=0)
+
+
 def _check_lora(model: Model) -> None:
     if model.lora and model.lora.existing:
         existing = model.lora.existing
         if existing.rank > model.lora.rank:
             raise UserError(f"model.lora_init has rank {existing.rank}. Set model.lora_rank to that or more, or null.")
+        if model.lora_conv_rank and _highest_conv_rank(existing) > model.lora_conv_rank:
+            raise UserError(
+                f"model.lora_init has convolutions of rank {_highest_conv_rank(existing)}. Set model.lora_conv_rank to "
+                "that or more, or null."
+            )
         if not model.train_text_encoder and any(layer.component != model.family.denoiser for layer in existing.keys):
             raise UserError("model.lora_init also adapts the text encoder. Set model.train_text_encoder to true.")
-    if model.lora and model.lora.targets:
+    if model.lora and (model.lora.targets or model.lora.conv_rank):
         model.empty_network(torch.float32)
 
 
@@ -73,6 +87,8 @@ def _check_distillation(model: Model) -> None:
 def _check_rates(model: Model) -> None:
     choice = model.optimizer_choice
     rates = model.rates().values()
+    if choice.kind.finds_rate and any(name.endswith(UP_GROUP) for name in model.rates()):
+        raise UserError(f"{choice.name} finds one rate for all weights. Set model.lora_plus_ratio to 1.")
     if choice.is_named and choice.kind.finds_rate and len(set(rates)) > 1:
         raise UserError("prodigy takes one rate for all weights. Set model.text_encoder_learning_rate to null.")
     if choice.kind.finds_rate and max(rates) < LOWEST_USUAL_MULTIPLIER:

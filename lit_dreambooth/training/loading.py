@@ -30,13 +30,15 @@ from lit_dreambooth.settings import SampleSettings
 from lit_dreambooth.settings.model import ModelKeys
 from lit_dreambooth.storage.tensorfile import Lazy
 from lit_dreambooth.training import sample_base, state
+from lit_dreambooth.training.adapter import Adapter
 from lit_dreambooth.training.compiling import compile_blocks
 from lit_dreambooth.training.frozen import FrozenBase
 from lit_dreambooth.training.frozen_lora import FrozenLoras
+from lit_dreambooth.training.lokr import Lokr
 from lit_dreambooth.training.lora import ExistingLora, Lora
 from lit_dreambooth.training.memory_plan import AUTO, LOSSY_KEYS, MemoryPlan
 from lit_dreambooth.training.network import Network
-from lit_dreambooth.training.optimizers import OptimizerSpec, is_well_known
+from lit_dreambooth.training.optimizers import UP_GROUP, OptimizerSpec, is_well_known
 from lit_dreambooth.training.schedules import ScheduleSpec
 
 CLASS_IMAGE_STEPS = 30
@@ -46,6 +48,8 @@ class LoadingModel(ModelKeys, LightningModule):
     network: Network
     resumes: Checkpoint | None = None
     """The run's checkpoint that training goes on from."""
+    first_weights: Mapping[str, Lazy] | None = None
+    """A run that starts from another's checkpoint takes these in place of the usual first values."""
     _card: Card | None = None
     _seed: int | None = None
     _cache_root: Path | None = None
@@ -71,7 +75,13 @@ class LoadingModel(ModelKeys, LightningModule):
     def family(self) -> Family:
         libraries.import_bitsandbytes()
         return open_family(
-            self.base, self.base_config, self.prediction_type, self.max_caption_tokens, self.vae, self.text_encoders
+            self.base,
+            self.base_config,
+            self.prediction_type,
+            self.max_caption_tokens,
+            self.vae,
+            self.text_encoders,
+            self.clip_skip,
         )
 
     @property
@@ -86,8 +96,16 @@ class LoadingModel(ModelKeys, LightningModule):
     def schedule_choice(self) -> ScheduleSpec:
         return ScheduleSpec(self)
 
+    def _adapter_of(self, rank: int, dora: bool, **chosen: Any) -> Adapter:
+        shared: dict[str, Any] = {"conv_rank": self.lora_conv_rank, "conv_alpha": self.lora_conv_alpha, **chosen}
+        if self.adapter == "lokr":
+            return Lokr(rank, self.lora_alpha or rank, factor=self.lokr_factor, **shared)
+        shared |= {"dropout": self.lora_dropout, "dora": self.lora_dora or dora}
+        return Lora(rank, self.lora_alpha or rank, starts_uniform=self.lora_start == "uniform", **shared)
+
     @cached_property
-    def lora(self) -> Lora | None:
+    def lora(self) -> Adapter | None:
+        """The adapter that trains, of whichever kind, or None where all weights do."""
         existing = None
         if self.lora_init:
             parts = (self.family.denoiser, *self.family.trainable_encoders)
@@ -97,8 +115,7 @@ class LoadingModel(ModelKeys, LightningModule):
         if rank is None:
             return None
         targets = tuple(self.lora_targets) if self.lora_targets else None
-        dora = self.lora_dora or bool(existing and existing.is_dora)
-        return Lora(rank, self.lora_alpha or rank, targets, self.lora_dropout, dora, existing)
+        return self._adapter_of(rank, bool(existing and existing.is_dora), targets=targets, existing=existing)
 
     @cached_property
     def frozen_loras(self) -> FrozenLoras | None:
@@ -123,8 +140,7 @@ class LoadingModel(ModelKeys, LightningModule):
         if trained_with["model.lora_rank"]:
             layers = frozenset(Layer.of(name)[0] for name in saved.section("weights"))
             rank = self.lora_rank or trained_with["model.lora_rank"]
-            dora = self.lora_dora or trained_with["model.lora_dora"]
-            self.lora = Lora(rank, self.lora_alpha or rank, None, self.lora_dropout, dora, layers=layers)
+            self.lora = self._adapter_of(rank, trained_with["model.lora_dora"], layers=layers)
 
     def resume_from(self, saved: Checkpoint | None) -> None:
         """Has `configure_model` load that checkpoint's weights."""
@@ -181,6 +197,8 @@ class LoadingModel(ModelKeys, LightningModule):
             usual = rate if math.isclose(kind.rate(0.0), 1.0) else rate / 2
             given = self._given_rate("text_encoder_learning_rate")
             values["text_encoder_learning_rate"] = usual if given is None else given
+        if self.clip_skip and not family.skipped_layers:
+            values["clip_skip"] = None
         if self.lora:
             values |= {"lora_rank": self.lora.rank, "lora_alpha": float(self.lora.alpha), "lora_dora": self.lora.dora}
         return values
@@ -203,11 +221,13 @@ class LoadingModel(ModelKeys, LightningModule):
         return getattr(self, key)
 
     def rates(self) -> dict[str, float]:
-        """Gives the learning rate of each component that may train, the denoiser's first."""
+        """Gives the learning rate of each component that may train, the denoiser's first, and LoRA+'s rates."""
         values = self.resolved()
         rates = {self.family.denoiser: values["learning_rate"]}
         if self.train_text_encoder:
             rates |= dict.fromkeys(self.family.text_encoders, values["text_encoder_learning_rate"])
+        if self.lora_plus_ratio != 1 and isinstance(self.lora, Lora):
+            rates |= {name + UP_GROUP: self.lora_plus_ratio * rate for name, rate in rates.items()}
         return rates
 
     # ---- What follows from the Trainer, if there is one ----
@@ -328,6 +348,8 @@ class LoadingModel(ModelKeys, LightningModule):
             weights |= {name: earlier.get_weight(weight) for name, weight in self.network.trained().items()}
         elif self.resumes:
             weights |= state.section(self.resumes, "weights", parallel)
+        elif self.first_weights:
+            weights |= self.first_weights
         weights = network.prepare(weights, parallel.root_device)
         if self.frozen_loras:
             self.frozen_loras.attach(network.denoiser, parallel.mixed.dtype, parallel.root_device)

@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from lit_dreambooth.families import components
 from lit_dreambooth.families.contract import Family, Text
 from lit_dreambooth.storage.tensorfile import Lazy
-from lit_dreambooth.training import offloading
-from lit_dreambooth.training.lora import Lora
+from lit_dreambooth.training import offloading, strength
+from lit_dreambooth.training.adapter import Adapter
 from lit_dreambooth.training.memory_plan import MemoryPlan
 from lit_dreambooth.training.offloading import Offloader, is_lora
 from lit_dreambooth.training.quantized import LAYERS, QuantizedLinear, format_of
@@ -46,7 +46,7 @@ class Network(nn.Module):
         self,
         family: Family,
         train_text: bool,
-        lora: Lora | None,
+        lora: Adapter | None,
         dtype: torch.dtype,
         quantized: bool | str = False,
         offloaded: int = 0,
@@ -67,6 +67,7 @@ class Network(nn.Module):
             self.add_module(component, components.build_empty(family, component))
         if lora:
             lora.add_to(family, self._trainable_models())
+        self.adapted_layers = strength.adapted_layers(self)
         fold_upsamplers(self.denoiser)
         use_winograd(self.denoiser)
         for component, model in self.named_children():
@@ -80,7 +81,9 @@ class Network(nn.Module):
         self.train()
 
     @classmethod
-    def planned(cls, family: Family, train_text: bool, lora: Lora | None, dtype: torch.dtype, plan: MemoryPlan) -> Self:
+    def planned(
+        cls, family: Family, train_text: bool, lora: Adapter | None, dtype: torch.dtype, plan: MemoryPlan
+    ) -> Self:
         trained_dtype = dtype if plan.has_bf16_weights and not lora else torch.float32
         return cls(family, train_text, lora, dtype, plan.quantize or False, plan.offload_blocks, trained_dtype)
 

@@ -38,7 +38,8 @@ def can_wait(block: nn.Module) -> bool:
 
 
 def is_lora(path: str) -> bool:
-    return ".lora_" in f".{path}"
+    """Says whether the path leads to an adapter's own weights, of whichever kind."""
+    return any(part.startswith(("lora_", "lokr_")) for part in path.split("."))
 
 
 def waiting_tensors(block: nn.Module) -> list[str]:

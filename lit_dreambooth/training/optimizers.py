@@ -14,12 +14,15 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.families.lora_files import UP
 from lit_dreambooth.process import gpu
 from lit_dreambooth.settings.model import Schedule as Schedule
 from lit_dreambooth.training.chunked.base import ChunkedOptimizer
 from lit_dreambooth.training.eval_weights import has_eval_weights
 from lit_dreambooth.training.piecewise import Piecewise
 
+UP_GROUP = "+up"
+"""After a component's name, this names the group of its LoRA's up matrices."""
 _FP32_BYTES = 4
 _SGD_RATE_FACTOR = 500
 """SGD does not divide by the gradients' size, so its default rate is this many times Adam's."""
@@ -209,7 +212,9 @@ class OptimizerSpec:
         device = groups[0]["params"][0].device
         try:
             with redirect_stdout(None):  # Prodigy prints.
-                optimizer = self._class_on(device)(groups, lr=groups[0]["lr"], **self.arguments)
+                # With relative steps Adafactor sets its own rate, and refuses to be given one.
+                rate = None if self.arguments.get("relative_step") else groups[0]["lr"]
+                optimizer = self._class_on(device)(groups, lr=rate, **self.arguments)
                 if self.kind.is_schedule_free:
                     optimizer.train()
         except Exception as error:
@@ -228,13 +233,19 @@ class OptimizerSpec:
     ) -> Optimizer:
         """Makes a group for each component, which is the first part of a weight's name, at that component's rate.
 
-        With `piecewise_seed`, the optimizer is a `Piecewise` that rounds by that seed.
+        Up matrices have groups of their own if `rates` names those. With `piecewise_seed`, the optimizer is a
+        `Piecewise` that rounds by that seed.
         """
+
+        def group_of(name: str) -> str:
+            component = name.partition(".")[0]
+            return component + UP_GROUP if name.endswith(UP) and component + UP_GROUP in rates else component
+
         groups = []
-        for component, rate in rates.items():
-            own = [weight for name, weight in weights.items() if name.partition(".")[0] == component]
+        for group, rate in rates.items():
+            own = [weight for name, weight in weights.items() if group_of(name) == group]
             if own:
-                groups.append({"name": component, "params": own, "lr": rate, "full_lr": rate})
+                groups.append({"name": group, "params": own, "lr": rate, "full_lr": rate})
         return self.build(groups) if piecewise_seed is None else Piecewise(groups, self.build, piecewise_seed)
 
 

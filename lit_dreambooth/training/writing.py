@@ -3,21 +3,22 @@
 import re
 from collections.abc import Mapping
 
-from lit_dreambooth.export import lora, pipeline
+from lit_dreambooth.export import pipeline
 from lit_dreambooth.export.card import Card
 from lit_dreambooth.families.contract import Family
 from lit_dreambooth.run import CARD, Run, names
 from lit_dreambooth.run.record import RECORD
 from lit_dreambooth.storage.tensorfile import Lazy
+from lit_dreambooth.training.adapter import Adapter
 
 
 def write_model(
-    run: Run, name: str, family: Family, weights: Mapping[str, Lazy], lora_alpha: float | None, card: Card
+    run: Run, name: str, family: Family, weights: Mapping[str, Lazy], adapter: Adapter | None, card: Card
 ) -> None:
-    """Replaces the folder of that name. With no `lora_alpha`, the weights are the base's own."""
+    """Replaces the folder of that name. With no adapter, the weights are the base's own."""
     with run.replace_folder(name) as folder:
-        if lora_alpha:
-            lora.write(run, folder, family, weights, lora_alpha, card)
+        if adapter:
+            adapter.write(run, folder, family, weights, card)
         else:
             pipeline.write(run, folder, family, weights)
         run.write(f"{folder}/{CARD}", card.text())
