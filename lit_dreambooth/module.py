@@ -38,9 +38,11 @@ from lit_dreambooth.training.compiling import eager
 from lit_dreambooth.training.ema import MovingAverage
 from lit_dreambooth.training.eval_weights import evaluating
 from lit_dreambooth.training.graphs import StepGraphs, Worth
+from lit_dreambooth.training.huber import soften
 from lit_dreambooth.training.model import Model
 from lit_dreambooth.training.optimizers import is_well_known
 from lit_dreambooth.training.piecewise import Piecewise
+from lit_dreambooth.training.prior import BasePredictor, Inputs
 from lit_dreambooth.training.schedules import RateSchedule
 
 log = logging.getLogger(__name__)
@@ -73,6 +75,7 @@ class DreamBooth(Model):
     memory_choice: Choice | None = None
     """What was chosen for the keys that are `auto`, and its price."""
     _accumulators: Sequence[object] = ()
+    _base_copy: BasePredictor | None = None
     _is_muted = False
     _given_max_steps: int | None = None
 
@@ -80,16 +83,33 @@ class DreamBooth(Model):
         super()._finish_init(frame)
         self.automatic_optimization = False
         self._monitored: list[float] = []
+        self._targets_ahead: dict[MicroBatch, Tensor] = {}
 
     # ---- The loss ----
 
     def errors(self, images: MicroBatch, noise_offset: float = 0.0) -> tuple[Tensor, Tensor]:
-        """Gives each image's mean squared error, and its timestep's weight."""
+        """Gives each image's mean error, which is squared unless `loss` says otherwise, and its timestep's weight."""
         return self.errors_of(partial(self.parallel.forward, self.network), images, noise_offset)
 
     def errors_of(
-        self, predict: Callable[..., Tensor], images: MicroBatch, noise_offset: float = 0.0
+        self,
+        predict: Callable[..., Tensor],
+        images: MicroBatch,
+        noise_offset: float = 0.0,
+        base: BasePredictor | None = None,
     ) -> tuple[Tensor, Tensor]:
+        inputs, target, time_weight = self._noised(images, noise_offset)
+        if images in self._targets_ahead:
+            target = self._targets_ahead[images]
+        elif images.follows_base:
+            target = (base or self._base_predictor()).targets(inputs, images.follows_base, target)
+        error = soften(self.distance(predict(*inputs), target), self, self.objective, inputs.timesteps)
+        if images.mask is not None:
+            error = error * images.mask
+        return error.mean(dim=(1, 2, 3)), time_weight
+
+    def _noised(self, images: MicroBatch, noise_offset: float) -> tuple[Inputs, Tensor, Tensor]:
+        """Gives the network's inputs, the usual target, and the timesteps' weights."""
         moments = self.frozen.moments(images.pixels) if images.pixels is not None else images.moments
         assert moments is not None
         latents = self.family.draw_latents(moments, images.latent_draw)
@@ -101,11 +121,21 @@ class DreamBooth(Model):
         if images.text is None and not self.train_text_encoder:
             text = self.frozen.embed(text)
         conditions = self.family.conditions(images.geometry, self.guidance)
-        prediction = predict(noisy, timesteps, text, conditions)
-        error = self.distance(prediction, target)
-        if images.mask is not None:
-            error = error * images.mask
-        return error.mean(dim=(1, 2, 3)), time_weight
+        return Inputs(noisy, timesteps, text, conditions), target, time_weight
+
+    def _base_predictor(self) -> BasePredictor:
+        """Where all weights train, it loads a copy of the base on first use."""
+        parallel = self.parallel
+        if self.lora:
+            in_lockstep = parallel.equal_passes and not isinstance(parallel, Pipeline)
+            return BasePredictor(partial(parallel.forward, self.network), self.network, in_lockstep)
+        if self._base_copy is None:
+            with torch.inference_mode(False):
+                network = self.network_with({}).eval()
+            if self.frozen_loras:
+                self.frozen_loras.attach(network.denoiser, parallel.mixed.dtype, parallel.root_device)
+            self._base_copy = BasePredictor(network)
+        return self._base_copy
 
     def distance(self, prediction: Tensor, target: Tensor) -> Tensor:
         """Gives the error of each cell of the latents."""
@@ -124,7 +154,7 @@ class DreamBooth(Model):
         if self._compile_trial:
             self._compile_trial.prepare(step)
         if self._graphs:
-            constants = (self.prior_loss_weight, self.noise_offset, self.guidance)
+            constants = (self.prior_loss_weight, self.noise_offset, self.guidance, self.huber_c)
             self._graphs.prepare(step, constants, reseed=partial(self._seed_passes, step.number))
         if isinstance(parallel.optimizer, Piecewise):
             parallel.optimizer.number = step.number
@@ -151,14 +181,24 @@ class DreamBooth(Model):
     def _losses_of(self, passes: list[MicroBatch], step: Step) -> Iterator[Tensor]:
         parallel = self.parallel
         if isinstance(parallel, Pipeline) and parallel.tp_size() > 1:
-            works = [partial(self._checked_losses, images) for images in passes]
-            yield from parallel.run_passes(works, self.without_logging)
+            yield from self._in_pipeline(parallel, passes)
             return
         for images in passes:
             is_last = images is passes[-1]
             with parallel.one_pass(last=is_last), self._updating(step) if is_last else nullcontext():
                 losses = self._one_pass(images)
             yield losses
+
+    def _in_pipeline(self, pipeline: Pipeline, passes: list[MicroBatch]) -> list[Tensor]:
+        """Its schedule runs the network once for each image, so the base's predictions are made before it."""
+        try:
+            for images in passes:
+                if images.follows_base and any(images.follows_base):
+                    inputs, usual, _ = self._noised(images, self.noise_offset)
+                    self._targets_ahead[images] = self._base_predictor().targets(inputs, images.follows_base, usual)
+            return pipeline.run_passes([partial(self._checked_losses, one) for one in passes], self.without_logging)
+        finally:
+            self._targets_ahead.clear()
 
     def _updating(self, step: Step) -> AbstractContextManager[None]:
         optimizer = self.parallel.optimizer
@@ -262,6 +302,8 @@ class DreamBooth(Model):
             self._set_rates(self.trainer.global_step)
 
     def on_train_start(self) -> None:
+        if self.prior == "prediction" and self.data and self.data.has_prior:
+            self._base_predictor()  # A copy of the base must not load inside a recorded or timed pass.
         self._set_next_rates()
         self._accumulators = ()
         self._end_shortcuts()  # A fit that raised has left them.
@@ -363,7 +405,7 @@ class DreamBooth(Model):
     # ---- Setting itself up ----
 
     def data_needs(self) -> Needs:
-        return Needs(self.family.resolution, self.family.size_multiple, self.seed, self.parallel.ranks)
+        return Needs(self.family.resolution, self.family.size_multiple, self.seed, self.parallel.ranks, self.prior)
 
     def configure_callbacks(self) -> Sequence[Callback] | Callback:
         """This is Lightning's first hook, so a Trainer is refused here before Lightning fails on it."""
@@ -490,6 +532,7 @@ class DreamBooth(Model):
             if self._given_max_steps is not None:  # The script may raise max_epochs, and fit again.
                 internals.set_max_steps(self.trainer, self._given_max_steps)
         self._given_max_steps = None
+        self._base_copy = None
         self._end_shortcuts()
 
     # ---- Checkpoints. A run's own have no `state_dict`: their weights and optimizer are stored apart. ----

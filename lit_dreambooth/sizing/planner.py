@@ -17,6 +17,7 @@ from lit_dreambooth.settings import Settings
 from lit_dreambooth.sizing import advice, memory, trial
 from lit_dreambooth.sizing.memory import Footprint, Placement
 from lit_dreambooth.sizing.pipelining import Pipelining
+from lit_dreambooth.training.adapter import Adapter
 from lit_dreambooth.training.lora import Lora
 from lit_dreambooth.training.memory_plan import MemoryPlan
 from lit_dreambooth.training.model import Model
@@ -42,7 +43,7 @@ class Sizing:
     _built_as: Hashable = field(default=None, init=False, repr=False, compare=False)
     _footprints: dict[Hashable, Footprint] = field(default_factory=dict, init=False, repr=False, compare=False)
 
-    def _network(self, lora: Lora | None, plan: MemoryPlan) -> Network:
+    def _network(self, lora: Adapter | None, plan: MemoryPlan) -> Network:
         model = self.model
         dtype = model.parallel.mixed.dtype
         unused = self._unused
@@ -53,7 +54,7 @@ class Sizing:
         self._built_as = built_as
         return Network.planned(model.family, model.train_text_encoder, lora, dtype, plan)
 
-    def _shapes(self, lora: Lora | None) -> dict[str, Shape]:
+    def _shapes(self, lora: Adapter | None) -> dict[str, Shape]:
         self._unused = self._network(lora, self.model.memory_plan)
         return {name: tuple(weight.shape) for name, weight in self._unused.trained().items()}
 
@@ -87,7 +88,7 @@ class Sizing:
         self,
         device_type: str | None = None,
         size: tuple[int, int] | None = None,
-        lora: Lora | None = None,
+        lora: Adapter | None = None,
         plan: MemoryPlan | None = None,
     ) -> Footprint:
         """For images of that size, or of the largest bucket; with that LoRA and plan, or as configured."""
@@ -101,17 +102,24 @@ class Sizing:
             network = self._network(lora or model.lora, plan)
             network.quantize(None, torch.device("meta"))
             tokens = self.caption_tokens
-            self._footprints[key] = self._with_others(Footprint.of(model.family, network, size, tokens, dtype, kind))
+            self._footprints[key] = self._with_others(
+                Footprint.of(model.family, network, size, tokens, dtype, kind), not network.lora
+            )
         return self._footprints[key]
 
-    def _with_others(self, own: Footprint) -> Footprint:
-        """Adds the frozen LoRAs, the model that samples in the base's place, and those that score."""
+    def _with_others(self, own: Footprint, trains_all: bool) -> Footprint:
+        """Adds the frozen LoRAs, the prior's copy of the base, the model that samples, and those that score."""
         loras = self.model.frozen_loras
         lora_bytes = own.element_bytes * loras.weight_count if loras else 0
+        needs_copy = trains_all and self.model.prior == "prediction" and self.data.has_prior
+        copy_bytes = own.element_bytes * (own.trained + own.frozen) if needs_copy else 0
         other_base = own.element_bytes * own.frozen + own.buffer_bytes if self.config.samples.base else 0
         scoring = SCORING_BYTES if self.config.validation.every else 0
         return replace(
-            own, buffer_bytes=own.buffer_bytes + lora_bytes, sample_base_bytes=other_base, scoring_bytes=scoring
+            own,
+            buffer_bytes=own.buffer_bytes + lora_bytes + copy_bytes,
+            sample_base_bytes=other_base,
+            scoring_bytes=scoring,
         )
 
     def placement(

@@ -122,7 +122,9 @@ class FrozenBase:
         return _key(self.family.source.digest("vae"))
 
     def _text_digest(self) -> str:
-        return self.family.source.digest(*self.family.text_encoders, *self.family.text_encoders.values())
+        family = self.family
+        files = family.source.digest(*family.text_encoders, *family.text_encoders.values())
+        return _key(files, family.skipped_layers) if family.skipped_layers else files
 
     def text_key(self) -> str:
         family = self.family

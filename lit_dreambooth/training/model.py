@@ -15,8 +15,9 @@ from lit_dreambooth.export.card import Card
 from lit_dreambooth.families.contract import Family
 from lit_dreambooth.parallel import internals, stock
 from lit_dreambooth.parallel.strategy import Parallel, SingleDevice
+from lit_dreambooth.quality import methods
 from lit_dreambooth.quality.sampling import Sampler
-from lit_dreambooth.settings import SampleSettings
+from lit_dreambooth.settings import Method, SampleSettings
 from lit_dreambooth.storage import shipped
 from lit_dreambooth.storage.tensorfile import Lazy
 from lit_dreambooth.training import lightning_checkpoint, parking, sample_base, writing
@@ -24,6 +25,7 @@ from lit_dreambooth.training.eval_weights import evaluating
 from lit_dreambooth.training.generation import ImageGenerator
 from lit_dreambooth.training.loading import LoadingModel
 from lit_dreambooth.training.network import Network
+from lit_dreambooth.training.strength import at_strength
 
 
 class Model(LoadingModel):
@@ -43,7 +45,12 @@ class Model(LoadingModel):
         self.release_frozen()
         self.network = self.network_with(weights, self.sampled_family(samples) if samples else None)
 
+    def check_strength(self, lora_scale: float) -> None:
+        if lora_scale != 1 and not self.lora:
+            raise UserError("lora_scale is an adapter's strength, and this model trained all weights. Leave it out.")
+
     def check_sample_base(self, samples: SampleSettings) -> None:
+        methods.check(self.family, samples.sampler)
         if samples.base:
             sample_base.check(self.sampled_family(samples), self.family, self.lora, self.train_text_encoder)
 
@@ -73,7 +80,7 @@ class Model(LoadingModel):
     def square(self) -> tuple[int, int]:
         """The size of a sample, from the resolution that is trained at."""
         trained_at = self._card.settings.get("data.resolution") if self._card else None
-        resolution = (self.data and self.data.resolution) or trained_at or self.family.resolution
+        resolution = (self.data and self.data.largest_resolution) or trained_at or self.family.resolution
         side = resolution // self.family.size_multiple * self.family.size_multiple
         return side, side
 
@@ -85,7 +92,7 @@ class Model(LoadingModel):
     def sampler(self, samples: SampleSettings, family: Family | None = None) -> Sampler:
         samples = self.resolved_samples(samples, family)
         assert samples.steps is not None and samples.guidance_scale is not None
-        return Sampler(family or self.sampled_family(samples), samples.steps, samples.guidance_scale)
+        return Sampler(family or self.sampled_family(samples), samples.steps, samples.guidance_scale, samples.sampler)
 
     def generator(self, network: Network | None = None) -> ImageGenerator:
         """Gives what samples from that network, or from the module's own, on all ranks together."""
@@ -113,25 +120,32 @@ class Model(LoadingModel):
         guidance_scale: float | None = None,
         size: tuple[int, int] | None = None,
         negative_prompt: str = "",
+        sampler: Method | None = None,
+        lora_scale: float = 1.0,
     ) -> list[Image]:
         """Samples `count` images of each prompt, from `seed` up. Under a sharded strategy, call it on all ranks.
 
-        `size` is the width and the height. What is None takes the default of the `samples` keys.
+        `size` is the width and the height, and `lora_scale` the adapter's strength. What is None takes the default of
+        the `samples` keys.
         """
         prompts = [prompt] if isinstance(prompt, str) else list(prompt)
         if any(side % self.family.size_multiple for side in size or ()):
             raise UserError(f"size is {size}, but its sides must be multiples of {self.family.size_multiple}.")
         if count < 1:
             raise UserError(f"count is {count}, but must be at least 1.")
+        self.check_strength(lora_scale)
         strategy = self._ready()
         if strategy.ranks.size > 1 and not strategy.shards_optimizer:
             optimizers = strategy.optimizers
             strategy = SingleDevice(strategy.root_device, precision_plugin=strategy.mixed)
             strategy.optimizers = optimizers
         generator = ImageGenerator(self.network, self.frozen, strategy, self.release_frozen)
-        sampler = self.sampler(SampleSettings(steps=steps, guidance_scale=guidance_scale), self.network.family)
+        samples = SampleSettings(steps=steps, guidance_scale=guidance_scale, sampler=sampler)
         wanted = dict.fromkeys(prompts, range(seed, seed + count))
-        images = generator.generate(wanted, sampler, size or self.square, negative_prompt)
+        with at_strength(self.network, lora_scale):
+            images = generator.generate(
+                wanted, self.sampler(samples, self.network.family), size or self.square, negative_prompt
+            )
         return [image for prompt in prompts for image in images[prompt]]
 
     @property
@@ -173,4 +187,4 @@ class Model(LoadingModel):
         for key, source in self.locations():
             if not out.is_remote and Path(out.root).resolve() == Path(shipped.resolve(source)).resolve():
                 raise UserError(f"{location} is the model's own {key}. Export to another folder.")
-        writing.write_model(out, "", self.family, weights, self.lora.alpha if self.lora else None, self.card)
+        writing.write_model(out, "", self.family, weights, self.lora, self.card)

@@ -36,7 +36,8 @@ def tensors_of(images: MicroBatch) -> dict[tuple[str, ...], Tensor]:
 
 def shape_of(images: MicroBatch) -> Hashable:
     """Is equal for micro-batches that one graph can serve."""
-    return tuple((name, tensor.shape, tensor.dtype) for name, tensor in tensors_of(images).items())
+    shapes = [(name, tensor.shape, tensor.dtype) for name, tensor in tensors_of(images).items()]
+    return (*shapes, *(images.follows_base or ()))
 
 
 def warn_of_fallback(what: str, error: Exception, rank: int) -> None:

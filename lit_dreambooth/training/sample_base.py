@@ -8,7 +8,7 @@ from lit_dreambooth.families.components import checked_weights, shapes_of
 from lit_dreambooth.families.contract import Family
 from lit_dreambooth.settings import SampleSettings
 from lit_dreambooth.settings.model import ModelKeys
-from lit_dreambooth.training.lora import Lora
+from lit_dreambooth.training.adapter import Adapter
 from lit_dreambooth.training.network import Network
 
 
@@ -19,9 +19,11 @@ def _in_its_own_keys(error: UserError) -> UserError:
 def open_sample_base(samples: SampleSettings, model: ModelKeys, base: Family) -> Family:
     """Only its denoiser and its sampler are used. The text and the latents stay those of the base."""
     assert samples.base is not None
-    lacking = (model.vae, model.text_encoders) if parts.is_file(samples.base) else (None, None)
+    vae, encoders = (model.vae, model.text_encoders) if parts.is_file(samples.base) else (None, None)
     try:
-        family = open_family(samples.base, samples.base_config, None, model.max_caption_tokens, *lacking)
+        family = open_family(
+            samples.base, samples.base_config, None, model.max_caption_tokens, vae, encoders, model.clip_skip
+        )
     except UserError as error:
         raise _in_its_own_keys(error) from error
     reads_the_same = type(family) is type(base) and family.embedding_shapes(1) == base.embedding_shapes(1)
@@ -33,7 +35,7 @@ def open_sample_base(samples: SampleSettings, model: ModelKeys, base: Family) ->
     return family
 
 
-def check(family: Family, base: Family, lora: Lora | None, train_text: bool) -> None:
+def check(family: Family, base: Family, lora: Adapter | None, train_text: bool) -> None:
     """Refuses a model that the trained weights would not fit. It reads no weights."""
     if lora is None:
         raise UserError(

@@ -71,7 +71,7 @@ class ScheduleSpec:
 
     @property
     def depends_on_length(self) -> bool:
-        return self.is_named and not self.name.startswith("constant")
+        return self.is_named and bool(self._keys.warmup_share or not self.name.startswith("constant"))
 
     @property
     def monitor(self) -> str | None:
@@ -81,11 +81,15 @@ class ScheduleSpec:
             return str(self.arguments.get("monitor", DEFAULT_MONITOR))
         return None
 
+    def warmup_steps(self, total: int) -> int:
+        share = self._keys.warmup_share
+        return self._keys.warmup_steps if share is None or not self.is_named else round(share * total)
+
     def factor(self, step: int, total: int) -> float:
         """Gives the share of the full rate, or of a scheduler's rate, at a step counted from 0."""
         keys = self._keys
         name: Any = self.name if self.is_named else "constant"
-        return schedule_factor(name, step, keys.warmup_steps, total, keys.lr_cycles, keys.lr_power)
+        return schedule_factor(name, step, self.warmup_steps(total), total, keys.lr_cycles, keys.lr_power)
 
     def start(self, optimizer: Optimizer) -> "RateSchedule":
         scheduler = None if self.is_named else _build(self.name, self.arguments, optimizer)
