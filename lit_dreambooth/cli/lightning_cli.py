@@ -11,7 +11,7 @@ from typing import Any
 from jsonargparse import Namespace
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from lit_dreambooth.cli import checks, portable, subclasses
+from lit_dreambooth.cli import checks, inheritance, portable, subclasses
 from lit_dreambooth.cli.arguments import overrides
 from lit_dreambooth.cli.arguments.layers import Layers
 from lit_dreambooth.cli.arguments.parser import Parser
@@ -70,12 +70,15 @@ class DreamBoothCLI(LightningCLI):
         self.reader = Reader(parser)
         self.config = self.reader.parse(entries)
         self._root_dir_as_output_dir()
+        self._wandb_of_our_own()
+        inheritance.let_recipe_yield(self.config, self.reader.settings)
         with self.reader.locating_errors():
+            if self.command in (*TRAINING_COMMANDS, "fetch"):
+                inheritance.from_source_run(self.config, self.reader.settings)
             if isinstance(self.config.seed_everything, bool):
                 example = secrets.randbelow(1000)
                 raise UserError(f"seed_everything must be a number, such as {example}: a resume needs it.")
             checks.check_values(self.config)
-        self._wandb_of_our_own()
         notices = overrides.replaced(self.reader.settings)
         if self.command in TRAINING_COMMANDS:
             notices += overrides.outweighed(self.config, self.reader.defaults, self.reader.settings)
@@ -163,6 +166,7 @@ class DreamBoothCLI(LightningCLI):
             **own,
             **(vars(built.trainer) | trainer_overrides),
         )
+        trainer.recipe_keys = inheritance.recipe_keys(self.reader.settings)
         trainer.attach(built.model, built.data)
         return trainer
 

@@ -46,6 +46,10 @@ class RunTrainer(Trainer):
         """Where the run's time went, by activity."""
         self.image_readers: list[ImageReader] = []
         """Each is given every grid's kind, step and images."""
+        self.origin: dict[str, Any] | None = None
+        """This names the checkpoint that `start_from` gave the first weights from."""
+        self.recipe_keys: set[str] = set()
+        """A shipped config set these keys, and the user did not."""
 
     def attach(self, model: DreamBooth, data: DreamBoothDataModule) -> None:
         """Joins the three without starting any rank, so that they can be checked and sized."""
@@ -53,6 +57,7 @@ class RunTrainer(Trainer):
             vars(self).pop("sizing", None)
         self.strategy.connect(model)
         self.datamodule = data
+        data.prior = model.prior
         model.trainer = self
 
     @property

@@ -19,8 +19,8 @@ from lit_dreambooth.training.network import Network
 SAMPLED_PROMPTS = 2
 """By default, this many of the instance prompts are sampled, and this many of the class prompts."""
 KEYS_OF_HELD_OUT_DATA = (
-    *("instance_prompt", "trigger", "caption_field", "caption_encoding", "caption_lines", "kohya_folders"),
-    *("resolution", "buckets", "bucket_step", "min_bucket_size", "max_bucket_size", "upscale", "background", "masks"),
+    *("instance_prompt", "trigger", "caption_field", "caption_encoding", "caption_lines"),
+    *("buckets", "bucket_step", "min_bucket_size", "max_bucket_size", "upscale", "background", "masks"),
     *("cache", "cache_dir", "cache_limit_gb"),
 )
 
@@ -77,13 +77,14 @@ class Evaluation:
             "encoders": self.scorer.encoder_names,
             "prompts": [[*subject.prompts, subject.class_prompt] for subject in self.scored_subjects],
             "images_per_prompt": self.settings.images_per_prompt,
-            "sampling": [samples.steps, samples.guidance_scale, *filter(None, [samples.base])],
+            "sampling": [samples.steps, samples.guidance_scale, *filter(None, [samples.base, samples.sampler])],
         }
 
     def held_out(self) -> DreamBoothDataModule:
         """Gives the images of validation.data, read as the run's own are, but with no random changes."""
         trained_on = self.trainer.data
         shared = {key: getattr(trained_on, key) for key in KEYS_OF_HELD_OUT_DATA}
+        shared |= {"resolution": trained_on.largest_resolution, "kohya_folders": bool(trained_on.kohya_folders)}
         data = DreamBoothDataModule(self.settings.data, global_batch_size=self.settings.loss_draws, **shared)
         data.keep_reading_of({"reading_version": trained_on.reading_version})
         return data

@@ -19,7 +19,7 @@ def model_patterns(trainer: RunTrainer) -> list[str]:
     module = trainer.module
     is_lora = bool(module.lora_rank or module.lora_init or module.lora)
     folders = model_folders(trainer)
-    if is_lora and trainer.settings.validation.every:
+    if is_lora and (trainer.settings.validation.every or trainer.settings.samples.prompts != []):
         folders.append(f"{names.LORAS}/{names.STEP}")
     return [pattern for folder in folders for pattern in names.model_files(folder, is_lora)]
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from lit_dreambooth import storage
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.fitting import places
+from lit_dreambooth.fitting import fork, places
 from lit_dreambooth.fitting.base import RunTrainer
 from lit_dreambooth.run import checkpoint, names, saved_config
 from lit_dreambooth.run.lease import LOCK
@@ -69,4 +69,5 @@ def check_output(trainer: RunTrainer) -> None:
     trainer.run.check_writable()
     _check_inputs(trainer)
     _take_up_lora(trainer)
+    fork.take_up(trainer)
     _check_names(trainer)

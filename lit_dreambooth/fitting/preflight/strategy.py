@@ -32,6 +32,8 @@ def check_tensor_parallel(trainer: RunTrainer, on_node: int) -> None:
         raise UserError("Tensor parallelism cannot split model.frozen_lora. Use fsdp.")
     if model.memory_plan.quantize or (model.lora and (model.lora.dora or model.lora.dropout)):
         raise UserError("Tensor parallelism cannot split a DoRA, a LoRA's dropout or a quantized base. Use fsdp.")
+    if model.adapter == "lokr":
+        raise UserError("Tensor parallelism cannot split a LoKr. Use fsdp.")
 
 
 def check_strategy(trainer: RunTrainer, on_node: int) -> None:
@@ -61,6 +63,8 @@ def check_strategy(trainer: RunTrainer, on_node: int) -> None:
         )
     if isinstance(strategy, DeepSpeed) and strategy.offload_parameters and strategy.stage != 3:
         raise UserError("DeepSpeed offloads parameters only in stage 3. Use deepspeed_stage_3_offload.")
+    if isinstance(strategy, DeepSpeed) and strategy.stage == 3 and model.adapter == "lokr":
+        raise UserError("DeepSpeed's stage 3 does not gather a LoKr's weights. Use fsdp, or deepspeed_stage_2.")
     unsafe = " and ".join(model.family.fp16_unsafe_encoders.values()) if model.train_text_encoder else ""
     if isinstance(strategy, DeepSpeed) and strategy.mixed.dtype == torch.float16 and unsafe:
         raise UserError(

@@ -1,0 +1,80 @@
+"""`start_from`: a new run whose first weights are those of another run's checkpoint."""
+
+import shlex
+from collections.abc import Mapping
+
+from lit_dreambooth.errors import UserError
+from lit_dreambooth.fitting import places
+from lit_dreambooth.fitting.base import RunTrainer
+from lit_dreambooth.quality.choosing import open_checkpoint, split_choice
+from lit_dreambooth.run import Run, checkpoint, saved_config
+from lit_dreambooth.run.checkpoint import Checkpoint
+from lit_dreambooth.storage.tensorfile import Lazy
+
+SHAPING_KEYS = ("adapter", "lora_rank", "lora_alpha", "lora_dora", "lora_conv_rank", "lora_conv_alpha", "lokr_factor")
+"""With another value of one of these `model` keys, an adapter's weights would mean another model."""
+
+
+def open_source(start_from: str) -> tuple[Checkpoint, dict[str, Lazy]]:
+    location, which = split_choice(start_from)
+    try:
+        return open_checkpoint(Run(location, "start_from"), which, ema=False)
+    except UserError as error:
+        message = str(error).replace("--checkpoint last", "RUN:last").replace("--checkpoint", "RUN:STEP")
+        raise UserError(message if message.startswith("start_from") else f"start_from: {message}") from None
+
+
+def _check_method(trainer: RunTrainer, source: Checkpoint) -> None:
+    model = trainer.module
+    then = source.manifest["config"]
+    run = shlex.quote(source.run.name)
+    if bool(then["model.lora_rank"]) != bool(model.lora):
+        was, now = ("an adapter", "all weights") if then["model.lora_rank"] else ("all weights", "an adapter")
+        raise UserError(
+            f"start_from: {source.run.name} trained {was}, and this run would train {now}. Set model.lora_rank to "
+            f"{then['model.lora_rank'] or 'null'}. Or write that model with `lit-dreambooth export {run} --checkpoint "
+            f"{source.step} --format diffusers --out DIR`, and give it as model.base."
+        )
+    keys = model.training_keys()
+    for key in (f"model.{name}" for name in SHAPING_KEYS):
+        trained_with = then.get(key, model.parameters_of_keys()[key.removeprefix("model.")].default)
+        if keys[key] != trained_with:
+            raise UserError(
+                f"start_from: {key} is {keys[key]}, but {source.run.name} was trained with {trained_with}. Put it "
+                "back. For a LoRA of a higher rank or another alpha, give its file as model.lora_init instead."
+            )
+
+
+def _check_places(trainer: RunTrainer, source: Checkpoint, weights: Mapping[str, Lazy]) -> None:
+    """The new run may train more than the old one did, but all that was learned must have a place in it."""
+    shapes = trainer.sizing.trained_shapes
+    for name, weight in weights.items():
+        if shapes.get(name) != tuple(weight.shape):
+            raise UserError(
+                f"start_from: {source.run.name} trained {name}, which has no place in this run. Give model.base, "
+                "model.lora_targets, model.clip_skip and model.train_text_encoder as that run had them."
+            )
+
+
+def take_up(trainer: RunTrainer) -> None:
+    """Gives the module its first weights. A run that has a checkpoint of its own no longer needs its source."""
+    start_from = trainer.settings.start_from
+    model = trainer.module
+    if not start_from:
+        return
+    if Run(split_choice(start_from)[0], "start_from").location == trainer.run.location:
+        raise UserError(
+            f"start_from is the run in output_dir itself. Add --output_dir {places.another_output_dir(trainer.run)}."
+        )
+    if checkpoint.steps(trainer.run):
+        return
+    source, weights = open_source(start_from)
+    has_own_layers = saved_config.began_from_lora(source)
+    if model.lora_init and not has_own_layers:
+        raise UserError("start_from and model.lora_init both give the first weights. Set one of them to null.")
+    if has_own_layers:
+        model.take_up_lora(source)
+    _check_method(trainer, source)
+    _check_places(trainer, source, weights)
+    model.first_weights = weights
+    trainer.origin = {"run": source.run.location, "step": source.step, "has_own_layers": has_own_layers}
