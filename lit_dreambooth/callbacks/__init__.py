@@ -31,6 +31,7 @@ def for_run(trainer: RunTrainer) -> list[Callback]:
     steps.readers += [metrics.read, nans.read, speed.read, bar.read]
     grids = SampleGrids(trainer, steps)
     checkpoints = Checkpoints(trainer, setup, steps, metrics, nans, speed)
+    grids.on_grid = checkpoints.note_grid
     scores = Validation(trainer, steps, metrics, checkpoints)
     finish = Finish(trainer, checkpoints, grids, scores, speed, bar)
     starting = [RankWatch(trainer), setup, UsersParts(trainer), Loggers(trainer), WandbRun(trainer)]

@@ -8,6 +8,7 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
+from lit_dreambooth.callbacks import kept_loras
 from lit_dreambooth.callbacks.base import RunCallback
 from lit_dreambooth.callbacks.metrics_file import MetricsFile
 from lit_dreambooth.callbacks.nan_watch import NanWatch
@@ -19,7 +20,7 @@ from lit_dreambooth.fitting import monitors
 from lit_dreambooth.fitting.base import RunTrainer
 from lit_dreambooth.parallel.ranks import Ranks, stopped_by
 from lit_dreambooth.process import signals
-from lit_dreambooth.run import checkpoint
+from lit_dreambooth.run import checkpoint, names
 from lit_dreambooth.sizing.memory import host_room
 from lit_dreambooth.training import state
 
@@ -37,10 +38,13 @@ class Checkpoints(RunCallback):
         self.nans = nans
         self.speed = speed
         self.protected: list[int] = []
-        """Steps that are never pruned."""
+        """These steps are never pruned, for their scores' sake."""
+        self._with_grids: set[int] = set()
+        """These are never pruned either. An adapter's checkpoints are small enough to keep all that can be judged."""
         self.scores: dict[str, Any] | None = None
         """A copy of validation.json, from which a damaged one is made again."""
         self._saved_step = 0
+        self._lora_step = 0
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
         self._votes: deque[Callable[[], list[list[float]]]] = deque()
@@ -50,6 +54,35 @@ class Checkpoints(RunCallback):
         self._saved_step = trainer.global_step
         if self.trainer.module.resumes:
             self.nans.restore(self.trainer.module.resumes)
+        self._with_grids = self.trainer.parallel.ranks.first(self._steps_with_grids)
+        self.trainer.parallel.ranks.first(lambda: kept_loras.mend(self.trainer, self._kept))
+        self._lora_step = trainer.global_step if trainer.global_step in self._kept else 0
+
+    def _steps_with_grids(self) -> set[int]:
+        grids = map(names.grid_of, self.trainer.run.own([names.GRIDS]) if self.trainer.module.lora else ())
+        return {step for kind, step in grids if kind == "step" and step}
+
+    @property
+    def _kept(self) -> list[int]:
+        return sorted({*self.protected, *self._with_grids})
+
+    def note_grid(self) -> None:
+        """Keeps an adapter's checkpoint of this step. `after_step` saves it, once the step's scores are in too."""
+        if self.trainer.module.lora and self.trainer.global_step:
+            self._with_grids.add(self.trainer.global_step)
+
+    def keep_step(self) -> None:
+        """Saves this step and its LoRA, if it is one to keep. Call on all ranks."""
+        step = self.trainer.global_step
+        if step in self._kept and step != self._lora_step:
+            self.save()
+            self.trainer.parallel.ranks.first(lambda: kept_loras.write(self.trainer, step))
+            self._lora_step = step
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """The step that is resumed gets its grid now, if a stop cut that short."""
+        if trainer.global_step in self._with_grids:
+            self.trainer.parallel.ranks.first(lambda: kept_loras.mend(self.trainer, [trainer.global_step]))
 
     def after_step(self) -> None:
         trainer = self.trainer
@@ -58,6 +91,7 @@ class Checkpoints(RunCallback):
         step = trainer.global_step
         if step == trainer.max_steps or trainer.should_stop:
             return
+        self.keep_step()
         self._votes.append(strategy.ranks.post([signals.received(), self._is_overdue()]))
         # Ranks that train apart would lose time by meeting every step, so they count the votes a step late.
         stop = due = 0.0
@@ -89,7 +123,7 @@ class Checkpoints(RunCallback):
         self.steps.drain()
         self.nans.check_end()
         if self.trainer.parallel.settle():
-            self._saved_step = 0
+            self._saved_step = self._lora_step = 0
         self.save()
 
     def save(self, required: bool = True, settles: bool = True) -> None:
@@ -122,7 +156,7 @@ class Checkpoints(RunCallback):
             ranks.first(self._wait)
             is_shared = self.run_setup.folder_is_shared
             snapshot = state.Snapshot.of(trainer.module.network, trainer.parallel, facts, is_shared, tensors, settles)
-            protected = list(self.protected)
+            protected = self._kept
 
             def write(writers: Ranks) -> None:
                 snapshot.write(trainer.run, step, writers)
@@ -139,7 +173,7 @@ class Checkpoints(RunCallback):
     def prune(self) -> None:
         """For a run that was killed between its last checkpoint and the removal of older ones."""
         trainer = self.trainer
-        checkpoint.prune(trainer.run, trainer.global_step, trainer.settings.keep_checkpoints, self.protected)
+        checkpoint.prune(trainer.run, trainer.global_step, trainer.settings.keep_checkpoints, self._kept)
 
     def _suits_background(self, snapshot: state.Snapshot) -> bool:
         """Rank 0 holds all of it, it is slow to write, and the host has ample room for a copy."""

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import shlex
 from typing import Any
 
 from lit_dreambooth import storage
@@ -11,7 +12,8 @@ from lit_dreambooth.families.existing_lora import find_files
 from lit_dreambooth.families.source import file_digest
 from lit_dreambooth.fitting import keys, places
 from lit_dreambooth.fitting.base import RunTrainer
-from lit_dreambooth.run import config_paths, saved_config
+from lit_dreambooth.quality.choosing import split_choice
+from lit_dreambooth.run import Run, config_paths, saved_config
 from lit_dreambooth.run.checkpoint import Checkpoint
 from lit_dreambooth.run.record import UNKNOWN
 
@@ -37,9 +39,13 @@ class Comparison:
         self.facts: dict[str, Any] = {}
         self._began_from: str | None = None
 
-    def refusal(self, what: str, instead: str = "put it back") -> UserError:
+    def refusal(self, what: str, instead: str = "put it back", can_fork: bool = True) -> UserError:
         place = places.another_output_dir(self.trainer.run)
-        return UserError(f"{what}. To go on with that run, {instead}. For a new run, add --output_dir {place}.")
+        fork = f" To start that from this one's weights, also add --start_from {shlex.quote(self.trainer.run.name)}."
+        return UserError(
+            f"{what}. To go on with that run, {instead}. For a new run, add --output_dir {place}."
+            + (fork if self.saved and can_fork else "")
+        )
 
     def _note(self, name: str, digest: str, difference: str) -> None:
         self.facts[name] = digest
@@ -65,16 +71,36 @@ class Comparison:
             raise self.refusal(
                 f"model.lora_init is {given}, but the run in {self.trainer.run.name} began from {began}",
                 "set it to null",
+                can_fork=False,
             )
         if not now and (given or place):
             log.info(f"The run began from model.lora_init {place or given}, and its checkpoint holds all of that.")
             self._began_from = place or given
+
+    def origin(self) -> None:
+        """As with lora_init, the run that was started from may be gone, and the key null."""
+        trainer = self.trainer
+        then = self.facts["start_from"] = self.saved.manifest.get("start_from") if self.saved else trainer.origin
+        given = trainer.settings.start_from
+        if not (self.saved and given):
+            return
+        location, which = split_choice(given)
+        is_same_run = then and then["run"] == Run(location, "start_from").location
+        if not (then and is_same_run and which in ("last", "best", str(then["step"]))):
+            began = f"{then['run']}:{then['step']}" if then else "no other run"
+            raise self.refusal(
+                f"start_from is {storage.redact(given)}, but the run in {trainer.run.name} began from {began}",
+                "set it to null",
+                can_fork=False,
+            )
 
     def config_to_save(self) -> saved_config.Values:
         """Gives the job's config, which goes on naming the LoRA that the run began from."""
         values = keys.config_of(self.trainer)
         if self._began_from:
             values = saved_config.updated(values, {"model.lora_init": self._began_from})
+        if origin := self.facts["start_from"]:
+            values["start_from"] = f"{origin['run']}:{origin['step']}"
         return saved_config.for_saving(values)
 
     def keys(self) -> None:
@@ -204,7 +230,7 @@ class Comparison:
         model = self.trainer.module
         length = self.trainer.max_steps
         schedule = model.schedule_choice
-        if not schedule.depends_on_length or step <= model.warmup_steps:
+        if not schedule.depends_on_length or (step <= model.warmup_steps and not model.warmup_share):
             return
 
         def rate(at: int, total: int) -> float:

@@ -61,6 +61,7 @@ class Finish(RunCallback):
         stopped_by = monitors.rule_that_stopped(trainer)  # The last validation could still set one off.
         self.grids.write_last()
         self.scores.finish()
+        self.checkpoints.keep_step()
         with self.checkpoints.steps.paused("Exporting"):
             ranks.first(self._export)
         ranks.first(self.scores.evaluation.write_report_page)
@@ -104,5 +105,5 @@ class Finish(RunCallback):
         card = Card.of(model.base, saved)
         for section, name in (("weights", MODEL), ("ema", EMA_MODEL)):
             if trained := self.checkpoints.nans.checked(saved.section(section)):
-                write_model(run, name, model.family, trained, model.lora.alpha if model.lora else None, card)
+                write_model(run, name, model.family, trained, model.lora, card)
         run.forget_downloads()

@@ -19,6 +19,7 @@ from lit_dreambooth.sizing.graphs import FEWEST_STEPS
 from lit_dreambooth.training.compiling import eager
 from lit_dreambooth.training.graphs.recording import Recorder
 from lit_dreambooth.training.network import Network
+from lit_dreambooth.training.prior import BasePredictor
 
 log = logging.getLogger(__name__)
 
@@ -80,11 +81,12 @@ class _Timer:
         self._device = trainer.parallel.root_device
         self._network = network
         self._images = images
+        self._base = BasePredictor(network, network)  # A copy of the base would take as long as the network itself.
         self._timings = min(TIMINGS, 1 + (trainer.max_steps - trainer.global_step) // STEPS_PER_TIMING)
 
     def _pass(self, images: MicroBatch) -> None:
         with self._network.one_pass():
-            self._module.errors_of(self._network, images)[0].sum().backward()
+            self._module.errors_of(self._network, images, base=self._base)[0].sum().backward()
 
     def _as_it_will_run(self, work: Callable[[], None]) -> Callable[[], None]:
         if not self._module.records_graphs:

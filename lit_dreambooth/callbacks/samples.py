@@ -1,7 +1,7 @@
 """Sample grids of the same prompts and seeds: before training, at an interval, and after it."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from lightning.pytorch import LightningModule, Trainer
@@ -32,6 +32,8 @@ class SampleGrids(RunCallback):
     def __init__(self, trainer: RunTrainer, steps: StepLog) -> None:
         super().__init__(trainer)
         self.steps = steps
+        self.on_grid: Callable[[], None] = lambda: None
+        """This is called on all ranks for a step that has a grid."""
 
     @property
     def prompts(self) -> list[str]:
@@ -63,7 +65,7 @@ class SampleGrids(RunCallback):
     def _weights_at(self, step: int) -> Mapping[str, Lazy] | None:
         if step == 0:
             lora = self.trainer.module.lora
-            began_from_file = lora is not None and lora.layers is not None
+            began_from_file = (lora is not None and lora.layers is not None) or self.trainer.settings.start_from
             return None if began_from_file else {}
         try:
             saved = Checkpoint.open(self.trainer.run, step)
@@ -125,3 +127,4 @@ class SampleGrids(RunCallback):
             trainer.parallel.ranks.first(lambda: trainer.run.write(file_of(step), grid.grid(title, images)))
             for show in trainer.image_readers:
                 show("samples", step, images)
+        self.on_grid()

@@ -10,7 +10,7 @@ def _model_lines(trainer: RunTrainer) -> list[str]:
     model = trainer.module
     count = trainer.sizing.trained_weights
     weights = f"{count / 1e6:,.1f} M" if count >= MILLIONS_FROM else f"{count:,}"
-    method = f"a rank-{model.lora.rank} {'DoRA' if model.lora.dora else 'LoRA'} on" if model.lora else "all of"
+    method = f"a rank-{model.lora.rank} {model.lora.title} on" if model.lora else "all of"
     parts = " and ".join(dict.fromkeys(name.partition(".")[0] for name in trainer.sizing.trained_shapes))
     subclass = f", as {model.class_path}" if model.class_path else ""
     return [
@@ -22,8 +22,11 @@ def _model_lines(trainer: RunTrainer) -> list[str]:
 def _steps_line(trainer: RunTrainer) -> str:
     data = trainer.data
     batch = data.global_batch_size
-    kinds = f"{batch} instance and {batch} class" if data.has_prior else f"{batch} instance"
+    has_class_images = data.has_prior and data.prior == "images"
+    kinds = f"{batch} instance and {batch} class" if has_class_images else f"{batch} instance"
     images = "images" if batch > 1 else "image"
+    if data.has_prior and not has_class_images:
+        images += ", each also under the class prompt"
     epochs = round(trainer.max_steps * batch / data.images_per_epoch, 1)
     return f"Steps:    {trainer.max_steps:,} of {kinds} {images}: {epochs:g} epochs of {data.images_per_epoch:,} images"
 
@@ -35,5 +38,7 @@ def lines(trainer: RunTrainer, first_step: int) -> list[str]:
         found.append(f"Chosen:   {', '.join(chosen)}")
     if trainer.module.memory_choice:
         found += trainer.module.memory_choice.lines(trainer.module.keys_to_plan)
+    if trainer.origin and not first_step:
+        found.append(f"Start:    the weights of step {trainer.origin['step']:,} of {trainer.origin['run']}")
     resuming = f", resuming from step {first_step:,}" if first_step else ""
     return [*found, f"Output:   {trainer.run.name}{resuming}"]

@@ -16,18 +16,15 @@ from lit_dreambooth.callbacks.step_log import StepLog
 from lit_dreambooth.callbacks.users_parts import call_validation_hooks
 from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.errors import Stopped
-from lit_dreambooth.export import lora
-from lit_dreambooth.export.card import Card
 from lit_dreambooth.fitting.base import RunTrainer
 from lit_dreambooth.fitting.evaluation import Evaluation, generate
 from lit_dreambooth.fitting.monitors import BEST_SCORE
 from lit_dreambooth.quality import grid
 from lit_dreambooth.quality.history import History
 from lit_dreambooth.quality.metrics import HeldOutLoss
-from lit_dreambooth.quality.scoring import SCORE, score
-from lit_dreambooth.run import VALIDATION, checkpoint
-from lit_dreambooth.run.checkpoint import Checkpoint
-from lit_dreambooth.run.names import grid_file, lora_folder
+from lit_dreambooth.quality.scoring import SCORE
+from lit_dreambooth.run import VALIDATION
+from lit_dreambooth.run.names import grid_file
 from lit_dreambooth.training.compiling import eager
 from lit_dreambooth.training.eval_weights import evaluating
 from lit_dreambooth.training.generation import seeds_for
@@ -82,18 +79,10 @@ class Validation(RunCallback):
                 )
 
     def _mend_files(self) -> None:
-        """A kill may have come after a step's scores, or after its checkpoint and before its LoRA."""
+        """A kill may have come after a step's scores, and before its checkpoint."""
         run = self.trainer.run
         if run.read_own(VALIDATION) is not None:
             self.history.write(run)
-        if not self.trainer.module.lora:
-            return
-        for step in sorted(set(self.checkpoints.protected) & set(checkpoint.steps(run))):
-            folder = lora_folder(step)
-            if not all(map(run.exists, run.listed_model_files(folder) or [f"{folder}/{lora.KOHYA_FILE}"])):
-                with suppress(ValueError):  # A damaged checkpoint is named when somebody asks for it.
-                    Checkpoint.open(run, step).verify("weights")
-                    self._keep_lora(step)
 
     def _open_held_out(self) -> DreamBoothDataModule:
         """Its step 0 is the fixed images and noise. The seed is no run's own, so that runs can be compared."""
@@ -203,12 +192,11 @@ class Validation(RunCallback):
             started = time.monotonic()
             images = generate(trainer, seeds_for(self.evaluation.prompts, self.settings.images_per_prompt))
             subjects = self.evaluation.scored_subjects
-            values = self.evaluation.scorer.measure(subjects, images, ranks.rank, ranks.size, ranks.group)
+            values, each = self.evaluation.scorer.measure_each(subjects, images, ranks.rank, ranks.size, ranks.group)
             if self._held_out:
                 values["loss"] = self._loss(self._held_out)
-            values[SCORE] = score(values, history.steps.get(0, values))
-            values = ranks.first(lambda: values)
-            history.add(step, values)
+            values, each = ranks.first(lambda: (values, each))
+            history.add_scored(step, values, each)
             self.steps.drain()
             ranks.first(lambda: self._publish(step, values, images))
         self._last_seconds = time.monotonic() - started
@@ -221,11 +209,8 @@ class Validation(RunCallback):
 
     def _keep_step(self) -> None:
         """Call once validation.json lists the step: a checkpoint that it lacks would not be protected after a kill."""
-        step = self.trainer.global_step
         self._protect()
-        if step in self.checkpoints.protected:
-            self.checkpoints.save()
-            self.trainer.parallel.ranks.first(lambda: self._keep_lora(step))
+        self.checkpoints.keep_step()
 
     def _logged(self, step: int) -> dict[str, float]:
         history = self.history
@@ -247,12 +232,3 @@ class Validation(RunCallback):
         )
         mark = " (best)" if step == history.best else ""
         log.info(f"Step {step:,}: val/score {values[SCORE]:.3f}{mark}; {shown}")
-
-    def _keep_lora(self, step: int) -> None:
-        run = self.trainer.run
-        model = self.trainer.module
-        if model.lora:
-            saved = Checkpoint.open(run, step)
-            card = Card.of(model.base, saved)
-            with run.replace_folder(lora_folder(step)) as folder:
-                lora.write(run, folder, model.family, saved.section("weights"), model.lora.alpha, card)

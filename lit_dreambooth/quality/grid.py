@@ -57,7 +57,7 @@ def _png(image: Image.Image, **notes: str) -> bytes:
 
 
 def grid(title: str, rows: Mapping[str, Sequence[Image.Image]]) -> bytes:
-    """Returns a PNG that notes where each prompt's row lies."""
+    """Returns a PNG that notes where each prompt's row lies, and how wide an image is."""
     first = next(iter(rows.values()))[0]
     zoom = math.ceil(SMALLEST_SIDE / min(first.size))
     font_size = max(_SMALLEST_FONT, zoom * first.height // _LINES_PER_IMAGE)
@@ -71,7 +71,7 @@ def grid(title: str, rows: Mapping[str, Sequence[Image.Image]]) -> bytes:
         parts += [_label(prompt, strip.width, font_size), strip]
         bottom = sum(part.height for part in parts)
         boxes[prompt] = (0, bottom - strip.height, strip.width, bottom)
-    return _png(_join_down(parts), rows=json.dumps(boxes))
+    return _png(_join_down(parts), rows=json.dumps(boxes), width=str(zoom * first.width))
 
 
 def is_whole(png: bytes) -> bool:
@@ -87,6 +87,17 @@ def strips(png: bytes) -> dict[str, Image.Image]:
     """Returns a grid's rows, by prompt."""
     image = Image.open(io.BytesIO(png))
     return {prompt: image.crop(box) for prompt, box in json.loads(image.info.get("rows", "{}")).items()}
+
+
+def images_of(png: bytes) -> dict[str, list[Image.Image]]:
+    """Returns a grid's images, by prompt. Those of a grid that notes no width are square."""
+    noted = int(Image.open(io.BytesIO(png)).info.get("width", 0))
+    found = {}
+    for prompt, strip in strips(png).items():
+        width = noted or strip.height
+        lefts = range(0, strip.width, width + GAP)
+        found[prompt] = [strip.crop((left, 0, left + width, strip.height)) for left in lefts]
+    return found
 
 
 def side_by_side(*pngs: bytes) -> bytes:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.quality.scoring import SCORE
+from lit_dreambooth.quality.scoring import SCORE, score
 from lit_dreambooth.run import VALIDATION, Run, checkpoint
 
 log = logging.getLogger(__name__)
@@ -21,12 +21,15 @@ class History:
     steps: dict[int, dict[str, float]] = field(default_factory=dict)
     skipped: dict[int, bool] = field(default_factory=dict)
     """These steps were due and have no scores. Each says whether its checkpoint is kept."""
+    subjects: dict[int, dict[str, dict[str, float]]] = field(default_factory=dict)
+    """Where there are several subjects, each step has each one's own scores, by its name."""
 
     @classmethod
     def _of(cls, stored: dict[str, Any]) -> "History":
         steps = {int(step): {**values, SCORE: float(values[SCORE])} for step, values in stored["steps"].items()}
         skipped = {int(step): bool(is_kept) for step, is_kept in stored.get("skipped", {}).items()}
-        return cls(dict(stored["protocol"]), steps, skipped)
+        subjects = {int(step): dict(each) for step, each in stored.get("subjects", {}).items()}
+        return cls(dict(stored["protocol"]), steps, skipped, subjects)
 
     @classmethod
     def _from_file(cls, run: Run) -> "History | None":
@@ -66,6 +69,7 @@ class History:
             "protocol": self.protocol,
             "steps": self.steps,
             "skipped": self.skipped,
+            "subjects": self.subjects,
         }
 
     def write(self, run: Run) -> None:
@@ -75,7 +79,17 @@ class History:
         self.steps = dict(sorted({**self.steps, step: values}.items()))
         self.skipped.pop(step, None)
 
+    def add_scored(self, step: int, values: dict[str, float], each: dict[str, dict[str, float]]) -> None:
+        """Gives the run's metrics and each subject's their `val/score`, against step 0's, and adds them."""
+        values[SCORE] = score(values, self.steps.get(0, values))
+        for name, own in each.items():
+            own[SCORE] = score(own, self.subjects.get(0, {}).get(name, own))
+        self.add(step, values)
+        if each:
+            self.subjects = dict(sorted({**self.subjects, step: each}.items()))
+
     def drop_after(self, last: int) -> None:
+        self.subjects = {step: each for step, each in self.subjects.items() if step <= last}
         self.steps = {step: values for step, values in self.steps.items() if step <= last}
         self.skipped = {step: is_kept for step, is_kept in self.skipped.items() if step <= last}
 

@@ -1,8 +1,6 @@
-"""report.html: one file that opens offline, and runs no script."""
+"""report.html: a run's photos, scores, samples and curves."""
 
-import base64
 import csv
-import io
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,51 +8,23 @@ from html import escape
 
 from PIL import Image
 
-from lit_dreambooth.quality import grid
+from lit_dreambooth.quality import grid, page
 from lit_dreambooth.quality.history import History
+from lit_dreambooth.quality.page import MEANINGS as MEANINGS
+from lit_dreambooth.quality.page import POLICY as POLICY
+from lit_dreambooth.quality.page import STYLE as STYLE
 from lit_dreambooth.quality.scoring import SCORE
 from lit_dreambooth.run import METRICS, MODEL, SAMPLES, Run
 from lit_dreambooth.run.names import grid_file
 
 MOST_COLUMNS = 12
 MOST_POINTS = 200
-_PHOTO_PIXELS = 256
-_SAMPLE_PIXELS = 400
 _BAR_PIXELS = 400
 # A curve is drawn within this box of its SVG, whose y runs downwards.
 _PLOT_LEFT = 50
 _PLOT_WIDTH = 220
 _PLOT_BOTTOM = 130
 _PLOT_HEIGHT = 100
-POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-STYLE = """
-body { font: 15px/1.45 system-ui, sans-serif; margin: 2em auto; max-width: 1200px; padding: 0 1em; color: #1d2330 }
-h2 { margin-top: 1.8em } code { background: #eef1f6; padding: .15em .4em; overflow-wrap: anywhere }
-.row { display: flex; gap: 10px; flex-wrap: wrap } .wide { overflow-x: auto }
-figure { margin: 0; width: 128px; font-size: 12px; overflow-wrap: anywhere } figure img { width: 128px }
-table { border-collapse: collapse } td, th { padding: 4px 8px; text-align: left; vertical-align: top }
-.best { background: #e3f5e6 } .prompt { width: 11em; min-width: 8em; font-weight: normal; overflow-wrap: anywhere }
-.warning { background: #fff3d6; padding: .5em .8em }
-.bar { background: #2f6fdb; height: 1em } svg text { font-size: 11px; fill: #555 }
-"""
-MEANINGS = {
-    SCORE: "val/score",
-    "dino": "DINO (likeness)",
-    "clip_i": "CLIP-I (likeness)",
-    "clip_t": "CLIP-T (prompt)",
-    "pres": "PRES (class drift)",
-    "div": "DIV (variety)",
-    "copy": "Copying",
-    "loss": "Held-out loss",
-}
-
-
-def _picture(image: Image.Image, most: int, text: str) -> str:
-    image = image.convert("RGB")
-    image.thumbnail((most, most))
-    data = io.BytesIO()
-    image.save(data, "JPEG", quality=90)
-    return f'<img alt="{escape(text)}" src="data:image/jpeg;base64,{base64.b64encode(data.getvalue()).decode()}">'
 
 
 def _number(value: float) -> str:
@@ -107,11 +77,6 @@ def _score_curves(history: History) -> Iterable[str]:
             yield _curve(title, points)
 
 
-def _row(cells: Iterable[str], tag: str = "td", best: bool = False) -> str:
-    opening = '<tr class="best">' if best else "<tr>"
-    return opening + "".join(f"<{tag}>{cell}</{tag}>" for cell in cells) + "</tr>"
-
-
 def _steps_to_show(run: Run, stem: str, best: int | None) -> list[int]:
     """Picks evenly spaced steps among those that have a grid, and adds the last and the best."""
     matches = (re.fullmatch(rf"{stem}-(\d+)\.png", name) for name in run.names(SAMPLES))
@@ -125,46 +90,51 @@ def _steps_to_show(run: Run, stem: str, best: int | None) -> list[int]:
     return sorted(shown)
 
 
-def _samples(run: Run, stem: str, best: int | None) -> Iterable[str]:
+def _step_title(step: int, best: int | None = None) -> str:
+    if step == 0:
+        return "Before training"
+    return f"Step {step:,} (best)" if step == best else f"Step {step:,}"
+
+
+def _samples(run: Run, stem: str, heading: str, best: int | None) -> Iterable[str]:
     """Yields a table with a row for each prompt, and a column for each step."""
     pngs = {step: run.read(grid_file(stem, step)) or b"" for step in _steps_to_show(run, stem, best)}
-    columns = {step: grid.strips(png) for step, png in pngs.items() if grid.is_whole(png)}
-    if not columns:
-        return
+    columns = [(_step_title(step, best), grid.images_of(png)) for step, png in pngs.items() if grid.is_whole(png)]
+    if columns:
+        yield f"<h2>{heading}</h2><p>The images of a row have one prompt and one seed.</p>"
+        yield from page.samples(columns)
+
+
+def _score_table(steps: Mapping[int, Mapping[str, float]], encoders: Mapping[str, str]) -> Iterable[str]:
+    names = page.metric_names(steps.values())
+    best = max((step for step in steps if step), key=lambda step: steps[step][SCORE], default=None)
+    titles = [
+        f"{MEANINGS[name]}<br><small>{escape(encoders.get(name, '').rpartition('/')[2])}</small>" for name in names
+    ]
     yield '<div class="wide"><table>'
-    titles = [f"Step {step:,} (best)" if step == best else f"Step {step:,}" for step in columns]
-    yield _row(["", *titles], "th")
-    prompts = dict.fromkeys(prompt for strips in columns.values() for prompt in strips)
-    for prompt in prompts:
-        cells = ""
-        for strips in columns.values():
-            picture = _picture(strips[prompt], _SAMPLE_PIXELS, prompt) if prompt in strips else ""
-            cells += f"<td>{picture}</td>"
-        yield f'<tr><th class="prompt">{escape(prompt)}</th>{cells}</tr>'
+    yield page.row(["", *titles], "th")
+    for step, values in sorted(steps.items()):
+        cells = page.score_cells(names, values, steps.get(0) if step else None)
+        yield page.row([_step_title(step, best), *cells], best=step == best)
     yield "</table></div>"
 
 
 def _scores(history: History) -> Iterable[str]:
-    names = [name for name in MEANINGS if any(name in values for values in history.steps.values())]
     encoders = history.protocol.get("encoders", {})
-    yield "<h2>Scores</h2><table>"
-    titles = [f"{MEANINGS[name]}<br><small>{escape(encoders.get(name, ''))}</small>" for name in names]
-    yield _row(["Step", *titles], "th")
-    for step, values in sorted(history.steps.items()):
-        cells = [f"{values[name]:.3f}" if name in values else "" for name in names]
-        yield _row([f"{step:,}", *cells], best=step == history.best)
-    yield "</table>"
-
-
-def _figure(caption: str, photo: Image.Image) -> str:
-    return f"<figure>{_picture(photo, _PHOTO_PIXELS, caption)}<figcaption>{escape(caption)}</figcaption></figure>"
+    yield "<h2>Scores</h2><p>Beside each score stands the one that the model had before training.</p>"
+    yield from _score_table(history.steps, encoders)
+    for name in dict.fromkeys(name for each in history.subjects.values() for name in each):
+        yield f"<h3>Subject: {escape(name)}</h3>"
+        yield from _score_table({step: each[name] for step, each in history.subjects.items() if name in each}, {})
+    yield "<h3>What the scores mean</h3>"
+    yield page.explanations(page.metric_names(history.steps.values()))
 
 
 def _time_rows(seconds: Mapping[str, float]) -> Iterable[str]:
     total = sum(seconds.values()) or 1
     for activity, spent in seconds.items():
         bar = f'<div class="bar" style="width:{_BAR_PIXELS * spent / total:.0f}px"></div>'
-        yield _row([escape(activity), f"{spent:,.1f} s", bar])
+        yield page.row([escape(activity), f"{spent:,.1f} s", bar])
 
 
 def _advice(run: Run, history: History, step: int) -> str:
@@ -182,18 +152,16 @@ def build(run: Run, step: int, photos: Sequence[tuple[str, Image.Image]], second
     """Returns the page. `photos` come with their captions, and `seconds` are by activity."""
     history = History.read(run)
     parts = [
-        '<!doctype html><html lang="en"><meta charset="utf-8">',
-        f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">',
-        f"<title>{escape(run.name)}</title><style>{STYLE}</style>",
+        *page.opening(run.name),
         f"<h1>{escape(run.name.rpartition('/')[2])}, at step {step:,}</h1>",
         *(f'<p class="warning">Warning: {escape(warning)}</p>' for warning in history.warnings(run.name)),
         f"<p>{_advice(run, history, step)}</p>",
         '<h2>Training photos</h2><div class="row">',
-        *(_figure(caption, photo) for caption, photo in photos),
-        "</div><h2>The same prompts and seeds at each checkpoint</h2>",
-        *_samples(run, "validation", history.best),
-        *_samples(run, "step", history.best),
+        *(page.figure(photo, caption) for caption, photo in photos),
+        "</div>",
         *(_scores(history) if history.steps else ()),
+        *_samples(run, "validation", "The images that were scored", history.best),
+        *_samples(run, "step", "Samples", history.best),
         '<h2>Curves</h2><div class="row">',
         *_training_curves(run),
         *_score_curves(history),

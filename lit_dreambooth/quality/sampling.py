@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lit_dreambooth.errors import RunError
 from lit_dreambooth.families.contract import Family, Text
+from lit_dreambooth.quality import methods
 
 PIXELS_AT_ONCE = 4 * 512 * 512
 MOST_IMAGES_AT_ONCE = 16
@@ -25,6 +26,11 @@ class Sampler:
     family: Family
     steps: int
     guidance_scale: float
+    method: str | None = None
+    """This is `samples.sampler`."""
+
+    def __post_init__(self) -> None:
+        methods.check(self.family, self.method)
 
     @torch.no_grad()
     def sample(
@@ -42,7 +48,7 @@ class Sampler:
         width, height = size
         shape = (1, family.latent_channels, height // family.downscale, width // family.downscale)
         home = torch.device("cpu") if device.type == "xla" else device  # XLA would compile each of a sampler's steps.
-        scheduler = family.start_sampling(self.steps, shape[2] * shape[3], home)
+        scheduler = methods.start(family, self.method, self.steps, shape[2] * shape[3], home)
         generators = [torch.Generator().manual_seed(seed) for seed in seeds]
         extra = {"generator": generators} if "generator" in inspect.signature(scheduler.step).parameters else {}
         latents = torch.cat([family.start_noise(shape, generator) for generator in generators]).to(home)

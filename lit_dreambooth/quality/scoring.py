@@ -71,6 +71,35 @@ class Scorer:
         group: object = None,
     ) -> dict[str, float]:
         """Each rank looks at its share of the prompts, and all get the same values."""
+        values = self._measure(subjects, images, rank, size, group)
+        self._release(subjects)
+        return values
+
+    def measure_each(
+        self,
+        subjects: Sequence[ScoredSubject],
+        images: Mapping[str, list[Image]],
+        rank: int = 0,
+        size: int = 1,
+        group: object = None,
+    ) -> tuple[dict[str, float], dict[str, dict[str, float]]]:
+        """Gives the same, and where there are several subjects, each one's own values by its name."""
+        named = subjects if len(subjects) > 1 else ()
+        each = {one.name: self._measure([one], images, rank, size, group) for one in named}
+        return self.measure(subjects, images, rank, size, group), each
+
+    def _release(self, subjects: Sequence[ScoredSubject]) -> None:
+        for encoder in self.encoders.values():
+            encoder.release(keep=[photo for subject in subjects for photo in subject.photos])
+
+    def _measure(
+        self,
+        subjects: Sequence[ScoredSubject],
+        images: Mapping[str, list[Image]],
+        rank: int,
+        size: int,
+        group: object,
+    ) -> dict[str, float]:
         options = {"process_group": group, "sync_on_compute": size > 1}
         dino = Likeness(self.dino, **options)
         clip_i = Likeness(self.clip, **options)
@@ -92,6 +121,4 @@ class Scorer:
         metrics = {"dino": dino, "clip_i": clip_i, "clip_t": clip_t, "pres": pres, "div": div, "copy": copy}
         values = {name: float(metric.compute()) for name, metric in metrics.items()}
         values["copy_of_photos"] = sum(self._nearness(subject.photos) for subject in subjects) / len(subjects)
-        for encoder in self.encoders.values():
-            encoder.release(keep=[photo for subject in subjects for photo in subject.photos])
         return {name: value for name, value in values.items() if not math.isnan(value)}

@@ -29,6 +29,8 @@ class ScoredSubject:
     class_prompt: str | None
     is_guessed: bool = False
     """This is true if a whole caption stands for {subject} in the prompts, for want of the subject's own words."""
+    name: str = ""
+    """No other subject of the run has this name."""
 
 
 def prompts_of(subjects: Sequence[ScoredSubject]) -> list[str]:
@@ -66,7 +68,7 @@ def find(
         _, _, from_folder = samples.index.texts(sample)
         shared_prompt = str(samples.compose(part, "", from_folder))
         groups.setdefault((part, shared_prompt), []).append(sample)
-    subjects = []
+    subjects: list[ScoredSubject] = []
     for (part, shared_prompt), members in list(groups.items())[:MOST_SUBJECTS]:
         prompt = shared_prompt or words
         photos = []
@@ -86,5 +88,8 @@ def find(
             prompts = list(dict.fromkeys(captions))[: len(SCENES)]
         is_guessed = not prompt and any("{subject}" in template for template in templates or ())
         its_class = class_prompt or samples.parts[part].class_prompt
-        subjects.append(ScoredSubject(photos, captions, prompts, class_prompt=its_class, is_guessed=is_guessed))
+        name = prompt or samples.parts[part].label.rstrip("/")
+        if any(one.name == name for one in subjects):
+            name += f" ({len(subjects) + 1})"
+        subjects.append(ScoredSubject(photos, captions, prompts, its_class, is_guessed, name))
     return subjects
