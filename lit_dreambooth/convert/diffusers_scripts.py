@@ -1,10 +1,11 @@
-"""diffusers' train_dreambooth*.py and train_text_to_image.py."""
+"""diffusers' train_dreambooth*.py and train_text_to_image*.py."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from lit_dreambooth.convert import launcher
-from lit_dreambooth.convert.draft import Draft, ForeignOptions, number, switch, text, whole
+from lit_dreambooth.convert import kinds, launcher, shared
+from lit_dreambooth.convert.draft import Draft, ForeignOptions, is_off, number, switch, text, whole
+from lit_dreambooth.settings.model import SCHEDULES
 
 COMMON = {
     "output_dir": "dreambooth-model",
@@ -23,7 +24,12 @@ COMMON = {
     "adam_epsilon": 1e-8,
     "max_grad_norm": 1.0,
 }
-LATER = {"learning_rate": 1e-4, "text_encoder_lr": 5e-6, "adam_weight_decay": 1e-4}
+LATER = {
+    "learning_rate": 1e-4,
+    "text_encoder_lr": 5e-6,
+    "adam_weight_decay": 1e-4,
+    "adam_weight_decay_text_encoder": 1e-3,
+}
 SD3 = {
     **LATER,
     "output_dir": "sd3-dreambooth",
@@ -32,6 +38,28 @@ SD3 = {
     "precondition_outputs": 1,
 }
 FLUX = {**LATER, "max_sequence_length": 77, "weighting_scheme": "none", "guidance_scale": 3.5}
+_JOINT = [f"attn.{name}" for name in (*kinds.ATTENTION, "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")]
+_FLUX_LORA = {**FLUX, "output_dir": "flux-dreambooth-lora", "max_sequence_length": 512, "rank": 4, "lora_alpha": 4}
+_FLUX_LAYERS = [*_JOINT, "ff.net.0.proj", "ff.net.2", "ff_context.net.0.proj", "ff_context.net.2"]
+_FLUX2_LORA = {**_FLUX_LORA, "text_encoder_out_layers": [10, 20, 30]}
+_FLUX2_LAYERS = [*kinds.ATTENTION, "to_qkv_mlp_proj", "single_transformer_blocks.*.attn.to_out"]
+_KREA2_LAYERS = [*kinds.ATTENTION, "to_gate", "ff.up", "ff.down", "img_in", "final_layer.linear", "time_mod_proj"]
+_KREA2_LAYERS += ["text_fusion.projector", "txt_in.linear_*", "time_embed.linear_*"]
+_FINE_TUNING = {
+    "output_dir": "sd-model-finetuned",
+    "learning_rate": 1e-4,
+    "train_batch_size": 16,
+    "num_train_epochs": 100,
+}
+_FINE_TUNING_LORA = {**_FINE_TUNING, "output_dir": "sd-model-finetuned-lora", "rank": 4}
+_ADVANCED = {**LATER, "adam_weight_decay_text_encoder": None, "output_dir": "lora-dreambooth-model", "rank": 4}
+LAYERS = {
+    **dict.fromkeys(("train_dreambooth_lora_flux.py", "train_dreambooth_lora_flux_advanced.py"), _FLUX_LAYERS),
+    **dict.fromkeys(("train_dreambooth_lora_flux2.py", "train_dreambooth_lora_flux2_klein.py"), _FLUX2_LAYERS),
+    **dict.fromkeys(("train_dreambooth_lora_z_image.py", "train_dreambooth_lora_qwen_image.py"), kinds.ATTENTION),
+    "train_dreambooth_lora_krea2.py": _KREA2_LAYERS,
+}
+"""These scripts adapt other layers than we do by default."""
 DEFAULTS: dict[str, dict[str, Any]] = {
     "train_dreambooth.py": {},
     "train_dreambooth_lora.py": {"output_dir": "lora-dreambooth-model", "learning_rate": 5e-4, "rank": 4},
@@ -39,19 +67,20 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "train_dreambooth_sd3.py": SD3,
     "train_dreambooth_lora_sd3.py": {**SD3, "rank": 4},
     "train_dreambooth_flux.py": {**FLUX, "output_dir": "flux-dreambooth"},
-    "train_dreambooth_lora_flux.py": {
-        **FLUX,
-        "output_dir": "flux-dreambooth-lora",
-        "max_sequence_length": 512,
-        "rank": 4,
-        "lora_alpha": 4,
-    },
-    "train_text_to_image.py": {
-        "output_dir": "sd-model-finetuned",
-        "learning_rate": 1e-4,
-        "train_batch_size": 16,
-        "num_train_epochs": 100,
-    },
+    "train_dreambooth_lora_flux.py": _FLUX_LORA,
+    "train_dreambooth_lora_flux2.py": _FLUX2_LORA,
+    "train_dreambooth_lora_flux2_klein.py": _FLUX2_LORA,
+    "train_dreambooth_lora_z_image.py": {**_FLUX_LORA, "output_dir": "z-image-dreambooth-lora"},
+    "train_dreambooth_lora_qwen_image.py": {**_FLUX_LORA, "output_dir": "qwen-image-dreambooth-lora"},
+    "train_dreambooth_lora_krea2.py": _FLUX_LORA
+    | {"output_dir": "krea2-dreambooth-lora", "rank": 32, "lora_alpha": 32, "learning_rate": 3e-4},
+    "train_dreambooth_lora_sd15_advanced.py": _ADVANCED,
+    "train_dreambooth_lora_sdxl_advanced.py": {**_ADVANCED, "resolution": 1024},
+    "train_dreambooth_lora_flux_advanced.py": _FLUX_LORA,
+    "train_text_to_image.py": _FINE_TUNING,
+    "train_text_to_image_sdxl.py": {**_FINE_TUNING, "output_dir": "sdxl-model-finetuned", "resolution": 1024},
+    "train_text_to_image_lora.py": _FINE_TUNING_LORA,
+    "train_text_to_image_lora_sdxl.py": {**_FINE_TUNING_LORA, "resolution": 1024},
 }
 """These are each script's own defaults, where they differ from COMMON."""
 _OFFSET_NOISE = 0.1
@@ -61,28 +90,36 @@ _PRODIGY_OPTIONS = {"beta3": number, "decouple": switch, "use_bias_correction": 
 NOT_NEEDED = {
     "enable_xformers_memory_efficient_attention set_grads_to_none pre_compute_text_embeddings cache_latents "
     "foreach_ema dataloader_num_workers sample_batch_size "
-    "prior_generation_precision": "the tuned path does this by itself",
+    "prior_generation_precision offload *_text_encoder_embeds remote_text_encoder fsdp_text_encoder "
+    "enable_npu_flash_attention": "the tuned path does this by itself",
     "resume_from_checkpoint": "the same command resumes",
     "local_rank logging_dir": "the run's folder and its ranks are managed for you",
     "output_kohya_format upcast_before_saving skip_save_text_encoder": "all is saved in fp32, in both formats",
-    "pretrained_vae_model_name_or_path": "the base's own VAE runs in fp32, so it cannot overflow",
-    "validation_scheduler": "grids use the base's own sampler",
+    "validation_scheduler validation_model_path validation_*_steps": "see the `samples` keys",
+    "validation_guidance_scale *final_*": "see the `samples` keys",
+    "validation_epochs": "grids come every so many steps: set samples.every",
+    "push_to_hub hub_model_id": "upload the run's model folder with `hf upload`",
+    "dataset_name dataset_config_name cache_dir": "save the data set to a folder first",
+    "offload_ema": "trainer.strategy fsdp_offload keeps the average on the host",
+    "token_abstraction num_new_tokens_per_abstraction guidance_scale debug_loss": "it has no effect here",
     "allow_tf32": "trainer.precision bf16-mixed is faster still",
     "image_column image_interpolation_mode": "images are found by their files, and scaled with Lanczos",
     "lr_warmup_steps": "that script ignores it under the constant schedule",
     "class_data_dir class_prompt num_class_images prior_loss_weight": "--with_prior_preservation is not given",
     "num_train_epochs": "--max_train_steps overrides it",
-    "text_encoder_lr adam_weight_decay_text_encoder": "it has no effect of its own here",
+    "text_encoder_lr adam_weight_decay_text_encoder": "no text encoder trains",
     "lr_num_cycles lr_power logit_mean logit_std mode_scale prodigy_beta3 prodigy_decouple prodigy_use_bias_correction "
     "prodigy_safeguard_warmup": "it has no effect with these settings",
 }
 NOT_SUPPORTED = {
-    "push_to_hub hub_model_id": "upload the run's model folder with `hf upload`",
-    "dataset_name dataset_config_name cache_dir max_train_samples": "save the data set to a folder first",
+    "max_train_samples": "all of the folder's images train",
+    "train_text_encoder_ti* enable_t5_ti initializer_concept": "token embeddings do not train here",
+    "train_*_frac": "each part trains for all steps, or for none",
+    "timestep_bias_*": "timesteps are uniform",
+    "do_fp8_training bnb_quantization_config_path": "the base is not quantized. model.quantize takes int8, fp8 and nf4",
+    "aspect_ratio_buckets": "the buckets follow from data.resolution",
     "revision variant non_ema_revision tokenizer_name": "download that version, and give its folder as model.base",
-    "validation_epochs": "grids come every so many steps: set samples.every",
-    "offload_ema": "trainer.strategy fsdp_offload keeps the average on the host",
-    "lora_blocks": "name the layers in model.lora_targets",
+    "lora_blocks lora_unet_blocks use_blora": "name the layers in model.lora_targets",
     "do_edm_style_training dream_training dream_detail_preservation input_perturbation": "that loss is not implemented",
     "text_encoder_use_attention_mask tokenizer_max_length class_labels_conditioning "
     "validation_images": "it is for DeepFloyd IF",
@@ -96,7 +133,10 @@ def _data(given: ForeignOptions, draft: Draft, processes: int) -> None:
         given.source("instance_data_dir", "train_data_dir"),
     )
     given.copy("data.instance_prompt", "instance_prompt")
-    given.copy("data.caption_field", "caption_column")
+    given.copy("data.caption_field", "caption_column", lambda name: None if name == "text" else str(name))
+    given.copy("data.caption_dropout", "caption_dropout", number)
+    given.copy("data.caption_dropout", "proportion_empty_prompts", number)
+    draft.set("data.kohya_folders", False, "that script reads nothing in a folder's name")
     given.copy("data.repeats", "repeats", whole)
     has_prior = given.get("with_prior_preservation", switch)
     if has_prior:
@@ -107,7 +147,10 @@ def _data(given: ForeignOptions, draft: Draft, processes: int) -> None:
         given.copy("data.num_class_images", "num_class_images", whole)
         given.copy("model.prior_loss_weight", "prior_loss_weight", number)
     given.copy("data.resolution", "resolution", whole)
-    draft.set("data.buckets", False, "that script cuts every image square; true keeps their shapes")
+    if given.get("use_aspect_ratio_buckets", switch):
+        draft.set("data.upscale", False, "--use_aspect_ratio_buckets")
+    else:
+        draft.set("data.buckets", False, "that script cuts every image square; true keeps their shapes")
     draft.set("data.random_crop", not given.get("center_crop", switch), given.source("center_crop"))
     given.copy("data.random_flip", "random_flip", switch)
     batch = given.get("train_batch_size", whole)
@@ -146,16 +189,24 @@ def _optimizer(given: ForeignOptions, draft: Draft) -> None:
     if given.copy("model.train_text_encoder", "train_text_encoder", switch):
         own = None if is_prodigy else given.get("text_encoder_lr", number)
         draft.set("model.text_encoder_learning_rate", own or rate, given.source("text_encoder_lr"))
+        decay = given.get("adam_weight_decay_text_encoder", number)
+        if decay and decay != arguments["weight_decay"]:
+            given.refuse("adam_weight_decay_text_encoder", "the text encoders have the denoiser's weight decay")
     given.copy("model.max_grad_norm", "max_grad_norm", number)
+    if given.get("lr_scheduler") not in SCHEDULES:
+        given.refuse("lr_scheduler", "the rate is constant instead")
+        return
     schedule = given.copy("model.lr_schedule", "lr_scheduler")
     if schedule != "constant":
         given.copy("model.warmup_steps", "lr_warmup_steps", whole)
+    elif is_off(given.given.get("lr_warmup_steps")):
+        given.ignore("lr_warmup_steps")
     if schedule in ("cosine_with_restarts", "polynomial"):
         given.copy("model.lr_cycles", "lr_num_cycles", whole)
         given.copy("model.lr_power", "lr_power", number)
 
 
-def _flow(given: ForeignOptions, draft: Draft, is_flux: bool) -> None:
+def _flow(given: ForeignOptions, draft: Draft, script: str) -> None:
     scheme = given.get("weighting_scheme")
     draft.set(
         "model.timestep_sampling",
@@ -169,8 +220,12 @@ def _flow(given: ForeignOptions, draft: Draft, is_flux: bool) -> None:
     elif scheme != "none":
         given.refuse("weighting_scheme", "timesteps are uniform or logit-normal, and weigh the same")
     given.copy("model.max_caption_tokens", "max_sequence_length", whole)
-    if is_flux:
+    if "flux" in script:
         given.copy("model.guidance", "guidance_scale", number)
+    layers = given.get("text_encoder_out_layers", lambda numbers: list(map(whole, numbers)))
+    if layers and layers != ([9, 18, 27] if "klein" in script else [10, 20, 30]):
+        given.refuse("text_encoder_out_layers", "the text is read at the layers that the model's pipeline reads")
+    if "sd3" not in script and "z_image" not in script:  # These two have one shift for all sizes, which it applies.
         draft.set("model.timestep_shift", 1.0, "that script shifts no timesteps; null shifts by the image's size")
     elif given.get("precondition_outputs", whole):
         draft.set("model.flow_target", "image", given.source("precondition_outputs"))
@@ -184,22 +239,27 @@ def convert(script: str, settings: Mapping[str, Any], draft: Draft, processes: i
     given.copy("keep_checkpoints", "checkpoints_total_limit", whole)
     given.copy("model.base", "pretrained_model_name_or_path")
     given.copy("model.prediction_type", "prediction_type")
+    if "fp16-fix" in str(given.get("pretrained_vae_model_name_or_path")):
+        draft.skip("--pretrained_vae_model_name_or_path", "the base's own VAE runs in fp32, so it cannot overflow")
+    else:
+        given.copy("model.vae", "pretrained_vae_model_name_or_path")
     if "lora" in script:
         given.copy("model.lora_rank", "rank", whole)
         given.copy("model.lora_alpha", "lora_alpha", number)
         given.copy("model.lora_dropout", "lora_dropout", number)
         given.copy("model.lora_dora", "use_dora", switch)
+        draft.set("model.lora_targets", LAYERS.get(script), "the layers that this script adapts")
         given.copy("model.lora_targets", "lora_layers", lambda names: [name.strip() for name in names.split(",")])
     _data(given, draft, processes)
     _optimizer(given, draft)
     if "weighting_scheme" in given.defaults:
-        _flow(given, draft, is_flux="flux" in script)
+        _flow(given, draft, script)
     if given.copy("model.min_snr_gamma", "snr_gamma", number) and draft.get("data.class_prompt"):
-        draft.notes.append("Min-SNR weighs the class images too here. That script weighs only the instance images.")
+        draft.differs("--snr_gamma", "it weighs the class images too here, and there only the instance images")
     noise_offset = _OFFSET_NOISE if given.get("offset_noise", switch) else given.get("noise_offset", number)
     draft.set("model.noise_offset", noise_offset, given.source("offset_noise", "noise_offset"))
     if given.get("use_ema", switch):
-        draft.set("model.ema_decay", _EMA_DECAY, "--use_ema; it is written to model-ema/")
+        shared.moving_average(draft, _EMA_DECAY, "--use_ema")
     given.copy("model.gradient_checkpointing", "gradient_checkpointing", switch)
     given.copy("samples.prompts", "validation_prompt", lambda prompt: [text(prompt)])
     given.copy(
@@ -221,8 +281,9 @@ def convert(script: str, settings: Mapping[str, Any], draft: Draft, processes: i
     if not given.copy("trainer.max_steps", "max_train_steps", whole):
         given.copy("trainer.max_epochs", "num_train_epochs", whole)
         if draft.get("data.class_prompt"):
-            draft.notes.append(
-                "An epoch here passes once over the instance images. With prior preservation that script's passes "
-                "over the class images, so multiply trainer.max_epochs by class images / instance images."
+            draft.differs(
+                "--num_train_epochs",
+                "an epoch passes over the instance images here, and there over the class images. Multiply "
+                "trainer.max_epochs by class images / instance images",
             )
     given.finish(NOT_NEEDED, NOT_SUPPORTED)

@@ -1,5 +1,7 @@
 """Tells the given files apart by their content, follows their references, and joins them into one config."""
 
+import json
+import os
 import re
 import sys
 import tomllib
@@ -9,13 +11,27 @@ from typing import Any
 
 import yaml
 
-from lit_dreambooth.convert import diffusers_scripts, environment, kohya, launcher, shell
+from lit_dreambooth.convert import (
+    ai_toolkit,
+    checking,
+    diffusers_scripts,
+    environment,
+    kohya,
+    kohya_gui,
+    launcher,
+    one_trainer,
+    shell,
+    simple_tuner,
+)
 from lit_dreambooth.convert.draft import Draft
 from lit_dreambooth.data import captions
 from lit_dreambooth.data.limits import BadSample
 from lit_dreambooth.errors import UserError
 
-KINDS = "a command for diffusers' or kohya's trainers, an accelerate YAML, kohya's TOML files, or a job's variables"
+KINDS = (
+    "the command or the settings of diffusers' scripts, kohya's sd-scripts, kohya_ss, musubi-tuner, ai-toolkit, "
+    "OneTrainer or SimpleTuner, an accelerate YAML, or a job's variables"
+)
 LARGEST_BYTES = 1_000_000
 _ACCELERATE_KEYS = {"distributed_type", "num_processes", "compute_environment"}
 _KOHYA_LAUNCH_OPTIONS = ("deepspeed", "zero_stage", "offload_optimizer_device", "offload_param_device")
@@ -45,6 +61,13 @@ class Sources:
     kohya_settings: dict[str, Any] | None = None
     data_set: dict[str, Any] | None = None
     variables: dict[str, str] = field(default_factory=dict)
+    job: dict[str, Any] | None = None
+    """This is ai-toolkit's."""
+    one_trainer: dict[str, Any] | None = None
+    simple_tuner: dict[str, Any] | None = None
+    listed_data: list[Any] | None = None
+    """These are OneTrainer's concepts, or SimpleTuner's data backends."""
+    lycoris: dict[str, Any] | None = None
     references: list[tuple[str, str, Path]] = field(default_factory=list)
     """A reference is the attribute that a named file would fill, its name, and the folder of the file that names it."""
 
@@ -55,32 +78,64 @@ class Sources:
 
     def _refer(self, options: dict[str, Any], option: str, attribute: str, name: str) -> None:
         target = options.pop(option, None)
-        if isinstance(target, str):
+        if target and isinstance(target, str):
             self.references.append((attribute, target, Path(name).parent))
-            self.draft.skip(option, "it names a file whose settings are above")
+            self.draft.skip(option, "it names another file of settings")
 
     def read(self, name: str) -> None:
         text = _text(name)
         suffix = Path(name).suffix.lower()
         try:
-            if suffix in (".yaml", ".yml") or re.search(r"(?m)^(compute_environment|distributed_type):", text):
-                settings = yaml.safe_load(text)
-                if not isinstance(settings, dict) or _ACCELERATE_KEYS.isdisjoint(settings):
-                    raise UserError(f"{name} is no config of accelerate's. Give {KINDS}.")
-                self._once("accelerate", launcher.flatten(settings), name)
+            if suffix == ".json" or re.match(r"\s*(\{|\[\s*\{)", text):
+                self._read_mapping(json.loads(text), name)
+            elif suffix in (".yaml", ".yml") or re.search(r"(?m)^(compute_environment|distributed_type|job):", text):
+                self._read_mapping(yaml.safe_load(text), name)
             elif suffix == ".toml" or re.search(r"(?m)^(\[\[?[\w.]+\]|pretrained_model_name_or_path =)", text):
                 self._read_toml(tomllib.loads(text), name)
             else:
                 self._read_shell(shell.ShellScript.read(text, name), name)
-        except (yaml.YAMLError, tomllib.TOMLDecodeError) as error:
+        except (yaml.YAMLError, tomllib.TOMLDecodeError, json.JSONDecodeError, RecursionError) as error:
             line = re.search(r"line \d+", str(error))  # The message may quote a line with a token in it.
             where = f" at {line[0]}" if line else ""
             raise UserError(f"{name} has a syntax error{where}. Check its quotes and brackets.") from None
+
+    def _read_mapping(self, settings: Any, name: str) -> None:
+        if isinstance(settings, list):
+            return self._once("listed_data", settings, name)
+        found = (
+            {str(key).removeprefix("--"): value for key, value in settings.items()}
+            if isinstance(settings, dict)
+            else {}
+        )
+        if ai_toolkit.is_job(found):
+            self._once("job", found, name)
+        elif simple_tuner.MARK in found:
+            self._once("simple_tuner", found, name)
+            self._refer(found, "data_backend_config", "listed_data", name)
+            self._refer(found, "lycoris_config", "lycoris", name)
+        elif one_trainer.MARKS & found.keys():
+            self._once("one_trainer", found, name)
+            if not found.get("concepts"):
+                self._refer(dict(found), "concept_file_name", "listed_data", name)
+        elif kohya_gui.MARKS & found.keys():
+            script, self.options, self.launch_flags = kohya_gui.command(found, self.draft)
+            self._once("script", script, name)
+            self._refer(self.options, "dataset_config", "data_set", name)
+        elif _ACCELERATE_KEYS & found.keys():
+            self._once("accelerate", launcher.flatten(found), name)
+        elif "datasets" in found:
+            self._once("data_set", found, name)
+        elif "algo" in found:
+            self._once("lycoris", found, name)
+        else:
+            raise UserError(f"{name} is no config of a trainer that is known here. Give {KINDS}.")
 
     def _read_toml(self, settings: dict[str, Any], name: str) -> None:
         if "datasets" in settings:
             return self._once("data_set", settings, name)
         flat = launcher.flatten(settings)
+        if simple_tuner.MARK in flat:
+            return self._read_mapping(flat, name)
         self._once("kohya_settings", flat, name)
         self._refer(flat, "dataset_config", "data_set", name)
 
@@ -105,9 +160,9 @@ class Sources:
             self._refer(self.options, "dataset_config", "data_set", name)
             unknown = [f"--{key}" for key, value in self.options.items() if re.search(shell.EXPANSION, str(value))]
             if unknown:
-                self.draft.notes.append(
-                    f"Fill in by hand what only the shell knows: the values of {', '.join(unknown)}."
-                )
+                self.draft.to_do.append(f"fill in what only the shell knows: the values of {', '.join(unknown)}.")
+        if script.variables.keys() & {"MODEL_FAMILY", "DATALOADER_CONFIG"} and not self.script:
+            raise UserError(f"{name} is SimpleTuner's older config.env, which is not read. Give its config.json.")
         if script.variables.keys() & {"MODEL_NAME", "INSTANCE_PROMPT"} and not others and not self.script:
             self.variables = script.variables
         elif not self.script:
@@ -118,11 +173,21 @@ class Sources:
         for attribute, target, folder in self.references:  # Reading one may add another.
             if getattr(self, attribute) is not None:
                 continue
-            candidates = (folder / target, Path(target).expanduser(), folder / Path(target).name)
-            found = [path for path in candidates if path.is_file()]
-            if not found:
+            file_name = PureWindowsPath(target).name
+            candidates = [Path(target).expanduser(), folder / file_name]
+            candidates = [
+                folder / target,
+                *candidates,
+                folder.absolute().parent / target,
+                folder.absolute().parent / file_name,
+            ]
+            found = [path for path in candidates if os.path.isfile(path)]
+            if found:
+                self.read(str(found[0]))
+            elif (
+                not self.one_trainer
+            ):  # Each of its configs names a file of concepts, which a shared one comes without.
                 raise UserError(f"{target} is named, but is not here. Give that file too, or remove the option.")
-            self.read(str(found[0]))
 
     def config(self) -> str:
         self._follow_references()
@@ -132,12 +197,22 @@ class Sources:
         for name in _KOHYA_LAUNCH_OPTIONS:
             if name in training:
                 launch[name] = training.pop(name)
-        is_transformer = str(self.script).endswith(("_sd3.py", "_flux.py"))
+        is_transformer = str(self.script).endswith(("_sd3.py", "_flux.py", "sd3_train.py", "flux_train.py"))
         suits_pipeline = is_transformer and not training.get("train_text_encoder")
         processes = launcher.convert(launch, draft, suits_pipeline)
-        if self.script in diffusers_scripts.DEFAULTS:
-            if self.kohya_settings or self.data_set:
-                raise UserError("These files are for two different trainers. Convert one run at a time.")
+        is_diffusers = self.script in diffusers_scripts.DEFAULTS
+        is_kohya = self.kohya_settings or self.data_set or (self.script and not is_diffusers)
+        if sum(map(bool, (self.job, self.one_trainer, self.simple_tuner, self.variables, is_diffusers, is_kohya))) > 1:
+            raise UserError("These files are for two different trainers. Convert one run at a time.")
+        if self.job:
+            ai_toolkit.convert(self.job, draft)
+        elif self.one_trainer:
+            one_trainer.convert(self.one_trainer, self.listed_data, draft)
+        elif self.simple_tuner:
+            simple_tuner.convert(self.simple_tuner, self.listed_data or [], self.lycoris, draft, processes)
+        elif self.listed_data is not None or self.lycoris:
+            raise UserError("This is only a part of OneTrainer's or SimpleTuner's settings. Give its main config too.")
+        elif is_diffusers:
             diffusers_scripts.convert(str(self.script), training, draft, processes)
         elif training or self.data_set:
             kohya.convert(training, self.data_set, draft, processes, self.script)
@@ -146,4 +221,5 @@ class Sources:
         sends_all_gradients = draft.get("trainer.num_nodes") and not draft.get("model.lora_rank")
         if suits_pipeline and sends_all_gradients and draft.get("trainer.strategy") != "pipeline":
             draft.notes.append(launcher.OFFER_PIPELINE)
+        checking.check(draft)
         return draft.text()

@@ -1,203 +1,210 @@
-"""kohya's sd-scripts: its training TOML, or the same options on a command line."""
+"""kohya's sd-scripts and musubi-tuner: a training TOML, or the same options on a command line."""
 
-import ast
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from lit_dreambooth.convert import kohya_data, launcher
-from lit_dreambooth.convert.draft import Draft, ForeignOptions, number, switch, whole
+from lit_dreambooth.convert import kinds, kohya_data, kohya_loss, kohya_network, kohya_optimizer, launcher, shared
+from lit_dreambooth.convert.draft import Draft, ForeignOptions, switch, whole
+from lit_dreambooth.convert.kinds import TEXT_LAYERS as TEXT_LAYERS
+from lit_dreambooth.convert.kinds import UNET_LAYERS as UNET_LAYERS
+from lit_dreambooth.convert.kinds import Kind
+from lit_dreambooth.convert.kohya_optimizer import OPTIMIZERS as OPTIMIZERS
+from lit_dreambooth.settings.model import SCHEDULES as SCHEDULES
 
-SCRIPTS = ("train_db.py", "train_network.py", "fine_tune.py", "sdxl_train.py", "sdxl_train_network.py")
+_KINDS = {
+    **dict.fromkeys(("train_db.py", "train_network.py", "fine_tune.py"), kinds.SD),
+    **{
+        f"{name}_train{end}.py": kind
+        for name, kind in {"sdxl": kinds.SDXL, "flux": kinds.FLUX, "sd3": kinds.SD3}.items()
+        for end in ("", "_network")
+    },
+}
+_MUSUBI_KINDS = {"flux_2": kinds.FLUX2, "qwen_image": kinds.QWEN_IMAGE, "zimage": kinds.Z_IMAGE, "krea2": kinds.KREA2}
+MUSUBI_SCRIPTS = {f"{name}_train{end}.py": kind for name, kind in _MUSUBI_KINDS.items() for end in ("", "_network")}
+SCRIPTS = (*_KINDS, *MUSUBI_SCRIPTS)
 DEFAULTS = {
-    "learning_rate": 2e-6,
-    "max_train_steps": 1600,
-    "max_grad_norm": 1.0,
-    "lr_scheduler": "constant",
-    "network_dim": 4,
-    "network_alpha": 1,
-    "optimizer_type": "AdamW",
+    **{"learning_rate": 2e-6, "max_train_steps": 1600, "max_grad_norm": 1.0, "optimizer_type": "AdamW"},
+    **{"lr_scheduler": "constant", "lr_scheduler_num_cycles": 1, "lr_scheduler_power": 1},
+    **{"network_dim": 4, "network_alpha": 1, "prior_loss_weight": 1, "max_timestep": 1000, "model_type": "flux"},
+    **{"loss_type": "l2", "huber_schedule": "snr", "huber_c": 0.1, "huber_scale": 1},
+    **{"weighting_scheme": "uniform", "logit_mean": 0, "logit_std": 1, "training_shift": 1, "guidance_scale": 3.5},
+    **{
+        "timestep_sampling": "sigma",
+        "sigmoid_scale": 1,
+        "discrete_flow_shift": 3,
+        "model_prediction_type": "sigma_scaled",
+    },
     **kohya_data.DEFAULTS,
 }
-OPTIMIZERS = {
-    "adamw": "adamw",
-    "adamw8bit": "adamw8bit",
-    "pagedadamw8bit": "adamw8bit",
-    "prodigy": "prodigy",
-    "adafactor": "adafactor",
-    "sgdnesterov": "sgd",
-}
-SCHEDULES = ("constant", "constant_with_warmup", "linear", "cosine", "cosine_with_restarts", "polynomial")
-UNET_LAYERS = ["to_q", "to_k", "to_v", "to_out.0", "ff.net.0.proj", "ff.net.2", "proj_in", "proj_out"]
+MUSUBI_DEFAULTS = {**DEFAULTS, "discrete_flow_shift": 1, "resolution": [960, 544], "bucket_reso_steps": 16}
 CONVOLUTIONS = ["conv1", "conv2", "conv_shortcut", "time_emb_proj", "conv"]
-TEXT_LAYERS = ["q_proj", "k_proj", "v_proj", "out_proj", "fc1", "fc2"]
 NOT_NEEDED = {
-    "cache_latents cache_latents_to_disk cache_text_encoder_outputs cache_text_encoder_outputs_to_disk sdpa xformers "
-    "mem_eff_attn diffusers_xformers vae_batch_size max_data_loader_n_workers persistent_data_loader_workers lowram "
-    "highvram skip_cache_check ddp_gradient_as_bucket_view ddp_static_graph": "the tuned path does this by itself",
-    "no_half_vae": "the VAE always runs in fp32",
-    "v2 tokenizer_cache_dir": "it is read from the base",
+    "cache_latents* cache_text_encoder_outputs* sdpa xformers mem_eff_* diffusers_xformers *_batch_size *_attn flash3 "
+    "max_data_loader_n_workers persistent_data_loader_workers lowram highvram skip_*_check ddp_* disable_*map* cuda_* "
+    "compile_* dynamo_* use_32bit_attention t5xxl_d* use_pinned_memory_for_block_swap block_swap_* "
+    "fp8_vl fp8_llm fp8_text_encoder img_in_txt_in_offloading": "the tuned path does this by itself",
+    "no_half_vae vae_dtype": "the VAE always runs in fp32",
+    "v2 tokenizer_cache_dir num_layers": "it is read from the base",
     "resume save_state save_state_on_train_end": "every checkpoint can be resumed, by the same command",
-    "output_name save_model_as save_precision use_safetensors no_metadata "
+    "output_name save_model_as save_precision use_safetensors no_metadata metadata_* save_clip save_t5xxl "
     "training_comment": "see `lit-dreambooth export`",
-    "logging_dir log_prefix log_config log_with sample_sampler sample_at_first": "the run's folder has these",
+    "huggingface_* *_huggingface async_upload": "upload the run's model folder with `hf upload`",
+    "logging_dir log_* wandb_run_name sample_sampler sample_at_first": "the run's folder has these",
+    "save_every_n_epochs save_last_n_* save_n_epoch_ratio": "set checkpoint_every and keep_checkpoints",
+    "sample_every_n_epochs sample_prompts turbo_dit*": "set samples.every, samples.prompts and samples.base",
+    "validate_every_* max_validation_steps": "set validation.every",
     "masked_loss": "masks are used where there are any",
     "max_train_steps": "max_train_epochs overrides it",
-    "lr_warmup_steps lr_scheduler_num_cycles lr_scheduler_power prior_loss_weight text_encoder_lr learning_rate_te "
-    "learning_rate_te1 network_dim network_alpha dynamo_backend": "it has no effect with these settings",
+    "full_fp16 full_bf16": "trained weights stay in fp32, which loses less",
+    "fused_optimizer_groups blockwise_fused_optimizers": "`lit-dreambooth doctor` names settings that fit",
+    "*cpu_offload* split_mode": "`lit-dreambooth doctor` names settings that fit",
+    "prior_loss_weight network_dim network_alpha": "it has no effect with these settings",
     **kohya_data.NOT_NEEDED,
 }
 NOT_SUPPORTED = {
-    "clip_skip": "text encoders are read where diffusers' pipelines read them",
-    "vae": "the base's own VAE is used",
-    "full_fp16 full_bf16": "trained weights stay in fp32, since an update is smaller than 16 bits can hold",
-    "save_every_n_epochs save_last_n_epochs save_last_n_steps "
-    "save_n_epoch_ratio": "set checkpoint_every and keep_checkpoints",
-    "sample_every_n_epochs sample_prompts": "set samples.every and samples.prompts",
-    "learning_rate_te2 block_lr": "there is one rate for the denoiser, and one for the text encoders",
-    "fused_backward_pass fused_optimizer_groups blocks_to_swap": "`lit-dreambooth doctor` names settings that fit",
-    "multires_noise_iterations multires_noise_discount adaptive_noise_scale ip_noise_gamma "
-    "noise_offset_random_strength "
-    "zero_terminal_snr min_timestep max_timestep loss_type huber_c huber_schedule debiased_estimation_loss "
-    "v_pred_like_loss scale_v_pred_loss_like_noise_pred scale_weight_norms "
-    "weighted_captions": "that loss is not implemented",
+    "block_lr num_last_block_to_freeze": "there is one rate for the denoiser, and one for the text encoders",
+    "train_t5xxl learning_rate_te3": "that encoder never trains here",
+    "base_weights*": "merge those LoRAs into the base, or give them as model.frozen_lora",
+    "apply_*_attn_mask": "the padding is attended to, as in diffusers' pipelines",
+    "*_dropout_rate": "data.caption_dropout drops a caption for all text encoders together",
+    "*_timestep preserve_distribution_shape": "all timesteps train",
+    "adaptive_noise_scale ip_noise_gamma* noise_offset_random_strength": "that noise is not implemented",
+    "zero_terminal_snr": "that schedule is not implemented",
+    "scale_weight_norms": "a LoRA's norms are not limited",
+    "debiased_estimation_loss v_pred_like_loss scale_v_pred_loss_like_noise_pred": "that loss is not implemented",
+    "weighted_captions": "a caption's words have no weights here",
     **kohya_data.NOT_SUPPORTED,
 }
+_OTHER_MODELS = {"controlnet_model_name_or_path": "a ControlNet", "token_string": "a textual inversion"}
+_OTHER_MODELS |= {
+    "train_inpainting": "an inpainting model",
+    "edit": "an editing model",
+    "edit_plus": "an editing model",
+}
+_LARGE_SIDE = 1024
 
 
-def _pairs(words: Any) -> dict[str, Any]:
-    """Reads a list like ["weight_decay=0.1", "betas=(0.9, 0.99)"] as a dict."""
-    found = {}
-    for word in [words] if isinstance(words, str) else words:
-        name, value = word.split("=", 1)
-        try:
-            literal = ast.literal_eval(value.strip())
-            found[name.strip()] = list(literal) if isinstance(literal, tuple) else literal
-        except (ValueError, SyntaxError):
-            found[name.strip()] = value
-    return found
+def _kind_of(given: ForeignOptions, script: str | None) -> tuple[Kind, bool]:
+    """Gives the kind of base, and whether the trainer is musubi-tuner. A TOML does not name its script."""
+    options = {name: value for name, value in given.given.items() if value}
+    for name, what in _OTHER_MODELS.items():
+        if name in options:
+            raise kinds.not_trained_here(what)
+    version = str(given.get("model_version"))
+    if version.startswith(("edit", "layered")) or given.get("model_type") != "flux":
+        raise kinds.not_trained_here(options.get("model_type") or f"the model version {version}")
+    if script:
+        return {**_KINDS, **MUSUBI_SCRIPTS}[script], script in MUSUBI_SCRIPTS
+    module = str(options.get("network_module", ""))
+    model = module.partition("networks.lora_")[2]
+    if model in _MUSUBI_KINDS:
+        return _MUSUBI_KINDS[model], True
+    if model not in ("", "fa", "flux", "sd3") or options.keys() & {"dit", "gemma2", "byt5", "qwen3"}:
+        raise kinds.not_trained_here(f"the model of {module}" if model else "a model that only its command would name")
+    if model == "sd3" or "clip_g" in options or "training_shift" in options:
+        return kinds.SD3, False
+    if model == "flux" or options.keys() & {"ae", "t5xxl", "timestep_sampling"}:
+        return kinds.FLUX, False
+    base = str(options.get("pretrained_model_name_or_path", "")).lower()
+    is_large = (given.get("resolution", kohya_data.side) or 0) >= _LARGE_SIDE
+    has_sdxl_options = options.keys() & {"learning_rate_te1", "learning_rate_te2", "cache_text_encoder_outputs"}
+    return (
+        kinds.SDXL if re.search(r"xl|pony|illustrious|noob", base) or is_large or has_sdxl_options else kinds.SD
+    ), False
 
 
-def _fine_tuning(given: ForeignOptions, draft: Draft, script: str | None) -> None:
-    """train_db.py trains the text encoder unless it is told to stop. The other scripts do so only when asked."""
-    if script is None:
-        base = str(draft.get("model.base")).lower()
-        is_sdxl = re.search(r"xl|pony", base) or "train_text_encoder" in given.given
-        script = "sdxl_train.py" if is_sdxl else "train_db.py"
+def _base(given: ForeignOptions, draft: Draft, kind: Kind) -> None:
+    names = ("pretrained_model_name_or_path", "dit")
+    shared.base(draft, kind, given.get(names[0]) or given.get(names[1]), given.source(*names))
+    draft.set("model.vae", given.get("vae") or given.get("ae") or None, given.source("vae", "ae"))
+    parts = ("clip_l", "clip_g", "t5xxl", "text_encoder")
+    draft.set("model.text_encoders", list(filter(None, map(given.get, parts))) or None, given.source(*parts))
+    if kind is kinds.SD:
+        given.copy("model.clip_skip", "clip_skip", lambda skip: whole(skip) if whole(skip) > 1 else None)
+    elif (given.get("clip_skip", whole) or 1) > 1:
+        draft.skip("clip_skip", "kohya does not use it for this model")
+    given.ignore("max_token_length")
+    given.copy("model.max_caption_tokens", "t5xxl_max_token_length" if kind.is_flow else "max_token_length", whole)
+
+
+def _trains_text(given: ForeignOptions, draft: Draft, kind: Kind, script: str | None) -> None:
+    """A network and train_db.py train the text encoder unless told otherwise. The other scripts do so when asked."""
     stop = given.get("stop_text_encoder_training", whole)
-    if stop is not None and stop > 0:
-        given.refuse("stop_text_encoder_training", "the text encoder trains for all steps, or for none")
-    is_stopped = stop is not None and stop <= 0
-    trains_text = not is_stopped if script == "train_db.py" else bool(given.get("train_text_encoder", switch))
-    source = given.source("train_text_encoder", "stop_text_encoder_training")
-    draft.set("model.train_text_encoder", trains_text, f"{source}, for {script}")
-
-
-def _lora(given: ForeignOptions, draft: Draft) -> None:
-    trains_text = not given.get("network_train_unet_only", switch)
-    draft.set("model.train_text_encoder", trains_text, given.source("network_train_unet_only"))
-    if given.get("network_module") != "networks.lora":
-        given.refuse("network_module", "a plain LoRA is trained in its place")
-    rank = given.copy("model.lora_rank", "network_dim", whole)
-    given.copy("model.lora_alpha", "network_alpha", number)
-    given.copy("model.lora_dropout", "network_dropout", number)
-    given.copy("model.lora_init", "network_weights")
-    network_args = given.get("network_args", _pairs) or {}
-    layers = list(UNET_LAYERS)
-    if "conv_dim" in network_args:
-        layers += CONVOLUTIONS
-    if trains_text:
-        layers += TEXT_LAYERS
-    draft.set("model.lora_targets", layers, "network_module adapts all layers of the transformer blocks")
-    for name, value in network_args.items():
-        if name != "conv_dim" or value != rank:
-            draft.skip(f"network_args {name}", "every layer has one rank, alpha and rate", matters=True)
-
-
-def _first_rate(value: Any) -> float:
-    """kohya takes a rate for each text encoder."""
-    return number(value[0] if isinstance(value, list) else value)
-
-
-def _optimizer(given: ForeignOptions, draft: Draft) -> None:
-    name = "adamw8bit" if given.get("use_8bit_adam", switch) else given.get("optimizer_type").lower()
-    name = name or "adamw"
-    arguments = given.get("optimizer_args", _pairs) or {}
-    if name not in OPTIMIZERS:
-        given.refuse("optimizer_type", "AdamW stands in. model.optimizer also takes any optimizer's class path")
-        arguments = {}
-    if name == "sgdnesterov":
-        arguments = {"momentum": 0.9, "nesterov": True, **arguments}
-    draft.set("model.optimizer", OPTIMIZERS.get(name, "adamw"), given.source("optimizer_type", "use_8bit_adam"))
-    draft.set("model.optimizer_args", arguments or None, given.source("optimizer_args"))
-    rate = given.get("learning_rate", number)
-    draft.set("model.learning_rate", given.get("unet_lr", number) or rate, given.source("learning_rate", "unet_lr"))
-    if draft.get("model.train_text_encoder"):
-        names = ("text_encoder_lr", "learning_rate_te", "learning_rate_te1")
-        text_rates = [given.get(name, _first_rate) for name in names]
-        text_rate = next((one for one in text_rates if one is not None), rate)
-        draft.set("model.text_encoder_learning_rate", text_rate, given.source(*names))
-    given.copy("model.max_grad_norm", "max_grad_norm", lambda norm: number(norm) or None)
-
-
-def _warmup(given: ForeignOptions, draft: Draft, processes: int, steps: int | None) -> None:
-    warmup = given.get("lr_warmup_steps", number)
-    if not warmup:
-        return
-    if warmup >= 1:
-        source = f"lr_warmup_steps / {processes} processes, as in kohya"
-        draft.set("model.warmup_steps", round(warmup / processes), source)
-    elif steps:
-        draft.set("model.warmup_steps", round(warmup * steps), "lr_warmup_steps, as a share of the steps")
+    if given.get("network_module"):
+        trains = not given.get("network_train_unet_only", switch)
+        given.ignore("train_text_encoder")
+    elif script == "train_db.py" or (
+        script is None and kind is kinds.SD and not given.given.keys() & {"in_json", "train_text_encoder"}
+    ):
+        trains = stop is None or stop > 0
+        if trains and stop:
+            given.refuse("stop_text_encoder_training", "the text encoder trains for all steps, or for none")
     else:
-        given.refuse("lr_warmup_steps", "a share needs the number of steps. Set model.warmup_steps")
+        trains = bool(given.get("train_text_encoder", switch)) and kind is not kinds.FLUX
+    rates = kohya_optimizer.text_rates(given)[: 1 if kind in (kinds.SD, kinds.FLUX) else 2]
+    trains = trains and kind.trains_text and (not rates or any(rates))
+    if trains and len(set(rates)) > 1:
+        draft.differs("the text encoders' rates", "all text encoders train, at the first rate that is not 0")
+    names = ("network_train_unet_only", "train_text_encoder", "stop_text_encoder_training", "text_encoder_lr")
+    if kind.trains_text:
+        draft.set("model.train_text_encoder", trains, given.source(*names))
 
 
-def _schedule(given: ForeignOptions, draft: Draft, processes: int, steps: int | None) -> None:
-    schedule = given.get("lr_scheduler")
-    if schedule not in SCHEDULES:
-        given.refuse("lr_scheduler", "the rate is constant instead")
-        return
-    given.copy("model.lr_schedule", "lr_scheduler")
-    if schedule != "constant":
-        _warmup(given, draft, processes, steps)
-    if schedule in ("cosine_with_restarts", "polynomial"):
-        given.copy("model.lr_cycles", "lr_scheduler_num_cycles", whole)
-        given.copy("model.lr_power", "lr_scheduler_power", number)
+def _memory(given: ForeignOptions, draft: Draft) -> None:
+    given.copy("model.gradient_checkpointing", "gradient_checkpointing", switch)
+    given.copy("model.compile", "compile" if "compile" in given.given else "torch_compile", switch)
+    in_8_bits = [name for name in ("fp8_base", "fp8_base_unet", "fp8_scaled") if given.get(name, switch)]
+    if in_8_bits:
+        shared.quantize(draft, "fp8", ", ".join(in_8_bits))
+    saving = [
+        name for name in ("blocks_to_swap", "double_blocks_to_swap", "single_blocks_to_swap") if given.get(name, whole)
+    ]
+    if not given.get("network_module"):
+        saving += ["full_bf16"] if given.get("full_bf16", switch) else []
+        if given.get("fused_backward_pass", switch):
+            draft.set("model.step_in_backward", "auto", "fused_backward_pass; auto does so where it must and can")
+    if saving:
+        shared.saves_memory(draft, ", ".join(saving))
+    given.ignore("fused_backward_pass")
+
+
+def _logging(given: ForeignOptions, draft: Draft, kind: Kind) -> None:
+    given.copy("checkpoint_every", "save_every_n_steps", whole)
+    given.copy("samples.every", "sample_every_n_steps", whole)
+    if not kind.is_flow and "sample_sampler" in given.given:
+        given.copy("samples.sampler", "sample_sampler", shared.SAMPLERS.get)
+    if given.given.get("log_with") in ("wandb", "all") and given.get("log_with"):
+        project = given.get("log_tracker_name") or "dreambooth"
+        draft.set("wandb.project", project, given.source("log_with", "log_tracker_name"))
+        given.copy("wandb.name", "wandb_run_name")
 
 
 def convert(
     settings: Mapping[str, Any], data_set: Mapping[str, Any] | None, draft: Draft, processes: int, script: str | None
 ) -> None:
-    shared, subsets = kohya_data.merge(data_set, draft) if data_set else ({}, [])
-    given = ForeignOptions(draft, {**settings, **shared}, DEFAULTS)
+    for_all, subsets = kohya_data.merge(data_set, draft, settings) if data_set else ({}, [])
+    given = ForeignOptions(draft, {**settings, **for_all}, DEFAULTS)
+    kind, is_musubi = _kind_of(given, script)
+    if not script and settings:
+        draft.notes.append(f"A TOML does not name its script. This one is read as training {kind.title}.")
+    given.defaults = MUSUBI_DEFAULTS if is_musubi else DEFAULTS
     given.copy("seed_everything", "seed", whole)
     given.copy("output_dir", "output_dir")
-    given.copy("checkpoint_every", "save_every_n_steps", whole)
     given.copy("timeout", "ddp_timeout", lambda minutes: 60 * whole(minutes))
-    given.copy("model.base", "pretrained_model_name_or_path")
-    given.copy("model.prediction_type", "v_parameterization", lambda value: "v_prediction" if switch(value) else None)
-    stretch = kohya_data.convert(given, subsets, draft, processes)
-    steps = None
+    _base(given, draft, kind)
+    stretch = kohya_data.convert(given, subsets, draft, processes, kind, is_musubi)
     if not given.copy("trainer.max_epochs", "max_train_epochs", whole):
-        steps = given.copy("trainer.max_steps", "max_train_steps", lambda count: round(whole(count) * stretch))
+        given.copy("trainer.max_steps", "max_train_steps", lambda count: max(round(whole(count) * stretch), 1))
+    _trains_text(given, draft, kind, script)
     if given.get("network_module"):
-        _lora(given, draft)
-    else:
-        _fine_tuning(given, draft, script)
-    _optimizer(given, draft)
-    _schedule(given, draft, processes, steps)
-    given.copy("model.noise_offset", "noise_offset", number)
-    given.copy("model.min_snr_gamma", "min_snr_gamma", lambda gamma: number(gamma) or None)
-    given.copy("model.max_caption_tokens", "max_token_length", whole)
-    given.copy("model.gradient_checkpointing", "gradient_checkpointing", switch)
-    given.copy("model.compile", "torch_compile", switch)
-    given.copy("model.quantize", "fp8_base", lambda value: "int8" if switch(value) else None)
-    given.copy("samples.every", "sample_every_n_steps", whole)
-    if settings.get("log_with") in ("wandb", "all") and given.get("log_with"):
-        draft.set(
-            "wandb.project", given.get("log_tracker_name") or "dreambooth", given.source("log_with", "log_tracker_name")
-        )
-        given.copy("wandb.name", "wandb_run_name")
+        kohya_network.convert(given, draft, kind)
+    kohya_optimizer.convert(given, draft, processes)
+    if shared.finds_its_rate(draft) and "model.lora_plus_ratio" in draft.values:
+        del draft.values["model.lora_plus_ratio"]
+        draft.differs("network_args loraplus", "this optimizer takes one rate for all weights")
+    kohya_loss.convert(given, draft, kind, is_musubi)
+    _memory(given, draft)
+    _logging(given, draft, kind)
     launcher.precision(given, draft)
     given.finish(NOT_NEEDED, NOT_SUPPORTED)

@@ -156,9 +156,6 @@ def convert(settings: Mapping[str, Any], draft: Draft, suits_pipeline: bool = Fa
         draft.set("model.compile", True, "dynamo_backend")
     precision(given, draft)
     _strategy(given, draft, suits_pipeline)
-    for name in ("num_machines", "num_processes", "gpu_ids", "use_cpu", "dynamo_backend"):
-        if name in settings and not any(name in source for _, source in draft.values.values()):
-            draft.skip(name, "it is the default here too")
     given.finish(NOT_NEEDED, NOT_SUPPORTED)
     return nodes * on_node
 

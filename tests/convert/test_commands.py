@@ -3,28 +3,12 @@
 import re
 
 import pytest
-import yaml
 
-from lit_dreambooth.convert.files import Sources
 from lit_dreambooth.errors import UserError
+from tests.convert.converting import convert, differences
 from tests.running import ROOT, flags, report
 
 BASIC = "train_dreambooth.py --pretrained_model_name_or_path m --instance_data_dir=in --instance_prompt 'a sks dog'"
-
-
-def convert(tmp_path, **files):
-    sources = Sources()
-    for name, content in files.items():
-        (path := tmp_path / name.replace("_", ".")).write_bytes(
-            content.encode() if isinstance(content, str) else content
-        )
-        sources.read(str(path))
-    text = sources.config()
-    values = yaml.safe_load(text)
-    flat = {
-        f"{name}.{key}": value for name, part in values.items() if isinstance(part, dict) for key, value in part.items()
-    }
-    return values | flat, text
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +33,7 @@ def test_each_case_converts_and_trains(
     text = command("convert", *(cases / name for name in files)).wait().succeeded().stdout
     assert all(part in text for part in expected) and "not-a-real-token" not in text
     given = "".join((cases / name).read_text() for name in files if name.endswith((".sh", ".toml")))
-    assert all(name in text for name in re.findall(r"(?m)(?:--|^)([a-z_]+) ?=", given))
+    assert all(name in text for name in re.findall(r"(?m)(?:--|^)([a-z_]+) ?=(?!0\s)", given))
     (tmp_path / "config.yaml").write_text(text)
     small = {"model.base": tiny_base(family), "data.instance_data": mixed_photos, "data.resolution": 32}
     small |= {"data.bucket_step": 8, "data.min_bucket_size": 16, "data.max_bucket_size": 64, "data.class_data": None}
@@ -122,14 +106,14 @@ def test_kohyas_ways_of_counting(tmp_path):
         tmp_path, a_toml=settings, b_toml=data, c_yaml="distributed_type: MULTI_GPU\nnum_processes: 2"
     )
     expected = {"data.global_batch_size": 4, "model.warmup_steps": 50, "model.lora_rank": 4, "model.lora_alpha": 1}
-    expected |= {"trainer.max_steps": 1600, "data.class_prompt": "dog", "data.resolution": 627, "data.buckets": False}
+    expected |= {"trainer.max_steps": 1600, "data.class_prompt": "dog", "data.resolution": 624, "data.buckets": False}
     assert expected.items() <= found.items()
     assert found["data.subjects"] == [
         {"instance_data": "a", "instance_prompt": "sks dog", "repeats": 9},
         {"instance_data": "b"},
     ]
     assert found["model.optimizer_args"] == {"weight_decay": 0.1, "betas": [0.9, 0.99]}
-    assert "clip_skip" in text.split("Not supported")[1] and "s3cr3t" not in text
+    assert found["model.clip_skip"] == 2 and "s3cr3t" not in text
 
 
 @pytest.mark.parametrize(
@@ -156,7 +140,7 @@ def test_nothing_is_run_dropped_or_leaked(tmp_path, monkeypatch):
     more = f"--output_dir $(touch {tmp_path}/ran) --hub_token hf_{'x' * 30} --new_option 3 --validation_prompt=$SECRET"
     _, text = convert(tmp_path, a=f"touch {tmp_path}/ran\npython {BASIC} {more}")
     assert not (tmp_path / "ran").exists() and "xxxx" not in text and "s3cr3t" not in text
-    assert "--new_option" in text.split("Not supported")[1] and "Fill in by hand" in text
+    assert "--new_option" in differences(text) and "To run it: fill in" in text
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,303 @@
+"""ostris's ai-toolkit: a job's YAML or JSON."""
+
+import posixpath
+from collections.abc import Mapping
+from typing import Any
+
+from lit_dreambooth.convert import kinds, shared
+from lit_dreambooth.convert.draft import Draft, ForeignOptions, flattened, number, switch, whole
+from lit_dreambooth.convert.kinds import Kind
+from lit_dreambooth.errors import UserError
+
+_TRAINERS = ("sd_trainer", "ui_trainer", "diffusion_trainer")
+_ARCHITECTURES = {
+    **dict.fromkeys(("sd1", "sd15", "sd2"), kinds.SD),
+    **dict.fromkeys(("flux2", "flux2_klein_4b", "flux2_klein_9b"), kinds.FLUX2),
+    **{"sdxl": kinds.SDXL, "sd3": kinds.SD3, "flux": kinds.FLUX, "qwen_image": kinds.QWEN_IMAGE},
+    **{"zimage": kinds.Z_IMAGE, "krea2": kinds.KREA2},
+}
+_FLAGS = {"is_v2": "sd2", "is_xl": "sdxl", "is_v3": "sd3", "is_flux": "flux"}
+_FLAGS |= {f"is_{name}": name for name in ("pixart", "pixart_sigma", "auraflow", "lumina2", "ssd", "vega")}
+_EPSILON = {"eps": 1e-6}
+_OPTIMIZERS: dict[str, tuple[str, dict[str, Any]]] = {
+    "adamw": ("adamw", _EPSILON),
+    "adam": ("torch.optim.Adam", _EPSILON),
+    "adamw8bit": ("adamw8bit", _EPSILON),
+    "adam8bit": ("bitsandbytes.optim.Adam8bit", _EPSILON),
+    "lion8bit": ("bitsandbytes.optim.Lion8bit", {}),
+    "lion": ("lion_pytorch.Lion", {}),
+    "adagrad": ("torch.optim.Adagrad", {}),
+    "prodigy": ("prodigy", _EPSILON),
+    "dadaptation": ("dadaptation.DAdaptAdam", _EPSILON),
+    "adafactor": ("adafactor", {"relative_step": False, "scale_parameter": False}),
+}
+_LOWEST_MULTIPLIER = 0.1
+"""Below this, ai-toolkit gives an optimizer that finds its own rate the multiplier 1."""
+DEFAULTS = {
+    **{"train.steps": 1000, "train.lr": 1e-6, "train.optimizer": "adamw", "train.lr_scheduler": "constant"},
+    **{"train.batch_size": 1, "train.gradient_accumulation_steps": 1, "train.gradient_accumulation": 1},
+    **{"train.dtype": "fp32", "train.train_unet": True, "train.gradient_checkpointing": True, "train.max_grad_norm": 1},
+    **{"train.timestep_type": "sigmoid", "train.content_or_style": "balanced", "train.loss_type": "mse"},
+    **{"train.ema_config.ema_decay": 0.999, "train.reg_weight": 1, "train.diff_output_preservation_multiplier": 1},
+    **{"train.max_denoising_steps": 999, "train.switch_boundary_every": 1, "train.cfg_scale": 1},
+    **{"network.type": "lora", "network.alpha": 1, "network.lokr_full_rank": True, "network.lokr_factor": -1},
+    **{"network.transformer_only": True, "model.qtype": "qfloat8", "save.save_every": 1000, "sample.sample_every": 100},
+}
+DATA_DEFAULTS = {"resolution": 512, "num_repeats": 1, "caption_ext": "txt", "buckets": True, "network_weight": 1}
+DATA_DEFAULTS |= {"num_frames": 1, "shrink_video_to_frames": True, "loss_multiplier": 1, "scale": 1}
+NOT_NEEDED = {
+    "device sqlite_db_path performance_log_every logging.* log_dir": "logs and devices are managed for you",
+    "save.dtype save.save_format": "see `lit-dreambooth export`",
+    "save.push_to_hub save.hf_*": "upload the run's model folder with `hf upload`",
+    "sample.* train.skip_first_sample train.force_first_sample": "grids are square, from fixed seeds; see `generate`",
+    "train.noise_scheduler model.dtype": "it is read from the base",
+    "train.xformers train.sdp train.attention_backend train.unload_text_encoder train.cache_text_embeddings "
+    "model.quantize_te model.qtype* model.low_vram model.layer_offloading_* model.te_* model.vae_d* model.compile_* "
+    "cache_* num_workers": "the tuned path does this by itself",
+    "mask_min_value do_i2v fps train.diff_output_* train.ema_config.ema_decay": "it has no effect with these settings",
+}
+NOT_SUPPORTED = {
+    "train.content_or_style train.m??_denoising_steps": "timesteps are uniform or logit-normal, and all of them train",
+    "network.network_kwargs.*": "name the layers in model.lora_targets",
+    "flip_y augment* random_scale": "the only augmentations are mirroring and crops",
+}
+
+
+def is_job(settings: Any) -> bool:
+    return isinstance(settings, dict) and "job" in settings and isinstance(settings.get("config"), dict)
+
+
+def _process(job: Mapping[str, Any]) -> dict[str, Any]:
+    processes = job["config"].get("process")
+    if not (isinstance(processes, list) and len(processes) == 1 and isinstance(processes[0], dict)):
+        raise UserError("An ai-toolkit job needs one entry under config.process. Convert one run at a time.")
+    if processes[0].get("type") not in _TRAINERS:
+        raise kinds.not_trained_here(f"ai-toolkit's {job['job']} process {processes[0].get('type')}")
+    return dict(processes[0])
+
+
+def _kind(given: ForeignOptions) -> Kind:
+    flagged = [name for flag, name in _FLAGS.items() if given.get(f"model.{flag}", switch)]
+    name = (given.get("model.arch") or next(iter(flagged), "sd1")).partition(":")[0]
+    if name not in _ARCHITECTURES or given.given.get("train.bypass_guidance_embedding"):
+        raise kinds.not_trained_here(name if name not in _ARCHITECTURES else "Flex, with its guidance bypassed")
+    return _ARCHITECTURES[name]
+
+
+def _network(given: ForeignOptions, draft: Draft, kind: Kind) -> None:
+    algorithm = given.get("network.type").lower()
+    if algorithm not in ("lora", "locon", "dora", "lokr"):
+        given.refuse("network.type", "a plain LoRA is trained in its place")
+    rank = given.get("network.rank", whole) or given.get("network.linear", whole) or 4
+    alpha = given.get("network.linear_alpha", number) or given.get("network.alpha", number)
+    is_lokr = algorithm == "lokr"
+    conv_rank = given.get("network.conv", whole)
+    if is_lokr and given.get("network.lokr_full_rank", switch):
+        rank = conv_rank = shared.HIGHEST_RANK + 1
+    source = given.source("network.linear", "network.rank", "network.linear_alpha")
+    shared.adapter(
+        draft,
+        rank,
+        rank if kind.is_flow else alpha,
+        source + "; for a transformer alpha is the rank" * kind.is_flow,
+        is_lokr,
+    )
+    if is_lokr:
+        given.copy("model.lokr_factor", "network.lokr_factor", lambda factor: max(whole(factor), 0))
+    else:
+        given.copy("model.lora_init", "network.pretrained_lora_path")
+        draft.set("model.lora_dora", algorithm == "dora" or None, "network.type")
+    layers = list(kind.block_layers)
+    if only := given.get("network.network_kwargs.only_if_contains", list):
+        layers = [
+            f"*{part.removeprefix('transformer.').removeprefix('unet.').rstrip('.')}{'.' * part.endswith('.')}*"
+            for part in only
+        ]
+    elif not kind.is_flow:
+        layers += [*kinds.RESIDUAL_LAYERS, "linear_1", "linear_2", *(["conv_in", "conv_out"] if conv_rank else [])]
+    if conv_rank and not kind.is_flow:
+        shared.convolutions(draft, conv_rank, given.get("network.conv_alpha", number) or conv_rank, "network.conv")
+    layers += kinds.TEXT_LAYERS if draft.get("model.train_text_encoder") else []
+    draft.set("model.lora_targets", layers, "the layers that ai-toolkit adapts")
+    given.ignore("network.conv* network.lokr_* network.linear")
+
+
+def _optimizer(given: ForeignOptions, draft: Draft) -> None:
+    name = given.get("train.optimizer").lower()
+    arguments = given.get("train.optimizer_params", dict) or {}
+    ours, usual = _OPTIMIZERS.get(name, ("adamw", {}))
+    if name in _OPTIMIZERS:  # YAML 1.1 reads 1e-4 as text.
+        typed = {key: number(value) if isinstance(value, str) else value for key, value in arguments.items()}
+        shared.optimizer(draft, ours, usual | typed, given.source("train.optimizer"))
+    rate = given.get("train.lr", number)
+    rates = [given.get(f"train.{part}_lr", number) or rate for part in ("unet", "text_encoder")]
+    if shared.finds_its_rate(draft):
+        rates = [one if one >= _LOWEST_MULTIPLIER else 1.0 for one in rates]
+    shared.rates(draft, rates[0], rates[1], given.source("train.lr", "train.unet_lr"), "train.text_encoder_lr")
+    if name not in _OPTIMIZERS:
+        shared.stand_in_optimizer(draft, f"train.optimizer {name}")
+    given.copy("model.max_grad_norm", "train.max_grad_norm", lambda norm: None if name == "adafactor" else number(norm))
+
+
+def _schedule(given: ForeignOptions, draft: Draft, steps: int) -> None:
+    name = given.get("train.lr_scheduler")
+    arguments = given.get("train.lr_scheduler_params", dict) or {}
+    source = given.source("train.lr_scheduler", "train.lr_scheduler_params")
+    classes = {"linear": ("LinearLR", "total_iters"), "cosine": ("CosineAnnealingLR", "T_max")}
+    classes["cosine_with_restarts"] = ("CosineAnnealingWarmRestarts", "T_0")
+    if name == "constant_with_warmup":
+        draft.set("model.warmup_steps", whole(arguments.get("num_warmup_steps", 1000)), source)
+    elif name in classes:
+        typed = {key: number(value) if isinstance(value, str) else value for key, value in arguments.items()}
+        draft.set("model.lr_schedule", f"torch.optim.lr_scheduler.{classes[name][0]}", source)
+        draft.set("model.lr_schedule_args", typed | {classes[name][1]: steps}, source)
+    elif name != "constant":
+        given.refuse("train.lr_scheduler", "the rate is constant instead")
+
+
+def _loss(given: ForeignOptions, draft: Draft, kind: Kind) -> None:
+    given.copy("model.noise_offset", "train.noise_offset", number)
+    if not kind.is_flow:
+        given.copy("model.min_snr_gamma", "train.min_snr_gamma", number)
+        given.ignore("train.timestep_type")
+        return
+    sampling = given.get("train.timestep_type")
+    weighs = [name for name in ("train.linear_timesteps", "train.linear_timesteps2") if given.get(name, switch)]
+    source = given.source("train.timestep_type")
+    if sampling == "sigmoid" and not weighs:
+        shared.timesteps(draft, source, 1.0, deviation=1.0)
+    else:
+        shared.timesteps(draft, source, None if sampling.endswith("shift") and not weighs else 1.0)
+    if weighs or sampling not in ("sigmoid", "linear", "shift", "flux_shift"):
+        given.refuse(weighs[0] if weighs else "train.timestep_type", "timesteps are uniform here, and weigh the same")
+
+
+def _data(datasets: Any, trigger: str | None, draft: Draft, kind: Kind) -> bool:
+    """Says whether there are class images."""
+    if not (isinstance(datasets, list) and all(isinstance(one, dict) for one in datasets)):
+        raise UserError("An ai-toolkit job needs a list under datasets. Give each folder as `- folder_path: ...`.")
+    every = [ForeignOptions(draft, one, DATA_DEFAULTS) for one in datasets]
+    if any(one.get("control_path", list) or one.get("control_path_1") for one in every):
+        raise kinds.not_trained_here("a model with control images")
+    classes = [one for one in every if one.get("is_reg", switch)]
+    own = [one for one in every if one not in classes]
+    found = [
+        {
+            "instance_data": one.get("folder_path") or one.get("dataset_path"),
+            "instance_prompt": one.get("default_caption"),
+            "trigger": one.get("trigger_word") or trigger,
+            "repeats": one.get("num_repeats", whole),
+            "mask_data": one.get("mask_path"),
+        }
+        for one in own
+    ]
+    shared.subjects(draft, found, "datasets, trigger_word")
+    draft.set("data.kohya_folders", False, "ai-toolkit reads nothing in a folder's name")
+
+    def common(name: str, read: Any) -> Any:
+        return shared.one_value(draft, name, [one.get(name, read) for one in own])
+
+    sides = common("resolution", lambda value: [whole(one) for one in (value if isinstance(value, list) else [value])])
+    shared.resolutions(draft, kind, sides or [], "resolution")
+    draft.set("data.upscale", False, "ai-toolkit enlarges no image")
+    draft.set("data.buckets", None if common("buckets", switch) is not False else False, "buckets")
+    draft.set("data.caption_lines", "space", "ai-toolkit reads all of a caption's file")
+    copied = {"caption_dropout": ("caption_dropout_rate", number), "tag_dropout": ("token_dropout_rate", number)}
+    copied |= {"shuffle_tags": ("shuffle_tokens", switch), "keep_tags": ("keep_tokens", whole)}
+    copied |= {"random_flip": ("flip_x", switch), "random_crop": ("random_crop", switch)}
+    for key, (name, read) in copied.items():
+        draft.set(f"data.{key}", common(name, read) or None, name)
+    suffix = common("caption_ext", lambda name: str(name).lstrip("."))
+    draft.set("data.caption_field", None if suffix in (None, "txt") else suffix, "caption_ext")
+    for one in classes[:1]:
+        draft.set("data.class_data", one.get("folder_path"), "is_reg")
+        draft.set("data.class_prompt", one.get("default_caption") or "a photo", "for class images that have no caption")
+        draft.set("data.num_class_images", 0, "ai-toolkit generates none")
+        draft.differs("is_reg", "there class images have every second step. Here each step has both, in half the steps")
+    if len(classes) > 1:
+        draft.differs("is_reg", "only the first folder of class images is used")
+    for one in own:
+        one.finish(NOT_NEEDED, NOT_SUPPORTED)
+    return bool(classes)
+
+
+def _prediction_prior(given: ForeignOptions, draft: Draft) -> None:
+    name = "train.diff_output_preservation"
+    if given.get(name, switch) and not draft.get("data.class_data"):
+        draft.set("model.prior", "prediction", name)
+        draft.set("data.class_prompt", given.get(f"{name}_class") or "a photo", f"{name}_class")
+        given.copy("model.prior_loss_weight", f"{name}_multiplier", number)
+        draft.differs(name, "there the class replaces the trigger in each caption, and here it is the whole prompt")
+
+
+def _memory(given: ForeignOptions, draft: Draft) -> None:
+    given.copy("model.gradient_checkpointing", "train.gradient_checkpointing", switch)
+    given.copy("model.compile", "model.compile", switch)
+    if given.get("model.quantize", switch):
+        name = given.get("model.qtype")
+        ours = "fp8" if "float8" in name else "int8" if "int8" in name else "nf4"
+        shared.quantize(draft, ours, given.source("model.quantize", "model.qtype"))
+        if ours == "nf4":
+            given.refuse("model.qtype", "nf4 stands in, with no adapter that recovers its accuracy")
+    if given.get("model.layer_offloading", switch):
+        shared.saves_memory(draft, "model.layer_offloading")
+    dtype = given.get("train.dtype").replace("float", "fp").replace("bfp", "bf")
+    precision = {"bf16": "bf16-mixed", "fp16": "16-mixed"}.get(dtype, "32-true")
+    draft.set("trainer.precision", precision, given.source("train.dtype"))
+
+
+def _samples(given: ForeignOptions, draft: Draft, trigger: str | None) -> None:
+    listed = given.get("sample.samples", lambda samples: [str(one["prompt"]) for one in samples])
+    prompts = listed or given.get("sample.prompts", lambda prompts: list(map(str, prompts))) or []
+    prompts = [prompt.partition(" --")[0].replace("[trigger]", trigger or "").strip() for prompt in prompts]
+    if given.get("train.disable_sampling", switch):
+        draft.set("samples.prompts", [], "train.disable_sampling")
+    elif prompts:
+        draft.set("samples.prompts", prompts, "sample.prompts")
+        draft.set("samples.images_per_prompt", 1, "as there")
+        given.copy("samples.every", "sample.sample_every", whole)
+        given.copy("samples.steps", "sample.sample_steps", whole)
+        given.copy("samples.guidance_scale", "sample.guidance_scale", number)
+
+
+def convert(job: Mapping[str, Any], draft: Draft) -> None:
+    process = _process(job)
+    datasets = process.pop("datasets", [])
+    given = ForeignOptions(draft, flattened(process, whole=("optimizer_params", "lr_scheduler_params")), DEFAULTS)
+    given.ignore("type")
+    kind = _kind(given)
+    if not given.get("train.train_unet", switch):
+        raise UserError("train.train_unet is false, and here the denoiser always trains. Set it to true.")
+    name = str(job["config"].get("name", "run"))
+    draft.set("output_dir", posixpath.join(given.get("training_folder") or "output", name), "training_folder, name")
+    given.copy("seed_everything", "training_seed", whole)
+    shared.base(draft, kind, given.get("model.name_or_path"), "model.name_or_path")
+    given.copy("model.vae", "model.vae_path")
+    given.copy("model.prediction_type", "model.is_v_pred", lambda value: "v_prediction" if switch(value) else None)
+    if assistant := given.get("model.assistant_lora_path"):
+        file = assistant if assistant.endswith(".safetensors") else f"{assistant}/pytorch_lora_weights.safetensors"
+        draft.set("model.frozen_lora", [file], "model.assistant_lora_path")
+    if kind.trains_text:
+        given.copy("model.train_text_encoder", "train.train_text_encoder", switch)
+    if process.get("network"):
+        _network(given, draft, kind)
+    trigger = given.get("trigger_word")
+    has_class_images = _data(datasets, trigger, draft, kind)
+    if has_class_images:
+        given.copy("model.prior_loss_weight", "train.reg_weight", number)
+    _prediction_prior(given, draft)
+    accumulation = max(given.get("train.gradient_accumulation_steps", whole), 1)
+    batch = given.get("train.batch_size", whole) * given.get("train.gradient_accumulation", whole) * accumulation
+    draft.set("data.global_batch_size", batch, "train.batch_size x both kinds of accumulation")
+    steps = max(given.get("train.steps", whole) // accumulation // (2 if has_class_images else 1), 1)
+    draft.set("trainer.max_steps", steps, given.source("train.steps"))
+    _optimizer(given, draft)
+    _schedule(given, draft, steps)
+    _loss(given, draft, kind)
+    if given.get("train.ema_config.use_ema", switch):
+        shared.moving_average(draft, given.get("train.ema_config.ema_decay", number), "train.ema_config")
+    _memory(given, draft)
+    given.copy("checkpoint_every", "save.save_every", whole)
+    given.copy("keep_checkpoints", "save.max_step_saves_to_keep", whole)
+    _samples(given, draft, trigger)
+    given.finish(NOT_NEEDED, NOT_SUPPORTED)

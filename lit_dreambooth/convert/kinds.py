@@ -1,0 +1,49 @@
+"""The kinds of base that other trainers name, and what a config must know of each."""
+
+from dataclasses import dataclass
+
+from lit_dreambooth.errors import UserError
+
+UNET_LAYERS = ["to_q", "to_k", "to_v", "to_out.0", "ff.net.0.proj", "ff.net.2", "proj_in", "proj_out"]
+"""These are all the layers of a UNet's transformer blocks."""
+RESIDUAL_LAYERS = ["conv_shortcut", "time_emb_proj"]
+"""These are a UNet's residual blocks' layers, but for the 3 x 3 convolutions."""
+OUTER_LAYERS = ["conv_in", "conv_out", "time_embedding.linear_1", "time_embedding.linear_2"]
+TEXT_LAYERS = ["q_proj", "k_proj", "v_proj", "out_proj", "fc1", "fc2"]
+ATTENTION = ["to_q", "to_k", "to_v", "to_out.0"]
+_BLOCKS = ["transformer_blocks.*"]
+_BOTH_BLOCKS = [*_BLOCKS, "single_transformer_blocks.*"]
+
+
+@dataclass(frozen=True, eq=False)
+class Kind:
+    title: str
+    base: str
+    """This one is taken where the settings name none."""
+    block_layers: list[str]
+    """These targets adapt every linear layer of the transformer blocks."""
+    is_flow: bool = True
+    trains_text: bool = False
+    has_guidance: bool = False
+
+    @property
+    def size_multiple(self) -> int:
+        return 16 if self.is_flow else 8
+
+
+SD = Kind("SD 1.x and 2.x", "stable-diffusion-v1-5/stable-diffusion-v1-5", UNET_LAYERS, is_flow=False, trains_text=True)
+SDXL = Kind("SDXL", "stabilityai/stable-diffusion-xl-base-1.0", UNET_LAYERS, is_flow=False, trains_text=True)
+SD3 = Kind("SD 3", "stabilityai/stable-diffusion-3.5-medium", _BLOCKS, trains_text=True)
+FLUX = Kind("FLUX.1", "black-forest-labs/FLUX.1-dev", _BOTH_BLOCKS, trains_text=True, has_guidance=True)
+FLUX2 = Kind("FLUX.2", "black-forest-labs/FLUX.2-dev", _BOTH_BLOCKS, has_guidance=True)
+QWEN_IMAGE = Kind("Qwen-Image", "Qwen/Qwen-Image", _BLOCKS)
+Z_IMAGE = Kind("Z-Image", "Tongyi-MAI/Z-Image", ["layers.*"])
+KREA2 = Kind("Krea 2", "krea/Krea-2-Raw", _BLOCKS)
+ALL = (SD, SDXL, SD3, FLUX, FLUX2, QWEN_IMAGE, Z_IMAGE, KREA2)
+
+
+def not_trained_here(what: str) -> UserError:
+    return UserError(
+        f"These settings train {what}, which is not trained here. `convert` takes text-to-image training of "
+        f"{', '.join(kind.title for kind in ALL)}."
+    )
