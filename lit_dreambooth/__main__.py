@@ -13,7 +13,8 @@ COMMANDS = {
     "doctor": "Check a config, and predict its memory and speed. Trains nothing.",
     "inspect": "Show what fit would read: buckets, crops, captions and skipped files.",
     "pack": "Write a folder of images and captions as WebDataset shards.",
-    "generate": "Sample images from a run.",
+    "generate": "Sample images from a run or a LoRA.",
+    "compare": "Put runs side by side: their images, scores and keys.",
     "evaluate": "Score a run, or any pipeline or LoRA, with the DreamBooth paper's metrics.",
     "export": "Write a run's weights for diffusers, ComfyUI or A1111.",
     "convert": "Print our config for another trainer's command or settings.",
@@ -59,7 +60,13 @@ def run(argv: Sequence[str]) -> int:
     try:
         if argv[0] not in COMMANDS:
             raise UserError(f"There is no command {argv[0]}. The commands are {', '.join(COMMANDS)}.")
-        if not {"-h", "--help"} & set(argv):
+        if {"-h", "--help"} & set(argv):
+            from lit_dreambooth.commands.help import quick_parser
+
+            if parser := quick_parser(argv[0], argv[1:]):
+                parser.print_help()
+                return 0
+        else:
             flags.check(argv[0], argv[1:])
             if argv[0] not in WITHOUT_CONFIG:
                 early.check(argv[1:])

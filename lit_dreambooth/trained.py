@@ -15,8 +15,8 @@ from lit_dreambooth.errors import UserError
 from lit_dreambooth.export.card import Card
 from lit_dreambooth.module import DreamBooth
 from lit_dreambooth.process import gpu
-from lit_dreambooth.quality.history import History
-from lit_dreambooth.run import Run, checkpoint, saved_config
+from lit_dreambooth.quality.choosing import open_checkpoint as open_checkpoint
+from lit_dreambooth.run import Run, saved_config
 from lit_dreambooth.run.checkpoint import Checkpoint
 from lit_dreambooth.settings import SampleSettings, Settings
 from lit_dreambooth.storage.tensorfile import Lazy
@@ -25,50 +25,6 @@ log = logging.getLogger(__name__)
 
 WITHOUT_CLASSES = {"optimizer": "adamw", "optimizer_args": None, "lr_schedule": "constant", "lr_schedule_args": None}
 ACCELERATORS = ("auto", "cpu", "cuda", "gpu", "tpu", "xla")
-
-
-def _find(run: Run, which: str) -> int:
-    steps = checkpoint.steps(run)
-    if not steps:
-        raise UserError(f"{run.name} has no checkpoint yet. Wait for one, or lower checkpoint_every.")
-    if which == "last":
-        return steps[-1]
-    if which == "best":
-        history = History.read(run)
-        history.steps = {step: values for step, values in history.steps.items() if step in steps}
-        if history.best is None:
-            raise UserError(
-                f"{run.name} has no scored checkpoint. Train with validation.every, or use --checkpoint last."
-            )
-        return history.best
-    if not which.isdigit() or int(which) not in steps:
-        raise UserError(f"{run.name} has no checkpoint {which}. Choose from best, last, {', '.join(map(str, steps))}.")
-    return int(which)
-
-
-def _pin(run: Run, which: str, section: str) -> tuple[Checkpoint, dict[str, Lazy]]:
-    """The files stay open, since a live run may prune them at any moment."""
-    while True:
-        step = _find(run, which)
-        try:
-            saved = Checkpoint.open(run, step)
-            saved.verify(section)
-            return saved, saved.section(section)
-        except (ValueError, FileNotFoundError) as error:
-            if step in checkpoint.steps(run):
-                raise UserError(
-                    f"The checkpoint of step {step} is damaged ({error}). Choose another with --checkpoint."
-                ) from None
-
-
-def open_checkpoint(run: Run, which: str, ema: bool) -> tuple[Checkpoint, dict[str, Lazy]]:
-    """Gives the checkpoint that is called best, last or by its step, and its weights or their moving average."""
-    if not run.is_run:
-        raise UserError(f"{run.name} is no run: it has no checkpoints. Give the output_dir of a `fit`.")
-    saved, weights = _pin(run, which, "ema" if ema else "weights")
-    if not weights:
-        raise UserError(f"{run.name} kept no moving average. Leave out --ema, or train with model.ema_decay.")
-    return saved, weights
 
 
 def _only(values: Any, names: Any) -> dict[str, Any]:
@@ -98,13 +54,28 @@ def config_of(saved: Checkpoint) -> saved_config.Values:
     return kept
 
 
-def match_checkpoint(model: DreamBooth, saved: Checkpoint) -> None:
-    """Gives the module the checkpoint's LoRA layers, and refuses another base than the checkpoint's."""
-    if model.lora_init or saved_config.began_from_lora(saved):
+def _check_other_base(model: DreamBooth, saved: Checkpoint) -> None:
+    if not model.lora:
+        raise UserError(f"{saved.run.name} trained all weights, so it has nothing to put on another base.")
+    shapes = {name: tuple(weight.shape) for name, weight in model.empty_network(torch.float32).trained().items()}
+    for name, weight in saved.section("weights").items():
+        if shapes.get(name) != tuple(weight.shape):
+            raise UserError(
+                f"{model.base} ({model.family.name}) has no place for the run's {name}. Use a model of the family "
+                "and the size that the run was trained on."
+            )
+
+
+def match_checkpoint(model: DreamBooth, saved: Checkpoint, is_other_base: bool = False) -> None:
+    """Gives the module the checkpoint's LoRA layers. It refuses another base unless that is meant, and they fit it."""
+    if model.lora_init or is_other_base or saved_config.began_from_lora(saved):
         model.take_up_lora(saved)
-    if model.family.source.digest(*model.family.models) != saved.manifest["base"]:
+    if is_other_base:
+        _check_other_base(model, saved)
+    elif model.family.source.digest(*model.family.models) != saved.manifest["base"]:
         raise UserError(
-            f"{model.base} is not the base that {saved.run.name} was trained on. Give that as --model.base."
+            f"{model.base} is not the base that {saved.run.name} was trained on. Give that as --model.base. "
+            "To try a LoRA on another base, give `generate` that one as --base."
         )
 
 
@@ -123,7 +94,9 @@ class TrainedRun:
         prompts = [prompt] if isinstance(prompt, str) else list(prompt)
         if not hasattr(self.model, "network"):
             self.model.load_for_sampling(self.weights, [*prompts, options.get("negative_prompt", "")], self.samples)
-        defaults: dict[str, Any] = {"steps": self.samples.steps, "guidance_scale": self.samples.guidance_scale}
+        defaults: dict[str, Any] = {
+            name: getattr(self.samples, name) for name in ("steps", "guidance_scale", "sampler")
+        }
         given = {name: value for name, value in options.items() if value is not None}
         return self.model.generate(prompts, **(defaults | given))
 

@@ -28,6 +28,8 @@ CASTING_TRAFFIC = 12
 POWERSGD_TRAFFIC = 36
 POWERSGD_SECONDS_PER_MATRIX = 4e-4
 """Each takes a QR decomposition and a dozen small kernels."""
+WITH_PREDICTION = 1.2
+"""The base predicts for half of the images, and a forward pass is about 0.4 of a whole one."""
 META = torch.device("meta")
 
 
@@ -211,6 +213,8 @@ class Speed:
             times = timed
             update = max(ranks.share(trainer.sizing.update_seconds()))
             work = self._with_timed_overheads(work) if meant.devices > 1 else work
+        if trainer.module.prior == "prediction" and trainer.data.has_prior:
+            times = PassTimes({count: WITH_PREDICTION * seconds for count, seconds in times.seconds.items()})
         compute = times.step(placement.images, own) / sharing + update / (
             meant.devices if trainer.parallel.shards_optimizer else 1
         )

@@ -15,21 +15,27 @@ from lit_dreambooth.families.existing_lora import find_files
 from lit_dreambooth.families.source import read_weights
 from lit_dreambooth.fitting.base import RunTrainer
 from lit_dreambooth.module import DreamBooth
-from lit_dreambooth.run import CONFIG, Run, saved_config
+from lit_dreambooth.run import CHECKPOINTS, CONFIG, Run, checkpoint, saved_config
 from lit_dreambooth.run.checkpoint import Checkpoint
+from lit_dreambooth.settings.model import ADAPTER_DEFAULTS
+from lit_dreambooth.storage import shipped
 from lit_dreambooth.storage.tensorfile import Lazy
 
 log = logging.getLogger(__name__)
 
 ALONE = ["--trainer.devices=1", "--trainer.num_nodes=1", "--trainer.strategy=auto"]
+PARTS_OF_A_BASE = (
+    *("model.base_config", "model.vae", "model.text_encoders", "model.prediction_type"),
+    *("samples.base", "samples.base_config"),
+)
+NO_ADAPTER = {**ADAPTER_DEFAULTS, "lora_rank": None}
+DEEPEST_LORA = 4
+"""loras/STEP/kohya/lora.safetensors lies so deep in its run."""
 
 
-def add_flags(parser: argparse.ArgumentParser, run_help: str = "This is a run's folder.") -> None:
-    parser.add_argument("run", metavar="RUN", help=run_help)
-    parser.add_argument(
-        "--checkpoint", default="last", metavar="best|last|STEP", help="Use this checkpoint (default: last)."
-    )
-    parser.add_argument("--ema", action="store_true", help="Take the moving average of the weights.")
+def is_model(location: str) -> bool:
+    """Says whether a LoRA, a single file or a pipeline lies there."""
+    return bool(find_files(location)) or Path(shipped.resolve(location), "model_index.json").is_file()
 
 
 def _foreign_flags(location: str) -> list[str]:
@@ -52,6 +58,8 @@ class Opened:
     weights: Mapping[str, Lazy]
     """These take the place of the base's, or of the LoRA's first ones."""
     saved: Checkpoint | None = None
+    prompts: Sequence[str] = ()
+    """It was trained with these, as far as that is known."""
 
     @property
     def model(self) -> DreamBooth:
@@ -67,23 +75,61 @@ class Opened:
         self.model.load_for_sampling(self.weights, prompts, self.trainer.settings.samples)
 
 
-def open_model(own: argparse.Namespace, rest: Sequence[str], command: str, foreign: bool = False) -> Opened:
-    """`own` holds the flags of `add_flags`, and `rest` overrides the run's config."""
-    run = Run(own.run)
-    if foreign and not run.is_run:
-        if own.ema or own.checkpoint != "last":
-            raise UserError(f"{run.name} is no run, so it has no checkpoints. Leave out --checkpoint and --ema.")
-        parsed = DreamBoothCLI([*rest, *_foreign_flags(own.run), *ALONE], command)
-        return Opened(parsed.build(joins_cluster=False), {})
-
-    saved, weights = trained.open_checkpoint(run, own.checkpoint, own.ema)
+def _parse_over(values: saved_config.Values, rest: Sequence[str], command: str) -> DreamBoothCLI:
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, CONFIG)
-        storage.write_atomic(path, saved_config.as_yaml(trained.config_of(saved)))
-        parsed = DreamBoothCLI([f"--config={path}", *rest, *ALONE], command)
+        storage.write_atomic(path, saved_config.as_yaml(values))
+        return DreamBoothCLI([f"--config={path}", *rest, *ALONE], command)
+
+
+def _checkpoint_around(location: str) -> Checkpoint | None:
+    """Gives the newest checkpoint of the run in whose model/ or loras/ that file or folder lies."""
+    for folder in Path(location).absolute().parents[:DEEPEST_LORA]:
+        if (folder / CHECKPOINTS).is_dir():
+            return next(checkpoint.readable(Run(str(folder))), None)
+    return None
+
+
+def _open_foreign(own: argparse.Namespace, rest: Sequence[str], command: str) -> Opened:
+    if own.ema or own.checkpoint != "last":
+        raise UserError(f"{Run(own.run).name} is no run, so it has no checkpoints. Leave out --checkpoint and --ema.")
+    flags = _foreign_flags(own.run)
+    is_lora = flags[0].startswith("--model.lora_init")
+    base = getattr(own, "base", None)
+    if base and not is_lora:
+        raise UserError(f"--base is for a LoRA, and {own.run} is none. Give a LoRA's file or folder, or a run.")
+    around = _checkpoint_around(own.run) if is_lora else None
+    if around:
+        values = saved_config.updated(
+            trained.config_of(around), {f"model.{key}": value for key, value in NO_ADAPTER.items()}
+        )
+        parsed = _parse_over(values, [*_base_flags(base), *rest, *flags], command)
+    else:
+        parsed = DreamBoothCLI([*_base_flags(base), *rest, *flags, *ALONE], command)
+    if is_lora and command == "generate" and not any(one.key == "model.base" for one in parsed.reader.settings):
+        raise UserError(f"{own.run} is a LoRA. Name the model to sample it on, as in --base OWNER/NAME.")
     trainer = parsed.build(joins_cluster=False)
+    model = trainer.module
+    if model.lora and model.lora.existing:
+        model.train_text_encoder = any(layer.component != model.family.denoiser for layer in model.lora.existing.keys)
+    return Opened(trainer, {}, prompts=around.manifest["prompts"] if around else [])
+
+
+def _base_flags(base: str | None) -> list[str]:
+    """Another base brings its own parts."""
+    return [*(f"--{key}=null" for key in PARTS_OF_A_BASE), f"--model.base={base}"] if base else []
+
+
+def open_model(own: argparse.Namespace, rest: Sequence[str], command: str, foreign: bool = False) -> Opened:
+    """`own` holds the flags of `add_run_flags`, and perhaps `base`. `rest` overrides the run's config."""
+    run = Run(own.run)
+    if foreign and not run.is_run:
+        return _open_foreign(own, rest, command)
+    saved, weights = trained.open_checkpoint(run, own.checkpoint, own.ema)
+    base = getattr(own, "base", None)
+    trainer = _parse_over(trained.config_of(saved), [*_base_flags(base), *rest], command).build(joins_cluster=False)
     trainer.run = run
     trainer.data.keep_reading_of(saved.manifest)
-    trained.match_checkpoint(trainer.module, saved)
+    trained.match_checkpoint(trainer.module, saved, is_other_base=bool(base))
     log.info(f"Using step {saved.step:,} of {run.name}.")
-    return Opened(trainer, weights, saved)
+    return Opened(trainer, weights, saved, saved.manifest["prompts"])

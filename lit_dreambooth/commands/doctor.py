@@ -1,82 +1,21 @@
 """`lit-dreambooth doctor`: checks and predicts, and trains nothing."""
 
-import argparse
 import json
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 
 import torch.distributed as dist
 
 from lit_dreambooth import storage
-from lit_dreambooth.cli.arguments import OwnFlags
 from lit_dreambooth.cli.doctor import Doctor, Findings, Hardware
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
 from lit_dreambooth.clusters import hardware, launch
-from lit_dreambooth.commands.flags import TYPES
+from lit_dreambooth.commands import parsers
+from lit_dreambooth.commands.parsers import PREFIXES as PREFIXES
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.parallel import children
 from lit_dreambooth.parallel.cost import Link
 from lit_dreambooth.process.console import gigabytes, stdout_kept_clean
-from lit_dreambooth.sizing import cards
-
-PREFIXES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30}
-
-
-def _positive(text: str, most: float) -> float:
-    number = float(text)
-    if not 0 < number <= most:
-        raise argparse.ArgumentTypeError(f"it must be above 0 and at most {most:,}")
-    return number
-
-
-def _seconds(text: str) -> float:
-    return _positive(text, most=86_400)
-
-
-def _memory(text: str) -> int:
-    """Cards are sold by the GiB, though the box says GB."""
-    if not (found := re.fullmatch(r"([\d.]+) ?(g|gb|gib)?", text.lower())):
-        raise argparse.ArgumentTypeError("write it as 16GB")
-    return int(_positive(found[1], most=10_000) * 2**30)
-
-
-def _link(text: str) -> Link:
-    if not (found := re.fullmatch(r"([\d.]+) ?([kKmMgG]i?|[tT]|)(B/s|B|bit|bit/s|bps|b/s)", text)):
-        raise argparse.ArgumentTypeError("write it with its unit, as 1.5GB/s or 10gbit")
-    return Link(_positive(found[1], most=10**15) * PREFIXES[found[2].lower()] / (1 if found[3].startswith("B") else 8))
-
-
-def _card(text: str) -> cards.Card:
-    if not (card := cards.find(text)):
-        raise argparse.ArgumentTypeError(
-            f"choose from {', '.join(cards.CARDS)}. For any other card, give --device_memory and --step_seconds"
-        )
-    return card
-
-
-def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
-    parser = OwnFlags("doctor", "Check a config, and predict its memory and speed. It loads no weights.")
-    parser.add_argument("--json", action="store_true", help="Print the findings as JSON.")
-    group = parser.add_argument_group("hardware that is not at hand")
-    group.add_argument(
-        "--gpu", type=_card, metavar="H100", help=f"The job runs on this card: {', '.join(cards.CARDS)}."
-    )
-    group.add_argument("--device_memory", type=_memory, metavar="16GB", help="Each device has this much memory.")
-    group.add_argument("--host_memory", type=_memory, metavar="32GB", help="Each node has this much memory.")
-    group.add_argument(
-        "--device_count",
-        type=TYPES["doctor"]["--device_count"],
-        metavar="N",
-        help="The job has this many devices in all.",
-    )
-    group.add_argument(
-        "--link_speed", type=_link, metavar="1.5GB/s", help="The slowest link has this speed. 10gbit works too."
-    )
-    group.add_argument(
-        "--step_seconds", type=_seconds, metavar="S", help="One device takes this long for its share of a step."
-    )
-    return parser.parse_known_args(argv)
 
 
 def _speed_lines(speed: Findings) -> Iterator[str]:
@@ -131,7 +70,7 @@ def _lines(found: Findings) -> Iterator[str]:
 
 
 def main(argv: list[str]) -> None:
-    own, rest = _parse(argv)
+    own, rest = parsers.doctor().parse_known_args(argv)
     children.follow_parent()
     parsed = DreamBoothCLI(rest, "doctor")
     problems = []

@@ -3,42 +3,26 @@
 import argparse
 import json
 import posixpath
-import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+
+from PIL.Image import Image
 
 from lit_dreambooth.callbacks.side_files import read_report
 from lit_dreambooth.cli import opening
-from lit_dreambooth.cli.arguments import OwnFlags
 from lit_dreambooth.cli.opening import Opened
-from lit_dreambooth.data import captions
-from lit_dreambooth.data.limits import BadSample
+from lit_dreambooth.commands import parsers
+from lit_dreambooth.commands.parsers import IMAGES_PER_PROMPT as IMAGES_PER_PROMPT
+from lit_dreambooth.commands.sampling import read_prompts as read_prompts
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.fitting.evaluation import Evaluation, generate
 from lit_dreambooth.quality import grid
 from lit_dreambooth.quality.history import History
-from lit_dreambooth.quality.scoring import SCORE, score
-from lit_dreambooth.quality.subjects import prompts_of
+from lit_dreambooth.quality.scoring import SCORE
+from lit_dreambooth.quality.subjects import ScoredSubject, prompts_of
 from lit_dreambooth.run import Run, checkpoint, names, recognition
 from lit_dreambooth.training.generation import seeds_for
-
-IMAGES_PER_PROMPT = 4
-
-
-def read_prompts(path: Path) -> list[str]:
-    """One on each line. The DreamBooth data set's own file has them as Python's `format` calls."""
-    try:
-        text = captions.decode(path.read_bytes(), path.name)
-    except OSError as error:
-        raise UserError(
-            f"--prompts: cannot read {path} ({error.strerror}). Give a file with a prompt on each line."
-        ) from None
-    except BadSample as error:
-        raise UserError(f"--prompts: {error}. Save it as UTF-8.") from None
-    published = [prompt.replace("{0} {1}", "{subject}") for prompt in re.findall(r"^'(.*)'\.format\(", text, re.M)]
-    lines = [" ".join(line.split()) for line in text.splitlines()]
-    if prompts := list(dict.fromkeys(published or (line for line in lines if line and not line.startswith("#")))):
-        return prompts
-    raise UserError(f"--prompts: {path} holds no prompt. Write one on each line.")
+from lit_dreambooth.training.strength import at_strength
 
 
 def _grid_destination(location: str) -> tuple[Run, str]:
@@ -69,9 +53,7 @@ def _score_step(opened: Opened, evaluation: Evaluation, history: History, step: 
         )
     opened.load(evaluation.prompts)
     images = generate(opened.trainer, seeds_for(evaluation.prompts, evaluation.settings.images_per_prompt))
-    values = evaluation.scorer.measure(evaluation.scored_subjects, images)
-    values[SCORE] = score(values, history.steps.get(0, values))
-    history.add(step, values)
+    history.add_scored(step, *evaluation.scorer.measure_each(evaluation.scored_subjects, images))
     run.write(names.grid_file("validation", step), grid.grid(f"Step {step:,}", images))
     history.write(run)
 
@@ -108,24 +90,48 @@ def _score_skipped(own: argparse.Namespace, rest: list[str]) -> None:
         print(f"step {step:<11,}{values[SCORE]:7.3f}{'  (best)' if step == history.best else ''}")
 
 
+def _class_images_of_base(opened: Opened, seeds: Mapping[str, Sequence[int]]) -> dict[str, list[Image]]:
+    """A whole pipeline from elsewhere has no known base, so its own images stand in, and it loses nothing for drift."""
+    model = opened.model
+    if not seeds or not (model.lora or opened.saved):
+        return {}
+    if model.lora:
+        with at_strength(model.network, 0):
+            return generate(opened.trainer, seeds)
+    del model.network
+    model.load_for_sampling({}, list(seeds))
+    return generate(opened.trainer, seeds)
+
+
+def _measure(
+    opened: Opened, evaluation: Evaluation, subjects: Sequence[ScoredSubject]
+) -> tuple[History, dict[str, list[Image]]]:
+    """Gives the images, and the model's scores as those of step 1. Of step 0, only PRES is the base's."""
+    prompts = prompts_of(subjects)
+    opened.load(prompts)
+    seeds = seeds_for(prompts, IMAGES_PER_PROMPT)
+    images = generate(opened.trainer, seeds)
+    of_base = _class_images_of_base(
+        opened, {one.class_prompt: seeds[one.class_prompt] for one in subjects if one.class_prompt}
+    )
+    history = History()
+    if of_base:
+        history.add_scored(0, *evaluation.scorer.measure_each(subjects, images | of_base))
+    history.add_scored(1, *evaluation.scorer.measure_each(subjects, images))
+    return history, images
+
+
+def _print_text(
+    values: Mapping[str, float], each: Mapping[str, Mapping[str, float]], encoders: Mapping[str, str]
+) -> None:
+    for name, value in {SCORE: values[SCORE], **values}.items():
+        print(f"{name:<16}{value:7.3f}  {encoders.get(name, '')}".rstrip())
+    for name, own in each.items():
+        print(f"{name}: {', '.join(f'{metric} {own[metric]:.3f}' for metric in (SCORE, 'dino', 'clip_t'))}")
+
+
 def main(argv: list[str]) -> None:
-    parser = OwnFlags(
-        "evaluate", f"Sample {IMAGES_PER_PROMPT} images of each prompt, and score them against the photos."
-    )
-    opening.add_flags(parser, "This is a run, or any pipeline or LoRA with --data.instance_data and its prompt.")
-    parser.add_argument(
-        "--prompts",
-        type=Path,
-        metavar="FILE",
-        help="Score this file's prompts, one a line. {subject} stands for the subject.",
-    )
-    parser.add_argument(
-        "--subject", metavar="WORDS", help="Name the subject, as in 'sks dog', for images that have captions alone."
-    )
-    parser.add_argument("--skipped", action="store_true", help="Score the steps whose validation the run skipped.")
-    parser.add_argument("--grid", metavar="PNG", help="Also write the images to this file.")
-    parser.add_argument("--json", action="store_true", help="Print the scores as JSON.")
-    own, rest = parser.parse_known_args(argv)
+    own, rest = parsers.evaluate().parse_known_args(argv)
     if own.skipped:
         return _score_skipped(own, rest)
     templates = read_prompts(own.prompts) if own.prompts else None
@@ -137,16 +143,15 @@ def main(argv: list[str]) -> None:
             "The prompts hold {subject}, but these images have captions and no trigger or instance prompt, so the "
             "subject's words are unknown. Give them, as in --subject 'sks dog'."
         )
-    prompts = prompts_of(subjects)
-    opened.load(prompts)
-    images = generate(opened.trainer, seeds_for(prompts, IMAGES_PER_PROMPT))
-    values = evaluation.scorer.measure(subjects, images)
-    encoders = evaluation.scorer.encoder_names
+    history, images = _measure(opened, evaluation, subjects)
+    values = history.steps[1] | ({"pres_of_base": history.steps[0]["pres"]} if 0 in history.steps else {})
+    each = history.subjects.get(1, {})
+    encoders = {name: encoder for name, encoder in evaluation.scorer.encoder_names.items() if name in values}
     if destination:
         out, name = destination
         out.write(name, grid.grid(Path(own.run).name, images))
     if own.json:
         facts = {"step": opened.saved and opened.saved.step, "images": sum(map(len, images.values()))}
-        print(json.dumps({**values, "encoders": {name: encoders[name] for name in values}, **facts}, indent=2))
+        print(json.dumps({**values, "subjects": each, "encoders": encoders, **facts}, indent=2))
     else:
-        print("\n".join(f"{name:<16}{value:7.3f}  {encoders[name]}" for name, value in values.items()))
+        _print_text(values, each, encoders)

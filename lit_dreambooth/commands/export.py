@@ -10,9 +10,10 @@ import torch
 
 from lit_dreambooth import storage
 from lit_dreambooth.cli import opening
-from lit_dreambooth.cli.arguments import OwnFlags
+from lit_dreambooth.commands import parsers
+from lit_dreambooth.commands.parsers import FORMATS as FORMATS
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.export import lora, merge, pipeline, single_file
+from lit_dreambooth.export import pipeline, single_file
 from lit_dreambooth.export.card import DORA_NOTE
 from lit_dreambooth.module import DreamBooth
 from lit_dreambooth.run import CARD, Run, names, recognition
@@ -22,13 +23,6 @@ from lit_dreambooth.storage.tensorfile import Lazy
 
 log = logging.getLogger(__name__)
 
-FORMATS = {
-    "diffusers": "a pipeline's folder, with a LoRA merged in",
-    "diffusers-lora": "a folder for load_lora_weights",
-    "single-file": "one checkpoint file, with a LoRA merged in",
-    "kohya": "a LoRA file for A1111, ComfyUI, kohya and OneTrainer",
-    "comfyui": "the kohya file, with a DoRA's magnitudes as ComfyUI reads them",
-}
 FOLDER_FORMATS = ("diffusers", "diffusers-lora")
 MERGED_FORMATS = ("diffusers", "single-file")
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -72,10 +66,12 @@ def _check_inputs_stay(model: DreamBooth, out: Run, written: list[str]) -> None:
 def _weights(opened: opening.Opened, kind: str, dtype: torch.dtype) -> Mapping[str, Lazy]:
     model = opened.model
     if kind in MERGED_FORMATS:
-        return merge.merged(model.family, opened.weights, model.lora.alpha) if model.lora else opened.weights
+        return model.lora.merged(model.family, opened.weights) if model.lora else opened.weights
     if model.lora is None:
         run = opened.trainer.run
         raise UserError(f"{run.name} trained all weights, so it has no LoRA. Use --format single-file or diffusers.")
+    if kind == "diffusers-lora" and model.adapter == "lokr":
+        raise UserError("diffusers cannot load a LoKr. Use --format diffusers, which merges it, or comfyui.")
     return {key: lazy.to(dtype) for key, lazy in opened.weights.items()}
 
 
@@ -84,7 +80,7 @@ def _write_folder(opened: opening.Opened, out: Run, kind: str, dtype: torch.dtyp
     weights = _weights(opened, kind, dtype)
     with out.replace_folder("") as folder:
         if kind == "diffusers-lora" and model.lora:
-            lora.write(out, folder, model.family, weights, model.lora.alpha, opened.card)
+            model.lora.write(out, folder, model.family, weights, opened.card)
         else:
             pipeline.write(out, folder, model.family, weights, dtype)
         out.write(f"{folder}/{CARD}", opened.card.text())
@@ -97,8 +93,7 @@ def _write_file(opened: opening.Opened, out: Run, name: str, kind: str, dtype: t
     weights = _weights(opened, kind, dtype)
     out.remove_unfinished("", of=name)
     if kind != "single-file" and model.lora:
-        write = lora.write_kohya if kind == "kohya" else lora.write_comfyui
-        write(out, name, model.family, weights, model.lora.alpha, card)
+        model.lora.write_file(out, name, kind, model.family, weights, card)
     else:
         tensors = single_file.tensors(model.family, weights, dtype)
         with out.create(name) as file:
@@ -113,15 +108,7 @@ def _write_file(opened: opening.Opened, out: Run, name: str, kind: str, dtype: t
 
 
 def main(argv: list[str]) -> None:
-    parser = OwnFlags("export", "Write a run's weights for another program, with a model card.")
-    opening.add_flags(parser)
-    parser.add_argument("--format", required=True, choices=FORMATS, help="; ".join(map(": ".join, FORMATS.items())))
-    parser.add_argument("--out", required=True, metavar="PATH", help="Write to this file or folder.")
-    parser.add_argument(
-        "--dtype", choices=DTYPES, default="fp32", help="Store the weights in this type (default: fp32)."
-    )
-    parser.add_argument("--overwrite", action="store_true", help="Replace an earlier export. Other files stay.")
-    own, rest = parser.parse_known_args(argv)
+    own, rest = parsers.export().parse_known_args(argv)
     out, name = _destination(own.out, is_file=own.format not in FOLDER_FORMATS)
     out.check_writable()
     replaced = _replaced(out, name, own.format, own.overwrite)

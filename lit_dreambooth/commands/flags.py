@@ -32,6 +32,14 @@ _MOST_IMAGES = 10_000
 _LARGEST_SEED = 2**63 - 1 - _MOST_IMAGES
 """Each image takes the next seed, and the last must still fit in 64 bits."""
 
+_SAMPLING: dict[str, Callable[[str], float]] = {
+    "--count": between(1, _MOST_IMAGES),
+    "--seed": between(0, _LARGEST_SEED),
+    "--steps": between(1, 1000),
+    "--guidance_scale": number_between(0, 1000),
+    "--size": between(8, 16_384),
+    "--lora_scale": number_between(-100, 100),
+}
 TYPES: dict[str, dict[str, Callable[[str], float]]] = {
     "doctor": {"--device_count": between(1, 100_000)},
     "inspect": {"--sheet_images": between(0, 1000)},
@@ -40,13 +48,8 @@ TYPES: dict[str, dict[str, Callable[[str], float]]] = {
         "--workers": between(1, 1024),
         "--max_skipped_share": number_between(0, 1),
     },
-    "generate": {
-        "--count": between(1, _MOST_IMAGES),
-        "--seed": between(0, _LARGEST_SEED),
-        "--steps": between(1, 1000),
-        "--guidance_scale": number_between(0, 1000),
-        "--size": between(8, 16_384),
-    },
+    "generate": _SAMPLING,
+    "compare": _SAMPLING,
     "sbatch": {"--count": between(1, 100_000)},
     "ray": {"--restarts": between(0, 10_000)},
 }

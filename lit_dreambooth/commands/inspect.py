@@ -9,7 +9,7 @@ import sys
 
 from lit_dreambooth import families
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
-from lit_dreambooth.commands.flags import TYPES
+from lit_dreambooth.commands import parsers
 from lit_dreambooth.data import files, preview
 from lit_dreambooth.data.limits import MAX_FILE_BYTES, BadSample, check_size
 from lit_dreambooth.data.names import is_litter
@@ -27,23 +27,7 @@ MOST_SKIPS_SHOWN = 50
 
 def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     """Our own flags, and the rest with SOURCE as the config key that it stands for."""
-    parser = argparse.ArgumentParser(
-        prog="lit-dreambooth inspect",
-        usage="%(prog)s [SOURCE] [--config FILE]... [--key value]... [--json] [--sheet PNG]",
-        description="Show the images, captions and buckets that `fit` would read, and what it would skip. "
-        "SOURCE is short for data.instance_data; `lit-dreambooth fit --help` lists the keys.",
-        allow_abbrev=False,
-    )
-    parser.add_argument("--json", action="store_true", help="Print every sample, skip and unused file as JSON.")
-    parser.add_argument("--sheet", metavar="PNG", help="Write the contact sheet here (default: the cache folder).")
-    parser.add_argument(
-        "--sheet_images",
-        type=TYPES["inspect"]["--sheet_images"],
-        default=48,
-        metavar="N",
-        help="Put at most this many images on the sheet (default: 48).",
-    )
-    own, rest = parser.parse_known_args(argv)
+    own, rest = parsers.inspect().parse_known_args(argv)
     # Every config key takes one value, so a word that follows no bare key is SOURCE.
     for place, word in enumerate(rest):
         follows_key = place > 0 and rest[place - 1].startswith("-") and "=" not in rest[place - 1]
@@ -55,7 +39,7 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
 def _print_json(data: DreamBoothDataModule) -> None:
     """Sample by sample, since there may be millions."""
     print("{", end="")
-    for name, samples in {"samples": data.instances, "class_samples": data.classes}.items():
+    for name, samples in {"samples": data.trained_instances, "class_samples": data.classes}.items():
         print(f'"{name}": [', end="")
         for number, sample in enumerate(preview.describe(samples)):
             print("," if number else "")
@@ -70,7 +54,7 @@ def _print_json(data: DreamBoothDataModule) -> None:
 
 def _print_text(data: DreamBoothDataModule) -> None:
     blocks = [data.summary()]
-    for title, samples in {"Instance images": data.instances, "Class images": data.classes}.items():
+    for title, samples in {"Instance images": data.trained_instances, "Class images": data.classes}.items():
         if len(samples):
             blocks.append([title, *preview.bucket_table(samples)])
     to_generate = data.class_images_to_generate
@@ -130,16 +114,17 @@ def main(argv: list[str]) -> None:
     own, rest = _parse(argv)
     parsed = DreamBoothCLI(rest, "inspect")
     data = parsed.build_data()
+    model = parsed.config.model
+    data.prior = model.prior
     data.check(need_captions=False)
     wants_sheet = own.sheet_images and (own.sheet or not own.json)
     sheet = files.normalize(own.sheet or str(cache_root(data.cache_dir) / "contact-sheet.png"))
     if wants_sheet:
         _check_sheet(sheet)
     resolution, multiple = GEOMETRY_WITHOUT_MODEL
-    model = parsed.config.model
-    if data.resolution is None or os.path.isdir(shipped.resolve(model.base)):
+    if data.largest_resolution is None or os.path.isdir(shipped.resolve(model.base)):
         resolution, multiple = families.native_geometry(model.base, model.base_config, model.vae, model.text_encoders)
-    data.index(resolution=resolution, size_multiple=multiple, seed=0, ranks=OneRank(), strict=False)
+    data.index(resolution=resolution, size_multiple=multiple, seed=0, ranks=OneRank(), strict=False, prior=model.prior)
     (_print_json if own.json else _print_text)(data)
     if len(data.instances) and wants_sheet:
         _write_sheet(data, sheet, own.sheet_images)

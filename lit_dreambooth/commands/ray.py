@@ -1,9 +1,8 @@
 """`lit-dreambooth ray`: `fit` on a Ray cluster."""
 
 from lit_dreambooth.cli import lightning_cli, portable
-from lit_dreambooth.cli.arguments import OwnFlags
 from lit_dreambooth.clusters import hardware, ray
-from lit_dreambooth.commands.flags import TYPES
+from lit_dreambooth.commands import parsers
 from lit_dreambooth.process import console
 
 
@@ -13,18 +12,7 @@ def _fit(argv: list[str]) -> None:
 
 
 def main(argv: list[str]) -> None:
-    parser = OwnFlags("ray", "Train on a Ray cluster, with trainer.devices x trainer.num_nodes workers.")
-    parser.add_argument(
-        "--address",
-        help="Use the Ray cluster at this address (default: RAY_ADDRESS, a running cluster, or a new local one).",
-    )
-    parser.add_argument(
-        "--restarts",
-        type=TYPES["ray"]["--restarts"],
-        default=0,
-        help="Resume a failed run automatically, up to this many times (default: 0).",
-    )
-    own, rest = parser.parse_known_args(argv)
+    own, rest = parsers.ray().parse_known_args(argv)
     parsed = lightning_cli.DreamBoothCLI(rest, "ray")
     asked = parsed.config.trainer
     flags = portable.as_flags(parsed.changed(absolute=True))

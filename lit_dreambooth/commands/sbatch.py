@@ -6,11 +6,10 @@ import subprocess
 from pathlib import Path
 
 from lit_dreambooth.cli import portable
-from lit_dreambooth.cli.arguments import OwnFlags
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
 from lit_dreambooth.clusters import hardware
 from lit_dreambooth.clusters.sbatch import Script, notice_seconds
-from lit_dreambooth.commands.flags import TYPES
+from lit_dreambooth.commands import parsers
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.fitting import places, preflight
 
@@ -21,15 +20,7 @@ _SDXL_CHECKPOINT_BYTES = 12 * 2.6e9
 
 
 def main(argv: list[str]) -> None:
-    parser = OwnFlags("sbatch", "Submit a config to SLURM. The keys under `slurm` name the partition, time and so on.")
-    parser.add_argument("--dry_run", action="store_true", help="Print the job script, and submit nothing.")
-    parser.add_argument(
-        "--sweep", metavar="ENTITY/PROJECT/ID", help="Run trials of this W&B sweep, each in a job of its own."
-    )
-    parser.add_argument(
-        "--count", type=TYPES["sbatch"]["--count"], metavar="N", help="Run this many trials of the sweep (default: 1)."
-    )
-    own, rest = parser.parse_known_args(argv)
+    own, rest = parsers.sbatch().parse_known_args(argv)
     if own.count is not None and not own.sweep:
         raise UserError("--count is the number of a sweep's trials. Give --sweep too.")
     parsed = DreamBoothCLI(rest, "sbatch")

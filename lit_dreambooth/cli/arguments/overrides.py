@@ -50,7 +50,28 @@ NEEDS = [
         lambda config: config.model.train_text_encoder,
     ),
     Need(("model.prior_loss_weight", "data.num_class_images"), "data.class_prompt is set", _has_prior),
-    Need(("data.keep_tags",), "data.shuffle_tags is true", lambda config: config.data.shuffle_tags),
+    Need(("model.prior",), "data.class_prompt is set", _has_prior),
+    Need(
+        ("data.num_class_images", "data.class_data", "model.class_image_steps", "model.class_image_guidance_scale"),
+        "model.prior is images",
+        lambda config: config.model.prior == "images",
+    ),
+    Need(
+        ("model.huber_c", "model.huber_schedule"),
+        "model.loss is huber or smooth_l1",
+        lambda config: config.model.loss != "mse",
+    ),
+    Need(
+        ("model.lora_plus_ratio",),
+        "a LoRA trains",
+        lambda config: (config.model.lora_rank or config.model.lora_init) and config.model.adapter == "lora",
+    ),
+    Need(("data.resolution",), "data.resolutions is null", lambda config: not config.data.resolutions),
+    Need(
+        ("data.keep_tags",),
+        "data.shuffle_tags is true or data.tag_dropout is set",
+        lambda config: config.data.shuffle_tags or config.data.tag_dropout,
+    ),
     Need(("samples.every",), "samples.prompts is null or has a prompt", lambda config: config.samples.prompts != []),
     Need(
         ("validation.prompts", "validation.class_prompt"),

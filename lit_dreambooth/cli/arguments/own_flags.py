@@ -28,3 +28,11 @@ def at_least(low: int) -> Callable[[str], int]:
         return int(text)
 
     return whole_number
+
+
+def add_run_flags(parser: argparse.ArgumentParser, run_help: str = "This is a run's folder.") -> None:
+    parser.add_argument("run", metavar="RUN", help=run_help)
+    parser.add_argument(
+        "--checkpoint", default="last", metavar="best|last|STEP", help="Use this checkpoint (default: last)."
+    )
+    parser.add_argument("--ema", action="store_true", help="Take the moving average of the weights.")
