@@ -268,7 +268,7 @@ def convert(job: Mapping[str, Any], draft: Draft) -> None:
     kind = _kind(given)
     if not given.get("train.train_unet", switch):
         raise UserError("train.train_unet is false, and here the denoiser always trains. Set it to true.")
-    name = str(job["config"].get("name", "run"))
+    name = str(job["config"].get("name") or "run")
     draft.set("output_dir", posixpath.join(given.get("training_folder") or "output", name), "training_folder, name")
     given.copy("seed_everything", "training_seed", whole)
     shared.base(draft, kind, given.get("model.name_or_path"), "model.name_or_path")

@@ -136,6 +136,8 @@ class Sources:
         flat = launcher.flatten(settings)
         if simple_tuner.MARK in flat:
             return self._read_mapping(flat, name)
+        if not flat:
+            raise UserError(f"{name} holds no settings. Give {KINDS}.")
         self._once("kohya_settings", flat, name)
         self._refer(flat, "dataset_config", "data_set", name)
 

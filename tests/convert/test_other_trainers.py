@@ -291,6 +291,7 @@ def test_what_would_train_differently_is_said_first(tmp_path, files, said):
         ({"a_json": SIMPLE_TUNER_DATA}, "Give its main config too"),
         ({"a_json": ONE_TRAINER, "b_yaml": AI_TOOLKIT}, "two different trainers"),
         ({"a_json": '{"model_family": "flux",}'}, "has a syntax error at line 1"),
+        ({"a_toml": "[general]"}, "a.toml holds no settings"),
         ({"a_env": "export MODEL_FAMILY=flux\nexport MODEL_NAME=m"}, "Give its config.json"),
     ],
 )
