@@ -19,7 +19,7 @@ figure { margin: 0; width: 128px; font-size: 12px; overflow-wrap: anywhere } fig
 table { border-collapse: collapse } td, th { padding: 4px 8px; text-align: left; vertical-align: top }
 .best { background: #e3f5e6 } .prompt { width: 11em; min-width: 8em; font-weight: normal; overflow-wrap: anywhere }
 .samples figure { margin-bottom: 6px } small, figcaption { color: #5a6375 } dt { font-weight: 600 }
-dd { margin: 0 0 .4em }
+dd { margin: 0 0 .4em } td small { display: block; white-space: nowrap } .samples figcaption { min-height: 2.9em }
 .samples th, .samples td { border-top: 1px solid #dde2ea }
 .warning { background: #fff3d6; padding: .5em .8em }
 .bar { background: #2f6fdb; height: 1em } svg text { font-size: 11px; fill: #555 }
