@@ -79,7 +79,7 @@ def test_the_best_checkpoint_is_kept_and_a_stale_run_stops(fit, command, validat
     }
     result = fit(settings, before=partial(score_in_turn, 9, 1, 3, 2, 2, 2))
     run = result.run
-    warning = "No scored step is better than the untrained model"
+    warning = "No scored step beats the model before training"
     assert warning in result.stderr and warning in (run / "report.html").read_text()
     assert report(run)["best_is_below_base"] and "Use the checkpoint" not in (run / "report.html").read_text()
     assert (report(run)["steps"], report(run)["best_step"]) == (5, 2)

@@ -132,7 +132,7 @@ class History:
         found = []
         if self.best is not None and self.is_below_base:
             found.append(
-                f"No scored step is better than the untrained model: val/score is {self.steps[0][SCORE]:.3f} at step "
+                f"No scored step beats the model before training: val/score is {self.steps[0][SCORE]:.3f} at step "
                 f"0, and at best {self.steps[self.best][SCORE]:.3f}. Look at the images before you use a checkpoint."
             )
         if self.waiting_steps:
