@@ -1,6 +1,6 @@
 """Compares settings of the LoRA recipe by the work that they take to reach a score.
 
-    tools/benchmark defaults WORK_FOLDER [--only NAME...] [--plot defaults.png]
+    tools/benchmark defaults WORK_FOLDER [--only NAME...] [--seeds N...] [--plot defaults.png]
     tools/benchmark defaults WORK_FOLDER --pilot
 
 Each run teaches the demo's base one of four subjects from five photos, which show it in two scenes. It is judged in the
@@ -55,12 +55,16 @@ CANDIDATES: dict[str, dict[str, Any]] = {
     "stratified timesteps": {"data.stratify_timesteps": True},
     "LoRA+ 4": {"model.lora_plus_ratio": 4},
     "mixed resolutions": {"data.resolutions": [24, 32]},
+    "prediction, 300 steps": {"model.prior": "prediction", "steps": 300},
+    "32 class images, 400 steps": {"data.num_class_images": 32, "steps": 400},
+    "64 class images, 560 steps": {"data.num_class_images": 64, "steps": 560},
+    "100 class images, 400 steps": {"data.num_class_images": 100, "steps": 400},
 }
+"""The last four take at most half the work. The recipe is the one of them that scores best and keeps the class."""
 AVERAGED = "moving average 0.99"
 """This candidate is the average that the first one's runs keep."""
 SHARES = (1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)
 """A run is judged after these shares of its steps."""
-SEEDS = 3
 BACKWARD = 2
 SIDE = 8
 """The base's latents have this side."""
@@ -186,6 +190,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("work", type=Path, metavar="WORK_FOLDER")
     parser.add_argument("--only", nargs="+", choices=CANDIDATES, default=list(CANDIDATES), metavar="NAME")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--pilot", action="store_true")
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
@@ -202,10 +207,10 @@ def main() -> None:
             return
         curves = {}
         for name in dict.fromkeys([next(iter(CANDIDATES)), *args.only]):
-            results = run_all([(CANDIDATES[name], subject, seed) for seed in range(SEEDS) for subject in SUBJECTS])
+            results = run_all([(CANDIDATES[name], subject, seed) for seed in args.seeds for subject in SUBJECTS])
             for label, kind in {name: "own", **({} if CANDIDATES[name] else {AVERAGED: "averaged"})}.items():
                 points = np.array([result[kind] for result in results])
-                curves[label] = points.reshape(SEEDS, len(SUBJECTS), *points.shape[1:]).mean(axis=1)
+                curves[label] = points.reshape(-1, len(SUBJECTS), *points.shape[1:]).mean(axis=1)
     report(curves)
     if args.plot:
         plot(curves, args.plot)
