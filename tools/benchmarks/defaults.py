@@ -61,6 +61,8 @@ CANDIDATES: dict[str, dict[str, Any]] = {
     "100 class images, 400 steps": {"data.num_class_images": 100, "steps": 400},
 }
 """The last four take at most half the work. The recipe is the one of them that scores best and keeps the class."""
+BOLD = {"release 0.1": "black", "100 class images, 400 steps": "navy"}
+"""The plot gives these two recipes their colours and their spread."""
 AVERAGED = "moving average 0.99"
 """This candidate is the average that the first one's runs keep."""
 SHARES = (1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)
@@ -179,7 +181,11 @@ def plot(curves: dict[str, np.ndarray], path: Path) -> None:
     for axes, column, title in zip(figure.subplots(1, 2), (1, 2), ("score", "PRES (lower is better)"), strict=True):
         for name, each in curves.items():
             mean, spread = each.mean(axis=0), each.std(axis=0, ddof=1)
-            axes.errorbar(mean[:, 0], mean[:, column], spread[:, column], marker=".", capsize=2, label=name)
+            if name in BOLD:
+                style: dict[str, Any] = {"color": BOLD[name], "linewidth": 2.5, "capsize": 3, "zorder": 3}
+                axes.errorbar(mean[:, 0], mean[:, column], spread[:, column], label=name, **style)
+            else:
+                axes.plot(mean[:, 0], mean[:, column], marker=".", linewidth=1, label=name)
         axes.set(xlabel="work, in forward passes of one image", ylabel=title, xlim=(0, None))
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside right upper", frameon=False)
