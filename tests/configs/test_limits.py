@@ -26,6 +26,7 @@ from lit_dreambooth.settings import limits
 from tests.running import ROOT, metrics
 
 CLASS_OF = {"bucket_cap_mb": "ddp.DDP", "tensor_parallel_size": "fsdp.FSDP", "stages": "pipeline.Pipeline"}
+NEEDED_BY = {"model.lokr_factor": ["--model.adapter=lokr"], "model.lora_conv_alpha": ["--model.lora_conv_rank=1"]}
 
 
 def is_numeric(hint):
@@ -47,7 +48,7 @@ def test_no_numeric_key_lacks_a_limit(shared_cli):
 @pytest.mark.parametrize("key", limits.LIMITS)
 def test_a_key_takes_its_limit_and_no_more(parse, key):
     allowed = limits.LIMITS[key]
-    needed = ["--model.lora_rank=1", "--validation.every=1"]
+    needed = ["--model.lora_rank=1", "--validation.every=1", *NEEDED_BY.get(key, [])]
     if kind := CLASS_OF.get(key.rpartition(".")[2]):
         needed.append(f"--trainer.strategy=lit_dreambooth.parallel.{kind}")
     most = 0.999 if allowed.excludes_high else allowed.high
