@@ -13,6 +13,7 @@ model:
 data:
   resolution: 1024
   global_batch_size: 1
+  num_class_images: 100
 samples:
   base: krea/Krea-2-Turbo
   images_per_prompt: 2

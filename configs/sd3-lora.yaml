@@ -12,6 +12,7 @@ model:
 data:
   resolution: 1024
   global_batch_size: 2
+  num_class_images: 100
 checkpoint_every: null
 checkpoint_every_minutes: 5
 trainer:

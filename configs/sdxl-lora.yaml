@@ -14,6 +14,7 @@ model:
 data:
   resolution: 1024
   global_batch_size: 1
+  num_class_images: 100
 checkpoint_every: null
 checkpoint_every_minutes: 5
 trainer:

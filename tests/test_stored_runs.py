@@ -13,7 +13,7 @@ from lit_dreambooth import cli
 from lit_dreambooth.callbacks.comparison import Comparison
 from lit_dreambooth.commands import export
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.run import Run, checkpoint
+from lit_dreambooth.run import Run, checkpoint, saved_config
 from tests.running import ROOT, contents, flags, metrics, weights
 
 STORED = ROOT / "tests/stored"
@@ -86,3 +86,20 @@ def test_it_exports_over_its_own_old_export(run, tmp_path):
     folder = shutil.copytree(run / "model", tmp_path / "folder")
     export.main([str(run), "--format=diffusers-lora", f"--out={folder}", "--overwrite"])
     assert all(value.equal(weights(folder)[name]) for name, value in weights(run / "model").items())
+
+
+@pytest.mark.parametrize(
+    ("began_with", "argv", "expected"),
+    [
+        ((200, 800), ["--config", "sd15-lora"], (200, 800)),
+        ((200, 800), ["--config", "sd15-lora", "--trainer.max_steps", "900"], (200, 900)),
+        ((200, 800), ["--config", "sdxl-lora"], (200, 1000)),
+        ((50, 2000), ["--config", "sd15-lora"], (100, 400)),
+    ],
+)
+def test_it_keeps_the_numbers_that_its_recipe_had(run, began_with, argv, expected):
+    keys = ("data.num_class_images", "trainer.max_steps")
+    values = saved_config.updated(saved_config.read(Run(str(run))), dict(zip(keys, began_with, strict=True)))
+    (run / "config.yaml").write_bytes(saved_config.as_yaml(values))
+    config = cli.DreamBoothCLI([*argv, "--output_dir", str(run)]).config
+    assert tuple(config[key] for key in keys) == expected

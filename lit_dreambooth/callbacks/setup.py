@@ -14,7 +14,7 @@ from lit_dreambooth.callbacks.base import STARTING, RunCallback
 from lit_dreambooth.callbacks.comparison import Comparison
 from lit_dreambooth.callbacks.users_parts import STOPPED_BY
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.fitting import keys, monitors, places
+from lit_dreambooth.fitting import monitors, places
 from lit_dreambooth.fitting.base import RunTrainer
 from lit_dreambooth.parallel import internals
 from lit_dreambooth.parallel.cost import Sync
@@ -48,7 +48,6 @@ class Setup(RunCallback):
         trainer.module.resume_from(saved)
         if saved:
             trainer.data.keep_reading_of(saved.manifest)
-            keys.keep_older_recipe(trainer, saved.manifest["config"])
         self._comparison = Comparison(trainer, saved, ranks.first(lambda: saved_config.read(run)))
         self.facts = self._comparison.facts
         self.facts |= {"release": __version__, "reading_version": trainer.data.reading_version}

@@ -1,24 +1,22 @@
-"""The keys that a config leaves open, and that follow from the run that it starts from or from what else was typed."""
+"""The keys that a config leaves open, and that follow from the run that it starts from or resumes."""
 
 import logging
 from collections.abc import Sequence
+from pathlib import PurePath
 
 from jsonargparse import Namespace
 
 from lit_dreambooth import trained
 from lit_dreambooth.cli.arguments.sources import Setting
 from lit_dreambooth.fitting import fork
-from lit_dreambooth.run import Run, checkpoint
+from lit_dreambooth.run import Run, checkpoint, saved_config
 
 log = logging.getLogger(__name__)
 
 BASE_KEYS = ("base", "base_config", "vae", "text_encoders", "prediction_type", "clip_skip")
 ADAPTER_KEYS = (*fork.SHAPING_KEYS, "lora_targets")
-
-
-def recipe_keys(settings: Sequence[Setting]) -> set[str]:
-    """Gives the keys whose last value is a shipped config's."""
-    return {key for key, setting in {one.key: one for one in settings}.items() if setting.source.kind == "recipe"}
+RETUNED = (("*-lora.yaml", "data.num_class_images", 200), ("sd15-lora.yaml", "trainer.max_steps", 800))
+"""These recipes had these values in release 0.1."""
 
 
 def from_source_run(config: Namespace, settings: Sequence[Setting]) -> None:
@@ -39,14 +37,19 @@ def from_source_run(config: Namespace, settings: Sequence[Setting]) -> None:
         config.model[name] = theirs[name]
 
 
-def let_recipe_yield(config: Namespace, settings: Sequence[Setting]) -> None:
-    """A recipe's choice gives way where the user's own keys ask for the other."""
-    from_recipe = recipe_keys(settings)
-    typed = {setting.key for setting in settings if setting.source.is_typed and setting.value is not None}
-    subjects = config.data.subjects or []
-    has_class_images = typed & {"data.class_data", "data.num_class_images"} or any(
-        one.class_data or one.num_class_images for one in subjects
-    )
-    if "model.prior" in from_recipe and config.model.prior != "images" and has_class_images:
-        config.model.prior = "images"
-        log.info("Class images are asked for, so model.prior is images, and not the recipe's prediction.")
+def from_own_run(config: Namespace, settings: Sequence[Setting]) -> None:
+    """A run that began under an earlier release's recipe keeps that recipe's values, so the same command resumes it."""
+    last = {setting.key: setting.source for setting in settings}
+    earlier = {
+        key: value
+        for pattern, key, value in RETUNED
+        if key in last and last[key].kind == "recipe" and PurePath(last[key].name).match(pattern)
+    }
+    run = Run(config.output_dir)
+    if not earlier or not checkpoint.steps(run):
+        return
+    saved = saved_config.read(run) or {}
+    for key, value in earlier.items():
+        if saved_config.get(saved, key) == value:
+            log.info(f"{key} stays {value}, as this run began. The recipe now has {config[key]}.")
+            config[key] = value

@@ -71,8 +71,9 @@ class DreamBoothCLI(LightningCLI):
         self.config = self.reader.parse(entries)
         self._root_dir_as_output_dir()
         self._wandb_of_our_own()
-        inheritance.let_recipe_yield(self.config, self.reader.settings)
         with self.reader.locating_errors():
+            if self.command in TRAINING_COMMANDS and self.command != "vertex":  # Only the job can read its bucket.
+                inheritance.from_own_run(self.config, self.reader.settings)
             if self.command in (*TRAINING_COMMANDS, "fetch"):
                 inheritance.from_source_run(self.config, self.reader.settings)
             if isinstance(self.config.seed_everything, bool):
@@ -166,7 +167,6 @@ class DreamBoothCLI(LightningCLI):
             **own,
             **(vars(built.trainer) | trainer_overrides),
         )
-        trainer.recipe_keys = inheritance.recipe_keys(self.reader.settings)
         trainer.attach(built.model, built.data)
         return trainer
 

@@ -48,8 +48,6 @@ class RunTrainer(Trainer):
         """Each is given every grid's kind, step and images."""
         self.origin: dict[str, Any] | None = None
         """This names the checkpoint that `start_from` gave the first weights from."""
-        self.recipe_keys: set[str] = set()
-        """A shipped config set these keys, and the user did not."""
 
     def attach(self, model: DreamBooth, data: DreamBoothDataModule) -> None:
         """Joins the three without starting any rank, so that they can be checked and sized."""

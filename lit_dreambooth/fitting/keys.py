@@ -2,9 +2,7 @@
 
 import dataclasses
 import json
-import logging
 import typing
-from collections.abc import Mapping
 from types import NoneType
 from typing import Any
 
@@ -14,8 +12,6 @@ from lit_dreambooth.run import saved_config
 from lit_dreambooth.settings import DEFAULT_STEPS
 from lit_dreambooth.settings.data import Subject
 from lit_dreambooth.settings.keys import Keys, plain
-
-log = logging.getLogger(__name__)
 
 FREE_KEYS = frozenset(
     {"output_dir", "timeout", "checkpoint_every", "checkpoint_every_minutes", "keep_checkpoints", "config_version"}
@@ -68,16 +64,6 @@ def default_of(trainer: RunTrainer, key: str) -> Any:
         return getattr(type(trainer.settings)(), name)
     parameter = _owners(trainer)[section].parameters_of_keys().get(name)
     return None if parameter is None or parameter.default is parameter.empty else plain(parameter.default)
-
-
-def keep_older_recipe(trainer: RunTrainer, trained_with: Mapping[str, Any]) -> None:
-    """A recipe may have gained keys since the run began. They keep their defaults, so that the same command resumes."""
-    for key in sorted(trainer.recipe_keys - trained_with.keys()):
-        section, _, name = key.partition(".")
-        owner = _owners(trainer).get(section)
-        if owner and name not in owner.free_keys and owner.given()[name] != default_of(trainer, key):
-            setattr(owner, owner.attribute_of.get(name, name), default_of(trainer, key))
-            log.info(f"The run began before its recipe set {key}, and goes on without that.")
 
 
 def in_place_of_null(trainer: RunTrainer, key: str) -> Any:

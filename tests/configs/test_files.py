@@ -174,7 +174,7 @@ def test_a_wrong_layout_is_refused_at_its_line(parse, text, line, words):
 @pytest.mark.parametrize(
     ("key", "typed", "value", "words"),
     [
-        ("trainer.max_steps", "", 800, "changes nothing"),
+        ("trainer.max_steps", "", 400, "changes nothing"),
         ("keep_checkpoints", "", 2, "changes nothing"),
         ("data.buckets", "", True, "changes nothing"),
         ("data.background", "#808080", "white", "in quotes if it begins with #"),
@@ -273,7 +273,8 @@ def test_a_subject_never_takes_the_prompt_of_another(parse):
 
 @pytest.mark.parametrize("path", [*RECIPES, ROOT / "tests/stored/run-v1/config.yaml"], ids=lambda path: path.stem)
 def test_a_released_config_means_what_plain_yaml_says(parse, said, path):
-    config = parse(file=path.read_text())
+    prior = ["--data.class_prompt=a dog"] if path.stem.endswith("-lora") else []  # Their class images need one.
+    config = parse(*prior, file=path.read_text())
     for section, values in yaml.safe_load(path.read_text()).items():
         for name, value in values.items() if isinstance(values, dict) else [("", values)]:
             if name != "strategy" or isinstance(value, str):

@@ -13,7 +13,7 @@ WANDB_LOGGER = "--trainer.logger=lightning.pytorch.loggers.WandbLogger"
     [
         (
             "--config sd15-lora --trainer.max_epochs 2000",
-            r"trainer.max_steps is 800 \(the recipe sd15-lora.yaml, line 22\).* 2000 .*add --trainer.max_steps null",
+            r"trainer.max_steps is 400 \(the recipe sd15-lora.yaml, line 24\).* 2000 .*add --trainer.max_steps null",
         ),
         ("--trainer.max_epochs 2000 --config sd15-lora", "add --trainer.max_steps null"),
         (
