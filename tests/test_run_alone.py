@@ -81,6 +81,7 @@ def test_an_edited_config_does_not_change_what_a_run_exports(finished, tmp_path)
 def test_what_a_dead_run_left_does_not_pass_to_another(fit, busy, tiny_base):
     dying = {
         **busy,
+        "model.lora_rank": None,  # An adapter's run would have a checkpoint for each grid.
         "validation.every": 9,
         "samples.every": 1,
         **hooks.callback(hooks.SignalAt, step=3, name="SIGKILL"),

@@ -16,7 +16,7 @@ from jsonargparse import Namespace
 
 from lit_dreambooth import cli
 from lit_dreambooth.callbacks.comparison import Comparison
-from lit_dreambooth.cli import checks, lightning_cli
+from lit_dreambooth.cli import checks, inheritance, lightning_cli
 from lit_dreambooth.commands import export
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.fitting import keys, options
@@ -99,6 +99,7 @@ def plain(value):
 def test_every_value_of_every_key_is_read_back_as_it_was_saved(hints, tmp_path, monkeypatch, seed):
     """Each round sets all keys. The config that it follows on the command line is the round before."""
     monkeypatch.setattr(checks, "check_values", lambda *_, **__: None)  # The values need not go together.
+    monkeypatch.setattr(inheritance, "from_source_run", lambda *_: None)  # The run in start_from need not exist.
     rng = random.Random(seed)
     choices = {key: NARROWER.get(key) or values_for(key, hint, rng) for key, hint in hints.items()}
     assert all(choices.values())
@@ -185,6 +186,7 @@ FREE = {
     "samples.images_per_prompt": 2,
     "samples.steps": 1,
     "samples.guidance_scale": 2,
+    "samples.sampler": "euler",
     "samples.every": 1,
     "validation.every": 1,
     "validation.prompts": ["a thing"],
@@ -224,6 +226,7 @@ BY_CONTENT = {
 SHOWN_ELSEWHERE = {
     "test_same_model.py": ["trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy"],
     "test_compile.py": ["model.compile"],
+    "test_fork.py": ["start_from"],
     "test_graphs.py": ["model.cuda_graphs"],
     "memory/test_offloading.py": ["model.offload_blocks"],
     "memory/test_piecewise.py": ["model.step_in_backward"],
