@@ -1,10 +1,10 @@
 """Times how much sooner two hosts on a very slow link reach one host's quality.
 
-    tools/benchmark time_to_quality WORK_FOLDER
+    tools/benchmark time_to_quality WORK_FOLDER [--resolution 96]
 
-The base is the demo's with a UNet of twice the width, which first learns the class at 64 px. A step has two instance
-and two class images, so each of two hosts has one of each. On the link, an exact exchange would take 100 times half of
-one host's step. The gain is measured every 32 steps, and the curves are the means over the seeds.
+The base is the demo's with a UNet of twice the width, which first learns the class. A step has two instance and two
+class images, so each of two hosts has one of each. On the link, an exact exchange would take 100 times half of one
+host's step. The gain is measured every 32 steps, and the curves are the means over the seeds.
 """
 
 import argparse
@@ -25,14 +25,13 @@ from sync_quality import sync_keys, training_keys
 from timed_steps import flags, on_one_core, on_two_hosts
 from two_hosts import rate_for
 
-SIZE = (64, 64)
 EVERY = max(PERIODS)
 STEPS = 8 * EVERY
 RATIO = 100
 PICTURES = 64
 
 
-def make_base(work: Path) -> Path:
+def make_base(work: Path, size: tuple[int, int]) -> Path:
     base = work / "base" / "model"
     if base.exists():
         return base
@@ -47,8 +46,8 @@ def make_base(work: Path) -> Path:
         "model.learning_rate": 1e-3,
         "model.lr_schedule": "cosine",
         "model.warmup_steps": 20,
-        "data.instance_data": world.write_folder(work / "scenes", world.class_pictures(1024, 1, SIZE)),
-        "data.resolution": SIZE[0],
+        "data.instance_data": world.write_folder(work / "scenes", world.class_pictures(1024, 1, size)),
+        "data.resolution": size[0],
         "data.global_batch_size": 8,
         "trainer.accelerator": "cpu",
         "trainer.max_steps": 300,
@@ -69,18 +68,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("work", type=Path, metavar="WORK_FOLDER")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--resolution", type=int, default=96)
     args = parser.parse_args()
-    work = args.work.absolute()
-    base = make_base(work)
-    held_out = HeldOut(base, world.subject_pictures(PICTURES, 99, SIZE))
-    world.write_folder(work / "photos", world.subject_pictures(32, 2, SIZE))
-    others = world.write_folder(work / "class", world.class_pictures(64, 3, SIZE))
+    work, size = args.work.absolute() / str(args.resolution), (args.resolution, args.resolution)
+    base = make_base(work, size)
+    held_out = HeldOut(base, world.subject_pictures(PICTURES, 99, size))
+    world.write_folder(work / "photos", world.subject_pictures(32, 2, size))
+    others = world.write_folder(work / "class", world.class_pictures(64, 3, size))
 
     def curve(seed: int, rate: str | None) -> np.ndarray:
         """Gives the seconds and the gain at each checkpoint. The seconds include a last average, as a run's end has."""
         steps = STEPS + (EVERY if rate else 0)  # So that two hosts can pass one host's final quality.
         keys = training_keys(work, seed, 2, steps) | sync_keys(f"sparse:{EVERY}" if rate else "exact")
-        keys |= {"model.base": base, "data.class_data": others, "data.resolution": SIZE[0]}
+        keys |= {"model.base": base, "data.class_data": others, "data.resolution": size[0]}
         keys |= {"checkpoint_every": EVERY, "keep_checkpoints": 1000, "trainer.num_nodes": 2 if rate else 1}
         timing = timed_steps.run(["lit_dreambooth", "fit", *flags(keys)], on_two_hosts(rate) if rate else on_one_core())
         durations = timing.steps()
