@@ -133,7 +133,7 @@ class Sources:
     def _read_toml(self, settings: dict[str, Any], name: str) -> None:
         if "datasets" in settings:
             return self._once("data_set", settings, name)
-        flat = launcher.flatten(settings)
+        flat = launcher.flatten({key: value for key, value in settings.items() if value != {}})
         if simple_tuner.MARK in flat:
             return self._read_mapping(flat, name)
         if not flat:
