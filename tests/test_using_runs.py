@@ -12,10 +12,10 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import true_size
-from lit_dreambooth import trained
 from lit_dreambooth.convert import kohya
 from lit_dreambooth.export import lora, single_file
 from lit_dreambooth.families import open_family
+from lit_dreambooth.quality.choosing import open_checkpoint
 from lit_dreambooth.run import Run
 from lit_dreambooth.storage.tensorfile import Lazy
 from lit_dreambooth.training.lora import Lora
@@ -142,7 +142,7 @@ def test_what_cannot_be_exported_is_refused(command, fit, lora_run, tmp_path):
 def test_a_checkpoint_that_a_live_run_prunes_stays_readable(lora_run, tmp_path):
     run = shutil.copytree(lora_run, tmp_path / "run")
     expected = load_file(lora_run / "checkpoints/step-00000004/weights.safetensors")
-    _, pinned = trained._pin(Run(str(run)), "last", "weights")
+    _, pinned = open_checkpoint(Run(str(run)), "last", ema=False)
     shutil.rmtree(run)
     assert all(pinned[name].load().equal(value) for name, value in expected.items())
 
@@ -177,9 +177,12 @@ def test_evaluate_scores_a_run_and_other_trainers_files_alike(command, export, l
     assert (ours.pop("step"), ours.pop("images")) == (4, 12)
     assert ours.pop("encoders")["dino"] == validating["validation.image_encoder"]
     outside = {**usual, **validating, "data.instance_prompt": "a photo of sks thing"}
-    for target in (lora_run / "model/kohya/lora.safetensors", export(lora_run, "diffusers")):
-        found = evaluate(target, outside)
-        assert {name: found[name] for name in ours} == pytest.approx(ours, abs=2e-3)
+    as_lora = evaluate(lora_run / "model/kohya/lora.safetensors", outside)
+    assert {name: as_lora[name] for name in ours} == pytest.approx(ours, abs=2e-3)
+    merged = evaluate(export(lora_run, "diffusers"), outside)
+    assert ours.keys() - merged.keys() == {"pres_of_base"}  # A whole model does not tell what its base drew.
+    metrics = ours.keys() - {"pres_of_base", "score"}
+    assert all(merged[name] == pytest.approx(ours[name], abs=2e-3) for name in metrics)
     assert evaluate(usual["model.base"], outside)["dino"] != pytest.approx(ours["dino"], abs=1e-3)
 
 

@@ -152,6 +152,7 @@ def main(argv: list[str]) -> None:
         out.write(name, grid.grid(Path(own.run).name, images))
     if own.json:
         facts = {"step": opened.saved and opened.saved.step, "images": sum(map(len, images.values()))}
-        print(json.dumps({**values, "subjects": each, "encoders": encoders, **facts}, indent=2))
+        by_subject = {"subjects": each} if each else {}
+        print(json.dumps({**values, **by_subject, "encoders": encoders, **facts}, indent=2))
     else:
         _print_text(values, each, encoders)
