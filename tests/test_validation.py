@@ -63,10 +63,10 @@ def test_a_stop_loses_no_score(fit, alone, scored, step, name, status):
 
 
 def score_in_turn(*values):
-    from lit_dreambooth.callbacks import validation
+    from lit_dreambooth.quality import history
 
     turns = iter(values)
-    validation.score = lambda *_: next(turns)
+    history.score = lambda *_: next(turns)
 
 
 def test_the_best_checkpoint_is_kept_and_a_stale_run_stops(fit, command, validating, tmp_path):
@@ -136,5 +136,6 @@ def test_the_report_opens_in_a_browser_and_prompts_stay_text(alone, tmp_path):
     command = [browser, *options, f"--user-data-dir={tmp_path}", "--dump-dom", (alone / "report.html").as_uri()]
     shown = offline(*command).stdout
     assert "&lt;b&gt;sks thing number 0&lt;/b&gt; at sea</th>" in shown and "<b>sks" not in shown
-    assert shown.count("<img") == 7 + 3 * 3 and shown.count("<svg") == 10
+    photos, steps, prompts, images = 7, 3, 3, 2
+    assert shown.count("<img") == photos + steps * prompts * images and shown.count("<svg") == 10
     assert f"<b>step {report(alone)['best_step']}</b>" in shown and "Validating" in shown
