@@ -1,5 +1,7 @@
+import gc
 import itertools
 import os
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = "1"  # The thread count changes the order of sums, and tests compare bits.
@@ -27,12 +29,27 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that CI has no time for")
 
 
+def is_slow(item):
+    """A marker with patterns holds for the cases whose ids match one."""
+    return any(
+        not marker.args or any(fnmatchcase(item.callspec.id, pattern) for pattern in marker.args)
+        for marker in item.iter_markers("slow")
+    )
+
+
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if item.get_closest_marker("slow") and not config.getoption("slow"):
+        if is_slow(item) and not config.getoption("slow"):
             item.add_marker(pytest.mark.skip(reason="runs with --slow"))
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Keeps what is imported out of the garbage collections of a training in this process."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -65,6 +65,7 @@ def test_21_buckets_compile_a_block_at_most_3_times(fit, tiny_base, many_buckets
 
 
 @needs_compiler
+@pytest.mark.slow
 def test_a_generated_block_gives_a_transposed_sequence_its_gradient(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr("torch._inductor.config.compile_threads", 1)

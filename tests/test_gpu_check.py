@@ -141,6 +141,7 @@ def test_the_released_call_says_that_there_is_no_gpu_and_removes_nothing_of_the_
     assert list(stored(tmp_path / "check-gpu")) == ["machine"] and script.exists()
 
 
+@pytest.mark.slow
 def test_a_training_part_rehearses_with_no_network(tmp_path):
     offline(CHECK, tmp_path, "--rehearse", "--only", "sd21-full", env=WITH_THIS_PYTHON)
     found = stored(tmp_path / "check-gpu")["sd21-full"]

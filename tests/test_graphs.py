@@ -132,6 +132,7 @@ CASES = {
 
 @needs_twin
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow("dropout")
 def test_graphs_give_the_eager_model(train, tiny_base, case):
     result = train(CASES[case], graphs=True)
     assert OFF not in result.stderr and replays(result.run)[-1][0] >= 1
@@ -232,6 +233,7 @@ def _stale_noise_on_rank_1():
 
 @needs_twin
 @pytest.mark.parametrize("trained", [LORA, {}], ids=["a LoRA", "all weights"])
+@pytest.mark.slow("all weights")
 def test_under_ddp_one_rank_replays_while_the_other_has_fallen_back(train, tiny_base, trained):
     settings = {**trained, "model.optimizer": "sgd", "model.learning_rate": 0.1, "data.buckets": False}
     settings |= {"data.global_batch_size": 4, "data.micro_batch_size": 1, "trainer.max_steps": 6}

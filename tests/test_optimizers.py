@@ -130,6 +130,7 @@ RESUMED = {
 
 
 @pytest.mark.parametrize("case", [pytest.param(case, marks=needs_twin if "twin" in case else ()) for case in RESUMED])
+@pytest.mark.slow("prodigy plus*", "d-adaptation")
 def test_a_stopped_run_ends_as_an_undisturbed_one(fit, case):
     fit = partial(fit, before=twin.start if "twin" in case else None)
     whole = fit(RESUMED[case])

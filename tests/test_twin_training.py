@@ -95,6 +95,7 @@ def shipped(command, tiny_base, mixed_photos, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.slow("flux2-dev-*", "flux3-*", "krea2-*", "qwen-image-lora", "sd15-captions-*", "*-full")
 def test_every_recipe_trains_with_no_host_wait(shipped, name):
     config = CONFIGS[name]
     folder = shipped(name, ranks=1 if config.get("trainer", {}).get("devices", 1) == 1 else 2)
@@ -113,6 +114,7 @@ def one_card(shipped):
 
 
 @pytest.mark.parametrize("name", STRATEGIES)
+@pytest.mark.slow("deepspeed-[12]-offload", "deepspeed-1", "fsdp-hybrid")
 def test_every_strategy_follows_one_card_and_waits_only_where_it_must(shipped, one_card, name):
     ranks, nodes = (4, 2) if "hybrid" in name else (2, 1)
     folder = shipped(RECIPE_FOR_STRATEGIES, name, NO_SAMPLES, ranks=ranks, nodes=nodes)
@@ -153,6 +155,7 @@ def test_a_planted_wait_is_found_and_named(fit, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["sd1", "sdxl", "sd3", "flux"])
+@pytest.mark.slow("sd1", "sd3")
 def test_in_fp32_the_twin_trains_the_cpus_model(fit, tiny_base, tmp_path, family):
     settings = {**SGD, "model.base": tiny_base(family), "model.train_text_encoder": True, "data.random_flip": True}
     on_twin = fit({**settings, **FP32, **counted(tmp_path)}, before=twin.start).run
@@ -161,6 +164,7 @@ def test_in_fp32_the_twin_trains_the_cpus_model(fit, tiny_base, tmp_path, family
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp", "deepspeed_stage_2"])
+@pytest.mark.slow("deepspeed*")
 def test_ranks_on_the_cards_asked_for_resume_and_give_the_cpus_model(
     fit, command, usual, tiny_base, tmp_path, strategy
 ):

@@ -41,6 +41,7 @@ def lora_run(fit, validating):
 
 
 @pytest.mark.parametrize(("family", "dora"), [("sd1", False), ("sd2", True), ("sdxl", False)])
+@pytest.mark.slow("sd1-*")
 def test_diffusers_loads_each_export_as_the_trained_model(fit, export, tiny_base, monkeypatch, family, dora):
     base = tiny_base(family)
     run = fit({**LORA, "model.base": base, "model.lora_dora": dora}).run

@@ -71,6 +71,7 @@ def test_early_stopping_and_model_checkpoint_follow_a_score(fit, validating, tmp
 
 
 @pytest.mark.parametrize(("strategy", "ranks"), [("auto", 1), ("ddp", 2), ("fsdp", 2), ("deepspeed_stage_3", 2)])
+@pytest.mark.slow("deepspeed*")
 def test_model_checkpoints_file_resumes_under_a_stock_trainer(fit, usual, tmp_path, strategy, ranks):
     settings = {"model.lora_rank": 2}
     saver = stock("callbacks.ModelCheckpoint", every_n_train_steps=2, save_top_k=-1, filename="{step}")

@@ -78,6 +78,7 @@ def sweep(folder):
     print(json.dumps([run["exits"] for run in service.runs.values()]))
 
 
+@pytest.mark.slow
 def test_wandbs_agent_sweeps_its_key(usual, tmp_path):
     settings = {**usual, **LORA, "output_dir": "runs", "wandb.log_model": False, "trainer.max_steps": 1}
     (tmp_path / "my.yaml").write_text(json.dumps(settings, default=str))

@@ -99,6 +99,7 @@ def test_a_stopped_run_goes_on_to_the_same_model(train, alone, base, recipe, str
 
 
 @pytest.mark.parametrize("way", ["entry point", "script"])
+@pytest.mark.slow("script")
 def test_the_ranks_that_rank_0_starts_know_the_family(alone, usual, ovis_keys, site, tmp_path, way):
     folder, _ = site
     program = ["-m", "lit_dreambooth"]

@@ -46,6 +46,7 @@ def drawn_by_diffusers(base, run, steps, guidance):
 
 
 @pytest.mark.parametrize("name", [case(name) for name in DEFAULTS])
+@pytest.mark.slow("flux*", "krea2")
 def test_a_lora_trains_on_the_base_and_is_drawn_on_its_twin(fit_here, keys_of, alone, tiny_base, name):
     fast = tiny_base(f"{name}-distilled")
     run = fit_here({**keys_of(name), **SGD, **LORA, **GRIDS, "data.micro_batch_size": 1, "samples.base": fast})

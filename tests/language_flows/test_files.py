@@ -48,6 +48,7 @@ def with_single_file(base, file):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.slow("flux2-dev", "flux3-klein", "qwen-image-21")
 def test_diffusers_loads_a_fully_trained_model(alone, tiny_base, tmp_path, name):
     run = alone(name, "full")
     assert_gives_the_trained_output(pipelines.load(run / "model"), tiny_base(name), run)
@@ -88,6 +89,7 @@ def in_comfyuis_names(encoder):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.slow("flux2-dev", "flux3-klein", "qwen-image-21")
 def test_single_files_give_the_model_of_their_pipeline(fit_here, keys_of, alone, tiny_base, tmp_path, name):
     trained = alone(name, "full") / "model"
     transformer = load_file(exported(trained.parent, "single-file", tmp_path / "one.safetensors"))

@@ -52,6 +52,7 @@ def test_loss_and_gradients_are_diffusers(fit_here, keys_of, tiny_base, masks, n
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.slow("flux2-dev", "flux3-klein", "qwen-image", "krea2")
 def test_it_learns_one_picture_that_diffusers_then_draws(fit_here, keys_of, tiny_base, tmp_path, name):
     """A random VAE cannot give the picture back, so the latents are compared."""
     side = keys_of(name)["data.resolution"]
@@ -101,6 +102,7 @@ SPREADS = [
     ("name", "recipe", "strategy"),
     [case(name, *spread, is_slow=(name, *spread) not in IN_CI) for name in CLASSES for spread in SPREADS],
 )
+@pytest.mark.slow("flux2-dev-*", "flux3-*", "qwen-image-21-*")
 def test_two_ranks_go_on_to_the_model_of_one_process(fit, fit_here, keys_of, alone, tiny_base, name, recipe, strategy):
     settings = {**keys_of(name), **SGD, **RECIPES[recipe]}
     run = fit_here({**settings, "trainer.max_steps": 1})
@@ -126,6 +128,7 @@ def test_a_run_resumes_to_the_same_bits(fit_here, usual, keys_of, alone, name):
         *(case(name, "int8", "16-mixed", is_slow=True) for name in CLASSES),
     ],
 )
+@pytest.mark.slow("flux2-*", "z-image-*", "qwen-image-21-*")
 def test_on_the_twin_it_follows_the_cpu_and_never_waits(fit, keys_of, alone, tmp_path, name, recipe, precision):
     fast = {"trainer.precision": precision, "model.cuda_graphs": False, "data.micro_batch_size": 4}
     settings = {**keys_of(name), **SGD, **RECIPES[recipe], **SHOWN, **ON_GPU, **fast, **counted(tmp_path)}

@@ -30,6 +30,7 @@ def device_bytes(module):
 
 
 @pytest.mark.parametrize("name", ["sd1", "sdxl", "sd3", "flux", *map(case, CLASSES)])
+@pytest.mark.slow("sd1", "sd3", "flux[23]-*", "qwen-image-21", "krea2")
 def test_every_family_gives_the_same_model(fit_here, lora_of, plain, tmp_path, name):
     """With a cache of its own, the text encoder and the maker of the class images are offloaded too."""
     lean = {**ALL, "model.gradient_checkpointing": 0.5, "data.cache_dir": tmp_path}
