@@ -61,6 +61,8 @@ CANDIDATES: dict[str, dict[str, Any]] = {
     "100 class images, 400 steps": {"data.num_class_images": 100, "steps": 400},
 }
 """The last four take at most half the work. The recipe is the one of them that scores best and keeps the class."""
+SETTINGS = CANDIDATES | {"no prior": CANDIDATES["100 class images, 400 steps"] | {"model.prior_loss_weight": 0}}
+"""The last is a control, which shows how far PRES rises where nothing keeps the class."""
 BOLD = {"release 0.1": "black", "100 class images, 400 steps": "navy"}
 """The plot gives these two recipes their colours and their spread."""
 AVERAGED = "moving average 0.99"
@@ -195,7 +197,7 @@ def plot(curves: dict[str, np.ndarray], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("work", type=Path, metavar="WORK_FOLDER")
-    parser.add_argument("--only", nargs="+", choices=CANDIDATES, default=list(CANDIDATES), metavar="NAME")
+    parser.add_argument("--only", nargs="+", choices=SETTINGS, default=list(CANDIDATES), metavar="NAME")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--pilot", action="store_true")
     parser.add_argument("--plot", type=Path)
@@ -213,8 +215,8 @@ def main() -> None:
             return
         curves = {}
         for name in dict.fromkeys([next(iter(CANDIDATES)), *args.only]):
-            results = run_all([(CANDIDATES[name], subject, seed) for seed in args.seeds for subject in SUBJECTS])
-            for label, kind in {name: "own", **({} if CANDIDATES[name] else {AVERAGED: "averaged"})}.items():
+            results = run_all([(SETTINGS[name], subject, seed) for seed in args.seeds for subject in SUBJECTS])
+            for label, kind in {name: "own", **({} if SETTINGS[name] else {AVERAGED: "averaged"})}.items():
                 points = np.array([result[kind] for result in results])
                 curves[label] = points.reshape(-1, len(SUBJECTS), *points.shape[1:]).mean(axis=1)
     report(curves)
