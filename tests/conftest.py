@@ -1,4 +1,3 @@
-import gc
 import itertools
 import os
 from fnmatch import fnmatchcase
@@ -43,13 +42,6 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="runs with --slow"))
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
-
-
-@pytest.fixture(scope="module", autouse=True)
-def frozen_heap():
-    """Keeps what is imported out of the garbage collections of a training in this process."""
-    gc.collect()
-    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
