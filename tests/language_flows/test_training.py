@@ -83,8 +83,8 @@ def test_the_model_does_not_depend_on_which_captions_share_a_pass(fit_here, keys
 
 
 IN_CI = [
-    *((name, "lora", "ddp") for name in list(CLASSES)[::2]),
-    *((name, "full", "fsdp") for name in CLASSES),
+    *((name, "lora", "ddp") for name in ("flux2-klein", "z-image")),
+    *((name, "full", "fsdp") for name in ("flux2-klein", "z-image", "qwen-image", "krea2")),
     ("z-image", "full", "deepspeed_stage_3"),
     ("flux2-klein", "lora", "tensor_parallel"),
     ("krea2", "full", "tensor_parallel"),
@@ -102,7 +102,6 @@ SPREADS = [
     ("name", "recipe", "strategy"),
     [case(name, *spread, is_slow=(name, *spread) not in IN_CI) for name in CLASSES for spread in SPREADS],
 )
-@pytest.mark.slow("flux2-dev-*", "flux3-*", "qwen-image-21-*")
 def test_two_ranks_go_on_to_the_model_of_one_process(fit, fit_here, keys_of, alone, tiny_base, name, recipe, strategy):
     settings = {**keys_of(name), **SGD, **RECIPES[recipe]}
     run = fit_here({**settings, "trainer.max_steps": 1})
@@ -124,11 +123,11 @@ def test_a_run_resumes_to_the_same_bits(fit_here, usual, keys_of, alone, name):
     ("name", "recipe", "precision"),
     [
         *(case(name, "lora", "bf16-mixed") for name in CLASSES),
-        *(case(name, "full", "bf16-mixed", is_slow=True) for name in CLASSES),
-        *(case(name, "int8", "16-mixed", is_slow=True) for name in CLASSES),
+        *(case(name, "full", "bf16-mixed") for name in CLASSES),
+        *(case(name, "int8", "16-mixed") for name in CLASSES),
     ],
 )
-@pytest.mark.slow("flux2-*", "z-image-*", "qwen-image-21-*")
+@pytest.mark.slow("*-full-*", "*-int8-*", "flux2-*", "z-image-*", "qwen-image-21-*")
 def test_on_the_twin_it_follows_the_cpu_and_never_waits(fit, keys_of, alone, tmp_path, name, recipe, precision):
     fast = {"trainer.precision": precision, "model.cuda_graphs": False, "data.micro_batch_size": 4}
     settings = {**keys_of(name), **SGD, **RECIPES[recipe], **SHOWN, **ON_GPU, **fast, **counted(tmp_path)}

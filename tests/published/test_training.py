@@ -75,10 +75,8 @@ def tolerance(device):
     return 0 if device == "twin" else 0.05
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=pytest.mark.slow if name in ("sdxl", "sd35") else []) for name in NAMES]
-)
-@pytest.mark.slow("twin-sd21")
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow("*-sdxl", "*-sd35", "twin-sd21")
 def test_the_hub_and_single_files_give_one_lora_that_diffusers_loads(train, published, single_files, device, name):
     base = published(name)
     by_name = train({"base": REPOSITORIES[name], "lora_rank": 2})
