@@ -16,6 +16,7 @@ from lit_dreambooth.convert import kohya
 from lit_dreambooth.export import lora, single_file
 from lit_dreambooth.families import open_family
 from lit_dreambooth.quality.choosing import open_checkpoint
+from lit_dreambooth.quality.scoring import score
 from lit_dreambooth.run import Run
 from lit_dreambooth.storage.tensorfile import Lazy
 from lit_dreambooth.training.lora import Lora
@@ -184,6 +185,7 @@ def test_evaluate_scores_a_run_and_other_trainers_files_alike(command, export, l
     assert ours.keys() - merged.keys() == {"pres_of_base"}  # A whole model does not tell what its base drew.
     metrics = ours.keys() - {"pres_of_base", "score"}
     assert all(merged[name] == pytest.approx(ours[name], abs=2e-3) for name in metrics)
+    assert merged["score"] == pytest.approx(score(ours, base={}), abs=2e-3)
     assert evaluate(usual["model.base"], outside)["dino"] != pytest.approx(ours["dino"], abs=1e-3)
 
 
