@@ -24,6 +24,7 @@ from lit_dreambooth.parallel import internals
 from lit_dreambooth.parallel.pipeline import Pipeline
 from lit_dreambooth.parallel.stock import StockAdapter
 from lit_dreambooth.parallel.strategy import Parallel
+from lit_dreambooth.process import gpu
 from lit_dreambooth.settings import DEFAULT_STEPS, SampleSettings
 from lit_dreambooth.sizing import choosing
 from lit_dreambooth.sizing import graphs as graph_sizing
@@ -41,6 +42,7 @@ from lit_dreambooth.training.graphs import StepGraphs, Worth
 from lit_dreambooth.training.huber import soften
 from lit_dreambooth.training.model import Model
 from lit_dreambooth.training.optimizers import is_well_known
+from lit_dreambooth.training.pass_trial import size_of
 from lit_dreambooth.training.piecewise import Piecewise
 from lit_dreambooth.training.prior import BasePredictor, Inputs
 from lit_dreambooth.training.schedules import RateSchedule
@@ -76,6 +78,7 @@ class DreamBooth(Model):
     """What was chosen for the keys that are `auto`, and its price."""
     _accumulators: Sequence[object] = ()
     _base_copy: BasePredictor | None = None
+    _largest_pass = (0, 0)
     _is_muted = False
     _given_max_steps: int | None = None
 
@@ -184,6 +187,9 @@ class DreamBooth(Model):
             yield from self._in_pipeline(parallel, passes)
             return
         for images in passes:
+            if size_of(images) > self._largest_pass:  # The blocks that smaller passes left would lie unused.
+                self._largest_pass = size_of(images)
+                gpu.empty_cache()
             is_last = images is passes[-1]
             with parallel.one_pass(last=is_last), self._updating(step) if is_last else nullcontext():
                 losses = self._one_pass(images)
@@ -208,19 +214,28 @@ class DreamBooth(Model):
         return optimizer.in_backward()
 
     def _passes_that_fit(self, step: Step) -> tuple[Tensor, Tensor]:
-        """Passes that run out of memory are run again with a leaner setting, while there is one."""
+        """Passes that fail are run again with a leaner setting or without compiled blocks, while there is such a way."""
         while True:
             try:
                 return self._passes(step)
-            except torch.OutOfMemoryError as error:
-                if not self._step_down or getattr(self.parallel.optimizer, "stepped_norms", None):
+            except Exception as error:
+                is_compiled = self._compile_trial is not None and self._compile_trial.is_on
+                may_help = is_compiled or isinstance(error, torch.OutOfMemoryError)
+                if not (may_help and self._step_down) or getattr(self.parallel.optimizer, "stepped_norms", None):
                     raise
                 failure = error.with_traceback(None)  # Its frames hold the activations.
             self.parallel.clear_gradients(self.parallel.optimizer)
-            setting = self._without_graphs() or self._step_down.take_next(step)
-            if not setting:
-                raise failure
+            self._step_back(step, self._step_down, failure)
+
+    def _step_back(self, step: Step, step_down: StepDown, failure: Exception) -> None:
+        is_memory = isinstance(failure, torch.OutOfMemoryError)
+        if is_memory and (setting := self._without_graphs() or step_down.take_next(step)):
             log.warning(f"Step {step.number + 1:,} ran out of memory. It goes on with {setting}, to the same model.")
+        elif self._compile_trial and self._compile_trial.is_on:
+            self._forget_addresses()
+            self._compile_trial.fall_back(failure)
+        else:
+            raise failure
 
     def _without_graphs(self) -> str | None:
         if not self._graphs:
@@ -262,8 +277,8 @@ class DreamBooth(Model):
         if self.compiles is not None or not self.suits_compile_trial or type(self) is not DreamBooth or not self.data:
             return None
         blocks = blocks_that_repay(self._sizing(self.data), self.network.denoiser, self.trainer.max_steps)
-        rank = self.parallel.ranks.rank
-        return CompileTrial(self.network, blocks, self.compile_cache, self._bare_pass, rank) if blocks else None
+        ranks = self.parallel.ranks
+        return CompileTrial(self.network, blocks, self.compile_cache, self._bare_pass, ranks) if blocks else None
 
     def _end_shortcuts(self) -> None:
         if self._compile_trial:
@@ -459,6 +474,7 @@ class DreamBooth(Model):
 
     def plan_memory(self, data: DreamBoothDataModule) -> None:
         """Chooses the memory keys that are `auto`, unless they are chosen for this Trainer already."""
+        gpu.cap_allocator(self.parallel.root_device)
         # A network that is loaded keeps the form that it has.
         if self.keys_to_plan and self._planned_for != (self.parallel, data) and self._loaded_by is None:
             self.memory_choice = choosing.for_training(self._sizing(data))
@@ -534,6 +550,7 @@ class DreamBooth(Model):
         self._given_max_steps = None
         self._base_copy = None
         self._end_shortcuts()
+        gpu.lift_cap(self.parallel.root_device)
 
     # ---- Checkpoints. A run's own have no `state_dict`: their weights and optimizer are stored apart. ----
 

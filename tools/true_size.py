@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,17 @@ import torch
 
 import language_layouts
 import published_layouts
+from lit_dreambooth.families import source
+from lit_dreambooth.storage import tensorfile
+from lit_dreambooth.storage.tensorfile import Lazy
 
 
-def write_holes(shapes: Mapping[str, Sequence[int]], path: Path) -> Path:
-    """Writes a safetensors file of fp16 tensors."""
+def write_holes(shapes: Mapping[str, Sequence[int]], path: Path, stored_as: str = "F16") -> Path:
+    """Writes a safetensors file of 16-bit tensors."""
     header, size = {}, 0
     for name, shape in shapes.items():
         end = size + 2 * math.prod(shape)
-        header[name] = {"dtype": "F16", "shape": list(shape), "data_offsets": [size, end]}
+        header[name] = {"dtype": stored_as, "shape": list(shape), "data_offsets": [size, end]}
         size = end
     text = json.dumps(header).encode()
     with path.open("wb") as file:
@@ -26,18 +30,18 @@ def write_holes(shapes: Mapping[str, Sequence[int]], path: Path) -> Path:
     return path
 
 
-def _write_language_flow(name: str, folder: Path, models: Mapping[str, torch.nn.Module]) -> Path:
+def _write_language_flow(name: str, folder: Path, models: Mapping[str, torch.nn.Module], stored_as: str) -> Path:
     language_layouts.write_all_but_weights(name, folder, dict(models))
     for component, model in models.items():
         shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
-        write_holes(shapes, folder / component / f"{published_layouts.file_stem(component)}.safetensors")
+        write_holes(shapes, folder / component / f"{published_layouts.file_stem(component)}.safetensors", stored_as)
     return folder
 
 
-def write(name: str, folder: Path, small: bool = False, **denoiser: Any) -> Path:
+def write(name: str, folder: Path, small: bool = False, *, stored_as: str = "F16", **denoiser: Any) -> Path:
     """Writes the pipeline that `published_layouts` or `language_layouts` gives for these arguments."""
     if name in language_layouts.LAYOUTS:
-        return _write_language_flow(name, folder, language_layouts.models(name, small, **denoiser))
+        return _write_language_flow(name, folder, language_layouts.models(name, small, **denoiser), stored_as)
     configs = published_layouts.configs(name, small, **denoiser)
     published_layouts.write_all_but_weights(name, folder, configs)
     del configs["scheduler"]
@@ -45,5 +49,25 @@ def write(name: str, folder: Path, small: bool = False, **denoiser: Any) -> Path
         with torch.device("meta"):
             tensors = published_layouts.stored_tensors(name, component, published_layouts.build(config))
         shapes = {key: tensor.shape for key, tensor in tensors.items()}
-        write_holes(shapes, folder / component / f"{published_layouts.file_stem(component)}.safetensors")
+        write_holes(shapes, folder / component / f"{published_layouts.file_stem(component)}.safetensors", stored_as)
     return folder
+
+
+def _is_holes(path: Path) -> bool:
+    facts = path.stat()
+    return facts.st_blocks * 512 < facts.st_size / 2
+
+
+def leave_holes_unread() -> None:
+    """From now on this process neither reads nor hashes such files. Their tensors hold anything, and take no RAM."""
+    read_file, file_digest = tensorfile.read_file, source.file_digest
+
+    def unread(lazy: Lazy) -> Lazy:
+        return Lazy(lazy.shape, lazy.dtype, partial(torch.empty, lazy.shape, dtype=lazy.dtype, device="cpu"))
+
+    def read(path: Path) -> tuple[dict[str, Lazy], dict[str, str]]:
+        tensors, metadata = read_file(path)
+        return {name: unread(lazy) if _is_holes(path) else lazy for name, lazy in tensors.items()}, metadata
+
+    tensorfile.read_file = read
+    source.file_digest = lambda path: f"{path.stat().st_size:064x}" if _is_holes(path) else file_digest(path)

@@ -15,7 +15,7 @@ from lit_dreambooth.callbacks import one_device
 from lit_dreambooth.callbacks.base import STARTING, RunCallback
 from lit_dreambooth.fitting.base import RunTrainer
 from lit_dreambooth.parallel import clock, internals
-from lit_dreambooth.process import gpu
+from lit_dreambooth.process import gpu, pinning
 from lit_dreambooth.sizing.alone import Alone
 
 STEPS_AHEAD = 2
@@ -48,7 +48,7 @@ class Row:
 
 def _to_host(tensor: Tensor) -> Tensor:
     """Only queues the copy from a GPU. It is done once a later time of the stopwatch can be read."""
-    return tensor.to("cpu", non_blocking=gpu.is_gpu(tensor.device))
+    return pinning.copy_of(tensor, non_blocking=True) if gpu.is_gpu(tensor.device) else tensor.cpu()
 
 
 class StepLog(RunCallback):

@@ -14,7 +14,7 @@ from lit_dreambooth.data.contract import Layout, MicroBatch, Step
 from lit_dreambooth.data.steps import Item, Steps
 from lit_dreambooth.data.survey import Truncation
 from lit_dreambooth.data.threads import REQUESTS_AT_ONCE, Pool
-from lit_dreambooth.process import gpu
+from lit_dreambooth.process import gpu, pinning
 
 
 class _LateStep(Step):
@@ -34,7 +34,7 @@ def _pin(step: Step, device: int) -> Step:
     def pin(value: object) -> object:
         if isinstance(value, dict):
             return {name: pin(tensor) for name, tensor in value.items()}
-        return value.pin_memory() if isinstance(value, Tensor) else value
+        return pinning.copy_of(value) if isinstance(value, Tensor) else value
 
     # A new thread starts on device 0, and would open a context there.
     with gpu.backend().device(device):

@@ -17,7 +17,7 @@ from lit_dreambooth.parallel.precision import STEPS_BEFORE_GROWTH
 from lit_dreambooth.parallel.sharded import Sharded
 from lit_dreambooth.parallel.strategy import State
 from lit_dreambooth.parallel.traits import Traits
-from lit_dreambooth.process import console, gpu
+from lit_dreambooth.process import console, gpu, pinning
 from lit_dreambooth.storage.tensorfile import Lazy
 
 _NEVER = 10**12
@@ -72,7 +72,7 @@ class DeepSpeed(Sharded, DDPStrategy):
 
     def _config(self, block_size: int) -> dict[str, Any]:
         """DeepSpeed's default buffers hold 500 M weights, more than a shard of our models. Ours hold a block."""
-        host = {"device": "cpu", "pin_memory": gpu.is_gpu(self.root_device)}
+        host = {"device": "cpu", "pin_memory": gpu.is_gpu(self.root_device) and pinning.is_unlimited()}
         bucket = block_size // 2
         zero: dict[str, Any] = {
             "stage": self.stage,

@@ -19,7 +19,7 @@ from lit_dreambooth.parallel import internals, tensor
 from lit_dreambooth.parallel.sharded import Sharded
 from lit_dreambooth.parallel.strategy import State
 from lit_dreambooth.parallel.traits import Traits
-from lit_dreambooth.process import gpu
+from lit_dreambooth.process import gpu, pinning
 from lit_dreambooth.storage.tensorfile import Lazy
 
 
@@ -100,7 +100,8 @@ class FSDP(Sharded, ModelParallelStrategy):
         device = self.root_device
         if self.tp_size() > 1:
             self._split_heads(network, blocks)
-        offload = CPUOffloadPolicy(pin_memory=gpu.is_gpu(device)) if self.cpu_offload else OffloadPolicy()
+        pins = gpu.is_gpu(device) and pinning.is_unlimited()
+        offload = CPUOffloadPolicy(pin_memory=pins) if self.cpu_offload else OffloadPolicy()
         buffers = [(owner, *pair) for owner in network.modules() for pair in owner.named_buffers(recurse=False)]
         # A frozen text encoder that overflows fp16 has a type of its own, and must not be cast with the rest.
         uncast = [model for model in network.children() if self._has_own_dtype(model)]

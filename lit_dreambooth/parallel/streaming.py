@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lit_dreambooth.parallel import four_bits
-from lit_dreambooth.process import gpu
+from lit_dreambooth.process import gpu, pinning
 
 STEPS_PER_HOP = 2
 """A move travels to the island that averages it, and the mean travels back. Each hop may take so many steps."""
@@ -103,8 +103,9 @@ class Streamer:
         """They are the same on all islands. They stay on the host, to cost the device no memory."""
 
     def _on_host(self, weight: Tensor) -> Tensor:
-        copy = weight.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        return copy.pin_memory() if gpu.is_gpu(self._device) else copy
+        if gpu.is_gpu(self._device):
+            return pinning.copy_of(weight)
+        return weight.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
 
     def _fragment(self, step: int, tensors: Mapping[str, Tensor]) -> list[Tensor]:
         return [torch.atleast_1d(tensors[name].detach())[rows] for name, rows in self._fragments[step % self._period]]

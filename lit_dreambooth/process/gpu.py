@@ -4,12 +4,19 @@
 as Apple's, that this package does not support.
 """
 
+from contextlib import suppress
 from typing import Any
 
 import torch
 
 TYPE = "cuda"
 """The device type of a GPU in torch and in Lightning. ROCm goes by this name too."""
+CONTEXT_BYTES = 450 << 20
+"""A process's CUDA context takes about this much of a GPU as it starts."""
+LATE_CONTEXT_BYTES = 100 << 20
+"""It grows as kernels are loaded on their first use."""
+
+_caps_before: dict[torch.device, float] = {}
 
 
 def backend() -> Any:
@@ -31,6 +38,27 @@ def total_memory(device: torch.device) -> int:
     return int(backend().get_device_properties(device).total_memory)
 
 
+def usable_memory(device: torch.device) -> int:
+    """Returns the GPU's size, less what other programs hold and what a cap on torch's allocator keeps from us."""
+    free, total = backend().mem_get_info(device)
+    cap = _caps_before.get(device) or backend().get_per_process_memory_fraction(device)
+    return min(min(free + backend().memory_reserved(device), int(cap * total)) + CONTEXT_BYTES, total)
+
+
+def cap_allocator(device: torch.device) -> None:
+    """Has torch run out of memory where the GPU does. Under WSL the driver would spill into RAM, and crawl."""
+    if is_gpu(device):
+        _caps_before.setdefault(device, backend().get_per_process_memory_fraction(device))
+        for_tensors = max(usable_memory(device) - CONTEXT_BYTES - LATE_CONTEXT_BYTES, 0)
+        backend().set_per_process_memory_fraction(for_tensors / total_memory(device), device)
+
+
+def lift_cap(device: torch.device) -> None:
+    if device in _caps_before:
+        backend().set_per_process_memory_fraction(_caps_before.pop(device), device)
+
+
 def empty_cache() -> None:
     """Gives the memory of freed tensors back to the driver. It does nothing where no GPU is in use."""
-    backend().empty_cache()
+    with suppress(RuntimeError):  # Up to torch 2.12 it asserts for good after a failed capture: pytorch#180395.
+        backend().empty_cache()

@@ -49,6 +49,8 @@ class Sampler:
         shape = (1, family.latent_channels, height // family.downscale, width // family.downscale)
         home = torch.device("cpu") if device.type == "xla" else device  # XLA would compile each of a sampler's steps.
         scheduler = methods.start(family, self.method, self.steps, shape[2] * shape[3], home)
+        if hasattr(scheduler, "set_begin_index"):  # Or it would look its first timestep up, and wait for the device.
+            scheduler.set_begin_index(0)
         generators = [torch.Generator().manual_seed(seed) for seed in seeds]
         extra = {"generator": generators} if "generator" in inspect.signature(scheduler.step).parameters else {}
         latents = torch.cat([family.start_noise(shape, generator) for generator in generators]).to(home)

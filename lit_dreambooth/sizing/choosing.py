@@ -171,7 +171,7 @@ def blocks_for_sampling(sizing: Sizing) -> int:
     device = model.parallel.root_device
     if not gpu.is_gpu(device) or why_not(model, "offload_blocks", 1, devices=1):
         return 0
-    room = Room("cuda", gpu.total_memory(device), host_capacity())
+    room = Room("cuda", gpu.usable_memory(device), host_capacity())
     footprint = sizing.footprint(room.device_type, model.square)
     # Sampling with guidance holds no more than one image's checkpointed pass.
     alone = Placement("one device", 1, 1, images=1, micro_batch_size=1, state_bytes=0, checkpointing=True)

@@ -58,9 +58,9 @@ def _saved_bytes(waiting: Sequence[int]) -> int:
 
 
 def capacity(device: torch.device, ranks_on_node: int) -> int:
-    """The device's size, and not what is free just now, so that a resume chooses as the first run did."""
+    """A rank may plan with this much. Of a GPU it is what other programs leave."""
     if gpu.is_gpu(device):
-        return gpu.total_memory(device)
+        return gpu.usable_memory(device)
     return host_capacity() // ranks_on_node
 
 

@@ -189,6 +189,9 @@ class Sizing:
     def device_memory(self) -> int:
         return memory.capacity(self.model.parallel.root_device, self.model.trainer.num_devices)
 
+    def predicted_peak(self, steps: float) -> int:
+        return self.footprint().peak_on(self.placement(), self.device_memory)
+
     def memory_fixes(
         self, footprint: Footprint, placement: Placement, room: int, size: tuple[int, int] | None = None
     ) -> list[tuple[str, int]]:

@@ -10,6 +10,8 @@ import torch
 from torch import nn
 
 from lit_dreambooth.data.contract import MicroBatch, Step
+from lit_dreambooth.parallel.ranks import Ranks
+from lit_dreambooth.process import gpu
 from lit_dreambooth.training.compiling import compile_blocks, eager, uncompile_blocks
 from lit_dreambooth.training.network import Network
 from lit_dreambooth.training.pass_trial import Differs, Pass, shape_of, try_pass, warn_of_fallback
@@ -29,24 +31,33 @@ def _kind_of(images: MicroBatch) -> Hashable:
 class CompileTrial:
     """Holds the first pass of each shape against an eager one. On a difference or an error, all blocks go back."""
 
-    def __init__(self, network: Network, blocks: Sequence[nn.Module], cache: Path, run: Pass, rank: int) -> None:
+    def __init__(self, network: Network, blocks: Sequence[nn.Module], cache: Path, run: Pass, ranks: Ranks) -> None:
         self._network = network
         self._blocks = blocks
         self._cache = cache
         self._run = run
-        self._rank = rank
+        self._rank = ranks.rank
+        # Another caption length may have a block compiled again. A lone rank can repeat a step in which that fails.
+        self._kind_of = _kind_of if ranks.size == 1 else shape_of
         self._is_compiled = False
         self._checked: set[Hashable] = set()
 
     def prepare(self, step: Step) -> None:
         """Call it before the step's passes, while the gradients are zero."""
         for images in step.micro_batches:
-            if self._blocks and _kind_of(images) not in self._checked:
+            if self._blocks and self._kind_of(images) not in self._checked:
                 try:
                     self._check(images)
                 except Exception as error:  # Whatever went wrong, the eager step does not depend on it.
-                    warn_of_fallback("Compiling is", error, self._rank)
-                    self.end()
+                    self.fall_back(error)
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self._blocks)
+
+    def fall_back(self, error: Exception) -> None:
+        warn_of_fallback("Compiling is", error, self._rank)
+        self.end()
 
     def _check(self, images: MicroBatch) -> None:
         started = time.monotonic()
@@ -55,9 +66,11 @@ class CompileTrial:
             log.info(f"Compiling {len(self._blocks)} blocks, which this run is long enough to repay.")
             self._is_compiled = True
             compile_blocks(self._blocks, self._cache)
+        gpu.empty_cache()  # The two kinds of pass take blocks of different sizes.
         with eager():
-            wanted = try_pass(self._network, lambda: self._run(images))
-        found = try_pass(self._network, lambda: self._run(images))
+            wanted = try_pass(self._network, lambda: self._run(images), off_zero=True)
+        gpu.empty_cache()
+        found = try_pass(self._network, lambda: self._run(images), off_zero=True)
         if is_first:
             log.info(f"Compiling took {time.monotonic() - started:.0f} s. model.compile: false does without.")
         if not wanted.is_finite:  # fp16 has overflowed, so this step can tell nothing.
@@ -65,7 +78,7 @@ class CompileTrial:
         distances = wanted.distances(found)
         if not (distances <= TOLERANCES[self._network.compute_dtype]).all():
             raise Differs(f"a compiled pass differs from the eager one by {distances.max():.2g} of its size")
-        self._checked.add(_kind_of(images))
+        self._checked.add(self._kind_of(images))
 
     def end(self) -> None:
         if self._is_compiled:

@@ -71,6 +71,8 @@ class FrozenBase:
         self.trains_text = trains_text
         self.quantized = quantized
         self.offloaded = offloaded
+        self.decodes_in_tiles = False
+        """The plan has no room for a whole image, so that is not even tried."""
         self.latent_channels = family.latent_channels
         self.downscale = family.downscale
         self.token_limit = tokenizers.limit
@@ -114,7 +116,7 @@ class FrozenBase:
         if set(self._loaded) - set(kept):
             self._loaded = {name: part for name, part in self._loaded.items() if name in kept}
             gc.collect()
-            gpu.empty_cache()
+        gpu.empty_cache()  # The next stage takes blocks of other sizes.
 
     # These keys name the cache's entries. Class images are among them, and their names enter a run's fingerprint.
 
@@ -194,15 +196,18 @@ class FrozenBase:
     def decode(self, latents: Tensor) -> list[Image.Image]:
         vae = self.family.vae
         height, width = (cells * self.downscale for cells in latents.shape[2:])
-        size = self.vae_batch_size((width, height))
+        size = 1 if self.decodes_in_tiles else self.vae_batch_size((width, height))
+        gpu.empty_cache()  # The denoiser and the VAE take blocks of different sizes.
         pixels = _in_batches(vae.denormalize(latents), size, partial(vae.decode, self._part("vae")), self._decode_one)
+        gpu.empty_cache()
         levels = ((pixels.nan_to_num() + 1) * MID_GREY).round().clamp(0, WHITE).byte()
         return [Image.fromarray(image) for image in levels.permute(0, 2, 3, 1).cpu().numpy()]
 
     def _decode_one(self, latent: Tensor) -> Tensor:
         model = self._part("vae")
-        with suppress(torch.OutOfMemoryError):
-            return self.family.vae.decode(model, latent)
+        if not self.decodes_in_tiles:
+            with suppress(torch.OutOfMemoryError):
+                return self.family.vae.decode(model, latent)
         # Beside a training state that fills the device, smaller tiles may still fit.
         return self.family.vae.decode_in_tiles(model, latent, TILE_CELLS)
 

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lit_dreambooth.families import components
 from lit_dreambooth.families.contract import Family, Text
+from lit_dreambooth.process import gpu
 from lit_dreambooth.storage.tensorfile import Lazy
 from lit_dreambooth.training import offloading, strength
 from lit_dreambooth.training.adapter import Adapter
@@ -115,6 +116,7 @@ class Network(nn.Module):
             from lit_dreambooth.training.joined_lora import JoinedLora  # It imports peft, which is slow.
 
             self._joined_lora = JoinedLora(self, self.family.same_input, self.compute_dtype)
+            gpu.empty_cache()  # The joined weights have left their old places.
         return self
 
     def unsettle(self) -> None:

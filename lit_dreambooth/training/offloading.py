@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from lit_dreambooth.process import gpu
+from lit_dreambooth.process import gpu, pinning
 from lit_dreambooth.training.quantized import QuantizedLinear
 
 T = TypeVar("T")
@@ -80,12 +80,21 @@ class _Place(NamedTuple):
 class _HostCopy:
     def __init__(self, block: nn.Module, is_pinned: bool) -> None:
         self.places, self.size = self.layout(block)
-        flat = torch.empty(self.size, dtype=torch.uint8, device="cpu")
+        sizes = [min(PIECE_BYTES, self.size - start) for start in range(0, self.size, PIECE_BYTES)]
+        allocate = pinning.empty if is_pinned else partial(torch.empty, device="cpu")
+        self._pieces = [allocate((size,), dtype=torch.uint8) for size in sizes]
         for place in self.places:
-            place.within(flat).copy_(place.tensor.detach())
+            self._store(place.tensor.detach().flatten().view(torch.uint8), place.start)
             place.tensor.data = place.tensor.new_empty(0)
             vars(place.layer)["waits_on_host"] = True
-        self._pieces = [piece.pin_memory() if is_pinned else piece for piece in flat.split(PIECE_BYTES)]
+
+    def _store(self, data: Tensor, start: int) -> None:
+        while len(data):
+            number, offset = divmod(start, PIECE_BYTES)
+            target = self._pieces[number][offset : offset + len(data)]
+            target.copy_(data[: len(target)])
+            data = data[len(target) :]
+            start += len(target)
 
     @staticmethod
     def layout(block: nn.Module) -> tuple[list[_Place], int]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lit_dreambooth.data.contract import MicroBatch
 from lit_dreambooth.parallel.clock import timed
+from lit_dreambooth.training.offloading import is_lora
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +19,7 @@ Pass = Callable[[MicroBatch], Tensor]
 
 SAMPLED_VALUES = 1024
 """About so many values of each gradient are compared, since a copy of all of them may not fit."""
+LEAST_WEIGHT = 0.01
 
 
 class Differs(Exception):
@@ -40,6 +42,11 @@ def shape_of(images: MicroBatch) -> Hashable:
     return (*shapes, *(images.follows_base or ()))
 
 
+def size_of(images: MicroBatch) -> tuple[int, int]:
+    """Orders micro-batches by the memory that their passes take: by their latents, and then by their captions."""
+    return images.noise.numel(), sum(tensor.numel() for tensor in tensors_of(images).values())
+
+
 def warn_of_fallback(what: str, error: Exception, rank: int) -> None:
     """Says in one line that this rank goes on eagerly. Any rank may say so, since the others may not meet the error."""
     reason = str(error).strip().partition("\n")[0].rstrip(".")
@@ -50,56 +57,72 @@ def warn_of_fallback(what: str, error: Exception, rank: int) -> None:
     log.handle(log.makeRecord(log.name, logging.WARNING, __file__, 0, message, (), None))
 
 
+def _off_zero(weight: Tensor, generator: torch.Generator) -> Tensor:
+    noise = LEAST_WEIGHT * torch.randn(weight.shape, generator=generator, device="cpu")
+    return weight + noise.to(weight) * (weight.abs().max() < LEAST_WEIGHT)
+
+
 @contextmanager
-def stand_ins(network: nn.Module) -> Iterator[list[Tensor]]:
-    """Puts in each trained weight's place another with the same memory and gradient, but none of DDP's hooks."""
+def stand_ins(network: nn.Module, off_zero: bool = False) -> Iterator[dict[str, Tensor]]:
+    """Puts in each trained weight's place another with the same memory and gradient, but none of DDP's hooks.
+
+    With `off_zero`, an adapter's matrix that is near zero is a copy with noise in it, the same each time. Half of a
+    LoRA starts at zero, and until that has grown the other half has no gradient.
+    """
+    generator = torch.Generator().manual_seed(0)
     places = [
-        (owner, name, weight)
-        for owner in network.modules()
+        (f"{path}.{name}", owner, name, weight)
+        for path, owner in network.named_modules()
         for name, weight in owner.named_parameters(recurse=False)
         if weight.requires_grad
     ]
-    others: list[Tensor] = []
-    for owner, name, weight in places:
-        other = nn.Parameter(weight.detach())
-        other.grad = weight.grad
-        setattr(owner, name, other)
-        others.append(other)
+    others: dict[str, Tensor] = {}
     try:
+        for path, owner, name, weight in places:
+            value = _off_zero(weight.detach(), generator) if off_zero and is_lora(path) else weight.detach()
+            others[path] = nn.Parameter(value)
+            others[path].grad = weight.grad
+            setattr(owner, name, others[path])
         yield others
     finally:
-        for owner, name, weight in places:
+        for _, owner, name, weight in places:
             setattr(owner, name, weight)
 
 
 class Outcome(NamedTuple):
-    losses: Tensor
-    gradients: Tensor
+    figures: list[Tensor]
+    """These are the losses, and a sample of the gradients of each kind of weight, such as a LoRA's up matrices."""
     seconds: float
 
     @property
     def is_finite(self) -> bool:
-        return bool(self.losses.isfinite().all() and self.gradients.isfinite().all())
+        return all(figure.isfinite().all() for figure in self.figures)
 
     def distances(self, other: "Outcome") -> Tensor:
-        """Gives the relative differences of the losses and of the gradients."""
-        pairs = ((self.losses, other.losses), (self.gradients, other.gradients))
+        """Gives the relative difference of each figure. So small gradients do not hide behind large ones."""
+        pairs = zip(self.figures, other.figures, strict=True)
         tiny = torch.finfo(torch.float64).tiny
         return torch.stack([(ours - theirs).norm() / (ours.norm() + tiny) for ours, theirs in pairs])
 
 
-def _gradients(weights: list[Tensor]) -> list[Tensor]:
-    return [weight.grad for weight in weights if weight.grad is not None]
+def _samples_by_kind(weights: dict[str, Tensor]) -> list[Tensor]:
+    samples: dict[str, list[Tensor]] = {}
+    for path, weight in weights.items():
+        if weight.grad is not None:
+            kind = next(filter(is_lora, path.split(".")), "base")
+            samples.setdefault(kind, []).append(weight.grad.flatten()[:: weight.numel() // SAMPLED_VALUES | 1].clone())
+    return [torch.cat(some) for some in samples.values()]
 
 
-def try_pass(network: nn.Module, run: Callable[[], Tensor]) -> Outcome:
+def try_pass(network: nn.Module, run: Callable[[], Tensor], off_zero: bool = False) -> Outcome:
     """`run` adds gradients and gives losses. The weights' gradients must be zero or None, and are left so."""
-    losses: list[Tensor] = []
-    with stand_ins(network) as weights:
+    figures: list[Tensor] = []
+    with stand_ins(network, off_zero) as weights:
         try:
-            seconds = timed(lambda: losses.append(run()), weights[0].device)
-            samples = [one.flatten()[:: one.numel() // SAMPLED_VALUES | 1].clone() for one in _gradients(weights)]
+            seconds = timed(lambda: figures.append(run()), next(iter(weights.values())).device)
+            figures += _samples_by_kind(weights)
         finally:
-            for gradient in _gradients(weights):
-                gradient.zero_()
-    return Outcome(losses[0].cpu().double(), torch.cat(samples).cpu().double(), seconds)
+            for weight in weights.values():
+                if weight.grad is not None:
+                    weight.grad.zero_()
+    return Outcome([figure.cpu().double() for figure in figures], seconds)

@@ -5,6 +5,7 @@ in an eager step. No graph is used before a replay has given what the eager work
 """
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -20,7 +21,7 @@ from lit_dreambooth.training.graphs.passes import RecordedPass
 from lit_dreambooth.training.graphs.recording import Recorder
 from lit_dreambooth.training.graphs.update import RecordedUpdate, can_record
 from lit_dreambooth.training.network import Network
-from lit_dreambooth.training.pass_trial import Pass, shape_of, warn_of_fallback
+from lit_dreambooth.training.pass_trial import Pass, shape_of, size_of, warn_of_fallback
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,8 @@ class Worth:
 
     fewest_replays: int = 0
     least_speed_up: float = 0.0
+    most_bytes: float = math.inf
+    """All graphs together may hold this much of the GPU."""
 
 
 class StepGraphs:
@@ -51,6 +54,9 @@ class StepGraphs:
         self._recorder: Recorder | None = None
         self._passes: dict[Hashable, RecordedPass] = {}
         self._seen: Counter[Hashable] = Counter()
+        self._largest: tuple[int, ...] = ()
+        self._over_budget: set[Hashable] = set()
+        self._is_judged = False
         self._steps = 0
         self._recorded_for: object = None
 
@@ -95,7 +101,7 @@ class StepGraphs:
                 self.release()
             return
         with self._falling_back():
-            for shape, images in shapes.items():
+            for shape, images in sorted(shapes.items(), key=lambda item: size_of(item[1]), reverse=True):
                 if self.is_on:
                     self._prepare_pass(shape, images, self._last_step - step.number, reseed)
 
@@ -103,15 +109,28 @@ class StepGraphs:
         recorded = self._passes.get(shape)
         if recorded is None:
             expected = steps_left * self._seen[shape] / self._steps
-            if self._seen[shape] > 1 and expected >= self._worth.fewest_replays and len(self._passes) < MOST_SHAPES:
-                self._recorder = self._recorder or Recorder()
-                self._passes[shape] = RecordedPass(self._recorder, self._network, self._weights, self._run, images)
+            recurs = self._seen[shape] > 1 and expected >= self._worth.fewest_replays
+            if recurs and shape not in self._over_budget and len(self._passes) < MOST_SHAPES:
+                self._record(shape, images)
         elif recorded.speed_up is None:
             recorded.check(images, reseed)
-            if recorded.speed_up is not None and not self.replayed_passes:
+            if recorded.speed_up is not None and not self._is_judged:
                 self._judge(recorded.speed_up)
 
+    def _record(self, shape: Hashable, images: MicroBatch) -> None:
+        """A smaller pass reuses the memory of a larger one, but not the other way round. So the largest comes first."""
+        if self._passes and size_of(images) > self._largest:
+            self.release()
+        if not self._passes:
+            self._largest = size_of(images)
+        self._recorder = self._recorder or Recorder()
+        self._passes[shape] = RecordedPass(self._recorder, self._network, self._weights, self._run, images)
+        if self._recorder.pool_bytes > self._worth.most_bytes:
+            self._over_budget.add(shape)
+            self.release()
+
     def _judge(self, speed_up: float) -> None:
+        self._is_judged = True
         measured = f"a replayed pass is {speed_up:.2f} times as fast as an eager one"
         if speed_up >= self._worth.least_speed_up:
             log.info(f"CUDA graphs are on: {measured}, and gives the same result.")
@@ -124,8 +143,11 @@ class StepGraphs:
         recorded = self._passes.get(shape_of(images)) if self._passes else None
         if recorded is None or recorded.speed_up is None:
             return None
-        self.replayed_passes += 1
-        return recorded.replay(images)
+        with self._falling_back():
+            losses = recorded.replay(images)
+            self.replayed_passes += 1
+            return losses
+        return None
 
     def step_arguments(self) -> dict[str, Any]:
         """Gives what the strategy's `optimizer_step` must be told."""
@@ -140,5 +162,8 @@ class StepGraphs:
                 update.check()
             elif update.wants_recording and self._recorder:
                 update.record(self._recorder)
-        update.run()
+            if update.is_checked:
+                update.replay()
+        if not update.is_checked:
+            update.run()
         return update.norm

@@ -15,6 +15,7 @@ class Recorder:
     """
 
     def __init__(self) -> None:
+        self.pool_bytes = 0
         self._stream = gpu.backend().Stream()
         self._pool = gpu.backend().graph_pool_handle()
 
@@ -48,10 +49,12 @@ class Recorder:
         """Gives the work's graph. None of its kernels runs until the graph is replayed."""
         graph = gpu.backend().CUDAGraph()
         with self._on_own_stream():
+            before = gpu.backend().memory_reserved()
             # Other threads go on meanwhile: the loader's pin memory, and NCCL's polls its events.
             graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
             try:
                 work()
             finally:
                 graph.capture_end()
+        self.pool_bytes += gpu.backend().memory_reserved() - before
         return graph

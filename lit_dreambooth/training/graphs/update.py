@@ -14,6 +14,8 @@ from lit_dreambooth.training.pass_trial import Differs
 
 MOST_WEIGHTS = 200_000_000
 """With more, the device takes longer over an update than the host, and the check's copies grow large."""
+MOST_STALE_GRAPHS = 8
+"""Where the optimizer's numbers change more often than this, its update is no longer recorded."""
 
 
 def _weights_of(optimizer: Optimizer) -> list[Tensor]:
@@ -51,6 +53,8 @@ class RecordedUpdate:
         self._constants = ""
         self._is_steady = False
         self._graph: Any = None
+        # Freeing one graph also frees cuBLAS's workspace, which the others still use: pytorch#193402.
+        self._stale_graphs: list[Any] = []
 
     @property
     def norm(self) -> Tensor:
@@ -59,18 +63,20 @@ class RecordedUpdate:
 
     @property
     def wants_recording(self) -> bool:
-        return self._graph is None and self._is_steady
+        return self._graph is None and self._is_steady and len(self._stale_graphs) < MOST_STALE_GRAPHS
 
     @property
     def wants_check(self) -> bool:
         return self._graph is not None and not self.is_checked
 
     def forget(self) -> None:
+        """Frees its graphs. Those of the passes must go with them."""
         self._graph = None
+        self._stale_graphs = []
         self.is_checked = False
 
     def begin(self, max_norm: float | None) -> None:
-        """Sends the step's rates to the device. Any other number is fixed in the graph, which goes if one changes."""
+        """Sends the step's rates to the device. Any other number is fixed in the graph, so a change outdates it."""
         groups = self._optimizer.param_groups
         for rate, group in zip(self._rates, groups, strict=True):
             rate.fill_(group["lr"])
@@ -79,8 +85,10 @@ class RecordedUpdate:
         self._is_steady = constants == self._constants
         self._constants = constants
         self._max_norm = max_norm
-        if not self._is_steady:
-            self.forget()
+        if not self._is_steady and self._graph is not None:
+            self._stale_graphs.append(self._graph)
+            self._graph = None
+            self.is_checked = False
 
     @contextmanager
     def _groups_changed(self, **changes: Any) -> Iterator[None]:
@@ -101,10 +109,10 @@ class RecordedUpdate:
             self._norm.copy_(self._strategy.update(optimizer, self._max_norm, optimizer.step, keeps_gradients=True))
 
     def run(self) -> None:
-        if self.is_checked:
-            self._graph.replay()
-        else:
-            self._update()
+        self._update()
+
+    def replay(self) -> None:
+        self._graph.replay()
 
     def record(self, recorder: Recorder) -> None:
         # Fused kernels can always be recorded, but torch's Adam refuses unless its groups say so.

@@ -31,6 +31,7 @@ class Backend:
         self._capability = capability
         self._thread = threading.local()
         self._in_use = False
+        self._fraction = 1.0
 
     # ---- Cards ----
 
@@ -116,8 +117,19 @@ class Backend:
     def empty_cache(self) -> None:
         pass
 
-    def max_memory_reserved(self, device: object = None) -> int:
+    def memory_reserved(self, device: object = None) -> int:
         return 0
+
+    max_memory_reserved = memory_reserved
+
+    def mem_get_info(self, device: object = None) -> tuple[int, int]:
+        return CARD_BYTES, CARD_BYTES
+
+    def get_per_process_memory_fraction(self, device: object = None) -> float:
+        return self._fraction
+
+    def set_per_process_memory_fraction(self, fraction: float, device: object = None) -> None:
+        self._fraction = fraction
 
     # ---- Random numbers, which come from the CPU's generator ----
 

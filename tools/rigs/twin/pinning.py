@@ -1,5 +1,7 @@
 """Pinned host memory. The CPU build has none, so a mark on the storage stands for it."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -19,6 +21,12 @@ def _pin_memory(tensor: Tensor, device: object = None) -> Tensor:
     return tensor if is_pinned(tensor) else mark(tensor.clone())
 
 
+def _new_empty(tensor: Tensor, *size: Any, pin_memory: bool = False, **options: Any) -> Tensor:
+    empty = torch._C.TensorBase.new_empty(tensor, *size, **options)
+    return mark(empty) if pin_memory else empty
+
+
 def install() -> None:
+    torch.Tensor.new_empty = _new_empty
     torch.Tensor.pin_memory = _pin_memory
     torch.Tensor.is_pinned = is_pinned

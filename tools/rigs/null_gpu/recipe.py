@@ -1,0 +1,122 @@
+"""Takes a recipe through a whole run on the null GPU, and writes what it took as JSON. Other flags are those of `fit`.
+
+The run is planned for its full length, and ends after a few steps. `tools/peak_memory.py` starts this.
+"""
+
+import argparse
+import json
+import logging
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from lit_dreambooth.process import console, libraries
+
+console.start()
+libraries.import_bitsandbytes()  # Before diffusers would, since the plain import may ask the hub for code.
+
+with libraries.uncollected():
+    import torch
+    from lightning.pytorch import Callback, LightningModule, Trainer
+
+    import null_gpu
+    import true_size
+    from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
+    from lit_dreambooth.errors import UserError
+    from lit_dreambooth.process import gpu
+    from lit_dreambooth.sizing import memory
+    from null_gpu import libraries as stand_ins
+
+
+class Watch(Callback):
+    """Notes the peak of each stage, and ends the run once each bucket has had so many steps."""
+
+    def __init__(self, steps_per_bucket: int, buckets: int) -> None:
+        self.reserved: Counter[str] = Counter()
+        self.allocated: Counter[str] = Counter()
+        self.replayed_passes = 0
+        self.compiled_blocks = 0
+        self._steps_per_bucket = steps_per_bucket
+        self._buckets = buckets
+        self._steps: Counter[tuple[int, ...]] = Counter()
+
+    def note(self, stage: str) -> None:
+        self.reserved[stage] = max(self.reserved[stage], torch.cuda.max_memory_reserved())
+        self.allocated[stage] = max(self.allocated[stage], torch.cuda.max_memory_allocated())
+        torch.cuda.reset_peak_memory_stats()
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.note("class images, caching and loading")
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, step: Any, *_: Any) -> None:
+        self.note("training" if trainer.global_step else "sampling")
+        self._steps.update({tuple(images.noise.shape[2:]) for images in step.micro_batches})
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
+        self.note("training")
+        self.replayed_passes = pl_module._graphs.replayed_passes if pl_module._graphs else 0
+        self.compiled_blocks = sum("forward" in vars(block) for block in pl_module.network.blocks(pl_module.family.repeated_blocks))
+        if sum(count >= self._steps_per_bucket for count in self._steps.values()) >= self._buckets:
+            trainer.should_stop = True
+
+
+class Warnings(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.messages: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.messages.append(record.getMessage())
+
+
+def _fit(flags: list[str], watch: Watch) -> dict[str, Any]:
+    trainer = DreamBoothCLI(flags).build()
+    trainer.callbacks.append(watch)
+    try:
+        trainer.fit(trainer.module, trainer.data)
+    except UserError as error:
+        return {"refusal": str(error), "loaded_bytes": torch.cuda.max_memory_reserved()}
+    watch.note("sampling")
+    sizing = trainer.sizing
+    footprint = sizing.footprint()
+    placement = sizing.placement()
+    return {
+        "plan": trainer.module.memory_plan.in_use(),
+        "precision": trainer.precision,
+        "steps": trainer.global_step,
+        "images_in_pass": min(placement.micro_batch_size, placement.images),
+        "predicted_bytes": sizing.predicted_peak(trainer.max_steps),
+        "reserved_bytes": max(watch.reserved.values()) + gpu.CONTEXT_BYTES,
+        "reserved_by_stage": watch.reserved,
+        "allocated_by_stage": watch.allocated,
+        "host_bytes": footprint.host_bytes(placement),
+        "replayed_passes": watch.replayed_passes,
+        "compiled_blocks": watch.compiled_blocks,
+        "files": sorted(str(path.relative_to(trainer.run.root)) for path in Path(trainer.run.root).rglob("*.*")),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--host", type=float, required=True, help="plan for a host of so many GiB")
+    parser.add_argument("--buckets", type=int, required=True, help="the photos have so many shapes")
+    parser.add_argument("--steps_per_bucket", type=int, required=True)
+    own, flags = parser.parse_known_args()
+    stand_ins.install()
+    true_size.leave_holes_unread()
+    host = memory.psutil.virtual_memory()._replace(total=int(own.host * 2**30))
+    memory.psutil.virtual_memory = lambda: host
+    memory._job_limit = lambda: host.total
+    warnings = Warnings()
+    logging.getLogger("lit_dreambooth").addHandler(warnings)
+    started = time.monotonic()
+    found = _fit(flags, Watch(own.steps_per_bucket, own.buckets))
+    found |= {name: null_gpu.counter(name) for name in ("illegal_calls", "stray_launches", "refused_pins")}
+    found |= {"math_attention": sorted(set(stand_ins.math_attention)), "warnings": warnings.messages}
+    own.out.write_text(json.dumps(found | {"seconds": round(time.monotonic() - started)}))
+
+
+if __name__ == "__main__":
+    main()
