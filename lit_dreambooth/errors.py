@@ -5,6 +5,14 @@ class UserError(Exception):
     """Bad input or config. The message names the cause and the fix; the command exits 2 with no traceback."""
 
 
+class Fixable(UserError):
+    """Flags would mend it. Each of `fixes` is enough alone, and the best comes first."""
+
+    def __init__(self, message: str, *fixes: str) -> None:
+        super().__init__(message)
+        self.fixes = fixes
+
+
 class RunError(Exception):
     """A run failed for a known reason. The message names it and the fix; the command exits 1 with no traceback."""
 
@@ -15,3 +23,9 @@ class Stopped(Exception):
     def __init__(self, message: str = "", signal: int = 0) -> None:
         super().__init__(message)
         self.signal = signal
+
+
+def first_line(error: BaseException) -> str:
+    """Gives an error as a clause of another message. One of ours needs no name."""
+    line = str(error).strip().partition("\n")[0].rstrip(".")
+    return line if isinstance(error, UserError | RunError) else f"{type(error).__name__}: {line}"

@@ -29,7 +29,7 @@ from lit_dreambooth.settings import DEFAULT_STEPS, SampleSettings
 from lit_dreambooth.sizing import choosing
 from lit_dreambooth.sizing import graphs as graph_sizing
 from lit_dreambooth.sizing.choosing import Choice
-from lit_dreambooth.sizing.compiling import blocks_that_repay
+from lit_dreambooth.sizing.compiling import blocks_that_repay, seconds_per_byte
 from lit_dreambooth.sizing.planner import Sizing
 from lit_dreambooth.sizing.step_down import StepDown
 from lit_dreambooth.storage.tensorfile import Lazy
@@ -78,7 +78,6 @@ class DreamBooth(Model):
     """What was chosen for the keys that are `auto`, and its price."""
     _accumulators: Sequence[object] = ()
     _base_copy: BasePredictor | None = None
-    _largest_pass = (0, 0)
     _is_muted = False
     _given_max_steps: int | None = None
 
@@ -86,6 +85,7 @@ class DreamBooth(Model):
         super()._finish_init(frame)
         self.automatic_optimization = False
         self._monitored: list[float] = []
+        self._pass_sizes = gpu.HighWaterMark()
         self._targets_ahead: dict[MicroBatch, Tensor] = {}
 
     # ---- The loss ----
@@ -187,9 +187,7 @@ class DreamBooth(Model):
             yield from self._in_pipeline(parallel, passes)
             return
         for images in passes:
-            if size_of(images) > self._largest_pass:  # The blocks that smaller passes left would lie unused.
-                self._largest_pass = size_of(images)
-                gpu.empty_cache()
+            self._pass_sizes.make_room_for(*size_of(images))
             is_last = images is passes[-1]
             with parallel.one_pass(last=is_last), self._updating(step) if is_last else nullcontext():
                 losses = self._one_pass(images)
@@ -276,7 +274,8 @@ class DreamBooth(Model):
         # A subclass's loss, like dropout, may draw random numbers, and then no two passes can be compared.
         if self.compiles is not None or not self.suits_compile_trial or type(self) is not DreamBooth or not self.data:
             return None
-        blocks = blocks_that_repay(self._sizing(self.data), self.network.denoiser, self.trainer.max_steps)
+        price = seconds_per_byte(self.parallel.root_device)
+        blocks = blocks_that_repay(self._sizing(self.data), self.network.denoiser, self.trainer.max_steps, price)
         ranks = self.parallel.ranks
         return CompileTrial(self.network, blocks, self.compile_cache, self._bare_pass, ranks) if blocks else None
 
@@ -496,6 +495,7 @@ class DreamBooth(Model):
         if self._spread_for != (self.parallel, data):
             self.plan_memory(data)
             self._sizing(data).spread_steps()
+            self.frozen.decodes_in_tiles = self._sizing(data).decodes_in_tiles()
             self._spread_for = (self.parallel, data)
 
     def settle_length(self, data: DreamBoothDataModule) -> None:

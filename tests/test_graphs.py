@@ -273,7 +273,7 @@ def _nothing_pays():
 
 def _small_card():
     _short_runs_count()
-    memory.capacity = lambda *_: memory.RESERVED_BYTES["cuda"]
+    memory.capacity = lambda *_: gpu.CONTEXT_BYTES
 
 
 CHOICES = {

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+from datetime import timedelta
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.nn.functional import cosine_similarity
 from transformers import AutoModel, AutoTokenizer
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
+from lit_dreambooth.parallel.ranks import Ranks
 from lit_dreambooth.quality.encoders import Encoder, Lpips
 from lit_dreambooth.quality.metrics import Diversity, Likeness
 from lit_dreambooth.quality.scoring import Scorer, score
@@ -38,7 +40,7 @@ def measure(folder, rank, size, port, out):
         dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=size)
     subject, images = task(folder)
     scorer = Scorer(ValidationSettings(image_encoder=DINO, text_image_encoder=SIGLIP, diversity_encoder=DINO), "cpu")
-    (out / f"{rank}.json").write_text(json.dumps(scorer.measure([subject], images, rank, size)))
+    (out / f"{rank}.json").write_text(json.dumps(scorer.measure([subject], images, Ranks(timedelta(minutes=1)))))
     os._exit(0)
 
 

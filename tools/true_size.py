@@ -3,10 +3,10 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 import language_layouts
@@ -14,6 +14,8 @@ import published_layouts
 from lit_dreambooth.families import source
 from lit_dreambooth.storage import tensorfile
 from lit_dreambooth.storage.tensorfile import Lazy
+
+LARGEST_TENSOR_BYTES = 2 << 30
 
 
 def write_holes(shapes: Mapping[str, Sequence[int]], path: Path, stored_as: str = "F16") -> Path:
@@ -59,11 +61,12 @@ def _is_holes(path: Path) -> bool:
 
 
 def leave_holes_unread() -> None:
-    """From now on this process neither reads nor hashes such files. Their tensors hold anything, and take no RAM."""
+    """From now on this process neither reads nor hashes such files. All their tensors are the same untouched zeros."""
     read_file, file_digest = tensorfile.read_file, source.file_digest
+    zeros = torch.from_numpy(np.zeros(LARGEST_TENSOR_BYTES, np.uint8))
 
     def unread(lazy: Lazy) -> Lazy:
-        return Lazy(lazy.shape, lazy.dtype, partial(torch.empty, lazy.shape, dtype=lazy.dtype, device="cpu"))
+        return Lazy.of(zeros.view(lazy.dtype)[: math.prod(lazy.shape)].view(lazy.shape))
 
     def read(path: Path) -> tuple[dict[str, Lazy], dict[str, str]]:
         tensors, metadata = read_file(path)

@@ -29,9 +29,8 @@ def for_run(trainer: RunTrainer) -> list[Callback]:
     speed = Throughput(trainer, steps)
     bar = ProgressBar(trainer)
     steps.readers += [metrics.read, nans.read, speed.read, bar.read]
-    grids = SampleGrids(trainer, steps)
     checkpoints = Checkpoints(trainer, setup, steps, metrics, nans, speed)
-    grids.on_grid = checkpoints.note_grid
+    grids = SampleGrids(trainer, steps, checkpoints)
     scores = Validation(trainer, steps, metrics, checkpoints)
     finish = Finish(trainer, checkpoints, grids, scores, speed, bar)
     starting = [RankWatch(trainer), setup, UsersParts(trainer), Loggers(trainer), WandbRun(trainer)]

@@ -1,11 +1,18 @@
 """What a run's callbacks have in common."""
 
+import gc
+import logging
+from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
+from lit_dreambooth.errors import Stopped, first_line
 from lit_dreambooth.fitting.base import RunTrainer
+from lit_dreambooth.process import gpu
+
+log = logging.getLogger(__name__)
 
 STARTING = "Starting, class images and caching"
 """The report counts the time before the first step under this name."""
@@ -26,6 +33,21 @@ class RunCallback(Callback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if not trainer.is_last_batch:
             self.after_step()
+
+
+def succeeds(what: str, work: Callable[[], object]) -> bool:
+    """Runs a job that training does not depend on. A failure is told, and the run goes on."""
+    try:
+        work()
+        return True
+    except Stopped:
+        raise
+    except Exception as error:
+        log.debug("The cause:", exc_info=True)
+        log.warning(f"{what} failed ({first_line(error)}). The run goes on, and the model is not affected.")
+    gc.collect()
+    gpu.empty_cache()
+    return False
 
 
 class EpochEnd(Checkpoint):

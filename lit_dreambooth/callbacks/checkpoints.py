@@ -45,6 +45,9 @@ class Checkpoints(RunCallback):
         """A copy of validation.json, from which a damaged one is made again."""
         self._saved_step = 0
         self._lora_step = 0
+        self._is_provisional = False
+        """The newest checkpoint was saved before its step's samples, and the older ones are still to be pruned."""
+        self._saved_states: dict[str, Any] = {}
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
         self._votes: deque[Callable[[], list[list[float]]]] = deque()
@@ -67,9 +70,37 @@ class Checkpoints(RunCallback):
         return sorted({*self.protected, *self._with_grids})
 
     def note_grid(self) -> None:
-        """Keeps an adapter's checkpoint of this step. `after_step` saves it, once the step's scores are in too."""
+        """Keeps an adapter's checkpoint of this step. `after_step` writes its LoRA, once the step's scores are in too."""
         if self.trainer.module.lora and self.trainer.global_step:
             self._with_grids.add(self.trainer.global_step)
+
+    def save_before_sampling(self) -> None:
+        """Saves now what would be saved after this step's samples, which may take the process down. Call on all ranks."""
+        trainer = self.trainer
+        parallel = trainer.parallel
+        if trainer.global_step == self._saved_step:
+            return
+        is_kept = bool(trainer.module.lora)
+        is_overdue = not parallel.sync.trains_apart and parallel.ranks.first(self._is_overdue)
+        if is_kept or self._is_due_by_steps() or is_overdue:
+            self.save(required=is_kept, prunes=False)
+            parallel.ranks.first(self._wait)
+            self._is_provisional = self._saved_step == trainer.global_step
+
+    def note_scores(self) -> None:
+        """Saves the step again if its scores have changed a callback's state, or if that costs as little as a LoRA's."""
+
+        def is_outdated() -> bool:
+            states, tensors = pack_states(self.trainer)
+            return bool(self.trainer.module.lora or tensors or states != self._saved_states)
+
+        if self._is_provisional and self.trainer.parallel.ranks.first(is_outdated):
+            self._saved_step = 0
+            self.save()
+
+    def _is_due_by_steps(self) -> bool:
+        every = self.trainer.settings.checkpoint_every
+        return bool(every and self.trainer.global_step % every == 0)
 
     def keep_step(self) -> None:
         """Saves this step and its LoRA, if it is one to keep. Call on all ranks."""
@@ -86,9 +117,11 @@ class Checkpoints(RunCallback):
 
     def after_step(self) -> None:
         trainer = self.trainer
-        settings = self.trainer.settings
         strategy = self.trainer.parallel
         step = trainer.global_step
+        if self._is_provisional:
+            self._is_provisional = False
+            strategy.ranks.first(self.prune)
         if step == trainer.max_steps or trainer.should_stop:
             return
         self.keep_step()
@@ -99,7 +132,7 @@ class Checkpoints(RunCallback):
         if len(self._votes) > late_by:
             stop, due = map(max, zip(*self._votes.popleft()(), strict=True))
         is_due_by_time = due and not self._saving_would_average()
-        is_due_by_steps = settings.checkpoint_every and step % settings.checkpoint_every == 0
+        is_due_by_steps = self._is_due_by_steps()
         if stop or is_due_by_time or is_due_by_steps:
             # Under `sparse` the ranks never agree, so the clock would choose when they average.
             self.save(required=bool(stop), settles=bool(stop or is_due_by_steps))
@@ -126,7 +159,7 @@ class Checkpoints(RunCallback):
             self._saved_step = self._lora_step = 0
         self.save()
 
-    def save(self, required: bool = True, settles: bool = True) -> None:
+    def save(self, required: bool = True, settles: bool = True, prunes: bool = True) -> None:
         """Call on all ranks. One that is not `required` may be written in the background, or be left out for NaN.
 
         Ranks that differ and share no folder save their average if it `settles`, and else rank 0's model.
@@ -153,14 +186,17 @@ class Checkpoints(RunCallback):
                 facts["validation"] = self.scores
             facts[STOPPED_BY] = monitors.rule_that_stopped(trainer)
             facts[state.STATES], tensors = pack_states(trainer)
+            self._saved_states = facts[state.STATES]
             ranks.first(self._wait)
             is_shared = self.run_setup.folder_is_shared
             snapshot = state.Snapshot.of(trainer.module.network, trainer.parallel, facts, is_shared, tensors, settles)
             protected = self._kept
+            keep = trainer.settings.keep_checkpoints
 
             def write(writers: Ranks) -> None:
                 snapshot.write(trainer.run, step, writers)
-                writers.first(lambda: checkpoint.prune(trainer.run, step, trainer.settings.keep_checkpoints, protected))
+                if prunes:
+                    writers.first(lambda: checkpoint.prune(trainer.run, step, keep, protected))
 
             if required or not ranks.first(lambda: self._suits_background(snapshot)):
                 write(ranks)
@@ -171,7 +207,7 @@ class Checkpoints(RunCallback):
             self._saved_step = step
 
     def prune(self) -> None:
-        """For a run that was killed between its last checkpoint and the removal of older ones."""
+        """Removes the older checkpoints that a provisional one, or a kill, has left."""
         trainer = self.trainer
         checkpoint.prune(trainer.run, trainer.global_step, trainer.settings.keep_checkpoints, self._kept)
 

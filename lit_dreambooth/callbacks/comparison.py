@@ -19,6 +19,22 @@ from lit_dreambooth.run.record import UNKNOWN
 
 log = logging.getLogger(__name__)
 
+MOST_MARKS = 2000
+"""A checkpoint notes each image of a set up to this size, so that a resume can name what has changed."""
+CHANGES_SHOWN = 5
+
+
+def _changes(then: dict[str, list[int]], now: dict[str, list[int]]) -> list[str]:
+    changes = [f"{name} is gone" for name in then if name not in now]
+    for name, (image, caption) in now.items():
+        if name not in then:
+            changes.append(f"{name} is new")
+        elif image != then[name][0]:
+            changes.append(f"{name} is another image")
+        elif caption != then[name][1]:
+            changes.append(f"the caption of {name} has changed")
+    return changes
+
 
 def _digest_of_lora(location: str | None) -> str | None:
     files = find_files(location) if location else []
@@ -47,10 +63,11 @@ class Comparison:
             + (fork if self.saved and can_fork else "")
         )
 
-    def _note(self, name: str, digest: str, difference: str) -> None:
+    def _note(self, name: str, digest: str, difference: str, detail: str = "") -> None:
         self.facts[name] = digest
         if self.saved and self.saved.manifest.get(name, digest) != digest:
-            raise self.refusal(f"{difference} from those that the run in {self.trainer.run.name} was trained with")
+            run = self.trainer.run.name
+            raise self.refusal(f"{difference} from those that the run in {run} was trained with{detail}")
 
     def lora_init(self) -> None:
         """A checkpoint holds all that came from the file, so the file may be gone, and the key null."""
@@ -136,7 +153,13 @@ class Comparison:
         return now if isinstance(now, str) and storage.redact(now) == then else then
 
     def instance_images(self) -> None:
-        self._note("instance_data", self.trainer.data.instances_fingerprint, "The instance images or captions differ")
+        data = self.trainer.data
+        now = self.facts["instance_files"] = data.instances.marks() if len(data.instances) <= MOST_MARKS else None
+        then = self.saved.manifest.get("instance_files") if self.saved else None
+        changes = _changes(then, now) if then and now else []
+        more = f", and {len(changes) - CHANGES_SHOWN:,} more" if len(changes) > CHANGES_SHOWN else ""
+        detail = f": {', '.join(changes[:CHANGES_SHOWN])}{more}" if changes else ""
+        self._note("instance_data", data.instances_fingerprint, "The instance images or captions differ", detail)
 
     def base(self) -> None:
         family = self.trainer.module.family

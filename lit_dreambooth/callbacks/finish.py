@@ -1,4 +1,4 @@
-"""The end of a run: its last checkpoint and grid, the model, and last of all the report, which marks it finished."""
+"""The end of a run: its last checkpoint, the model, the last grid, and last of all the report, which marks it finished."""
 
 import json
 import logging
@@ -59,11 +59,12 @@ class Finish(RunCallback):
         trainer = self.trainer
         ranks = self.trainer.parallel.ranks
         stopped_by = monitors.rule_that_stopped(trainer)  # The last validation could still set one off.
-        self.grids.write_last()
-        self.scores.finish()
-        self.checkpoints.keep_step()
         with self.checkpoints.steps.paused("Exporting"):
             ranks.first(self._export)
+        has_comparison = self.grids.write_last()
+        self.scores.finish()
+        self.checkpoints.keep_step()
+        ranks.first(trainer.run.forget_downloads)
         ranks.first(self.scores.evaluation.write_report_page)
         history = self.scores.history
         peak = max(ranks.share(peak_so_far(trainer.module.device)))
@@ -89,7 +90,7 @@ class Finish(RunCallback):
         ranks.first(lambda: trainer.run.write(REPORT, json.dumps(report, indent=2).encode()))
         log.info(f"Done:     {report['steps']:,} steps at {report['images_per_second']:.3g} images/s")
         log.info(f"Model:    {trainer.run.name}/{MODEL}")
-        if self.grids.prompts:
+        if has_comparison:
             log.info(f"Samples:  {trainer.run.name}/{COMPARISON}")
         if history.best:
             log.info(f"Best:     step {history.best:,}; `export` and `generate` take --checkpoint best")
@@ -106,4 +107,3 @@ class Finish(RunCallback):
         for section, name in (("weights", MODEL), ("ema", EMA_MODEL)):
             if trained := self.checkpoints.nans.checked(saved.section(section)):
                 write_model(run, name, model.family, trained, model.lora, card)
-        run.forget_downloads()

@@ -1,13 +1,15 @@
 """Sample grids of the same prompts and seeds: before training, at an interval, and after it."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 
 from lightning.pytorch import LightningModule, Trainer
 
 from lit_dreambooth.callbacks import side_files
-from lit_dreambooth.callbacks.base import RunCallback
+from lit_dreambooth.callbacks.base import RunCallback, succeeds
+from lit_dreambooth.callbacks.checkpoints import Checkpoints
 from lit_dreambooth.callbacks.step_log import StepLog
 from lit_dreambooth.errors import Stopped
 from lit_dreambooth.fitting import places
@@ -29,11 +31,10 @@ def file_of(step: int) -> str:
 
 
 class SampleGrids(RunCallback):
-    def __init__(self, trainer: RunTrainer, steps: StepLog) -> None:
+    def __init__(self, trainer: RunTrainer, steps: StepLog, checkpoints: Checkpoints) -> None:
         super().__init__(trainer)
         self.steps = steps
-        self.on_grid: Callable[[], None] = lambda: None
-        """This is called on all ranks for a step that has a grid."""
+        self.checkpoints = checkpoints
 
     @property
     def prompts(self) -> list[str]:
@@ -52,15 +53,17 @@ class SampleGrids(RunCallback):
     def _mend_grids(self) -> None:
         run = self.trainer.run
         for name in side_files.damaged_grids(run):
-            png = None if name == COMPARISON else self._make_again(*grid_of(name))
-            if png:
-                run.write(name, png)
-            else:
-                run.discard([name])
-            outcome = (
-                "It is made again" if png or name == COMPARISON else "Its weights are not at hand, so it is removed"
-            )
-            log.warning(f"{run.name}/{name} is damaged. {outcome}.")
+            succeeds(f"Mending {run.name}/{name}", partial(self._mend_grid, name))
+
+    def _mend_grid(self, name: str) -> None:
+        run = self.trainer.run
+        png = None if name == COMPARISON else self._make_again(*grid_of(name))
+        if png:
+            run.write(name, png)
+        else:
+            run.discard([name])
+        outcome = "It is made again" if png or name == COMPARISON else "Its weights are not at hand, so it is removed"
+        log.warning(f"{run.name}/{name} is damaged. {outcome}.")
 
     def _weights_at(self, step: int) -> Mapping[str, Lazy] | None:
         if step == 0:
@@ -109,22 +112,34 @@ class SampleGrids(RunCallback):
             with suppress(Stopped):  # The checkpoint callback comes next, saves, and stops the run.
                 self.write(f"Step {trainer.global_step:,}")
 
-    def write_last(self) -> None:
+    def write_last(self) -> bool:
+        """Says whether there is a comparison of the first grid with the last."""
         run = self.trainer.run
         step = self.trainer.global_step
-        self.write(f"After {step:,} steps")
-        if self.prompts and self.trainer.is_global_zero:
+        is_written = self.write(f"After {step:,} steps")
+        if is_written and self.trainer.is_global_zero:
             pngs = [png for png in (run.read(file_of(0)), run.read(file_of(step))) if png and grid.is_whole(png)]
             run.write(COMPARISON, grid.side_by_side(*pngs))
+        return is_written
 
-    def write(self, title: str) -> None:
-        trainer = self.trainer
-        step = self.trainer.global_step
+    def write(self, title: str) -> bool:
         if not self.prompts:
-            return
+            return False
+        self.checkpoints.save_before_sampling()
         with self.steps.paused("Sampling"):
-            images = generate(trainer, self._seeds())
-            trainer.parallel.ranks.first(lambda: trainer.run.write(file_of(step), grid.grid(title, images)))
+            is_written = succeeds(f"The grid of step {self.trainer.global_step:,}", partial(self._sample, title))
+        self.checkpoints.note_grid()  # Where it has failed, `generate` can make its images later.
+        return is_written
+
+    def _sample(self, title: str) -> None:
+        trainer = self.trainer
+        step = trainer.global_step
+        images = generate(trainer, self._seeds())
+
+        def publish() -> None:
+            if trainer.is_global_zero:
+                trainer.run.write(file_of(step), grid.grid(title, images))
             for show in trainer.image_readers:
                 show("samples", step, images)
-        self.on_grid()
+
+        trainer.parallel.ranks.together(publish)

@@ -9,7 +9,7 @@ from contextlib import suppress
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from lit_dreambooth.callbacks.base import RunCallback
+from lit_dreambooth.callbacks.base import RunCallback, succeeds
 from lit_dreambooth.callbacks.checkpoints import Checkpoints
 from lit_dreambooth.callbacks.metrics_file import MetricsFile
 from lit_dreambooth.callbacks.step_log import StepLog
@@ -174,42 +174,57 @@ class Validation(RunCallback):
         model = self.trainer.module
         ranks = self.trainer.parallel.ranks
         loss = HeldOutLoss(process_group=ranks.group, sync_on_compute=ranks.size > 1)
-        with evaluating(model.network, self.trainer.parallel), eager(), model.without_logging():
+
+        def measure() -> None:
             for images in data.load_step(0).to(model.device).micro_batches:
                 loss.update(model.errors(images)[0], images.weights)
+
+        with evaluating(model.network, self.trainer.parallel), eager(), model.without_logging():
+            ranks.together(measure)
         model.release_frozen()
         return float(loss.compute())
 
     def _validate(self) -> None:
         trainer = self.trainer
-        history = self.history
-        ranks = self.trainer.parallel.ranks
-        step = self.trainer.global_step
+        step = trainer.global_step
+        self.checkpoints.save_before_sampling()
+        self.steps.drain()  # This raises if the run has diverged, which is no fault of the scoring.
         if step:  # The base is no candidate for the best model, so the user's callbacks are not told of it.
             call_validation_hooks(trainer, "on_validation_start", "on_validation_epoch_start")
         with self.steps.paused("Validating"):
-            ranks.each(self.evaluation.scorer.load)
-            started = time.monotonic()
-            images = generate(trainer, seeds_for(self.evaluation.prompts, self.settings.images_per_prompt))
-            subjects = self.evaluation.scored_subjects
-            values, each = self.evaluation.scorer.measure_each(subjects, images, ranks.rank, ranks.size, ranks.group)
-            if self._held_out:
-                values["loss"] = self._loss(self._held_out)
-            values, each = ranks.first(lambda: (values, each))
-            history.add_scored(step, values, each)
-            self.steps.drain()
-            ranks.first(lambda: self._publish(step, values, images))
-        self._last_seconds = time.monotonic() - started
+            is_scored = succeeds(f"Scoring step {step:,}", self._score)
+        if not is_scored:
+            self.history.forget(step)
+            self.evaluation.scorer.release(self.evaluation.scored_subjects)
+            if step:
+                self._skip()
+            return
         self.metrics.offer(self._logged(step))
         if step:
             with self.steps.paused("Saving"):
                 call_validation_hooks(trainer, "on_validation_epoch_end", "on_validation_end")
         self._keep_step()
-        ranks.first(self.evaluation.write_report_page)
+        trainer.parallel.ranks.first(self.evaluation.write_report_page)
+
+    def _score(self) -> None:
+        ranks = self.trainer.parallel.ranks
+        step = self.trainer.global_step
+        scorer = self.evaluation.scorer
+        ranks.together(scorer.load)
+        started = time.monotonic()
+        images = generate(self.trainer, seeds_for(self.evaluation.prompts, self.settings.images_per_prompt))
+        values, each = scorer.measure_each(self.evaluation.scored_subjects, images, ranks)
+        if self._held_out:
+            values["loss"] = self._loss(self._held_out)
+        values, each = ranks.first(lambda: (values, each))
+        self.history.add_scored(step, values, each)
+        ranks.together(lambda: self._publish(step, values, images) if ranks.rank == 0 else None)
+        self._last_seconds = time.monotonic() - started
 
     def _keep_step(self) -> None:
         """Call once validation.json lists the step: a checkpoint that it lacks would not be protected after a kill."""
         self._protect()
+        self.checkpoints.note_scores()
         self.checkpoints.keep_step()
 
     def _logged(self, step: int) -> dict[str, float]:

@@ -18,7 +18,7 @@ from lit_dreambooth.parallel.cost import TOLERATED_SHARE, Link
 from lit_dreambooth.parallel.stages import WHY_NO_UNET
 from lit_dreambooth.parallel.traits import traits_of
 from lit_dreambooth.process import gpu
-from lit_dreambooth.process.console import gigabytes
+from lit_dreambooth.process.console import memory_size
 from lit_dreambooth.sizing import advice, choosing
 from lit_dreambooth.sizing.memory import Footprint, Placement, host_capacity
 
@@ -138,7 +138,7 @@ class Doctor:
                 )
             self.problems.append(
                 f"The host has too little memory for {cause}, which takes about "
-                f"{gigabytes(on_host[placement.strategy])} there. {fix}."
+                f"{memory_size(on_host[placement.strategy])} there. {fix}."
             )
         if find_spec("deepspeed") is None and placement.devices > 1:
             self.notes.append("The deepspeed strategies need the deepspeed extra.")
@@ -166,7 +166,7 @@ class Doctor:
         size = choosing.host_bytes(footprint, replace(placement, strategy="fsdp_offload"))
         if offloading and size:
             verdict = ", which is too much for this one" if self._is_beyond_host(size) else ""
-            self.notes.append(f"fsdp_offload would take about {gigabytes(size)} of each host's memory{verdict}.")
+            self.notes.append(f"fsdp_offload would take about {memory_size(size)} of each host's memory{verdict}.")
         return [fix for fix in fixes if fix not in offloading or not self._is_beyond_host(size)]
 
     def _speed(

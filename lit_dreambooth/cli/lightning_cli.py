@@ -131,10 +131,10 @@ class DreamBoothCLI(LightningCLI):
         values = portable.changed(config, self.parser.get_defaults(), leave_out)
         return {key: flag_text(text) if isinstance(config[key], str) else text for key, text in values.items()}
 
-    def build_elsewhere(self) -> DreamBoothTrainer:
-        """Builds for a look from a machine that need not have the run's devices."""
+    def build_elsewhere(self, gpu_precision: str = "bf16-mixed") -> DreamBoothTrainer:
+        """Builds for a look from a machine that need not have the run's devices. Null would take that precision there."""
         asked = self.config.trainer
-        precision = asked.precision or (None if asked.accelerator == "cpu" else "bf16-mixed")
+        precision = asked.precision or (None if asked.accelerator == "cpu" else gpu_precision)
         here: dict[str, Any] = {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "precision": precision}
         if asked.accelerator in ("tpu", "xla"):
             here["strategy"] = "auto"

@@ -183,12 +183,15 @@ def describe(device: torch.device) -> str:
     return f"XLA {os.environ.get('PJRT_DEVICE')}" if device.type == "xla" else "CPU"
 
 
+def usual_precision(capability: tuple[int, int]) -> str:
+    return "bf16-mixed" if capability >= _FIRST_CARD_WITH_BF16 else "16-mixed"
+
+
 def precision(asked: Any, device: torch.device) -> str:
     if asked is None:
         if not gpu.is_gpu(device):
             return "bf16-mixed" if device.type == "xla" else "32-true"
-        has_bf16 = gpu.backend().get_device_capability(device) >= _FIRST_CARD_WITH_BF16 or torch.version.hip
-        return "bf16-mixed" if has_bf16 else "16-mixed"
+        return "bf16-mixed" if torch.version.hip else usual_precision(gpu.backend().get_device_capability(device))
     name = PRECISION_NAMES.get(str(asked), str(asked))
     if name not in DTYPES:
         raise UserError(

@@ -2,7 +2,9 @@
 
 import io
 import itertools
+import os
 import re
+import sys
 
 from PIL.PngImagePlugin import PngInfo
 
@@ -32,7 +34,8 @@ def main(argv: list[str]) -> None:
     more += f", LoRA scale: {own.lora_scale:g}" if own.lora_scale != 1 else ""
     taken = {name.lower() for name in out.names()}
     for prompt, images in generated.items():
-        words = "-".join(re.findall(r"\w+", prompt.lower()))[:48] or "image"
+        nameable = os.fsdecode(prompt.lower().encode(sys.getfilesystemencoding(), "ignore"))
+        words = "-".join(re.findall(r"\w+", nameable))[:48] or "image"
         for seed, image in zip(sampling.seeds_of(own), images, strict=True):
             name = _free_name(f"{words}-{seed}", taken)
             taken.add(name)

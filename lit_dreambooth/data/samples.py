@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -192,6 +193,17 @@ class Samples:
         sample_bytes = shard_bytes / np.bincount(shard_of)[shard_of]
         group_bytes = np.bincount(self.groups, weights=np.where(read_whole, sample_bytes, 0))
         return int(np.sort(group_bytes)[-WINDOW:].sum())
+
+    def marks(self) -> dict[str, list[int]]:
+        """Gives checksums of each image and of its captions, by its name. So a change of `fingerprint` can be named."""
+        marks = {}
+        for sample, (key, own, from_folder) in enumerate(self.index.all_texts()):
+            part = self.part_of[sample]
+            row = self.index.rows[sample]
+            texts = "\n".join(map(str, self.variants(part, own, from_folder)))
+            name = f"{key} of subject {part + 1}" if len(self.parts) > 1 else key
+            marks[name] = [zlib.crc32(row["digest"].tobytes()), zlib.crc32(texts.encode())]
+        return marks
 
     def fingerprint(self) -> str:
         total = hashlib.sha256()

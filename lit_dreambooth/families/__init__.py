@@ -1,6 +1,6 @@
 """What differs between kinds of model. Nothing here knows a rank."""
 
-from lit_dreambooth.families import detection, parts
+from lit_dreambooth.families import detection, outlines, parts
 from lit_dreambooth.families.assembled import Assembled
 from lit_dreambooth.families.contract import Family
 from lit_dreambooth.families.registry import FAMILIES as FAMILIES
@@ -32,9 +32,14 @@ def open_family(
     vae: str | None = None,
     text_encoders: list[str] | None = None,
     clip_skip: int | None = None,
+    may_outline: bool = False,
 ) -> Family:
-    """Gives the family of a hub name, a diffusers folder or a single file. It reads configs, and no weights."""
-    source = _open_source(base, base_config, vae, text_encoders)
+    """Gives the family of a hub name, a diffusers folder or a single file. It reads configs, and no weights.
+
+    With `may_outline`, a recipe's base that is not on this machine is not downloaded. It can then only be sized.
+    """
+    is_outline = may_outline and not vae and not text_encoders and outlines.can_stand_in(base)
+    source = outlines.Outline(base) if is_outline else _open_source(base, base_config, vae, text_encoders)
     if isinstance(source, SingleFile) and prediction_type is None:
         source.warn_of_a_guessed_prediction()
     family = family_of(source)(source, prediction_type, caption_tokens)

@@ -20,11 +20,6 @@ USUAL_CHANNELS = 4
 USUAL_SCALE = 0.18215
 LOG_VARIANCE_RANGE = (-30, 20)
 """diffusers clamps a log-variance to this range."""
-DECODER_ACTIVATIONS = 10
-"""At its peak, the decoder holds about so many tensors of the image's size and of its first level's width."""
-ENCODER_ACTIVATIONS = 6
-VIDEO_FACTOR = 2.2
-"""A video model's VAE holds this many times as much, since it pads the frame in time and keeps it for the next."""
 
 
 class Vae(ABC):
@@ -38,6 +33,9 @@ class Vae(ABC):
     """
 
     WEIGHTS_PER_SQUARED_WIDTH = 140
+    DECODER_ACTIVATIONS = 6.0
+    """At its peak on a GPU, the decoder holds so many tensors of the image's size and of its first level's width."""
+    ENCODER_ACTIVATIONS = 6.0
 
     def __init__(self, family: "Family", samples: bool = True) -> None:
         self.family = family
@@ -105,11 +103,11 @@ class Vae(ABC):
 
     def activation_count(self, size: tuple[int, int]) -> int:
         """Estimates how many values the decoder holds at its peak, for one image of that size."""
-        return DECODER_ACTIVATIONS * self.widths[0] * size[0] * size[1]
+        return int(self.DECODER_ACTIVATIONS * self.widths[0] * size[0] * size[1])
 
     def encoder_activation_count(self, size: tuple[int, int]) -> int:
         """Estimates the same for the encoder, which never works in tiles."""
-        return ENCODER_ACTIVATIONS * self.widths[0] * size[0] * size[1]
+        return int(self.ENCODER_ACTIVATIONS * self.widths[0] * size[0] * size[1])
 
 
 class ScaledVae(Vae):
@@ -192,7 +190,10 @@ class BatchNormVae(StandardizedVae):
 class VideoVae(StandardizedVae):
     """It is a video model's VAE, as Qwen-Image's is. An image passes through it as a video of one frame."""
 
-    WEIGHTS_PER_SQUARED_WIDTH = 370
+    WEIGHTS_PER_SQUARED_WIDTH = 415
+    DECODER_ACTIVATIONS = 18.2
+    """It pads the frame in time, and keeps it for the next."""
+    ENCODER_ACTIVATIONS = 10.3
     FRAME_AXIS = 2
     TILE_STRIDE = 0.75
     """Tiles lie this share of their side apart, as in diffusers."""
@@ -207,10 +208,7 @@ class VideoVae(StandardizedVae):
 
     def activation_count(self, size: tuple[int, int]) -> int:
         width = self.config.get("decoder_base_dim") or self.widths[0]
-        return int(VIDEO_FACTOR * DECODER_ACTIVATIONS * width * size[0] * size[1])
-
-    def encoder_activation_count(self, size: tuple[int, int]) -> int:
-        return int(VIDEO_FACTOR * super().encoder_activation_count(size))
+        return int(self.DECODER_ACTIVATIONS * width * size[0] * size[1])
 
     def encode(self, model: Any, pixels: Tensor) -> Tensor:
         return super().encode(model, pixels.unsqueeze(self.FRAME_AXIS)).squeeze(self.FRAME_AXIS)
@@ -231,7 +229,8 @@ class VideoVae(StandardizedVae):
 class RgbaVideoVae(VideoVae):
     """It also has an alpha channel, as Qwen-Image 2.1's has. Images go in opaque, and come out over white."""
 
-    WEIGHTS_PER_SQUARED_WIDTH = 250
+    WEIGHTS_PER_SQUARED_WIDTH = 256
+    DECODER_ACTIVATIONS = 22.3
 
     def encode(self, model: Any, pixels: Tensor) -> Tensor:
         return super().encode(model, torch.cat([pixels, torch.ones_like(pixels[:, :1])], dim=1))

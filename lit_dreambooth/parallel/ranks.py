@@ -1,6 +1,7 @@
 """How ranks agree on things. It goes over a CPU group of its own, so it never waits for a device."""
 
 import signal
+import traceback
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -8,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from lit_dreambooth.errors import RunError, Stopped, UserError
+from lit_dreambooth.errors import RunError, Stopped, UserError, first_line
 from lit_dreambooth.process import signals
 
 T = TypeVar("T")
@@ -51,6 +52,20 @@ class Ranks:
                 raise result
             results.append(result)
         return results
+
+    def together(self, work: Callable[[], T]) -> T:
+        """Runs `work`, and returns its own result. If it fails on any rank, for any reason, it raises on all."""
+        try:
+            result = work()
+        except Stopped:
+            raise
+        except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # They may hold the memory that ran out.
+            self.share(f"rank {self.rank}: {first_line(error)}")
+            raise
+        for failure in filter(None, self.share(None)):
+            raise RunError(failure)
+        return result
 
     def first(self, work: Callable[[], T]) -> T:
         """Runs `work` on rank 0 alone, and returns its result on every rank."""

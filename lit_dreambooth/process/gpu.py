@@ -62,3 +62,15 @@ def empty_cache() -> None:
     """Gives the memory of freed tensors back to the driver. It does nothing where no GPU is in use."""
     with suppress(RuntimeError):  # Up to torch 2.12 it asserts for good after a failed capture: pytorch#180395.
         backend().empty_cache()
+
+
+class HighWaterMark:
+    """Work of a new largest size cannot reuse the blocks that smaller work left in torch's cache. So those are freed."""
+
+    def __init__(self) -> None:
+        self._largest: tuple[int, ...] = ()
+
+    def make_room_for(self, *size: int) -> None:
+        if size > self._largest:
+            self._largest = size
+            empty_cache()

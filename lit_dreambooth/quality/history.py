@@ -88,6 +88,10 @@ class History:
         if each:
             self.subjects = dict(sorted({**self.subjects, step: each}.items()))
 
+    def forget(self, step: int) -> None:
+        self.steps.pop(step, None)
+        self.subjects.pop(step, None)
+
     def drop_after(self, last: int) -> None:
         self.subjects = {step: each for step, each in self.subjects.items() if step <= last}
         self.steps = {step: values for step, values in self.steps.items() if step <= last}

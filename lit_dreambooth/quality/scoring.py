@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from PIL.Image import Image
 
+from lit_dreambooth.parallel.ranks import Ranks
 from lit_dreambooth.quality.encoders import open_encoder
 from lit_dreambooth.quality.metrics import Copying, Diversity, Likeness, PromptFidelity
 from lit_dreambooth.quality.subjects import ScoredSubject
@@ -63,44 +64,30 @@ class Scorer:
         return float((features @ features.T).fill_diagonal_(-1).amax(dim=1).mean())
 
     def measure(
-        self,
-        subjects: Sequence[ScoredSubject],
-        images: Mapping[str, list[Image]],
-        rank: int = 0,
-        size: int = 1,
-        group: object = None,
+        self, subjects: Sequence[ScoredSubject], images: Mapping[str, list[Image]], ranks: Ranks | None = None
     ) -> dict[str, float]:
         """Each rank looks at its share of the prompts, and all get the same values."""
-        values = self._measure(subjects, images, rank, size, group)
-        self._release(subjects)
+        values = self._measure(subjects, images, ranks or Ranks())
+        self.release(subjects)
         return values
 
     def measure_each(
-        self,
-        subjects: Sequence[ScoredSubject],
-        images: Mapping[str, list[Image]],
-        rank: int = 0,
-        size: int = 1,
-        group: object = None,
+        self, subjects: Sequence[ScoredSubject], images: Mapping[str, list[Image]], ranks: Ranks | None = None
     ) -> tuple[dict[str, float], dict[str, dict[str, float]]]:
         """Gives the same, and where there are several subjects, each one's own values by its name."""
         named = subjects if len(subjects) > 1 else ()
-        each = {one.name: self._measure([one], images, rank, size, group) for one in named}
-        return self.measure(subjects, images, rank, size, group), each
+        each = {one.name: self._measure([one], images, ranks or Ranks()) for one in named}
+        return self.measure(subjects, images, ranks), each
 
-    def _release(self, subjects: Sequence[ScoredSubject]) -> None:
+    def release(self, subjects: Sequence[ScoredSubject]) -> None:
+        """Takes the encoders off the device. The features of those subjects' photos are kept."""
         for encoder in self.encoders.values():
             encoder.release(keep=[photo for subject in subjects for photo in subject.photos])
 
     def _measure(
-        self,
-        subjects: Sequence[ScoredSubject],
-        images: Mapping[str, list[Image]],
-        rank: int,
-        size: int,
-        group: object,
+        self, subjects: Sequence[ScoredSubject], images: Mapping[str, list[Image]], ranks: Ranks
     ) -> dict[str, float]:
-        options = {"process_group": group, "sync_on_compute": size > 1}
+        options = {"process_group": ranks.group, "sync_on_compute": ranks.size > 1}
         dino = Likeness(self.dino, **options)
         clip_i = Likeness(self.clip, **options)
         pres = Likeness(self.dino, **options)
@@ -109,16 +96,21 @@ class Scorer:
         copy = Copying(self.dino, **options)
         work = [(one, prompt, False) for one in subjects for prompt in one.prompts]
         work += [(one, one.class_prompt, True) for one in subjects if one.class_prompt]
-        for subject, prompt, is_class in work[rank::size]:
-            generated = images[prompt]
-            if is_class:
-                pres.update(generated, subject.photos)
-                continue
-            for metric in (dino, clip_i, copy):
-                metric.update(generated, subject.photos)
-            clip_t.update(generated, [prompt] * len(generated))
-            div.update(generated)
+
+        def look_at_own_share() -> None:
+            for subject, prompt, is_class in work[ranks.rank :: ranks.size]:
+                generated = images[prompt]
+                if is_class:
+                    pres.update(generated, subject.photos)
+                    continue
+                for metric in (dino, clip_i, copy):
+                    metric.update(generated, subject.photos)
+                clip_t.update(generated, [prompt] * len(generated))
+                div.update(generated)
+
+        ranks.together(look_at_own_share)
+        nearness = ranks.together(lambda: [self._nearness(subject.photos) for subject in subjects])
         metrics = {"dino": dino, "clip_i": clip_i, "clip_t": clip_t, "pres": pres, "div": div, "copy": copy}
         values = {name: float(metric.compute()) for name, metric in metrics.items()}
-        values["copy_of_photos"] = sum(self._nearness(subject.photos) for subject in subjects) / len(subjects)
+        values["copy_of_photos"] = sum(nearness) / len(subjects)
         return {name: value for name, value in values.items() if not math.isnan(value)}

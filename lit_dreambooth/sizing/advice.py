@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from lit_dreambooth.errors import Fixable
 from lit_dreambooth.parallel.cost import TOLERATED_SHARE, Link, Sync, Workload
-from lit_dreambooth.process.console import gigabytes
+from lit_dreambooth.process.console import memory_size
 from lit_dreambooth.sizing.memory import USABLE_SHARE as USABLE_SHARE
 from lit_dreambooth.sizing.memory import Footprint, Placement
 
@@ -47,6 +48,7 @@ def speed_fixes(
     *,
     images: int,
     batch: int,
+    steps: int,
     nodes: int,
     one_device: float,
     lora_shapes: list[tuple[int, ...]] | None,
@@ -61,8 +63,8 @@ def speed_fixes(
         fixes.append(Fix(f"--model.lora_rank {LORA_RANK}", rate, exact=True, note=note))
     factor = _batch_factor(work, link)
     rate = factor * images / work.times(factor).step_seconds(exact, link)
-    note = f"; with 1/{factor} of the steps"
-    fixes.append(Fix(f"--data.global_batch_size {factor * batch}", rate, exact=True, note=note))
+    flags = f"--data.global_batch_size {factor * batch} --trainer.max_steps {math.ceil(steps / factor)}"
+    fixes.append(Fix(flags, rate, exact=True, note="; it sees as many images"))
     if nodes > 1:
         on_node = work.devices // nodes
         note = "; if the links inside the node are fast" if on_node > 1 else ""
@@ -125,12 +127,12 @@ def memory_fixes(
 ) -> list[tuple[str, int]]:
     """Returns flags that are predicted to fit, each with its peak. `lora` is the footprint if a LoRA were trained."""
     usable = USABLE_SHARE * memory
-    options = [(flags, footprint.peak(leaner)) for flags, leaner in _leaner(placement, optimizer_bytes)]
+    options = [(flags, footprint.peak_on(leaner, memory)) for flags, leaner in _leaner(placement, optimizer_bytes)]
     options = _with_offloading(footprint, placement, usable) + options
     fitting = [(flags, peak) for flags, peak in options if peak <= usable][:_MEMORY_FIXES_SHOWN]
     if lora:
         for flags, leaner in [("", placement), *_leaner(placement, optimizer_bytes=0)]:
-            peak = lora.peak(leaner)
+            peak = lora.peak_on(leaner, memory)
             if peak <= usable:
                 fitting.append((f"--model.lora_rank {LORA_RANK} {flags}".strip(), peak))
                 break
@@ -138,11 +140,11 @@ def memory_fixes(
 
 
 def memory_lines(fixes: list[tuple[str, int]]) -> list[str]:
-    lines = [f"{flags}: about {gigabytes(peak)}" for flags, peak in fixes]
+    lines = [f"{flags}: about {memory_size(peak)}" for flags, peak in fixes]
     return lines or ["No setting is predicted to fit. Lower data.resolution, or use more or larger devices."]
 
 
-def too_few_images(images: int, batch: int, devices: int, steps: int | None, rate: float, scales_rate: bool) -> str:
+def too_few_images(images: int, batch: int, devices: int, steps: int | None, rate: float, scales_rate: bool) -> Fixable:
     """Says how to give each device an image. `images` are a step's, so they include the class images."""
     new_batch = math.ceil(devices / (images // batch))
     flags = f"--data.global_batch_size {new_batch}"
@@ -151,7 +153,8 @@ def too_few_images(images: int, batch: int, devices: int, steps: int | None, rat
     new_rate = rate * math.sqrt(new_batch / batch) if scales_rate else rate
     flags += f" --model.learning_rate {new_rate:.3g}"
     plural = "s" if images > 1 else ""
-    return (
+    return Fixable(
         f"A step has {images} image{plural}, too few for {devices} devices. To see as many images in all, "
-        f"use {flags}; or use at most {images} device{plural}."
+        f"use {flags}; or use at most {images} device{plural}.",
+        flags,
     )

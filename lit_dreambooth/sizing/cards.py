@@ -4,7 +4,7 @@ The ratings are NVIDIA's. The sizes are what CUDA reports, which is less than th
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lit_dreambooth.parallel.cost import Link
 
@@ -15,7 +15,10 @@ NVLINK_2, NVLINK_3, NVLINK_4, NVLINK_5 = (Link(rate * 1e9, 2e-5) for rate in (11
 GEFORCE_GIB = {6: 5.6, 8: 7.6, 10: 9.6, 11: 10.6, 12: 11.6, 16: 15.5, 24: 23.5, 32: 31.3}
 """CUDA reports about so much of a GeForce whose box has that size."""
 TURING, AMPERE, ADA, HOPPER, BLACKWELL = (7, 5), (8, 6), (8, 9), (9, 0), (12, 0)
-UNIMPORTANT_WORDS = r"nvidia|geforce|tesla|rtx|sxm\d?|hbm\de?|generation|workstation|edition|gpu"
+FP32_SLOWDOWN = {(7, 0): 8, TURING: 8, (8, 0): 16, AMPERE: 4, ADA: 4, HOPPER: 15, (10, 0): 30, BLACKWELL: 4}
+"""A GPU's rating for fp32 is so many times lower. That of a GeForce from Ampere on is half."""
+GEFORCE_SHARE = 0.9
+UNIMPORTANT_WORDS = r"nvidia|geforce|tesla|rtx|sxm\d?|hbm\de?|generation|workstation|edition|gpu|mega"
 
 
 @dataclass(frozen=True)
@@ -43,12 +46,19 @@ class Card:
     def bytes_per_second(self) -> float:
         return BANDWIDTH_SHARE * self.rated_gb_per_second * 1e9
 
+    def in_fp32(self) -> "Card":
+        """Gives the same GPU, as it computes without its tensor cores."""
+        slowdown = FP32_SLOWDOWN[self.capability]
+        if self.reached_share == GEFORCE_SHARE and self.capability != TURING:
+            slowdown = 2
+        return replace(self, rated_tflops=self.rated_tflops / slowdown)
+
 
 def _geforce(size: int, capability: tuple[int, int], cores: int, boost_ghz: float, gb_per_second: float) -> Card:
     """Its tensor cores make four such operations a cycle for each CUDA core, and twice as many on Turing."""
     per_cycle = 8 if capability == TURING else 4
     link = PCIE_4 if capability == BLACKWELL else PCIE_3
-    return Card(GEFORCE_GIB[size], capability, per_cycle * cores * boost_ghz / 1000, gb_per_second, link, 0.9)
+    return Card(GEFORCE_GIB[size], capability, per_cycle * cores * boost_ghz / 1000, gb_per_second, link, GEFORCE_SHARE)
 
 
 CARDS = {
@@ -56,7 +66,7 @@ CARDS = {
     "V100": Card(15.7, (7, 0), 125, 900, NVLINK_2),
     "V100-32GB": Card(31.7, (7, 0), 125, 900, NVLINK_2),
     "A10": Card(22.0, AMPERE, 125, 600, PCIE_4),
-    "A10G": Card(22.0, AMPERE, 70, 600, PCIE_4, 0.9),
+    "A10G": Card(22.0, AMPERE, 70, 600, PCIE_4, GEFORCE_SHARE),
     "A40": Card(44.3, AMPERE, 150, 696, PCIE_4),
     "L4": Card(22.0, ADA, 121, 300, PCIE_4, 0.5),
     "L40S": Card(44.3, ADA, 362, 864, PCIE_4),

@@ -2,13 +2,16 @@
 
 import itertools
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from lit_dreambooth.errors import UserError
 from lit_dreambooth.parallel.pipeline import Pipeline
 from lit_dreambooth.process import gpu
-from lit_dreambooth.process.console import gigabytes
+from lit_dreambooth.process.console import gigabytes, memory_size
+from lit_dreambooth.sizing import advice
 from lit_dreambooth.sizing.memory import USABLE_SHARE, Footprint, Placement, host_capacity
 from lit_dreambooth.sizing.planner import Sizing
 from lit_dreambooth.training.memory_plan import LOSSY_KEYS, MemoryPlan, why_not
@@ -17,6 +20,7 @@ HOST_RESERVED_BYTES = 4 * 10**9
 """Each process takes this much of the host beside what it offloads: its libraries, its data and a block in transit."""
 HOST_SHARE = 0.85
 """Pinned memory cannot be swapped out, so the rest of the host is left to the system and other programs."""
+NOTABLY_TAKEN_BYTES = 500 << 20
 SHARES = (False, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, True)
 LOSSY_VALUES = {"quantize": ("int8", "nf4"), "weights_dtype": ("bf16",)}
 """They stand in the order of what they cost the model. fp8 is as large as int8, and less exact."""
@@ -38,7 +42,8 @@ class Room:
 
     device_type: str
     device_bytes: int
-    host_bytes: int
+    host_bytes: float
+    """It is infinite for a host that is taken to be large enough."""
     devices: int = 1
     nodes: int = 1
 
@@ -65,6 +70,10 @@ class Choice:
 
     @property
     def fits(self) -> bool:
+        return self.fits_host and self.peak <= self.room.device_bytes
+
+    @property
+    def leaves_room(self) -> bool:
         return self.fits_host and self.peak <= USABLE_SHARE * self.room.device_bytes
 
     def costs(self) -> list[str]:
@@ -75,9 +84,10 @@ class Choice:
             more = plan.gradient_checkpointing * FORWARD_SHARE["lora" if self.footprint.waiting_bytes else "full"]
             said.append(f"Checkpointing adds about {more:.0%} to a pass's arithmetic.")
         if plan.offload_blocks:
+            ram = "RAM" if math.isinf(self.room.host_bytes) else f"the host's {memory_size(self.room.host_bytes)}"
             copied = 2 * self.footprint.offloaded_bytes(self.placement)
             said.append(
-                f"Offloading takes about {gigabytes(self.host_bytes)} of the host's {gigabytes(self.room.host_bytes)}. "
+                f"Offloading takes about {memory_size(self.host_bytes)} of {ram}. "
                 f"It copies {gigabytes(copied)} beside each pass, so a pass takes at least "
                 f"{copied / LINK_BYTES_PER_SECOND:.1f} s at {gigabytes(LINK_BYTES_PER_SECOND)}/s."
             )
@@ -90,9 +100,8 @@ class Choice:
         shown = [
             f"model.{key} {value if isinstance(value, str) else json.dumps(value)}" for key, value in values.items()
         ]
-        size = f"about {gigabytes(self.peak)} of the device's {gigabytes(self.room.device_bytes)}"
-        doubt = [] if self.fits else ["No setting is predicted to fit. Lower data.resolution, or use a larger device."]
-        return [f"Plan:     {', '.join(shown)}: {size}", *(f"          {one}" for one in [*self.costs(), *doubt])]
+        size = f"about {memory_size(self.peak)} of the device's {memory_size(self.room.device_bytes)}"
+        return [f"Plan:     {', '.join(shown)}: {size}", *(f"          {one}" for one in self.costs())]
 
 
 class Chooser:
@@ -145,10 +154,26 @@ class Chooser:
         """Where nothing fits, it gives what comes nearest."""
         tried = []
         for choice in map(self.price, self._plans()):
-            if choice.fits:
+            if choice.leaves_room:
                 return choice
             tried.append(choice)
-        return min(tried, key=lambda choice: (not choice.fits_host, choice.peak))
+        nearest = min(tried, key=lambda choice: (not choice.fits_host, choice.peak))
+        return next((choice for choice in tried if choice.fits), nearest)
+
+
+def _refusal(sizing: Sizing, nearest: Choice) -> UserError:
+    room = nearest.room
+    device = sizing.model.parallel.root_device
+    taken = gpu.total_memory(device) - sizing.device_memory if gpu.is_gpu(device) else 0
+    others = f" Other programs hold {memory_size(taken)} more: close them." if taken >= NOTABLY_TAKEN_BYTES else ""
+    cause = (
+        f"This run does not fit. With the leanest settings that {memory_size(room.host_bytes)} of RAM allow, it needs "
+        f"about {memory_size(nearest.peak)} of the device, which has {memory_size(room.device_bytes)} free.{others} "
+        f"To try all the same, give values in place of `auto` for model.{', model.'.join(sizing.model.keys_to_plan)}."
+    )
+    fixes = sizing.memory_fixes(nearest.footprint, nearest.placement, room.device_bytes) if nearest.fits_host else []
+    on_gpu_alone = [fix for fix in fixes if "offload_blocks" not in fix[0]]  # The host has no room for more blocks.
+    return UserError("\n  ".join([cause, *advice.memory_lines(on_gpu_alone)]))
 
 
 def for_training(sizing: Sizing) -> Choice:
@@ -162,7 +187,10 @@ def for_training(sizing: Sizing) -> Choice:
     chooser = Chooser(sizing, Room(kind, device_bytes, host_bytes, trainer.world_size, trainer.num_nodes))
     if parallel.root_device.type == "xla":  # A TPU's memory is not modelled.
         return chooser.price(replace(sizing.model.unplanned, gradient_checkpointing=True))
-    return chooser.choose()
+    choice = chooser.choose()
+    if not choice.fits:
+        raise _refusal(sizing, choice)
+    return choice
 
 
 def blocks_for_sampling(sizing: Sizing) -> int:

@@ -2,8 +2,10 @@
 
 import logging
 
-from lit_dreambooth.sizing.planner import WEIGHT_BYTES, Sizing
+from lit_dreambooth.sizing.memory import Footprint, Placement
+from lit_dreambooth.sizing.planner import Sizing
 from lit_dreambooth.training.graphs import Worth
+from lit_dreambooth.training.model import Model
 
 log = logging.getLogger(__name__)
 
@@ -16,23 +18,30 @@ LEAST_SPEED_UP_WITHOUT_OVERLAP = 3.0
 USABLE_SHARE = 0.9
 
 
-def has_room(sizing: Sizing) -> bool:
-    """The graphs' pool holds one pass for good. Sampling, and the shapes that have no graph, need theirs beside it."""
-    footprint = sizing.footprint()
-    placement = sizing.placement()
-    per_image = footprint.bytes_of_image(placement.checkpointing)
-    pool = per_image * min(placement.micro_batch_size, placement.images) + footprint.element_bytes * footprint.trained
-    gradients = WEIGHT_BYTES * footprint.trained
-    return footprint.peak(placement) + pool + gradients < USABLE_SHARE * sizing.device_memory
+def has_room(footprint: Footprint, placement: Placement, memory: int) -> bool:
+    return footprint.peak(placement) + footprint.graph_bytes(placement) < USABLE_SHARE * memory
+
+
+def would_record(model: Model, footprint: Footprint, placement: Placement, memory: int | None) -> bool:
+    """Says whether a run on a GPU of that size records graphs. None is a GPU that is large enough."""
+    if footprint.device_type == "cpu" or placement.traits.stage or placement.offloaded or placement.steps_in_backward:
+        return False
+    if model.cuda_graphs is not None:
+        return model.cuda_graphs
+    is_long = not 0 <= model.trainer.max_steps < FEWEST_STEPS
+    return is_long and (memory is None or has_room(footprint, placement, memory))
 
 
 def worth(sizing: Sizing, steps: float) -> Worth | None:
     """Says what a run of so many steps asks of a graph, or gives None if it should record none."""
     if steps < FEWEST_STEPS:
         return None
-    if not has_room(sizing):
+    footprint = sizing.footprint()
+    placement = sizing.placement()
+    if not has_room(footprint, placement, sizing.device_memory):
         log.info("CUDA graphs are off, since the device has too little spare memory for them.")
         return None
     # A LoRA's gradients all come at the end of the backward pass, so it has no overlap to lose.
     loses_overlap = sizing.model.parallel.ranks.size > 1 and not sizing.model.lora
-    return Worth(FEWEST_REPLAYS, LEAST_SPEED_UP_WITHOUT_OVERLAP if loses_overlap else LEAST_SPEED_UP)
+    speed_up = LEAST_SPEED_UP_WITHOUT_OVERLAP if loses_overlap else LEAST_SPEED_UP
+    return Worth(FEWEST_REPLAYS, speed_up, most_bytes=footprint.graph_bytes(placement))

@@ -4,18 +4,14 @@ import math
 import resource
 import statistics
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from lit_dreambooth.families.components import build_empty, cast
 from lit_dreambooth.families.contract import Family
@@ -23,17 +19,31 @@ from lit_dreambooth.parallel.cost import Sync
 from lit_dreambooth.parallel.stages import WEIGHT_ALLOWANCE
 from lit_dreambooth.parallel.traits import Traits, traits_of
 from lit_dreambooth.process import gpu
+from lit_dreambooth.quality.sampling import images_at_once
 from lit_dreambooth.settings import Mode
+from lit_dreambooth.sizing import activations
 from lit_dreambooth.training import offloading
-from lit_dreambooth.training.frozen import TILE_CELLS
+from lit_dreambooth.training.frozen import TILE_CELLS, class_image_shares, vae_batch_size
 from lit_dreambooth.training.layered import layers_of
 from lit_dreambooth.training.network import Network, recomputed_count
 from lit_dreambooth.training.piecewise import PIECE_SIZE
 
-RESERVED_BYTES = {"cuda": 0.9e9, "cpu": 0.62e9}
-"""What a process takes before any tensor: CUDA's context and workspaces, or Python and its libraries."""
-SLACK = {"cuda": 1.05, "cpu": 1.15}
-"""The allocator's gaps."""
+# These are fitted to whole runs with five buckets on CUDA's own allocator: see tools/peak_memory.py.
+WORKSPACE_BYTES = 100 << 20
+"""cuBLAS's workspaces and the steps that are loaded ahead take this much of a GPU."""
+WEIGHT_SLACK = 1.01
+PASS_SLACK = 1.095
+SPARE_BLOCKS = 0.9
+"""Beside that, a pass leaves this share of its largest block's activations unused in torch's cache."""
+SAMPLING_SLACK = 1.05
+SAMPLING_GAP_BYTES = 200 << 20
+CUDNN_SHARE = 0.25
+"""A UNet is allowed this share of an image's activations for cuDNN's workspaces. It is an estimate."""
+PROCESS_BYTES = 0.62e9
+"""Python and its libraries take this much RAM."""
+CPU_SLACK = 1.15
+CPU_DECODER_FACTOR = 1.67
+"""A CPU's convolutions also hold their operands in another layout."""
 SHARDED_CPU_SLACK = {"deepspeed_stage_3": 1.9, "deepspeed": 1.45, "fsdp": 1.45}
 """Whole weights and gradients come and go between the activations, and malloc keeps the gaps. Fitted to CPU runs."""
 FP32_BYTES = 4
@@ -94,66 +104,6 @@ def peak_so_far(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-class _FlashAttention(torch.autograd.Function):
-    """Keeps what the real kernels keep. On the meta device torch would keep the whole attention matrix."""
-
-    @staticmethod
-    def forward(context: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        context.save_for_backward(query, key, value, output := torch.empty_like(query))
-        return output
-
-
-class _AsOnDevice(TorchFunctionMode):
-    """Keeps for the backward pass what a GPU would."""
-
-    def __init__(self, norms_in_fp32: bool) -> None:
-        super().__init__()
-        self.norms_in_fp32 = norms_in_fp32
-
-    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if func is functional.scaled_dot_product_attention:
-            return _FlashAttention.apply(*(args[:3] or [(kwargs or {})[name] for name in ("query", "key", "value")]))
-        if self.norms_in_fp32 and func in (functional.group_norm, functional.layer_norm):  # As CUDA's autocast does.
-            return func(args[0].float(), args[1]).to(args[0].dtype)
-        return func(*args, **(kwargs or {}))
-
-
-def _activations(
-    family: Family, denoiser: nn.Module, size: tuple[int, int], tokens: int, dtype: torch.dtype, norms_in_fp32: bool
-) -> tuple[int, int, dict[str, int]]:
-    """Bytes kept for one image's backward pass: as it is, with gradient checkpointing, and by each repeated block."""
-    nn.Module.to(denoiser, "meta", dtype)
-    kept = {tensor.untyped_storage()._cdata: tensor for tensor in (*denoiser.parameters(), *denoiser.buffers())}
-    total = [0]
-    inputs = [0]
-    inside: dict[str, int] = {}
-
-    def keep(tensor: Tensor) -> Tensor:
-        if (storage := tensor.untyped_storage())._cdata not in kept:
-            kept[storage._cdata] = tensor
-            total[0] += storage.nbytes()
-        return tensor
-
-    def enter(path: str, _block: nn.Module, args: tuple, kwargs: dict) -> None:
-        inside[path] = inside.get(path, 0) - total[0]
-        inputs[0] += (args[0] if args else kwargs["hidden_states"]).nbytes
-
-    def leave(path: str, *_: object) -> None:
-        inside[path] += total[0]
-
-    for path, block in denoiser.named_modules():
-        if type(block).__name__ in family.repeated_blocks:
-            block.register_forward_pre_hook(partial(enter, path), with_kwargs=True)
-            block.register_forward_hook(partial(leave, path))
-    with torch.device("meta"), torch.enable_grad():
-        text = {name: torch.empty(1, *shape, dtype=dtype) for name, shape in family.embedding_shapes(tokens).items()}
-        shape = (1, family.latent_channels, size[1] // family.downscale, size[0] // family.downscale)
-        with torch.autograd.graph.saved_tensors_hooks(keep, lambda t: t), _AsOnDevice(norms_in_fp32):
-            family.predict(denoiser, torch.empty(shape, dtype=dtype), torch.empty(1), text, torch.empty(1, 6))
-    working = max(inside.values())  # The gradients in flight, while the largest block runs backward.
-    return total[0] + working // 2, total[0] - sum(inside.values()) + inputs[0] + 3 * working // 2, inside
-
-
 @dataclass(frozen=True)
 class Placement:
     """The settings that decide what a device holds."""
@@ -203,6 +153,8 @@ class Footprint:
     """No strategy shards them, and a quantized base is among them."""
     block_bytes: dict[str, int] = field(default_factory=dict)
     """Each repeated block, by its path in the denoiser, keeps this much of `image_bytes`."""
+    input_bytes: dict[str, int] = field(default_factory=dict)
+    """It keeps this much if it is checkpointed."""
     sample_base_bytes: int = 0
     """Under a sharded strategy, `samples.base` is whole on the device while it samples."""
     waiting_bytes: tuple[int, ...] = ()
@@ -218,12 +170,17 @@ class Footprint:
     encode_bytes: int = 0
     scoring_bytes: int = 0
     """The encoders that score take this much, once the images are decoded."""
+    convolution_bytes: int = 0
+    """This is allowed for cuDNN's workspaces."""
+    decoded_image_bytes: int = 1
+    sampling_bytes: int = 0
+    """A GPU's allocator reserves this much for the denoiser's passes of a grid."""
 
     @classmethod
     def of(
         cls,
         family: Family,
-        network: nn.Module,
+        network: Network,
         size: tuple[int, int],
         tokens: int,
         dtype: torch.dtype,
@@ -236,17 +193,30 @@ class Footprint:
         blocks = (block for block in network.modules() if type(block).__name__ in family.sharded_blocks)
         largest = max(map(_count, blocks))
         denoiser = network.get_submodule(family.denoiser)
-        uses_autocast = dtype.itemsize == 2 and not getattr(network, "is_plain", False)
+        uses_autocast = dtype.itemsize == 2 and not network.is_plain
         norms_in_fp32 = uses_autocast and device_type == "cuda"
-        can_wait = network.offloadable_blocks().values() if isinstance(network, Network) and network.lora else ()
+        can_wait = network.offloadable_blocks().values() if network.lora else ()
         waiting = tuple(map(offloading.waiting_bytes, can_wait))
         between: list[int] = []
         for block in denoiser.modules():
             if type(block).__name__ in family.repeated_blocks:
                 block.register_forward_hook(lambda _block, _inputs, output: between.append(_bytes_in(output)))
-        plain, checkpointed, by_block = _activations(family, denoiser, size, tokens, dtype, norms_in_fp32)
+        is_gpu = device_type != "cpu"
+        mode = activations.AsOnDevice(is_gpu, norms_in_fp32)
+        nn.Module.to(denoiser, "meta", dtype)
+        with network.settle().one_pass() if is_gpu and network.lora else nullcontext([]) as copies:
+            plain, checkpointed, by_block, inputs = activations.kept_for_backward(
+                family, denoiser, size, tokens, dtype, mode, copies
+            )
+        crossing = statistics.median_high(between)
+        sampled = images_at_once(size) * (2 if family.needs_negative(family.usual_guidance) else 1)
+        sampling = (
+            activations.reserved_for_sampling(family, denoiser, sampled, size, tokens, dtype, mode) if is_gpu else 0
+        )
 
         tile = (TILE_CELLS * family.downscale,) * 2
+        decoded_values = family.vae.activation_count(size) * (CPU_DECODER_FACTOR if device_type == "cpu" else 1)
+        decoded_values += family.vae.weight_count if device_type != "cpu" else 0
         text_activation_bytes = 0
         layered_bytes = 0
         helper_bytes = FP32_BYTES * family.vae.weight_count
@@ -266,10 +236,14 @@ class Footprint:
             image_bytes=plain + text_activation_bytes,
             checkpointed_image_bytes=checkpointed + text_activation_bytes,
             helper_bytes=helper_bytes,
-            decode_bytes=FP32_BYTES * family.vae.activation_count(size),
+            decode_bytes=int(FP32_BYTES * decoded_values),
+            convolution_bytes=int(CUDNN_SHARE * checkpointed) if family.denoiser == "unet" else 0,
             buffer_bytes=sum(buffer.nbytes for buffer in network.buffers()),
             block_bytes=by_block,
-            crossing_bytes=statistics.median_high(between),
+            input_bytes=inputs,
+            crossing_bytes=crossing,
+            sampling_bytes=sampling,
+            decoded_image_bytes=FP32_BYTES * family.vae.activation_count(size),
             waiting_bytes=waiting,
             layered_helper_bytes=layered_bytes,
             trained_bytes=trained_bytes,
@@ -285,11 +259,9 @@ class Footprint:
         """One image's pass takes this much, with that share of the blocks computed again."""
         if not checkpointing:
             return self.image_bytes
-        blocks = list(self.block_bytes.values())
-        kept = blocks[recomputed_count(checkpointing, len(blocks)) :]
-        return (
-            min(self.image_bytes, self.checkpointed_image_bytes + sum(kept)) if kept else self.checkpointed_image_bytes
-        )
+        count = recomputed_count(checkpointing, len(self.block_bytes))
+        freed = sum(self.block_bytes[path] - self.input_bytes[path] for path in list(self.block_bytes)[:count])
+        return max(self.image_bytes - freed, self.checkpointed_image_bytes)
 
     def offloaded_bytes(self, placement: Placement) -> int:
         return sum(offloading.spread(self.waiting_bytes, placement.offloaded))
@@ -307,35 +279,60 @@ class Footprint:
         models = 2 if self.sample_base_bytes else 1
         return anchors + max(models * self.offloaded_bytes(placement), self.layered_helper_bytes)
 
+    def graph_bytes(self, placement: Placement) -> int:
+        """CUDA graphs hold a pass and the gradients for good. Eager passes and sampling need their room beside that."""
+        return int(self._reserved_for(self._pass_bytes(placement)) + self.trained_bytes * self.trained)
+
+    def needs_tiles(self, placement: Placement, memory: int) -> bool:
+        """A GPU decodes in tiles where a whole image does not fit."""
+        return self.device_type != "cpu" and self.peak(placement) > USABLE_SHARE * memory
+
     def peak_on(self, placement: Placement, memory: int) -> int:
-        """Gives the peak on a device of that size. A GPU decodes in tiles where a whole image does not fit."""
-        whole = self.peak(placement)
-        return (
-            whole if whole <= USABLE_SHARE * memory or self.device_type == "cpu" else self.peak(placement, tiled=True)
-        )
+        """Gives the peak on a device of that size."""
+        if self.device_type == "cpu":
+            return self.peak(placement)
+        if self.needs_tiles(placement, memory):
+            return self.peak(placement, tiled=True)
+        # A larger GPU decodes more images at once, and makes more class images at once.
+        decoded = self.decoded_image_bytes * (vae_batch_size(self.decoded_image_bytes, memory) - 1)
+        sampled = self.sampling_bytes * class_image_shares(memory)
+        return replace(self, decode_bytes=self.decode_bytes + decoded, sampling_bytes=sampled).peak(placement)
 
     def peak(self, placement: Placement, tiled: bool = False) -> int:
         """Bytes on one device, over training and sampling."""
         decoding = min(self.decode_bytes, self.tile_bytes or math.inf) if tiled else self.decode_bytes
-        activations = self.bytes_of_image(placement.checkpointing) * min(placement.micro_batch_size, placement.images)
         held = self._sharded if placement.traits.stage else self._whole
         is_pipeline = placement.traits.engine == "pipeline"
-        resting, passing = self._staged(placement) if is_pipeline else held(placement, activations)
-        sampling = max(decoding + (self.sample_base_bytes if placement.traits.stage else 0), self.scoring_bytes)
+        resting, passing = self._staged(placement) if is_pipeline else held(placement, self._pass_bytes(placement))
+        sampling = max(decoding, SAMPLING_SLACK * self.sampling_bytes + self.convolution_bytes)
+        sampling = max(sampling + (self.sample_base_bytes if placement.traits.stage else 0), self.scoring_bytes)
         helpers = self.helper_bytes
         coding = max(decoding, self.encode_bytes)
         if placement.offloaded and self.device_type != "cpu":
             resting -= _saved_bytes(offloading.spread(self.waiting_bytes, placement.offloaded))
             helpers -= self.layered_helper_bytes
-        peak = max(resting + self.buffer_bytes + max(passing, sampling), helpers + coding)
-        return int(RESERVED_BYTES[self.device_type] + self._slack(placement.traits) * peak)
+        resting += self.buffer_bytes
+        if self.device_type == "cpu":
+            tensors = max(resting + max(passing, sampling), helpers + coding)
+            return int(PROCESS_BYTES + self._cpu_slack(placement.traits) * tensors)
+        beside_weights = max(self._reserved_for(passing), sampling + SAMPLING_GAP_BYTES)
+        reserved = max(WEIGHT_SLACK * resting + beside_weights, WEIGHT_SLACK * helpers + coding)
+        return int(gpu.CONTEXT_BYTES + WORKSPACE_BYTES + reserved)
+
+    def _pass_bytes(self, placement: Placement) -> int:
+        return self.bytes_of_image(placement.checkpointing) * min(placement.micro_batch_size, placement.images)
+
+    def _reserved_for(self, passing: float) -> float:
+        """CUDA's allocator reserves this much for a pass whose tensors take so many bytes."""
+        return PASS_SLACK * passing + SPARE_BLOCKS * max(self.block_bytes.values()) + self.convolution_bytes
 
     def _whole(self, placement: Placement, activations: float) -> tuple[float, float]:
         """Gives the bytes that rest on a device with a whole model, and those that come and go with a pass."""
         weights = self.trained_bytes * self.trained
         resting = weights + self.element_bytes * self.frozen + placement.state_bytes * self.trained
         if self.element_bytes < self.trained_bytes:  # Autocast's 16-bit copies are kept for the backward pass.
-            activations += (1 - placement.checkpointing) * self.element_bytes * self.trained
+            kept_share = 1 if self.waiting_bytes else 1 - placement.checkpointing  # A LoRA's are cast all at once.
+            activations += kept_share * self.element_bytes * self.trained
         if placement.steps_in_backward or self.trained_bytes < FP32_BYTES:
             activations += PIECE_COPIES * FP32_BYTES * min(PIECE_SIZE, self.trained)
         if placement.traits.engine != "ddp" and placement.micro_batch_size >= placement.images:
@@ -375,9 +372,9 @@ class Footprint:
         images = placement.images * (1 if placement.stages else stages)
         return share * held + 2 * images * self.crossing_bytes, passing
 
-    def _slack(self, traits: Traits) -> float:
-        if self.device_type != "cpu" or traits.engine not in ("fsdp", "deepspeed"):
-            return SLACK[self.device_type]
+    def _cpu_slack(self, traits: Traits) -> float:
+        if traits.engine not in ("fsdp", "deepspeed"):
+            return CPU_SLACK
         is_zero_3 = traits.engine == "deepspeed" and traits.shards_weights
         return SHARDED_CPU_SLACK["deepspeed_stage_3" if is_zero_3 else traits.engine]
 

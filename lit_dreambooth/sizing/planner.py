@@ -97,7 +97,7 @@ class Sizing:
         size = size or self.data.largest_bucket
         dtype = model.parallel.mixed.dtype
         plan = plan or model.memory_plan
-        key = (kind, size, repr(lora), dtype, plan.quantize, plan.weights_dtype)
+        key = (kind, size, repr(lora or model.lora), dtype, plan.quantize, plan.weights_dtype)
         if key not in self._footprints:
             network = self._network(lora or model.lora, plan)
             network.quantize(None, torch.device("meta"))
@@ -185,12 +185,14 @@ class Sizing:
             return placement.images
         return self.footprint().largest_pass(placement, min(strategy.ranks.share(self.device_memory)))
 
-    @property
+    @cached_property
     def device_memory(self) -> int:
         return memory.capacity(self.model.parallel.root_device, self.model.trainer.num_devices)
 
-    def predicted_peak(self, steps: float) -> int:
-        return self.footprint().peak_on(self.placement(), self.device_memory)
+    def decodes_in_tiles(self) -> bool:
+        if not gpu.is_gpu(self.model.parallel.root_device):
+            return False
+        return self.footprint().needs_tiles(self.placement(), self.device_memory)
 
     def memory_fixes(
         self, footprint: Footprint, placement: Placement, room: int, size: tuple[int, int] | None = None
@@ -244,6 +246,7 @@ class Sizing:
             link,
             images=self.data.images_per_step,
             batch=self.data.global_batch_size,
+            steps=self.model.trainer.max_steps,
             nodes=nodes,
             one_device=one_device,
             lora_shapes=None if self.model.lora else list(self._shapes(ADVISED_LORA).values()),

@@ -76,7 +76,7 @@ def _check_lora(model: Model) -> None:
 
 
 def _check_distillation(model: Model) -> None:
-    if model.frozen_loras is None and model.family.is_distilled:
+    if not model.frozen_lora and model.family.is_distilled:
         log.warning(
             f"model.base is distilled to sample in {model.family.usual_steps} steps, and training wears that away, so "
             "its images blur. Train on the model that it was distilled from, with this one as samples.base. Or give a "

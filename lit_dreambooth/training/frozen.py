@@ -4,7 +4,7 @@ import gc
 import hashlib
 import math
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -24,7 +24,7 @@ from lit_dreambooth.training.quantized import format_of
 
 TILE_CELLS = 32
 """A tile of the decoder has so many latent cells along each side."""
-VAE_MEMORY_SHARE = 1 / 8
+VAE_MEMORY_SHARE = 1 / 13
 """A batch of the VAE may take this much of a GPU, since it may run beside the training state."""
 LARGEST_VAE_BATCH = 16
 SAMPLING_MEMORY = 20 * 10**9
@@ -35,6 +35,14 @@ MID_GREY = WHITE / 2
 
 def _key(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def vae_batch_size(image_bytes: int, gpu_bytes: int) -> int:
+    return min(max(int(VAE_MEMORY_SHARE * gpu_bytes / image_bytes), 1), LARGEST_VAE_BATCH)
+
+
+def class_image_shares(gpu_bytes: int) -> int:
+    return max(gpu_bytes // SAMPLING_MEMORY, 1)
 
 
 def _in_batches(
@@ -82,6 +90,7 @@ class FrozenBase:
         self._prompts: dict[str, Text] = {}
         self.device = torch.device("cpu")
         self._loaded: dict[str, Any] = {}
+        self._encoded_sizes = gpu.HighWaterMark()
 
     def _bytes_of_tokens(self, count: int) -> int:
         return self._embedding_dtype.itemsize * sum(map(math.prod, self.family.embedding_shapes(count).values()))
@@ -143,9 +152,9 @@ class FrozenBase:
         """A batch changes the rounding, so only a GPU takes one. There it saves launches and waits."""
         if not gpu.is_gpu(self.device):
             return 1
-        image_bytes = torch.float32.itemsize * self.family.vae.activation_count(size)
-        fitting = int(VAE_MEMORY_SHARE * gpu.total_memory(self.device) / image_bytes)
-        return min(max(fitting, 1), LARGEST_VAE_BATCH)
+        return vae_batch_size(
+            torch.float32.itemsize * self.family.vae.activation_count(size), gpu.total_memory(self.device)
+        )
 
     @torch.no_grad()
     def moments(self, pixels: Tensor) -> Tensor:
@@ -181,6 +190,9 @@ class FrozenBase:
         return self.encode_images(pixels[None])[0]
 
     def encode_images(self, pixels: Tensor) -> Tensor:
+        if self.family.denoiser in self._loaded:  # The class images are made, and the encoder needs their maker's room.
+            self._keep(["vae"])
+        self._encoded_sizes.make_room_for(pixels.numel())
         return self.moments(pixels).cpu()
 
     def encode_caption(self, caption: str) -> Text:
@@ -197,25 +209,33 @@ class FrozenBase:
         vae = self.family.vae
         height, width = (cells * self.downscale for cells in latents.shape[2:])
         size = 1 if self.decodes_in_tiles else self.vae_batch_size((width, height))
-        gpu.empty_cache()  # The denoiser and the VAE take blocks of different sizes.
-        pixels = _in_batches(vae.denormalize(latents), size, partial(vae.decode, self._part("vae")), self._decode_one)
+        pixels = _in_batches(vae.denormalize(latents), size, self._decode_whole, self._decode_one)
         gpu.empty_cache()
         levels = ((pixels.nan_to_num() + 1) * MID_GREY).round().clamp(0, WHITE).byte()
         return [Image.fromarray(image) for image in levels.permute(0, 2, 3, 1).cpu().numpy()]
 
-    def _decode_one(self, latent: Tensor) -> Tensor:
+    def _decode_whole(self, latents: Tensor) -> Tensor:
+        """Each level outgrows the blocks that the one before left in torch's cache, which would double the peak."""
         model = self._part("vae")
+        with ExitStack() as hooks:
+            for part in model.modules():
+                if any(kind in type(part).__name__ for kind in ("Resnet", "Residual", "sample")):
+                    hooks.enter_context(part.register_forward_pre_hook(lambda *_: gpu.empty_cache()))
+            return self.family.vae.decode(model, latents)
+
+    def _decode_one(self, latent: Tensor) -> Tensor:
+        gpu.empty_cache()
         if not self.decodes_in_tiles:
             with suppress(torch.OutOfMemoryError):
-                return self.family.vae.decode(model, latent)
+                return self._decode_whole(latent)
         # Beside a training state that fills the device, smaller tiles may still fit.
-        return self.family.vae.decode_in_tiles(model, latent, TILE_CELLS)
+        return self.family.vae.decode_in_tiles(self._part("vae"), latent, TILE_CELLS)
 
     def generate(self, prompt: str, seeds: Sequence[int], size: tuple[int, int]) -> list[Image.Image]:
         both = self.embed_together(["", prompt])
         self._keep(["vae", self.family.denoiser])
-        shares = gpu.total_memory(self.device) // SAMPLING_MEMORY if gpu.is_gpu(self.device) else 1
-        count = images_at_once(size, max(shares, 1) * PIXELS_AT_ONCE)
+        shares = class_image_shares(gpu.total_memory(self.device)) if gpu.is_gpu(self.device) else 1
+        count = images_at_once(size, shares * PIXELS_AT_ONCE)
         images = []
         for start in range(0, len(seeds), count):
             some = seeds[start : start + count]

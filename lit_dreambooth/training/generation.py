@@ -81,16 +81,18 @@ class ImageGenerator:
         at_once = min(images_at_once(size), math.ceil(len(pairs) / strategy.dp_size))
         batches = [pairs[start : start + at_once] for start in range(0, len(pairs), at_once)]
         images: list[Image] = []
+
+        def take_turn(number: int) -> list[Image]:
+            if number >= len(batches):
+                if strategy.equal_passes:
+                    self._sample(batches[-1], sampler, size, negative)
+                return []
+            latents = self._sample(batches[number], sampler, size, negative)
+            return self.frozen.decode(latents) if strategy.leads_its_images else []
+
         with progress(len(pairs), "Sampling", "images") as shown:
             for first in range(0, len(batches), strategy.dp_size):
-                own = first + strategy.dp_rank
-                made: list[Image] = []
-                if own < len(batches):
-                    latents = self._sample(batches[own], sampler, size, negative)
-                    if strategy.leads_its_images:
-                        made = self.frozen.decode(latents)
-                elif strategy.equal_passes:
-                    self._sample(batches[-1], sampler, size, negative)
+                made = ranks.together(partial(take_turn, first + strategy.dp_rank))
                 for theirs in ranks.gather(made):
                     images += theirs
                     shown.update(len(theirs))

@@ -150,8 +150,9 @@ class JoinedLora:
                 self._matrices += side
                 self._sizes.append(sum(matrix.weight.numel() for matrix in side))
 
-    def _begin(self) -> None:
+    def _begin(self) -> list[Tensor]:
         flat = _Cast.apply(self._dtype, *[matrix.weight for matrix in self._matrices])
+        copies = [flat]
         pieces = iter(flat.split(self._sizes))
         for (parts, outputs, rank, inputs, scale), projections in self._by_shape.items():
             downs = next(pieces).view(-1, parts * rank, inputs)
@@ -161,16 +162,17 @@ class JoinedLora:
             if parts > 1:
                 ups = torch.diag_embed(ups.movedim(1, -1), dim1=1, dim2=3)
             ups = ups.view(-1, parts * outputs, parts * rank)
+            copies.append(ups)
             for projection, down, up in zip(projections, downs.unbind(), ups.mT.unbind(), strict=True):
                 projection.begin(down, up)
+        return copies
 
     @contextmanager
-    def one_pass(self) -> Iterator[None]:
-        """Holds a forward pass and its backward pass, which may compute blocks again."""
-        if self._matrices:
-            self._begin()
+    def one_pass(self) -> Iterator[list[Tensor]]:
+        """Holds a forward pass and its backward pass, which may compute blocks again. It gives the LoRA's copies."""
+        copies = self._begin() if self._matrices else []
         try:
-            yield
+            yield copies
         finally:
             for projections in self._by_shape.values():
                 for projection in projections:

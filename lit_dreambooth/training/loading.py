@@ -14,12 +14,11 @@ from lightning.pytorch import LightningModule
 from lit_dreambooth import storage
 from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.export.card import Card
-from lit_dreambooth.families import open_family
+from lit_dreambooth.families import open_family, outlines
 from lit_dreambooth.families.components import build_empty, fill
 from lit_dreambooth.families.contract import Family
 from lit_dreambooth.families.lora_files import Layer
 from lit_dreambooth.families.objectives import TimestepSettings
-from lit_dreambooth.families.tokens import Tokenizers
 from lit_dreambooth.parallel import internals, stock
 from lit_dreambooth.parallel.precision import MixedPrecision
 from lit_dreambooth.parallel.strategy import Parallel, SingleDevice
@@ -50,6 +49,8 @@ class LoadingModel(ModelKeys, LightningModule):
     """The run's checkpoint that training goes on from."""
     first_weights: Mapping[str, Lazy] | None = None
     """A run that starts from another's checkpoint takes these in place of the usual first values."""
+    may_outline = False
+    """The model is only to be sized, so a recipe's base need not be downloaded."""
     _card: Card | None = None
     _seed: int | None = None
     _cache_root: Path | None = None
@@ -82,6 +83,7 @@ class LoadingModel(ModelKeys, LightningModule):
             self.vae,
             self.text_encoders,
             self.clip_skip,
+            self.may_outline,
         )
 
     @property
@@ -119,7 +121,12 @@ class LoadingModel(ModelKeys, LightningModule):
 
     @cached_property
     def frozen_loras(self) -> FrozenLoras | None:
-        return FrozenLoras(self.frozen_lora, self.family) if self.frozen_lora else None
+        """Beside an outline they are left out, since they may need a download."""
+        return FrozenLoras(self.frozen_lora, self.family) if self.frozen_lora and not self.is_outline else None
+
+    @property
+    def is_outline(self) -> bool:
+        return isinstance(self.family.source, outlines.Outline)
 
     @cached_property
     def _sample_bases(self) -> dict[tuple[str, str | None], Family]:
@@ -131,7 +138,7 @@ class LoadingModel(ModelKeys, LightningModule):
             return self.family
         key = (samples.base, samples.base_config)
         if key not in self._sample_bases:
-            self._sample_bases[key] = sample_base.open_sample_base(samples, self, self.family)
+            self._sample_bases[key] = sample_base.open_sample_base(samples, self, self.family, self.may_outline)
         return self._sample_bases[key]
 
     def take_up_lora(self, saved: Checkpoint) -> None:
@@ -305,7 +312,7 @@ class LoadingModel(ModelKeys, LightningModule):
         frozen = self._frozen
         sampler = Sampler(self.family, self._class_steps, self._class_guidance)
         if frozen is None or (frozen.dtype, frozen.device) != (parallel.mixed.dtype, parallel.root_device):
-            tokenizers = Tokenizers(self.family, self.max_caption_tokens)
+            tokenizers = outlines.tokenizers_of(self.family, self.max_caption_tokens)
             frozen = FrozenBase(self.family, tokenizers, sampler, parallel.mixed.dtype, self.train_text_encoder, False)
             frozen.device = parallel.root_device
             self._frozen = frozen
@@ -379,8 +386,10 @@ class LoadingModel(ModelKeys, LightningModule):
 
     def network_with(self, weights: Mapping[str, Lazy], family: Family | None = None) -> Network:
         """Gives a network to sample from, whole on the device, with those weights in place of the first ones."""
+        return self._fill(self.empty_network(self.parallel.mixed.dtype, family).freeze(), weights)
+
+    def _fill(self, network: Network, weights: Mapping[str, Lazy]) -> Network:
         device = self.parallel.root_device
-        network = self.empty_network(self.parallel.mixed.dtype, family).freeze()
         fill(network, network.prepare(network.initial_weights(self.seed) | dict(weights), device), device)
         return network.to(device).settle()
 

@@ -72,8 +72,9 @@ class Model(LoadingModel):
                 self._forget_addresses()
                 stored = self.empty_network(parallel.mixed.dtype).initial_weights(self.seed)
                 stack.enter_context(parking.parked(self.network, stored))
-            network = self.network_with(lora, family)
-            stack.callback(parking.free_frozen_weights, network)
+            network = self.empty_network(parallel.mixed.dtype, family).freeze()
+            stack.callback(parking.free_frozen_weights, network)  # Also if it loads only in part.
+            parallel.ranks.together(lambda: self._fill(network, lora))
             yield network
 
     @property

@@ -134,9 +134,9 @@ class Network(nn.Module):
             self.offloader.place(now)
         return self.settle() if self._is_settled and now != before else self
 
-    def one_pass(self) -> AbstractContextManager[None]:
+    def one_pass(self) -> AbstractContextManager[list[Tensor]]:
         """Holds a forward pass and its backward pass. Inside it, a LoRA takes far fewer operators."""
-        return self._joined_lora.one_pass() if self._joined_lora else nullcontext()
+        return self._joined_lora.one_pass() if self._joined_lora else nullcontext([])
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

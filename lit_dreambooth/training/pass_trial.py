@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_dreambooth.data.contract import MicroBatch
+from lit_dreambooth.errors import RunError, first_line
 from lit_dreambooth.parallel.clock import timed
 from lit_dreambooth.training.offloading import is_lora
 
@@ -22,7 +23,7 @@ SAMPLED_VALUES = 1024
 LEAST_WEIGHT = 0.01
 
 
-class Differs(Exception):
+class Differs(RunError):
     """The faster way did not give what the eager one gives."""
 
 
@@ -49,9 +50,7 @@ def size_of(images: MicroBatch) -> tuple[int, int]:
 
 def warn_of_fallback(what: str, error: Exception, rank: int) -> None:
     """Says in one line that this rank goes on eagerly. Any rank may say so, since the others may not meet the error."""
-    reason = str(error).strip().partition("\n")[0].rstrip(".")
-    if not isinstance(error, Differs):
-        reason = f"{type(error).__name__}: {reason}"
+    reason = first_line(error)
     where = f" on rank {rank}" if rank else ""
     message = f"{what} off{where} ({reason}). Training goes on eagerly, and nothing is lost."
     log.handle(log.makeRecord(log.name, logging.WARNING, __file__, 0, message, (), None))

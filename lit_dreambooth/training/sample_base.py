@@ -16,13 +16,20 @@ def _in_its_own_keys(error: UserError) -> UserError:
     return type(error)(str(error).replace("model.base", "samples.base"))
 
 
-def open_sample_base(samples: SampleSettings, model: ModelKeys, base: Family) -> Family:
+def open_sample_base(samples: SampleSettings, model: ModelKeys, base: Family, may_outline: bool) -> Family:
     """Only its denoiser and its sampler are used. The text and the latents stay those of the base."""
     assert samples.base is not None
     vae, encoders = (model.vae, model.text_encoders) if parts.is_file(samples.base) else (None, None)
     try:
         family = open_family(
-            samples.base, samples.base_config, None, model.max_caption_tokens, vae, encoders, model.clip_skip
+            samples.base,
+            samples.base_config,
+            None,
+            model.max_caption_tokens,
+            vae,
+            encoders,
+            model.clip_skip,
+            may_outline,
         )
     except UserError as error:
         raise _in_its_own_keys(error) from error

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from lit_dreambooth.errors import UserError
+from lit_dreambooth.errors import Fixable, UserError
 from lit_dreambooth.families.components import build_empty
 from lit_dreambooth.fitting.base import RunTrainer
 from lit_dreambooth.parallel.cost import Sync
@@ -36,7 +36,19 @@ def check_tensor_parallel(trainer: RunTrainer, on_node: int) -> None:
         raise UserError("Tensor parallelism cannot split a LoKr. Use fsdp.")
 
 
+def _check_precision(trainer: RunTrainer) -> None:
+    family = trainer.module.family
+    if family.overflows_fp16 and trainer.parallel.mixed.dtype == torch.float16 and not trainer.asked_for("precision"):
+        fix = "--trainer.precision 32-true"
+        raise Fixable(
+            f"{family.name} overflows fp16, and this GPU has no bf16. Add {fix}, which is several times slower. Or "
+            "use an RTX 30 series, an A10, an L4 or any later GPU.",
+            fix,
+        )
+
+
 def check_strategy(trainer: RunTrainer, on_node: int) -> None:
+    _check_precision(trainer)
     strategy = trainer.parallel
     model = trainer.module
     if isinstance(strategy, Pipeline):
@@ -98,4 +110,4 @@ def check_batch(trainer: RunTrainer, devices: int, nodes: int) -> None:
         steps = trainer.max_steps if trainer.max_steps > 0 else None
         rate = trainer.module.resolved()["learning_rate"]
         scales = not trainer.module.optimizer_choice.kind.finds_rate
-        raise UserError(advice.too_few_images(images, trainer.data.global_batch_size, devices, steps, rate, scales))
+        raise advice.too_few_images(images, trainer.data.global_batch_size, devices, steps, rate, scales)

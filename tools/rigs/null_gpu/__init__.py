@@ -48,7 +48,9 @@ def why_unavailable() -> str | None:
 
 def _built() -> Path:
     """Gives the folder of the runtime, which is compiled once for each state of its source."""
-    idle_calls = "".join(f"int {name}(void) {{ return 0; }}\n" for name in (HERE / "idle_calls.txt").read_text().split())
+    idle_calls = "".join(
+        f"int {name}(void) {{ return 0; }}\n" for name in (HERE / "idle_calls.txt").read_text().split()
+    )
     digest = hashlib.sha256((HERE / "runtime.c").read_bytes() + idle_calls.encode()).hexdigest()
     folder = HERE / "__pycache__" / digest[:16]
     if (folder / LIBRARY).exists():

@@ -25,7 +25,9 @@ with libraries.uncollected():
     from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
     from lit_dreambooth.errors import UserError
     from lit_dreambooth.process import gpu
-    from lit_dreambooth.sizing import memory
+    from lit_dreambooth.quality.sampling import Sampler
+    from lit_dreambooth.sizing import graphs, memory
+    from lit_dreambooth.training.frozen import FrozenBase
     from null_gpu import libraries as stand_ins
 
 
@@ -37,6 +39,7 @@ class Watch(Callback):
         self.allocated: Counter[str] = Counter()
         self.replayed_passes = 0
         self.compiled_blocks = 0
+        self.graph_bytes = 0
         self._steps_per_bucket = steps_per_bucket
         self._buckets = buckets
         self._steps: Counter[tuple[int, ...]] = Counter()
@@ -46,17 +49,40 @@ class Watch(Callback):
         self.allocated[stage] = max(self.allocated[stage], torch.cuda.max_memory_allocated())
         torch.cuda.reset_peak_memory_stats()
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.note("class images, caching and loading")
+    def note_apart(self, owner: type, method: str, stage: str) -> None:
+        """Notes the peak of that method's calls as a stage of their own."""
+        original = getattr(owner, method)
+
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            self.note("other")
+            result = original(*args, **kwargs)
+            self.note(stage)
+            return result
+
+        setattr(owner, method, noted)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        sizing = trainer.sizing
+        if graphs.would_record(sizing.model, sizing.footprint(), sizing.placement(), sizing.device_memory):
+            self.graph_bytes = sizing.footprint().graph_bytes(sizing.placement())
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, step: Any, *_: Any) -> None:
-        self.note("training" if trainer.global_step else "sampling")
+        self.note("other")
         self._steps.update({tuple(images.noise.shape[2:]) for images in step.micro_batches})
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
         self.note("training")
+        self.rest = [
+            round(x / 2**30, 2)
+            for x in (
+                torch.cuda.memory_allocated(),
+                sum(s["total_size"] for s in torch.cuda.memory_snapshot() if s["allocated_size"]),
+            )
+        ]  # TMP
         self.replayed_passes = pl_module._graphs.replayed_passes if pl_module._graphs else 0
-        self.compiled_blocks = sum("forward" in vars(block) for block in pl_module.network.blocks(pl_module.family.repeated_blocks))
+        self.compiled_blocks = sum(
+            "forward" in vars(block) for block in pl_module.network.blocks(pl_module.family.repeated_blocks)
+        )
         if sum(count >= self._steps_per_bucket for count in self._steps.values()) >= self._buckets:
             trainer.should_stop = True
 
@@ -73,11 +99,14 @@ class Warnings(logging.Handler):
 def _fit(flags: list[str], watch: Watch) -> dict[str, Any]:
     trainer = DreamBoothCLI(flags).build()
     trainer.callbacks.append(watch)
+    watch.note_apart(Sampler, "sample", "sampling")
+    watch.note_apart(FrozenBase, "decode", "decoding")
+    watch.note_apart(FrozenBase, "encode_images", "encoding")
     try:
         trainer.fit(trainer.module, trainer.data)
     except UserError as error:
         return {"refusal": str(error), "loaded_bytes": torch.cuda.max_memory_reserved()}
-    watch.note("sampling")
+    watch.note("other")
     sizing = trainer.sizing
     footprint = sizing.footprint()
     placement = sizing.placement()
@@ -86,10 +115,26 @@ def _fit(flags: list[str], watch: Watch) -> dict[str, Any]:
         "precision": trainer.precision,
         "steps": trainer.global_step,
         "images_in_pass": min(placement.micro_batch_size, placement.images),
-        "predicted_bytes": sizing.predicted_peak(trainer.max_steps),
+        "predicted_bytes": footprint.peak_on(placement, sizing.device_memory) + watch.graph_bytes,
         "reserved_bytes": max(watch.reserved.values()) + gpu.CONTEXT_BYTES,
         "reserved_by_stage": watch.reserved,
         "allocated_by_stage": watch.allocated,
+        "extra": {
+            "act": footprint.bytes_of_image(placement.checkpointing) / 2**30,
+            "work": max(footprint.block_bytes.values()) / 2**30,
+            "rest": watch.rest,
+            "predrest": (
+                footprint._whole(placement, 0)[0]
+                + footprint.buffer_bytes
+                - memory._saved_bytes(memory.offloading.spread(footprint.waiting_bytes, placement.offloaded))
+            )
+            / 2**30,
+            "smp": footprint.sampling_bytes / 2**30,
+            "dec": footprint.decode_bytes / 2**30,
+            "cross": footprint.crossing_bytes / 2**30,
+            "graph": watch.graph_bytes / 2**30,
+            "tiles": trainer.module.frozen.decodes_in_tiles,
+        },  # TMP
         "host_bytes": footprint.host_bytes(placement),
         "replayed_passes": watch.replayed_passes,
         "compiled_blocks": watch.compiled_blocks,
