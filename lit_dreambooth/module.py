@@ -85,7 +85,6 @@ class DreamBooth(Model):
         super()._finish_init(frame)
         self.automatic_optimization = False
         self._monitored: list[float] = []
-        self._pass_sizes = gpu.HighWaterMark()
         self._targets_ahead: dict[MicroBatch, Tensor] = {}
 
     # ---- The loss ----
@@ -187,7 +186,7 @@ class DreamBooth(Model):
             yield from self._in_pipeline(parallel, passes)
             return
         for images in passes:
-            self._pass_sizes.make_room_for(*size_of(images))
+            gpu.make_room_for("a pass", size_of(images))
             is_last = images is passes[-1]
             with parallel.one_pass(last=is_last), self._updating(step) if is_last else nullcontext():
                 losses = self._one_pass(images)
@@ -212,7 +211,7 @@ class DreamBooth(Model):
         return optimizer.in_backward()
 
     def _passes_that_fit(self, step: Step) -> tuple[Tensor, Tensor]:
-        """Passes that fail are run again with a leaner setting or without compiled blocks, while there is such a way."""
+        """Passes that fail are run again, with a leaner setting or without compiled blocks, while that can help."""
         while True:
             try:
                 return self._passes(step)

@@ -57,8 +57,8 @@ def out_of_memory_advice(trainer: RunTrainer) -> str:
     room = int(min(sizing.device_memory, (peak - 1) / advice.USABLE_SHARE))
     cause = (
         f"Out of memory on {hardware.describe(trainer.strategy.root_device)} "
-        f"({console.memory_size(sizing.device_memory)}); this run needs about {console.memory_size(peak)} of it to itself. "
-        "Add one of:"
+        f"({console.memory_size(sizing.device_memory)}); this run needs about {console.memory_size(peak)} of it "
+        "to itself. Add one of:"
     )
     return "\n  ".join([cause, *advice.memory_lines(sizing.memory_fixes(footprint, placement, room))])
 

@@ -1,5 +1,6 @@
 import itertools
 import os
+import sys
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from PIL import Image
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.families.source import ModelSource
 from lit_dreambooth.process import libraries
+from tests import containment
 from tests.running import Started, flags
 
 libraries.import_bitsandbytes()
@@ -26,6 +28,31 @@ REAL_PHOTOS = ROOT.parent / "shared" / "photos"
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that CI has no time for")
+
+
+def pytest_configure(config):
+    containment.claim_descendants()
+    is_worker = hasattr(config, "workerinput") or not getattr(config.option, "numprocesses", None)
+    # CUDA's driver maps far more than it uses.
+    if is_worker and sys.platform == "linux" and not torch.cuda.is_available():
+        containment.cap_memory()
+
+
+def pytest_unconfigure(config):
+    """This also ends what a worker that crashed has left."""
+    containment.end(containment.owned())
+
+
+@pytest.fixture(scope="module", autouse=True)
+def end_what_the_module_leaves():
+    with containment.ending_what_is_left():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def end_what_the_test_leaves():
+    with containment.ending_what_is_left():
+        yield
 
 
 def is_slow(item):

@@ -1,9 +1,11 @@
 """Runs the command in real processes, and reads what it left."""
 
 import csv
+import ctypes
 import json
 import multiprocessing
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -19,6 +21,7 @@ from safetensors.torch import load_file
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.preloaded"])
 PATIENCE = 300
+PR_SET_PDEATHSIG = 1
 ROOT = Path(__file__).parent.parent
 
 
@@ -38,6 +41,8 @@ def _child(argv, environment, directory, logs, before, program):
     from lit_dreambooth.__main__ import run
     from lit_dreambooth.process import gpu
 
+    if sys.platform == "linux":  # The fork server ends with its worker, also with one that is killed.
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(directory)

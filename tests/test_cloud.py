@@ -35,18 +35,29 @@ def test_two_ray_workers_at_batch_2_give_the_same_model(fit, usual, tiny_base, t
 def test_googles_types_take_the_job_spec_and_fit_takes_its_arguments(command):
     settings = {**JOB, "vertex.machine_type": "a2-highgpu-2g", "trainer.devices": 2, "trainer.num_nodes": 3}
     settings |= {"vertex.spot": True, "model.max_grad_norm": None, "data.instance_prompt": "a photo: of sks"}
+    settings |= {"data.global_batch_size": 6, "vertex.hf_token_file": "gs://bucket/token"}
     text = command("vertex", *flags(settings), env={"HF_TOKEN": "hf_s3cr3t"}).wait().succeeded().stdout
     check = (
         "import sys; from google.cloud.aiplatform_v1.types import CustomJobSpec as S; "
         "s = S.from_json(sys.stdin.read()); "
         "print(*((p.replica_count, p.machine_spec.accelerator_type.name, p.machine_spec.accelerator_count) "
-        "for p in s.worker_pool_specs), s.scheduling.strategy.name)"
+        "for p in s.worker_pool_specs), s.scheduling.strategy.name, s.scheduling.timeout.days, "
+        "*(f'{e.name}={e.value}' for e in s.worker_pool_specs[1].container_spec.env))"
     )
     read = offline(sys.executable, "-c", check, input=text).stdout
-    assert read.strip() == "(1, 'NVIDIA_TESLA_A100', 2) (2, 'NVIDIA_TESLA_A100', 2) SPOT" and "s3cr3t" not in text
+    pools = "(1, 'NVIDIA_TESLA_A100', 2) (2, 'NVIDIA_TESLA_A100', 2)"
+    assert read.strip() == f"{pools} SPOT 28 HF_TOKEN_PATH=/gcs/bucket/token" and "s3cr3t" not in text
     arguments = json.loads(text)["workerPoolSpecs"][0]["containerSpec"]["args"]
     config = command("fit", *arguments, "--print_config").wait().stdout
     assert all(line in config for line in ("max_grad_norm: null", "num_nodes: 3", "'a photo: of sks'"))
+
+
+def test_the_hubs_client_reads_the_token_from_the_file_that_the_spec_names(tmp_path):
+    (tmp_path / "token").write_text("hf_s3cr3t\n")
+    environment = {name: value for name, value in os.environ.items() if name != "HF_TOKEN"}
+    environment["HF_TOKEN_PATH"] = str(tmp_path / "token")
+    code = "from huggingface_hub import get_token; print(repr(get_token()))"
+    assert offline(sys.executable, "-c", code, env=environment).stdout.strip() == "'hf_s3cr3t'"
 
 
 def without_a_client():
@@ -88,11 +99,16 @@ def test_googles_types_take_the_specs_of_tpus(command, tmp_path):
         ({**ON_TPU, "vertex.machine_type": "ct6e-standard-8t", "vertex.accelerator_type": "TPU_V3"}, "to null"),
         ({"output_dir": "runs/dog"}, "gs://"),
         ({"data.instance_data": "photos"}, "cannot see photos"),
+        ({"vertex.machine_type": "a3-highgpu-1g"}, "Set vertex.spot to true"),
+        ({"model.base": "black-forest-labs/FLUX.1-dev"}, "set vertex.hf_token_file"),
+        ({"vertex.hf_token_file": "hf_s3cr3t"}, "must name a file in a bucket"),
+        ({"vertex.machine_type": "a2-highgpu-4g", "trainer.devices": 4}, "too few for 4 devices"),
+        ({"vertex.machine_type": "n1-standard-8", "model.ema_decay": 0.9}, "of each GPU, which has 14.5 GB"),
     ],
 )
 def test_a_job_that_cannot_work_is_refused(command, settings, said):
     result = command("vertex", *flags({**JOB, **settings})).wait()
-    assert (result.status, result.stdout) == (2, "") and said in result.stderr
+    assert (result.status, result.stdout) == (2, "") and said in result.stderr and "s3cr3t" not in result.stderr
 
 
 @pytest.mark.parametrize(

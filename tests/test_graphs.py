@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import shutil
+import weakref
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from lit_dreambooth import DreamBooth
 from lit_dreambooth.process import gpu
 from lit_dreambooth.sizing import graphs as graph_sizing
 from lit_dreambooth.sizing import memory
-from lit_dreambooth.training.graphs import passes, update
+from lit_dreambooth.training.graphs import passes, recording, update
 from tests import hooks
 from tests.running import disagreement, metrics
 from tests.twins import ON_GPU, counted, needs_twin
@@ -200,7 +201,31 @@ def _no_memory():
     DreamBooth.distance = fail_while_recording
 
 
+def _replay_fails():
+    def fail(self, images):
+        raise RuntimeError("the graph could not be launched")
+
+    passes.RecordedPass.replay = fail
+
+
+def _broken_allocator():
+    """After a failed capture, torch 2.12's empty_cache raises."""
+    _no_memory()
+    record = recording.Recorder.record
+
+    def assert_no_capture():
+        raise RuntimeError("captures_underway.empty() INTERNAL ASSERT FAILED")
+
+    def break_and_record(self, work):
+        gpu.backend().empty_cache = assert_no_capture
+        return record(self, work)
+
+    recording.Recorder.record = break_and_record
+
+
 FAULTS = {
+    "could not be launched": _replay_fails,
+    "CUDA out of memory). Training": _broken_allocator,
     "a replayed pass differs": _stale_noise,
     "a replayed update differs": _fixed_rate,
     "synchronizing CUDA operation": _host_wait,
@@ -258,6 +283,24 @@ def test_graphs_are_recorded_again_when_a_callback_changes_a_number(train):
     run = train(settings, graphs=True).run
     assert [passes for passes, _ in replays(run)] == [0, 0, 0, 1, 1, 0, 0, 1, 1]
     assert disagreement(train(settings, graphs=False).run, run) < 1e-5
+
+
+class ChangeBetas(Callback):
+    """Changes a number that only the update's graph fixes, and checks that no graph is freed alone."""
+
+    def on_train_batch_start(self, trainer, module, *_):
+        if trainer.global_step == 5:
+            self.old_graph = weakref.ref(module._graphs._update._graph)
+            module.parallel.optimizer.param_groups[0]["betas"] = (0.5, 0.9)
+
+    def on_train_batch_end(self, trainer, module, *_):
+        assert trainer.global_step <= 5 or self.old_graph() is not None
+
+
+@needs_twin
+def test_an_outdated_update_keeps_its_graph_while_the_passes_keep_theirs(train):
+    settings = {**SHORT, "trainer.max_steps": 9, **with_callbacks(NOTED, hooks.callback(ChangeBetas))}
+    assert replays(train(settings, graphs=True).run)[4:] == [[1, True], [1, False], [1, False], [1, True], [1, True]]
 
 
 def _short_runs_count():

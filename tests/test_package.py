@@ -11,17 +11,14 @@ import sysconfig
 import pytest
 
 import config_reference
-import peak_memory
+from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
+from lit_dreambooth.sizing import cards
 from lit_dreambooth.sizing.choosing import Chooser, Room
-from tests.language_flows.pipelines import case
+from tests import manual
 from tests.running import ROOT, flags, report
 from tests.test_twin_training import RECIPES, stand_ins
 
 GIB = 2**30
-CARD_ROW = r"^\| `([\w-]+)` \|.*?\| (?:(\d+) . )?(\d+) \| (\d+) \|.*\| ([\d.]+) \| ([\d.]+) \|$"
-CARDS = {name: figures for name, *figures in re.findall(CARD_ROW, (ROOT / "docs/photos.md").read_text(), re.M)}
-"""The manual gives each recipe's devices, its card and host, and its peaks on them."""
-COUNTED_IN_CI = ("flux2-klein-lora",)
 PACKAGE = ROOT / "lit_dreambooth"
 ARCHITECTURE = (ROOT / "docs/architecture.md").read_text()
 ROWS = re.findall(r"^\| (`\w+(?:\.py|/)`.*?) \|", ARCHITECTURE.partition("## Stored formats")[0], re.M)
@@ -67,32 +64,28 @@ def test_every_shipped_config_passes_doctor_on_a_small_model(command, usual, tin
     assert "Memory:" in command("doctor", "--config", file.stem, *flags(small)).wait().succeeded().stdout
 
 
-def test_the_manual_has_a_card_for_every_recipe():
-    assert set(CARDS) == {file.stem for file in ROOT.glob("configs/*.yaml") if "  base:" in file.read_text()} - {"demo"}
+def test_the_manual_has_a_gpu_for_every_recipe():
+    assert {row.recipe for row in manual.recipe_rows()} == set(RECIPES) - {"demo"}
 
 
-def model_of(recipe):
-    name = re.sub(r"(-turbo)?-(lora|full|captions).*", "", recipe)
-    return "sd35" if name == "sd3" else name
-
-
-@pytest.mark.parametrize(
-    ("model", "recipe"), [case(model_of(name), name, is_slow=name not in COUNTED_IN_CI) for name in CARDS]
-)
-def test_recipes_fit_their_cards_at_true_size(tmp_path, model, recipe):
-    devices, card, host, peak, on_host = (float(figure or 1) for figure in CARDS[recipe])
-    found = peak_memory.count(peak_memory.trainer_for(model, [recipe], tmp_path), int(devices), card * GIB, host * GIB)
-    assert found.choice.fits and found.peak + peak_memory.SPARE_BYTES < card * GIB, found.stages
-    assert (found.peak / GIB, found.host_bytes / GIB) == pytest.approx((peak, on_host), abs=0.1)
-    assert found.choice.peak == pytest.approx(found.peak + peak_memory.SPARE_BYTES, rel=0.2)
+def plan_for(recipe, room):
+    trainer = DreamBoothCLI([f"--config={recipe}", "--data.class_prompt=a dog"]).build_elsewhere()
+    trainer.module.may_outline = True
+    return Chooser(trainer.sizing, room, trainer.module.square).choose()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("model", "recipe"), [case(model_of(name), name) for name in CARDS if name.endswith("-lora")])
-def test_on_80_gb_a_lora_takes_no_saving_that_it_can_do_without(tmp_path, model, recipe):
-    sizing = peak_memory.trainer_for(model, [recipe], tmp_path).sizing
-    plan = Chooser(sizing, Room("cuda", 80 * GIB, 64 * GIB), (1024, 1024)).choose().plan
-    assert plan.in_use() == ({"gradient_checkpointing": True} if recipe == "flux2-dev-lora" else {})
+@pytest.mark.parametrize("row", manual.recipe_rows(), ids=lambda row: row.recipe)
+def test_the_planner_fits_each_recipe_to_the_manuals_gpu(row):
+    choice = plan_for(row.recipe, Room("cuda", cards.find(row.gpu).memory, row.ram * GIB, row.devices))
+    assert choice.fits and choice.peak / GIB == pytest.approx(row.peak, rel=0.25)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", [name for name in RECIPES if name.endswith("-lora")])
+def test_on_80_gb_a_lora_takes_no_saving_that_it_can_do_without(recipe):
+    plan = plan_for(recipe, Room("cuda", 80 * GIB, 64 * GIB)).plan
+    assert set(plan.in_use()) == ({"gradient_checkpointing"} if recipe == "flux2-dev-lora" else set())
 
 
 def test_installed_from_a_git_url_it_trains_with_a_shipped_config(tmp_path):

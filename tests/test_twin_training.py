@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import yaml
 from lightning.pytorch import Callback
 from PIL import Image
@@ -262,3 +263,32 @@ def test_doctor_times_the_cards(command, usual, tmp_path, ranks, strategy):
     assert found["devices"]["gpus_seen"] == ["Twin"] * 4 and found["devices"]["memory_bytes"] == 24 << 30
     assert found["memory"]["fits"] and found["speed"]["seconds_per_step"] > 0
     assert not any("timed" in note for note in found["notes"])
+
+
+class FixedLoss(Callback):
+    """Prints the loss of the first step's images and noise, before and after training."""
+
+    def _print(self, module):
+        with torch.no_grad():
+            print(sum(float(module.losses(images).sum()) for images in self.first.micro_batches))
+
+    def on_train_batch_start(self, trainer, module, step, *_):
+        if trainer.global_step == 0:
+            self.first = step
+            self._print(module)
+
+    def on_train_end(self, trainer, module):
+        self._print(module)
+
+
+@pytest.mark.parametrize("name", ["sd15", "sdxl", "flux", "flux2-klein", "z-image", "qwen-image"])
+@pytest.mark.slow("sd*", "flux", "qwen-image", "z-image")
+def test_the_main_recipes_learn_with_graphs_on(command, tiny_base, mixed_photos, tmp_path, name):
+    settings = {**stand_ins(f"{name}-lora", tiny_base), **ON_GPU, **hooks.callback(FixedLoss), "output_dir": tmp_path}
+    settings |= {"data.instance_data": mixed_photos, "data.resolution": 32, "data.buckets": False}
+    settings |= {"data.class_prompt": "a thing", "data.num_class_images": 2, "model.class_image_steps": 1}
+    settings |= {"samples.prompts": [], "trainer.max_steps": 30, "model.warmup_steps": 0, "model.learning_rate": 1e-2}
+    settings |= {"model.cuda_graphs": True}
+    result = command("fit", f"--config={name}-lora", *flags(settings), before=twin.start).wait().succeeded()
+    before, after = map(float, result.stdout.split())
+    assert "CUDA graphs are on" in result.stderr and after < 0.99 * before

@@ -2,7 +2,10 @@
 
 import hashlib
 import json
+import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -194,3 +197,10 @@ def test_the_papers_prompt_file_is_read(real_photos):
 
     prompts = read_prompts(real_photos / "prompts_and_classes.txt")
     assert len(prompts) == 35 and prompts[0] == "a {subject} in the jungle"
+
+
+def test_a_japanese_prompt_gives_an_image_in_an_ascii_locale(lora_run, tmp_path):
+    ascii_only = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    asked = ["generate", lora_run, "--prompt=sks の犬", "--count=1", "--steps=1", f"--out={tmp_path}"]
+    subprocess.run([sys.executable, "-m", "lit_dreambooth", *asked], env=ascii_only, check=True)
+    assert Image.open(tmp_path / "sks-0.png").text["parameters"].startswith("sks の犬\n")

@@ -111,7 +111,7 @@ def main() -> None:
     own = sys.argv[1 : sys.argv.index("--")] if "--" in sys.argv else sys.argv[1:]
     args = parser.parse_args(own)
     if reason := null_gpu.why_unavailable():
-        sys.exit(f"Cannot run: {reason}. `tools/setup cuda` makes such an environment.")
+        sys.exit(f"Cannot run: {reason}. `tools/test-null-gpu` makes such an environment.")
     for recipe in args.recipes:
         for name in args.gpu:
             machine = null_gpu.Machine(name, desktop_gib=args.desktop, is_unbacked=True)

@@ -2,7 +2,9 @@
 
 import json
 import math
+import zlib
 from collections.abc import Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +16,11 @@ import published_layouts
 from lit_dreambooth.families import source
 from lit_dreambooth.storage import tensorfile
 from lit_dreambooth.storage.tensorfile import Lazy
+from lit_dreambooth.training.network import NOISE_DEVIATION
 
 LARGEST_TENSOR_BYTES = 2 << 30
+NOISE_PERIOD = 1_000_003
+"""It is a prime, so that no two rows of a matrix are alike."""
 
 
 def write_holes(shapes: Mapping[str, Sequence[int]], path: Path, stored_as: str = "F16") -> Path:
@@ -60,17 +65,39 @@ def _is_holes(path: Path) -> bool:
     return facts.st_blocks * 512 < facts.st_size / 2
 
 
-def leave_holes_unread() -> None:
-    """From now on this process neither reads nor hashes such files. All their tensors are the same untouched zeros."""
+@cache
+def _noise(dtype: torch.dtype, count: int) -> torch.Tensor:
+    period = NOISE_DEVIATION * torch.randn(NOISE_PERIOD, generator=torch.Generator().manual_seed(0))
+    return period.to(dtype).repeat(count // NOISE_PERIOD + 2)
+
+
+def _drawn(name: str, lazy: Lazy) -> torch.Tensor:
+    """A GPU multiplies zeros with less power, and so faster than real weights. Norms' gains are ones."""
+    count = math.prod(lazy.shape)
+    if count == max(lazy.shape, default=1) and not name.endswith("bias"):
+        return torch.ones(lazy.shape, dtype=lazy.dtype)
+    start = zlib.crc32(name.encode()) % NOISE_PERIOD // 64 * 64
+    return _noise(lazy.dtype, 1 << count.bit_length())[start : start + count].view(lazy.shape)
+
+
+def leave_holes_unread(as_noise: bool = False) -> None:
+    """From now on this process neither reads nor hashes such files. Their tensors are views of one that is shared.
+
+    It holds untouched zeros, or noise that is the same in each run.
+    """
     read_file, file_digest = tensorfile.read_file, source.file_digest
     zeros = torch.from_numpy(np.zeros(LARGEST_TENSOR_BYTES, np.uint8))
 
-    def unread(lazy: Lazy) -> Lazy:
+    def unread(name: str, lazy: Lazy) -> Lazy:
+        if as_noise:
+            return Lazy(lazy.shape, lazy.dtype, partial(_drawn, name, lazy))
         return Lazy.of(zeros.view(lazy.dtype)[: math.prod(lazy.shape)].view(lazy.shape))
 
     def read(path: Path) -> tuple[dict[str, Lazy], dict[str, str]]:
         tensors, metadata = read_file(path)
-        return {name: unread(lazy) if _is_holes(path) else lazy for name, lazy in tensors.items()}, metadata
+        if _is_holes(path):
+            tensors = {name: unread(name, lazy) for name, lazy in tensors.items()}
+        return tensors, metadata
 
     tensorfile.read_file = read
     source.file_digest = lambda path: f"{path.stat().st_size:064x}" if _is_holes(path) else file_digest(path)

@@ -70,12 +70,12 @@ class Checkpoints(RunCallback):
         return sorted({*self.protected, *self._with_grids})
 
     def note_grid(self) -> None:
-        """Keeps an adapter's checkpoint of this step. `after_step` writes its LoRA, once the step's scores are in too."""
+        """Keeps an adapter's checkpoint of this step. `after_step` writes its LoRA, once the scores are in too."""
         if self.trainer.module.lora and self.trainer.global_step:
             self._with_grids.add(self.trainer.global_step)
 
     def save_before_sampling(self) -> None:
-        """Saves now what would be saved after this step's samples, which may take the process down. Call on all ranks."""
+        """Saves the step now if it will be saved at all, since sampling may end the process. Call on all ranks."""
         trainer = self.trainer
         parallel = trainer.parallel
         if trainer.global_step == self._saved_step:
@@ -88,7 +88,7 @@ class Checkpoints(RunCallback):
             self._is_provisional = self._saved_step == trainer.global_step
 
     def note_scores(self) -> None:
-        """Saves the step again if its scores have changed a callback's state, or if that costs as little as a LoRA's."""
+        """Saves the step again if its scores have changed a callback's state, or if it is as small as a LoRA's."""
 
         def is_outdated() -> bool:
             states, tensors = pack_states(self.trainer)

@@ -1,4 +1,4 @@
-"""The end of a run: its last checkpoint, the model, the last grid, and last of all the report, which marks it finished."""
+"""The end of a run: its last checkpoint, the model, the last grid, and then the report, which marks it finished."""
 
 import json
 import logging

@@ -12,11 +12,10 @@ from lit_dreambooth.families.components import cast
 from lit_dreambooth.fitting.base import RunTrainer
 from lit_dreambooth.parallel import overheads
 from lit_dreambooth.parallel.cost import TOLERATED_SHARE, Link, Sync, Workload, is_compressed
-from lit_dreambooth.sizing import advice, roofline, trial
+from lit_dreambooth.sizing import advice, graphs, roofline, trial
 from lit_dreambooth.sizing.alone import PassTimes, sizes_to_time
 from lit_dreambooth.sizing.cards import Card
 from lit_dreambooth.sizing.choosing import LINK_BYTES_PER_SECOND
-from lit_dreambooth.sizing.graphs import FEWEST_STEPS
 from lit_dreambooth.sizing.memory import FP32_BYTES, Footprint, Placement
 from lit_dreambooth.training.network import Network
 
@@ -52,6 +51,7 @@ class Hardware:
     """A node has this many bytes. None takes this machine's."""
     card: Card | None = None
     """Where there is one, a step's time is modelled for it, and is not timed here."""
+    has_bf16: bool = True
 
 
 class Speed:
@@ -150,9 +150,8 @@ class Speed:
         network.quantize(None, META)
         cast(torch.nn.Module.to(network, META), dtype)
         network.is_plain = True
-        is_long = not 0 <= self.trainer.max_steps < FEWEST_STEPS
-        can_replay = not (placement.traits.stage or placement.offloaded or placement.steps_in_backward)
-        replays = can_replay and (is_long if model.cuda_graphs is None else model.cuda_graphs)
+        card = card.in_fp32() if dtype == torch.float32 else card
+        replays = graphs.would_record(model, self._footprint, placement, self.meant.memory)
         copying = 2 * self._footprint.offloaded_bytes(placement) / LINK_BYTES_PER_SECOND
 
         def seconds(count: int) -> float:
@@ -260,9 +259,12 @@ class Speed:
         asked = Sync(trainer.settings.sync, trainer.settings.sync_period, trainer.settings.sync_rank)
         asked = work.choose(slowest) if asked.mode == "auto" else asked
         modes = {sync.mode: sync for sync in (*work.modes(slowest), asked)}
-        found["by_sync"] = {
-            mode: {"settings": sync.flags, **figures(work.step_seconds(sync, slowest))} for mode, sync in modes.items()
-        }
+        whole = replace(placement, strategy="ddp", stages=None, micro_batch_size=1)
+        if not meant.memory or self._footprint.peak_on(whole, meant.memory) <= meant.memory:  # They are modes of DDP.
+            found["by_sync"] = {
+                mode: {"settings": sync.flags, **figures(work.step_seconds(sync, slowest))}
+                for mode, sync in modes.items()
+            }
         if not work.compress_seconds:
             self.notes.append("PowerSGD's own arithmetic is not counted, since it cannot be timed here.")
         seconds = work.step_seconds(asked, slowest)
@@ -278,5 +280,4 @@ class Speed:
                 work, slowest, one_device if fits_one else 0.0, meant.nodes, self._footprint
             )
             self.fixes = [fix for fix in fixes if fix.helps(now)]
-            found["fixes"] = [fix.line(now) for fix in self.fixes]
         return found

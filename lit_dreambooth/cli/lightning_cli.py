@@ -132,7 +132,7 @@ class DreamBoothCLI(LightningCLI):
         return {key: flag_text(text) if isinstance(config[key], str) else text for key, text in values.items()}
 
     def build_elsewhere(self, gpu_precision: str = "bf16-mixed") -> DreamBoothTrainer:
-        """Builds for a look from a machine that need not have the run's devices. Null would take that precision there."""
+        """Builds for a look from a machine that need not have the run's devices."""
         asked = self.config.trainer
         precision = asked.precision or (None if asked.accelerator == "cpu" else gpu_precision)
         here: dict[str, Any] = {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "precision": precision}

@@ -24,7 +24,6 @@ PRECISION_NAMES = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 INSTALL_FOR_CUDA_12 = "pip install torch==2.9.1"
 """PyPI's build of that release is for CUDA 12.8, which runs on a V100 and on drivers from 525."""
 OLDEST_CARD_OF_THAT_BUILD = (7, 0)
-_FIRST_CARD_WITH_BF16 = (8, 0)
 
 
 def torch_build() -> str:
@@ -183,15 +182,11 @@ def describe(device: torch.device) -> str:
     return f"XLA {os.environ.get('PJRT_DEVICE')}" if device.type == "xla" else "CPU"
 
 
-def usual_precision(capability: tuple[int, int]) -> str:
-    return "bf16-mixed" if capability >= _FIRST_CARD_WITH_BF16 else "16-mixed"
-
-
 def precision(asked: Any, device: torch.device) -> str:
     if asked is None:
         if not gpu.is_gpu(device):
             return "bf16-mixed" if device.type == "xla" else "32-true"
-        return "bf16-mixed" if torch.version.hip else usual_precision(gpu.backend().get_device_capability(device))
+        return "bf16-mixed" if gpu.has_bf16(device) else "16-mixed"
     name = PRECISION_NAMES.get(str(asked), str(asked))
     if name not in DTYPES:
         raise UserError(

@@ -10,6 +10,7 @@ from lit_dreambooth.errors import RunError, UserError
 
 log = logging.getLogger(__name__)
 
+OBJECT_STORE_BYTES = 256 << 20
 PASSED_ON = ("HF_TOKEN", "WANDB_")
 """The workers get the variables whose names start with one of these."""
 
@@ -69,6 +70,8 @@ def run(
 ) -> None:
     """Calls `fit` in each worker, with the flags and its place."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    # No data goes through a local cluster's object store, which would otherwise claim 30% of the RAM.
+    os.environ.setdefault("RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES", str(OBJECT_STORE_BYTES))
     try:
         import ray
         from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError

@@ -33,6 +33,16 @@ def seconds_of(time: str) -> int:
     return 24 * 3600 * int(days or 0) + seconds
 
 
+def memory_bytes(memory: str | int | None) -> int | None:
+    """Returns the bytes in a size as SLURM writes it. None stands for null, and for 0, which is all of a node."""
+    if memory is None:
+        return None
+    found = re.fullmatch(r"(\d+)([KMGT]?)B?", str(memory).upper())
+    if not found:
+        raise UserError(f"slurm.memory is {memory}. Write a whole number and its unit, as in 64G.")
+    return int(found[1]) << 10 * (1 + "KMGT".index(found[2] or "M")) or None
+
+
 def notice_seconds(slurm: Slurm, checkpoint_bytes: float) -> int:
     """Returns how long before its time limit the job is told to save."""
     notice = slurm.notice_seconds or int(LEAST_NOTICE_SECONDS + checkpoint_bytes / SAVED_BYTES_PER_SECOND)
@@ -93,19 +103,22 @@ class Script:
     flags: list[str]
     sweep: str | None = None
     trials: int = 1
+    ram_bytes: float | None = None
+    """A node needs this much. It is asked for unless the config asks for RAM itself."""
 
     def _directives(self) -> list[str]:
         slurm = self.slurm
         options = {_option_name(name): value for name, value in slurm.options.items()}
         array = f"0-{self.trials - 1}" if self.sweep else slurm.array
         gpus = self._gpus(options.pop("gpus-per-task", None), has_gres="gres" in options)
+        asks_for_ram = slurm.memory is not None or any(name.startswith("mem-per") for name in options)
         values = {
             "job-name": slurm.job_name,
             "nodes": self.nodes,
             "ntasks-per-node": self.on_node,
             **gpus,
             "cpus-per-task": self._cpus,
-            "mem": slurm.memory,
+            "mem": slurm.memory if asks_for_ram else self.ram_bytes and f"{math.ceil(self.ram_bytes / 2**30)}G",
             "partition": slurm.partition,
             "account": slurm.account,
             "time": slurm.time,

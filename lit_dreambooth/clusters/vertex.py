@@ -21,6 +21,18 @@ FIXED = {
     "a3-ultragpu": ("NVIDIA_H200_141GB", (8,)),
     "a4-highgpu": ("NVIDIA_B200", (8,)),
 }
+RAM_GB_PER_GPU = {
+    "a2-highgpu": 85,
+    "a2-megagpu": 85,
+    "a2-ultragpu": 170,
+    "a3-highgpu": 234,
+    "a3-megagpu": 234,
+    "a3-ultragpu": 369,
+    "a4-highgpu": 496,
+}
+RAM_GB_PER_CPU = {"g2-standard": 4, "n1-standard": 3.75, "n1-highmem": 6.5, "n1-highcpu": 0.9}
+ONLY_SPOT = ("a3-highgpu-1g", "a3-highgpu-2g", "a3-highgpu-4g")
+"""Google does not offer these on demand."""
 L4_COUNTS = {4: 1, 8: 1, 12: 1, 16: 1, 24: 2, 32: 1, 48: 4, 96: 8}
 """This gives a g2-standard machine's number of GPUs by its CPUs."""
 N1_CPUS = {
@@ -92,6 +104,12 @@ def _offers(machine: str) -> dict[str, tuple[int, ...]]:
     return {}
 
 
+def ram_bytes(machine: str) -> int | None:
+    series, _, size = machine.rpartition("-")
+    each = RAM_GB_PER_GPU.get(series) or RAM_GB_PER_CPU.get(series)
+    return int(each * int(size.removesuffix("g")) * 2**30) if each and re.fullmatch(r"\d+g?", size) else None
+
+
 def _describe_offer(kind: str, counts: tuple[int, ...]) -> str:
     offer = f"{' or '.join(map(str, counts))} x {kind}"
     return f"{offer} (only with {OLD_CARDS[kind]})" if kind in OLD_CARDS else offer
@@ -157,9 +175,20 @@ def _machine_spec(vertex: Vertex, count: int) -> dict[str, Any]:
             f"vertex.machine_type {machine} cannot have {count} x {kind}. It takes {possible}. "
             f"Change it, vertex.accelerator_type or trainer.devices.{for_tpu}"
         )
+    if machine in ONLY_SPOT and not vertex.spot:
+        raise UserError(f"Google has {machine} only as a Spot machine. Set vertex.spot to true, or take a3-highgpu-8g.")
     if kind in OLD_CARDS:
         log.warning(f"The Dockerfile's default image cannot run on {kind}. vertex.image must be {OLD_CARDS[kind]}.")
     return {"machineType": machine, "acceleratorType": kind, "acceleratorCount": count}
+
+
+def _mounted(token_file: str) -> str:
+    """Vertex shows a job the buckets under /gcs. The value is never repeated, since it may be the token itself."""
+    if not re.fullmatch(r"(gs://|/gcs/)[^/?$]+/[^?$]+", token_file):
+        raise UserError(
+            "vertex.hf_token_file must name a file in a bucket, as in gs://BUCKET/token. Put the token there."
+        )
+    return token_file.replace("gs://", "/gcs/", 1)
 
 
 def job_spec(vertex: Vertex, nodes: int, gpus: int, values: dict[str, str], tpus: int = 0) -> dict[str, Any]:
@@ -169,16 +198,18 @@ def job_spec(vertex: Vertex, nodes: int, gpus: int, values: dict[str, str], tpus
         raise UserError("vertex.image is not set. Build the Dockerfile, push the image, and give its address.")
     if not values.get("output_dir", "").startswith(("gs://", "s3://", "/gcs/")):
         raise UserError("output_dir would be lost with the job's machine. Set it to a gs:// URL.")
-    container = {
+    container: dict[str, Any] = {
         "imageUri": vertex.image,
         "command": ["lit-dreambooth", "fit"],
         # Vertex puts a variable's value in place of $(NAME).
         "args": [f"--{key}={value}".replace("$(", "$$(") for key, value in values.items()],
     }
+    if vertex.hf_token_file:
+        container["env"] = [{"name": "HF_TOKEN_PATH", "value": _mounted(vertex.hf_token_file)}]
     pool = {"machineSpec": machine, "diskSpec": {"bootDiskSizeGb": vertex.disk_gb}, "containerSpec": container}
     # Vertex allows one replica in the first pool, so the other nodes form a second.
     pools = [{**pool, "replicaCount": count} for count in (1, nodes - 1) if count]
-    scheduling: dict[str, Any] = {"restartJobOnWorkerRestart": True}
+    scheduling: dict[str, Any] = {"restartJobOnWorkerRestart": True, "timeout": f"{vertex.timeout_days * 86_400}s"}
     if vertex.spot:
         scheduling["strategy"] = "SPOT"
     spec: dict[str, Any] = {"workerPoolSpecs": pools, "scheduling": scheduling}

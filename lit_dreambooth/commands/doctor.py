@@ -7,15 +7,18 @@ from dataclasses import replace
 import torch.distributed as dist
 
 from lit_dreambooth import storage
-from lit_dreambooth.cli.doctor import Doctor, Findings, Hardware
+from lit_dreambooth.cli.doctor import Doctor, Findings, Hardware, build_for
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
+from lit_dreambooth.cli.prescription import Prescriber
 from lit_dreambooth.clusters import hardware, launch
 from lit_dreambooth.commands import parsers
 from lit_dreambooth.commands.parsers import PREFIXES as PREFIXES
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.parallel import children
 from lit_dreambooth.parallel.cost import Link
-from lit_dreambooth.process.console import gigabytes, stdout_kept_clean
+from lit_dreambooth.process import gpu
+from lit_dreambooth.process.console import duration, gigabytes, memory_size, stdout_kept_clean
+from lit_dreambooth.sizing import advice
 
 
 def _speed_lines(speed: Findings) -> Iterator[str]:
@@ -35,7 +38,7 @@ def _speed_lines(speed: Findings) -> Iterator[str]:
 
 def _lines(found: Findings) -> Iterator[str]:
     devices = found["devices"]
-    size = f" of {gigabytes(devices['memory_bytes'])}" if devices["memory_bytes"] else ""
+    size = f" of {memory_size(devices['memory_bytes'])}" if devices["memory_bytes"] else ""
     nodes = f" on {devices['nodes']} nodes" if devices["nodes"] > 1 else ""
     yield f"Torch:    {devices['torch']}; it sees {', '.join(devices['gpus_seen']) or 'no GPU'}"
     yield f"Devices:  {devices['count']} x {devices['kind']}{size}{nodes}, {devices['precision']}"
@@ -48,25 +51,50 @@ def _lines(found: Findings) -> Iterator[str]:
     yield from (found.get("plan") or {}).get("lines", ())
     if memory := found.get("memory"):
         verdict = {True: ": it fits", False: ": it will run out of memory", None: ""}[memory["fits"]]
-        peak = gigabytes(memory["peak_bytes"])
+        peak = memory_size(memory["peak_bytes"])
         count = memory["micro_batch_size"]
         yield f"Memory:   about {peak} a device with {memory['strategy']} and {count} in a pass{verdict}"
+        if memory["graph_bytes"]:
+            yield f"          CUDA graphs take about {memory_size(memory['graph_bytes'])} beside that."
         for name, peak in memory["by_strategy"].items() if devices["count"] > 1 else ():
             on_host = memory["host_bytes_by_strategy"].get(name)
-            yield f"  {name:<34}{gigabytes(peak):>9}" + (f", and {gigabytes(on_host)} on the host" if on_host else "")
+            yield f"  {name:<34}{memory_size(peak):>9}" + (
+                f", and {memory_size(on_host)} on the host" if on_host else ""
+            )
         if devices["count"] == 1 and not (found.get("plan") or {}).get("offload_blocks"):
-            yield from (f"Host:     about {gigabytes(size)}" for size in memory["host_bytes_by_strategy"].values())
-        yield from (f"  Fits: {fix['settings']}: about {gigabytes(fix['peak_bytes'])}" for fix in memory["fixes"])
+            yield from (f"Host:     about {memory_size(size)}" for size in memory["host_bytes_by_strategy"].values())
+        yield from (f"  Fits: {fix['settings']}: about {memory_size(fix['peak_bytes'])}" for fix in memory["fixes"])
     yield from (f"Link:     {Link(**one)} ({name})" for name, one in found.get("links", {}).items())
     if found.get("speed"):
         yield from _speed_lines(found["speed"])
     yield from (f"Note:     {note}" for note in found["notes"])
-    if found["settings"]:
-        yield f"Use:      {found['settings']}"
-    elif not (found.get("speed") or {}).get("pays", True):
-        yield "Use:      fewer devices, if they cost you anything. No setting is predicted to make these pay."
-    elif not found["problems"]:
-        yield "Use:      these settings as they are"
+    if advised := found["advised"]:
+        if advised["total_seconds"]:
+            parts = ", ".join(f"{name} {duration(spent)}" for name, spent in advised["seconds_by_activity"].items())
+            yield f"Time:     about {duration(advised['total_seconds'])} for the command below: {parts}"
+        yield f"Use:      {advised['command']}"
+
+
+def _advise(found: Findings, prescriber: Prescriber, counted_flags: list[str]) -> None:
+    """Adds the command to use, and takes out each fix that `fit` would refuse or that would not fit."""
+    best = prescriber.best() if "memory" in found else None
+    found |= {"settings": best.flags if best else "", "advised": None}
+    if best:
+        speed = best.found.get("speed") or {}
+        found["advised"] = {
+            "command": prescriber.command(best, counted_flags),
+            "peak_bytes": best.found["memory"]["peak_bytes"],
+            "total_seconds": speed.get("total_seconds"),
+            "seconds_by_activity": speed.get("seconds_by_activity"),
+        }
+        if not speed.get("pays", True):
+            found["notes"].append("No setting is predicted to make all these devices pay. Use fewer, if they cost you.")
+    if memory := found.get("memory"):
+        memory["fixes"] = [fix for fix in memory["fixes"] if prescriber.holds(fix["settings"])]
+        if not best and not found["problems"]:
+            found["problems"] += advice.memory_lines([])
+    if speed := found.get("speed"):
+        speed["fixes"] = [fix["line"] for fix in speed.get("fixes", ()) if prescriber.holds(fix["settings"])]
 
 
 def main(argv: list[str]) -> None:
@@ -109,20 +137,24 @@ def main(argv: list[str]) -> None:
         started=together,
         host_memory=own.host_memory,
         card=own.gpu,
+        has_bf16=own.gpu is None or own.gpu.capability >= gpu.FIRST_WITH_BF16,
     )
     if together:
         trainer = parsed.build()
     elif at_hand:
         trainer = parsed.build(joins_cluster=False, devices=1, num_nodes=1)
     else:
-        trainer = parsed.build_elsewhere()
+        trainer = build_for(parsed, meant)
+    if at_hand and gpu.is_gpu(trainer.parallel.root_device):
+        meant = replace(meant, has_bf16=gpu.has_bf16(trainer.parallel.root_device))
     if at_hand and not meant.memory:
         meant = replace(meant, memory=trainer.sizing.device_memory)
+    doctor = Doctor(trainer, meant, list(problems))
 
     def examine() -> Findings:
         if together:
             trainer.parallel.setup_environment()
-        return Doctor(trainer, meant, problems).examine()
+        return doctor.examine()
 
     try:
         launcher = trainer.parallel.launcher if together else None
@@ -134,6 +166,14 @@ def main(argv: list[str]) -> None:
     finally:
         children.end(grace=10)
     if trainer.parallel.ranks.rank == 0:
+        on_node = count // asked.num_nodes
+        is_counted = own.device_count and str(asked.devices) != str(on_node)
+        with stdout_kept_clean():
+            _advise(
+                found,
+                Prescriber(rest, doctor, found, problems),
+                ["--trainer.devices", str(on_node)] if is_counted else [],
+            )
         print(storage.redact(json.dumps(found, indent=2) if own.json else "\n".join(_lines(found))), flush=True)
     if found["problems"]:
         raise UserError("\n".join(found["problems"]))

@@ -40,6 +40,11 @@ def _memory(text: str) -> int:
     return int(_positive(found[1], most=10_000) * 2**30)
 
 
+def _prompt(text: str) -> str:
+    """In an ASCII locale, Python leaves an argument's UTF-8 undecoded."""
+    return text.encode(errors="surrogateescape").decode(errors="replace")
+
+
 def _link(text: str) -> Link:
     if not (found := re.fullmatch(r"([\d.]+) ?([kKmMgG]i?|[tT]|)(B/s|B|bit|bit/s|bps|b/s)", text)):
         raise argparse.ArgumentTypeError("write it with its unit, as 1.5GB/s or 10gbit")
@@ -49,7 +54,7 @@ def _link(text: str) -> Link:
 def _card(text: str) -> cards.Card:
     if not (card := cards.find(text)):
         raise argparse.ArgumentTypeError(
-            f"choose from {', '.join(cards.CARDS)}. For any other card, give --device_memory and --step_seconds"
+            f"choose from {', '.join(cards.CARDS)}. For any other GPU, give --device_memory and --step_seconds"
         )
     return card
 
@@ -59,7 +64,7 @@ def doctor() -> argparse.ArgumentParser:
     parser.add_argument("--json", action="store_true", help="Print the findings as JSON.")
     group = parser.add_argument_group("hardware that is not at hand")
     group.add_argument(
-        "--gpu", type=_card, metavar="H100", help=f"The job runs on this card: {', '.join(cards.CARDS)}."
+        "--gpu", type=_card, metavar="NAME", help="The job runs on this GPU, such as 4090, 'RTX 4060 Ti 16GB' or H100."
     )
     group.add_argument("--device_memory", type=_memory, metavar="16GB", help="Each device has this much memory.")
     group.add_argument("--host_memory", type=_memory, metavar="32GB", help="Each node has this much memory.")
@@ -81,14 +86,14 @@ def doctor() -> argparse.ArgumentParser:
 def _add_sampling_flags(parser: argparse.ArgumentParser, count: int) -> None:
     add = parser.add_argument
     types = TYPES["generate"]
-    add("--prompt", action="append", default=[], help="Sample this prompt. The flag may be repeated.")
+    add("--prompt", type=_prompt, action="append", default=[], help="Sample this prompt. The flag may be repeated.")
     add(
         "--prompts",
         type=Path,
         metavar="FILE",
         help="Sample this file's prompts, one a line. {subject} stands for the run's subject.",
     )
-    add("--negative_prompt", default="", help="Guide the images away from this prompt.")
+    add("--negative_prompt", type=_prompt, default="", help="Guide the images away from this prompt.")
     add(
         "--count",
         type=types["--count"],

@@ -3,20 +3,37 @@
 import logging
 import os
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
-from lit_dreambooth.cli import portable
+from lit_dreambooth.cli import portable, submitting
+from lit_dreambooth.cli.doctor import Hardware, build_for
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
 from lit_dreambooth.clusters import hardware
-from lit_dreambooth.clusters.sbatch import Script, notice_seconds
+from lit_dreambooth.clusters.sbatch import Script, memory_bytes, notice_seconds
 from lit_dreambooth.commands import parsers
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.fitting import places, preflight
+from lit_dreambooth.fitting import places
+from lit_dreambooth.fitting.base import RunTrainer
+from lit_dreambooth.sizing import cards, choosing
+from lit_dreambooth.training.memory_plan import why_not
 
 log = logging.getLogger(__name__)
 
+_LEAST_RAM_BYTES = 3 * choosing.HOST_RESERVED_BYTES
+"""A task that offloads nothing still reads the base, compiles, and copies its checkpoints."""
 _SDXL_CHECKPOINT_BYTES = 12 * 2.6e9
 """This is 2.6 billion fp32 weights with AdamW's state. It stands in where a dry run cannot see the model."""
+
+
+def _ram_bytes(trainer: RunTrainer, meant: Hardware, planned_bytes: int) -> float:
+    """Gives the RAM that a node needs. For a GPU that is not known, it is enough to offload all that `auto` may."""
+    model = trainer.module
+    if meant.card is None and "offload_blocks" in model.keys_to_plan and not why_not(model, "offload_blocks", 1, 1):
+        footprint = trainer.sizing.footprint(meant.kind, model.square)
+        placement = trainer.sizing.placement(meant.devices, meant.nodes)
+        planned_bytes = choosing.host_bytes(footprint, replace(placement, offloaded=len(footprint.waiting_bytes)))
+    return max(planned_bytes, meant.devices // meant.nodes * _LEAST_RAM_BYTES) / choosing.HOST_SHARE
 
 
 def main(argv: list[str]) -> None:
@@ -29,18 +46,21 @@ def main(argv: list[str]) -> None:
     nodes = asked.num_nodes
     on_node = hardware.count(asked.devices)
     on_gpus = asked.accelerator != "cpu"
-    trainer = parsed.build_elsewhere()
+    slurm = parsed.config.slurm
+    card = cards.find(slurm.gpu_type) if on_gpus and slurm.gpu_type else None
+    meant = submitting.hardware_of(card, on_node, nodes, memory_bytes(slurm.memory), on_gpus)
+    trainer = build_for(parsed, meant)
+    trainer.module.may_outline = own.dry_run
     if own.sweep and trainer.settings.slurm.array:
         raise UserError("--sweep makes an array of its own. Set slurm.array to null.")
 
     checkpoint_bytes = _SDXL_CHECKPOINT_BYTES
-    try:
-        preflight.check(trainer, nodes * on_node, nodes, with_data=not own.sweep)
+    ram_bytes = None
+    if not own.dry_run or submitting.can_see_base(trainer):
+        # A sweep may give the data and the batch.
+        found = submitting.check(trainer, meant, ["output"] if own.sweep else ["output", "data", "batch"])
         checkpoint_bytes = trainer.sizing.checkpoint_bytes()
-    except UserError as error:
-        if not own.dry_run:
-            raise
-        log.warning(f"The job would not start: {error}")
+        ram_bytes = _ram_bytes(trainer, meant, found["memory"]["host_bytes"]) if on_gpus else None
 
     secrets = {portable.variable(key): values.pop(key) for key in portable.signed(values)}
     logs = os.getcwd() if trainer.run.is_remote else trainer.run.root
@@ -58,6 +78,7 @@ def main(argv: list[str]) -> None:
         flags=portable.as_flags(values),
         sweep=own.sweep,
         trials=own.count or 1,
+        ram_bytes=ram_bytes,
     ).text([f"{name} holds a secret, and comes from the environment." for name in secrets])
     if own.dry_run:
         print(script, end="")

@@ -3,16 +3,33 @@
 import json
 import logging
 import os
+from typing import Any
 
 from lit_dreambooth import storage
-from lit_dreambooth.cli import portable
+from lit_dreambooth.cli import portable, submitting
+from lit_dreambooth.cli.doctor import build_for
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
 from lit_dreambooth.clusters import hardware
-from lit_dreambooth.clusters.vertex import job_spec, tpu_chips
+from lit_dreambooth.clusters.vertex import job_spec, ram_bytes, tpu_chips
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.families import outlines
+from lit_dreambooth.sizing import cards
 from lit_dreambooth.storage import shipped
 
 log = logging.getLogger(__name__)
+
+
+def _check(parsed: DreamBoothCLI, machine: dict[str, Any], gpus: int) -> None:
+    """Only the job can read its buckets, so the images and the output are not checked."""
+    card = cards.find(machine["acceleratorType"]) if gpus else None
+    nodes = parsed.config.trainer.num_nodes
+    meant = submitting.hardware_of(card, gpus or 1, nodes, ram_bytes(machine["machineType"]), on_gpus=bool(gpus))
+    trainer = build_for(parsed, meant)
+    models = [location for _, location in trainer.module.locations()] + [trainer.settings.samples.base or ""]
+    if any(storage.is_url(location) or location.startswith("/gcs/") for location in models):
+        log.warning("The job was not checked, since its model lies in a bucket.")
+    elif submitting.can_see_base(trainer):
+        submitting.check(trainer, meant, ["batch"])
 
 
 def main(argv: list[str]) -> None:
@@ -43,5 +60,11 @@ def main(argv: list[str]) -> None:
     for place in filter(None, places):
         if not (storage.is_url(place) or place.startswith(("/gcs/", shipped.DEMO_PREFIX))):
             raise UserError(f"The job cannot see {place}. Copy it to a bucket: gs://BUCKET/... or /gcs/BUCKET/...")
+    if outlines.is_gated(base) and not trainer.settings.vertex.hf_token_file:
+        raise UserError(
+            f"{base} is gated, and the job would have no token. Put yours in a file in a bucket that only you and the "
+            "job can read, and set vertex.hf_token_file to it."
+        )
+    _check(parsed, spec["workerPoolSpecs"][0]["machineSpec"], gpus)
     print(json.dumps(spec, indent=2))
     log.info("Submit it: gcloud ai custom-jobs create --region REGION --display-name NAME --config THIS_FILE")

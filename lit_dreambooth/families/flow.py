@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lit_dreambooth.families.attention import kept_fused
 from lit_dreambooth.families.contract import Family, Text
 from lit_dreambooth.families.fused_format import FusedFormat
 from lit_dreambooth.families.objectives import FlowMatching, TimestepSettings
@@ -91,7 +92,8 @@ class FlowFamily(Family):
     def embed_t5(self, encoders: Mapping[str, nn.Module], tokens: Text) -> Tensor:
         """Runs the encoder that `t5` names, in a family that has one."""
         ids = tokens[self.t5][:, 0]
-        with torch.autocast(ids.device.type, enabled=False):  # It overflows fp16, so its weights' type decides.
+        # It overflows fp16, so its weights' type decides.
+        with torch.autocast(ids.device.type, enabled=False), kept_fused(ids.device):
             return encoders[self.t5](ids).last_hidden_state
 
     # ---- The original file format ----

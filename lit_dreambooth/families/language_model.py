@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.families.attention import kept_fused
 from lit_dreambooth.families.classes import library_class
 from lit_dreambooth.families.prompts import Prompt
 from lit_dreambooth.families.text import MASK, Text, TextEncoding, TokenizerOf
@@ -142,7 +143,8 @@ class LanguageModelEncoding(TextEncoding):
                 positions = torch.arange(ids.shape[1], device=ids.device)
                 arguments["position_ids"] = torch.where(words.bool(), positions, self.padding_position)
         device_type = ids.device.type
-        with torch.autocast(device_type, enabled=False):  # It may overflow fp16, so its weights' type decides.
+        # It may overflow fp16, so its weights' type decides.
+        with torch.autocast(device_type, enabled=False), kept_fused(ids.device):
             output = encoders[self.encoder](ids, output_hidden_states=True, use_cache=False, **arguments)
         every = (*output.hidden_states[:-1], output.last_hidden_state)
         read = [every[layer][:, start:] for layer in self.layers]

@@ -49,6 +49,16 @@ def start() -> None:
     quiet_libraries()
 
 
+@contextmanager
+def only_errors() -> Iterator[None]:
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+
+
 def speak_up() -> None:
     """Routes our log to standard error, unless the program has given it a handler of its own."""
     if not log.handlers:

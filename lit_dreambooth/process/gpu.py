@@ -11,12 +11,15 @@ import torch
 
 TYPE = "cuda"
 """The device type of a GPU in torch and in Lightning. ROCm goes by this name too."""
+FIRST_WITH_BF16 = (8, 0)
+"""This is Ampere's compute capability."""
 CONTEXT_BYTES = 450 << 20
 """A process's CUDA context takes about this much of a GPU as it starts."""
 LATE_CONTEXT_BYTES = 100 << 20
 """It grows as kernels are loaded on their first use."""
 
 _caps_before: dict[torch.device, float] = {}
+_largest_cached: dict[str, tuple[int, ...]] = {}
 
 
 def backend() -> Any:
@@ -36,6 +39,10 @@ def visible() -> list[torch.device]:
 def total_memory(device: torch.device) -> int:
     """Returns the GPU's size in bytes."""
     return int(backend().get_device_properties(device).total_memory)
+
+
+def has_bf16(device: torch.device) -> bool:
+    return bool(torch.version.hip) or backend().get_device_capability(device) >= FIRST_WITH_BF16
 
 
 def usable_memory(device: torch.device) -> int:
@@ -58,19 +65,19 @@ def lift_cap(device: torch.device) -> None:
         backend().set_per_process_memory_fraction(_caps_before.pop(device), device)
 
 
-def empty_cache() -> None:
-    """Gives the memory of freed tensors back to the driver. It does nothing where no GPU is in use."""
+def _free_cached_blocks() -> None:
     with suppress(RuntimeError):  # Up to torch 2.12 it asserts for good after a failed capture: pytorch#180395.
         backend().empty_cache()
 
 
-class HighWaterMark:
-    """Work of a new largest size cannot reuse the blocks that smaller work left in torch's cache. So those are freed."""
+def empty_cache() -> None:
+    """Gives the memory of freed tensors back to the driver. It does nothing where no GPU is in use."""
+    _free_cached_blocks()
+    _largest_cached.clear()
 
-    def __init__(self) -> None:
-        self._largest: tuple[int, ...] = ()
 
-    def make_room_for(self, *size: int) -> None:
-        if size > self._largest:
-            self._largest = size
-            empty_cache()
+def make_room_for(work: str, size: tuple[int, ...]) -> None:
+    """Work of a new largest size cannot reuse the blocks that smaller work left in torch's cache, so they are freed."""
+    if size > _largest_cached.get(work, ()):
+        _largest_cached[work] = size
+        _free_cached_blocks()

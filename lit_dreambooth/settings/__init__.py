@@ -131,9 +131,11 @@ class Slurm:
         account: The job is charged to this account. null takes the user's default.
         time: This is the job's time limit, such as 4:00:00. A job that reaches it saves and requeues itself.
         job_name: squeue shows the job under this name.
-        gpu_type: The job asks for this type of GPU, such as a100. null takes any.
+        gpu_type: The job asks for this type of GPU, such as a100. null takes any. If `doctor --gpu` knows the name, the
+            job is checked against that GPU.
         cpus_per_task: Each task gets this many CPUs. null takes 4 for each GPU.
-        memory: The job asks for this much memory on each node, such as 64G.
+        memory: The job asks for this much memory on each node, such as 64G. null asks for what a run on GPUs
+            needs.
         array: The job is an array of these tasks, such as 0-3. Task N trains in output_dir/task-N, with N added to the
             seed.
         setup: These shell lines run before the job, such as `module load cuda`.
@@ -168,6 +170,8 @@ class Vertex:
             bucket.
         spot: The job uses cheaper machines that may be taken away. It then resumes from its checkpoint.
         service_account: The job runs as this service account. null takes Vertex's own.
+        hf_token_file: This file in a bucket, such as gs://BUCKET/token, holds the Hugging Face token for a gated base.
+        timeout_days: The job ends after this many days. Vertex's own limit is 7 unless it is given one.
     """
 
     image: str | None = None
@@ -176,6 +180,8 @@ class Vertex:
     disk_gb: Annotated[int, Range(1, 65_536)] = 200
     spot: bool = False
     service_account: str | None = None
+    hf_token_file: str | None = None
+    timeout_days: Annotated[int, Range(1, 365)] = 28
 
 
 @dataclass

@@ -12,7 +12,7 @@ from lit_dreambooth.sizing import cards
 from lit_dreambooth.sizing.planner import Sizing
 from lit_dreambooth.training.network import recomputed_count
 
-SECONDS_TO_COMPILE = 90
+SECONDS_TO_COMPILE = 60
 """Equal blocks take this long together, with an empty cache."""
 SAVED_TRAFFIC = 9.0
 """Fused kernels move so many bytes less in a pass, for each byte that the eager block keeps for the backward pass."""

@@ -43,6 +43,10 @@ class Sizing:
     _built_as: Hashable = field(default=None, init=False, repr=False, compare=False)
     _footprints: dict[Hashable, Footprint] = field(default_factory=dict, init=False, repr=False, compare=False)
 
+    def share_footprints(self, other: "Sizing") -> None:
+        """Saves counting them again, for a job that differs from the other in its devices, batch or plan alone."""
+        self._footprints = other._footprints
+
     def _network(self, lora: Adapter | None, plan: MemoryPlan) -> Network:
         model = self.model
         dtype = model.parallel.mixed.dtype

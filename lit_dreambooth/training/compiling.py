@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 
 def eager() -> AbstractContextManager[object]:
@@ -16,13 +17,34 @@ def eager() -> AbstractContextManager[object]:
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
-def _with_contiguous_sequences(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """SD 1.x and SD 3 pass on transposed ones, for which torch 2.13's CPU kernels give a LoRA wrong gradients."""
+def _varying_axes(tensor: Tensor) -> list[int]:
+    """Gives the axes of images, tokens and pixels. With symbolic widths too, a block takes five times as long."""
+    width_axis = 1 if tensor.ndim == 4 else tensor.ndim - 1
+    return [
+        axis
+        for axis, size in enumerate(tensor.shape)
+        if size > 1 and (axis != width_axis or tensor.dtype == torch.bool)
+    ]
 
-    def plain(value: Any) -> Any:
-        return value.contiguous() if isinstance(value, Tensor) and value.ndim == 3 else value
 
-    return lambda *args, **kwargs: forward(*map(plain, args), **{name: plain(value) for name, value in kwargs.items()})
+def _plain(value: Any) -> Any:
+    """SD 1.x and SD 3 pass on transposed sequences, for which torch 2.13's CPU kernels give a LoRA wrong gradients."""
+    return value.contiguous() if isinstance(value, Tensor) and value.ndim == 3 else value
+
+
+def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
+    compiled = torch.compile(forward)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = tuple(map(_plain, args)), {name: _plain(value) for name, value in kwargs.items()}
+        tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor)]
+        if not any(tensor.requires_grad for tensor in tensors):  # A LoRA's first block would need code of its own.
+            return forward(*args, **kwargs)
+        for tensor in tensors:
+            torch._dynamo.maybe_mark_dynamic(tensor, _varying_axes(tensor))
+        return compiled(*args, **kwargs)
+
+    return run
 
 
 def compile_blocks(blocks: Iterable[nn.Module], cache: Path) -> None:
@@ -36,7 +58,7 @@ def compile_blocks(blocks: Iterable[nn.Module], cache: Path) -> None:
     config.recompile_limit = max(config.recompile_limit, 128)  # It counts over all blocks of a class.
     shapes.use_duck_shape = False  # Or a square bucket's graph would serve squares alone.
     for block in blocks:
-        block.forward = _with_contiguous_sequences(torch.compile(block.forward, dynamic=True))
+        block.forward = _compiled(block.forward)
 
 
 def uncompile_blocks(blocks: Iterable[nn.Module]) -> None:

@@ -90,7 +90,6 @@ class FrozenBase:
         self._prompts: dict[str, Text] = {}
         self.device = torch.device("cpu")
         self._loaded: dict[str, Any] = {}
-        self._encoded_sizes = gpu.HighWaterMark()
 
     def _bytes_of_tokens(self, count: int) -> int:
         return self._embedding_dtype.itemsize * sum(map(math.prod, self.family.embedding_shapes(count).values()))
@@ -192,7 +191,7 @@ class FrozenBase:
     def encode_images(self, pixels: Tensor) -> Tensor:
         if self.family.denoiser in self._loaded:  # The class images are made, and the encoder needs their maker's room.
             self._keep(["vae"])
-        self._encoded_sizes.make_room_for(pixels.numel())
+        gpu.make_room_for("encoding", (pixels.numel(),))
         return self.moments(pixels).cpu()
 
     def encode_caption(self, caption: str) -> Text:

@@ -51,7 +51,7 @@ def test_a_small_host_takes_the_least_loss_that_fits(choose):
     choices = [choose(card, host) for card, host in ((8, 64), (8, 24), (6, 14))]
     assert [choice.plan.quantize for choice in choices] == [None, "int8", "nf4"]
     assert all(choice.fits for choice in choices)
-    assert "No setting is predicted to fit" in choose(2, 64).lines(["quantize"])[-1]
+    assert not choose(2, 64).fits
 
 
 def test_doctor_shows_the_plan_with_the_hosts_memory_and_the_cost(command, flux, choose, mixed_photos, tmp_path):
@@ -60,7 +60,7 @@ def test_doctor_shows_the_plan_with_the_hosts_memory_and_the_cost(command, flux,
     shown = command("doctor", *flags(settings)).wait().succeeded().stdout
     count = choose(8, 24).plan.offload_blocks
     assert f"model.gradient_checkpointing true, model.offload_blocks {count}, model.quantize int8" in shown
-    for said in ("of the host's 25.8 GB", "a pass takes at least", "int8 changes the model", ": it fits"):
+    for said in ("of the host's 24.0 GB", "a pass takes at least", "int8 changes the model", ": it fits"):
         assert said in shown
 
 
@@ -86,6 +86,16 @@ def test_a_resume_keeps_what_changes_the_model_and_chooses_the_rest_anew(fit, lo
     given = {"model.quantize": "int8", "model.offload_blocks": 0, "model.gradient_checkpointing": False}
     assert disagreement(fit({**settings, **given}, before=twin.start).run, first.run) < 1e-5
     assert len(load_run(first.run).generate("a thing", steps=1)) == 1
+
+
+def _on_a_host_with_no_room():
+    memory.capacity = lambda *_: 10**8
+
+
+def test_where_nothing_fits_auto_refuses_and_binds_the_next_start_to_nothing(fit, lora_of):
+    refused = fit({**lora_of("sd1"), **AUTO}, before=_on_a_host_with_no_room, status=2)
+    assert "This run does not fit" in refused.stderr and "Generating" not in refused.stderr
+    assert "model.quantize null" in fit({**lora_of("sd1"), **AUTO, "output_dir": refused.run}).stderr
 
 
 def test_a_run_that_chose_no_loss_keeps_that(fit_here, fit, lora_of, plain):

@@ -13,7 +13,9 @@ from gpu_check import parts, runner, wheels
 from gpu_check.parts import ROUND_SECONDS, Part
 from gpu_check.results import Results
 
-ROUNDS = (1, 2, 3, 4, 5, 6)
+ROUNDS = range(1, len(parts.rounds(Path())) + 1)
+FIRST_ROUNDS = 4
+"""So many fit into half an hour."""
 ENDING_SECONDS = 10
 """Of a round, this much is left for ending its last part and removing the models."""
 
@@ -71,7 +73,7 @@ def main() -> None:
     if arguments.pack:
         wheels.pack()
         print("Carry both, and run there:")
-        for number in ROUNDS:
+        for number in ROUNDS[:FIRST_ROUNDS]:
             print(f"  tools/check-gpu WORK_FOLDER --round {number} --out RESULTS")
         return
 

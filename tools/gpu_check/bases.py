@@ -14,8 +14,6 @@ import published_layouts
 import true_size
 from gpu_check.results import record, skip
 from lit_dreambooth.process import console, gpu
-from lit_dreambooth.training.network import NOISE_DEVIATION
-from lit_dreambooth.training.quantized import Int8Linear
 
 SPARE_DISK_BYTES = 1e9
 
@@ -30,7 +28,7 @@ class Base:
 
     @property
     def stays_holes(self) -> bool:
-        """These bases take up to 110 GB, so they are read as zeros, and `fill_with_noise` draws the denoiser anew."""
+        """These bases take up to 110 GB, so `true_size.leave_holes_unread` stands in for their weights."""
         return self.name in language_layouts.LAYOUTS
 
     def without_weights(self) -> Path:
@@ -63,18 +61,6 @@ class Base:
                 return published_layouts.write(self.name, folder, self.small, torch.bfloat16, **self.denoiser)
         finally:
             torch.set_default_dtype(torch.float32)
-
-
-@torch.no_grad()
-def fill_with_noise(network: torch.nn.Module) -> None:
-    """A GPU multiplies zeros with less power, and so faster than real weights."""
-    for weight in network.parameters():
-        if not weight.requires_grad:
-            weight.normal_(mean=1.0 if weight.ndim == 1 else 0.0, std=NOISE_DEVIATION)
-    for layer in network.modules():
-        if isinstance(layer, Int8Linear):
-            layer.levels.random_(-127, 128)
-            layer.scale.fill_(NOISE_DEVIATION / 127)
 
 
 def _device_with_room(size: int) -> str:

@@ -79,7 +79,6 @@ def rounds(scratch: Path, rehearsal: bool = False, script: Path | None = None, b
         "--model.quantize=null",
         "--model.offload_blocks=0",
         "--model.gradient_checkpointing=false",
-        "--model.cuda_graphs=true",
         f"--model.compile={str(not (brief or rehearsal)).lower()}",
         "--warm_up=8",
     )
@@ -95,10 +94,29 @@ def rounds(scratch: Path, rehearsal: bool = False, script: Path | None = None, b
         small = (f"--card={card}", "--host=32", "--samples.base=null")
         return training(f"{model}-on-{card}gb", seconds, model, recipe, *small, *flags)
 
+    def shortcuts(model: str, seconds: int, *flags: str) -> Part:
+        """Holds the family's LoRA recipe with all shortcuts on against the same run with all of them off."""
+        command = ["-m", "gpu_check.shortcuts", str(scratch), model, f"--config={model}-lora", prior, *flags]
+        return Part(f"{model}-shortcuts", seconds, [*command, *_rehearse(rehearsal)])
+
+    # These leave 80 GB room for the graphs' pool beside an eager pass.
+    one_image = "--data.micro_batch_size=1"
+    half_checkpointed = (one_image, "--model.gradient_checkpointing=0.5")
+    short_captions = ["--model.max_caption_tokens=128"] if rehearsal else []
+
     # Parts that follow each other with the same model share its files.
     return [
         [
+            shortcuts("flux2-klein", 220, one_image, "--card=12", *short_captions),
+            shortcuts("z-image", 200, *half_checkpointed, "--card=12"),
+        ],
+        [
+            shortcuts("flux", 290, one_image, "--card=24"),
             Part("tests", 140, ["-m", "gpu_check.marked_tests", str(scratch)]),
+        ],
+        [shortcuts("qwen-image", 360, *half_checkpointed, "--card=24")],
+        [shortcuts("sd15", 170), shortcuts("sdxl", 260)],
+        [
             training("sd15-lora", 65, "sd15", "sd15-lora", prior),
             training("sd15-full", 80, "sd15", "sd15-full", prior),
             training("sdxl-lora", 90, "sdxl", "sdxl-lora"),
@@ -124,7 +142,7 @@ def rounds(scratch: Path, rehearsal: bool = False, script: Path | None = None, b
             newer("qwen-image", 145, *fastest),
         ],
         [
-            newer("flux2-klein", 60, *fastest, *(["--model.max_caption_tokens=128"] if rehearsal else [])),
+            newer("flux2-klein", 60, *fastest, *short_captions),
             newer("flux3-klein", 70, *fastest),
             newer("qwen-image-21", 80, *fastest),
             newer("flux2-dev", 230),
@@ -139,9 +157,7 @@ def rounds(scratch: Path, rehearsal: bool = False, script: Path | None = None, b
             capped("sdxl", "sdxl-full-10gb", 10, 80, unsaved),
             capped("flux", "flux-lora", 8, 180),
             capped("z-image", "z-image-lora", 6, 90),
-            capped(
-                "flux2-klein", "flux2-klein-lora", 6, 90, *(["--model.max_caption_tokens=128"] if rehearsal else [])
-            ),
+            capped("flux2-klein", "flux2-klein-lora", 6, 90, *short_captions),
         ],
         [capped("qwen-image", "qwen-image-lora", 10, 300)],
     ]

@@ -8,7 +8,7 @@ import torch
 from gpu_check.results import record
 
 TOLERANCE = 0.2
-"""How far `doctor` may be above the measured peak. Its recipes are held to the same on fake tensors."""
+"""How far `doctor` may be above the measured peak. cuDNN's workspaces have never been measured."""
 
 
 @dataclass(frozen=True)

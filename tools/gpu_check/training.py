@@ -21,9 +21,10 @@ with libraries.uncollected():
     import torch
     from lightning.pytorch import Callback, LightningModule, Trainer
 
+    import true_size
     import twin
     from contestants import PROMPT, photo_folders
-    from gpu_check.bases import Base, fill_with_noise
+    from gpu_check.bases import Base
     from gpu_check.peak import Peak
     from gpu_check.results import record, skip
     from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
@@ -53,6 +54,7 @@ class Probe(Callback):
         self.seconds_per_step = math.nan
         self._figures: list[torch.Tensor] = []
         self._started = 0.0
+        self.shortcuts: dict[str, object] = {}
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if trainer.global_step == self.last_step:  # The grid of that step has been drawn, beside the optimizer's state.
@@ -70,17 +72,17 @@ class Probe(Callback):
         record(steps=trainer.global_step, reserved_gb=peak_so_far(pl_module.device) / 1e9)
         self._started = time.monotonic()
 
+    @property
+    def figures(self) -> torch.Tensor:
+        """Each step's row has its instance loss, its prior loss and its gradient's norm."""
+        return torch.stack(self._figures).cpu()
+
     def check_learning(self) -> None:
-        instance_losses, prior_losses, norms = torch.stack(self._figures).cpu().T
+        instance_losses, prior_losses, norms = self.figures.T
         losses = instance_losses + prior_losses
         record(loss=losses.mean().item(), gradient_norm=norms[-1].item())
         if not (losses.isfinite().all() and 0 < norms[-1] < math.inf):
             sys.exit(f"The losses are {losses.tolist()}, and the gradients' norms are {norms.tolist()}.")
-
-
-class NoiseForZeros(Callback):
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        fill_with_noise(pl_module.get_submodule("network"))
 
 
 def predicted_memory(settings: list[str]) -> dict[str, Any]:
@@ -122,10 +124,8 @@ def start_rehearsal() -> dict[str, object]:
 
 def shrink_card(size: int) -> None:
     """The planner sees a card of that size, and the allocator gives no more than CUDA's context leaves of it."""
-    backend = gpu.backend()
-    free, total = backend.mem_get_info()
-    backend.set_per_process_memory_fraction(min(1.0, (size - (total - free)) / total))
-    vars(gpu)["total_memory"] = lambda _device: size
+    device = gpu.visible()[0]
+    gpu.backend().set_per_process_memory_fraction(min(1.0, (size - gpu.CONTEXT_BYTES) / gpu.total_memory(device)))
 
 
 def _arguments() -> tuple[argparse.Namespace, list[str]]:
@@ -165,12 +165,13 @@ def main() -> None:
         skip("doctor says that it does not fit this device")
 
     weights = base.with_weights()
+    true_size.leave_holes_unread(as_noise=True)
     if not own.rehearse:
         gc.collect()
         Peak.reset()
     trainer = DreamBoothCLI([*arguments, f"--model.base={weights}"]).build()
     probe = Probe(own.warm_up, last_step)
-    trainer.callbacks += [probe, NoiseForZeros()] if base.stays_holes else [probe]
+    trainer.callbacks.append(probe)
     try:
         with suppress(Measured):
             trainer.fit(trainer.module, trainer.data)
@@ -186,8 +187,8 @@ def main() -> None:
     if own.peer_seconds:
         speed_up = own.peer_seconds / probe.seconds_per_step
         record(peer_ratio=speed_up, peer_target=f"under {own.peer_seconds} s, {'met' if speed_up > 1 else 'missed'}")
-    if not own.rehearse and not own.card:  # Under a cap, decoding tries a whole image first, and takes all there is.
-        Peak.measured().compare(memory["peak_bytes"])
+    if not own.rehearse:
+        Peak.measured().compare(memory["peak_bytes"] + memory["graph_bytes"])
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ The run is planned for its full length, and ends after a few steps. `tools/peak_
 import argparse
 import json
 import logging
+import os
 import time
 from collections import Counter
 from pathlib import Path
@@ -24,9 +25,10 @@ with libraries.uncollected():
     import true_size
     from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
     from lit_dreambooth.errors import UserError
-    from lit_dreambooth.process import gpu
+    from lit_dreambooth.process import gpu, pinning
     from lit_dreambooth.quality.sampling import Sampler
     from lit_dreambooth.sizing import graphs, memory
+    from lit_dreambooth.training import offloading
     from lit_dreambooth.training.frozen import FrozenBase
     from null_gpu import libraries as stand_ins
 
@@ -72,13 +74,6 @@ class Watch(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
         self.note("training")
-        self.rest = [
-            round(x / 2**30, 2)
-            for x in (
-                torch.cuda.memory_allocated(),
-                sum(s["total_size"] for s in torch.cuda.memory_snapshot() if s["allocated_size"]),
-            )
-        ]  # TMP
         self.replayed_passes = pl_module._graphs.replayed_passes if pl_module._graphs else 0
         self.compiled_blocks = sum(
             "forward" in vars(block) for block in pl_module.network.blocks(pl_module.family.repeated_blocks)
@@ -94,6 +89,18 @@ class Warnings(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         self.messages.append(record.getMessage())
+
+
+def _leave_pageable_copies_unbacked() -> None:
+    """Where pinning is refused, all of the offloaded blocks' pieces are one."""
+    empty = pinning.empty
+    piece = torch.zeros(offloading.PIECE_BYTES, dtype=torch.uint8)
+
+    def shared_if_pageable(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        tensor = empty(shape, dtype)
+        return piece if tensor.shape == piece.shape and not tensor.is_pinned() else tensor
+
+    pinning.empty = shared_if_pageable
 
 
 def _fit(flags: list[str], watch: Watch) -> dict[str, Any]:
@@ -119,22 +126,7 @@ def _fit(flags: list[str], watch: Watch) -> dict[str, Any]:
         "reserved_bytes": max(watch.reserved.values()) + gpu.CONTEXT_BYTES,
         "reserved_by_stage": watch.reserved,
         "allocated_by_stage": watch.allocated,
-        "extra": {
-            "act": footprint.bytes_of_image(placement.checkpointing) / 2**30,
-            "work": max(footprint.block_bytes.values()) / 2**30,
-            "rest": watch.rest,
-            "predrest": (
-                footprint._whole(placement, 0)[0]
-                + footprint.buffer_bytes
-                - memory._saved_bytes(memory.offloading.spread(footprint.waiting_bytes, placement.offloaded))
-            )
-            / 2**30,
-            "smp": footprint.sampling_bytes / 2**30,
-            "dec": footprint.decode_bytes / 2**30,
-            "cross": footprint.crossing_bytes / 2**30,
-            "graph": watch.graph_bytes / 2**30,
-            "tiles": trainer.module.frozen.decodes_in_tiles,
-        },  # TMP
+        "graph_bytes": watch.graph_bytes,
         "host_bytes": footprint.host_bytes(placement),
         "replayed_passes": watch.replayed_passes,
         "compiled_blocks": watch.compiled_blocks,
@@ -154,6 +146,8 @@ def main() -> None:
     host = memory.psutil.virtual_memory()._replace(total=int(own.host * 2**30))
     memory.psutil.virtual_memory = lambda: host
     memory._job_limit = lambda: host.total
+    if os.environ["NULL_GPU_UNBACKED"] == "1":
+        _leave_pageable_copies_unbacked()
     warnings = Warnings()
     logging.getLogger("lit_dreambooth").addHandler(warnings)
     started = time.monotonic()

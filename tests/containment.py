@@ -1,0 +1,80 @@
+"""Keeps the tests from taking a machine down: each worker's memory is capped, and what a test leaves running is ended.
+
+A worker knows its processes by a variable in their environment, which orphans and daemons keep.
+"""
+
+import os
+import resource
+import sys
+import threading
+import time
+from contextlib import contextmanager, suppress
+from multiprocessing import forkserver, resource_tracker
+
+import psutil
+
+OWNERS = "TESTS_OWNED_BY"
+SHARE_OF_RAM = 0.4
+"""There are two workers."""
+SECONDS_BETWEEN_LOOKS = 0.5
+
+
+def claim_descendants():
+    os.environ[OWNERS] = f"{os.environ.get(OWNERS, '')} {os.getpid()}"
+
+
+def owned():
+    """Gives the live processes that this one has started, directly or not."""
+    found = set()
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if str(os.getpid()) in process.environ().get(OWNERS, "").split():
+                found.add(process)
+    helpers = (os.getpid(), forkserver._forkserver._forkserver_pid, resource_tracker._resource_tracker._pid)
+    return {process for process in found if process.pid not in helpers}
+
+
+def end(processes):
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+
+
+@contextmanager
+def ending_what_is_left():
+    before = owned()
+    try:
+        yield
+    finally:
+        end(owned() - before)
+
+
+def _resident_bytes(processes, field):
+    total = 0
+    for process in processes:
+        with suppress(psutil.Error):
+            total += getattr(process.memory_info() if field == "rss" else process.memory_full_info(), field)
+    return total
+
+
+def end_descendants_beyond(limit):
+    """Forks share most of their pages, so the quick count only says when to make the exact one."""
+    worker = psutil.Process()
+    descendants = worker.children(recursive=True)
+    if all(_resident_bytes([worker, *descendants], field) > limit for field in ("rss", "pss")):
+        print(f"This worker's processes took over {limit / 2**30:.1f} GB, so they are ended.", file=sys.stderr)
+        end(owned())
+
+
+def cap_memory(limit=None):
+    """No process can allocate more than the limit, and the worker's are ended once they take that much together."""
+    limit = limit or int(SHARE_OF_RAM * psutil.virtual_memory().total)
+    hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
+    resource.setrlimit(resource.RLIMIT_DATA, (limit if hard == resource.RLIM_INFINITY else min(limit, hard), hard))
+
+    def watch():
+        while True:
+            time.sleep(SECONDS_BETWEEN_LOOKS)
+            end_descendants_beyond(limit)
+
+    threading.Thread(target=watch, daemon=True).start()

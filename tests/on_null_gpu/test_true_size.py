@@ -1,0 +1,51 @@
+"""The shipped recipes at true size with their default settings, on the GPUs that people have."""
+
+import itertools
+
+import pytest
+
+from null_gpu import Machine
+from tests import manual
+from tests.on_null_gpu.checks import excess, has_export, is_clean
+
+pytestmark = pytest.mark.slow
+
+GIB = 2**30
+UNETS = ("sd15-lora", "sdxl-lora")
+NEED_BF16 = ("z-image-lora", "qwen-image-lora")
+RECIPES = (*UNETS, "flux-lora", "flux2-klein-lora", *NEED_BF16)
+
+
+def check_prediction(recipe, found):
+    """A UNet has an allowance for cuDNN. A compiled pass needs a smaller pool for its graph than is predicted."""
+    assert excess(found) >= 0
+    assert recipe in UNETS or found["graph_bytes"] or excess(found) <= 0.05
+
+
+@pytest.mark.parametrize(("recipe", "gpu"), list(itertools.product(RECIPES, ("T4", "RTX3060", "RTX4090", "H100"))))
+def test_from_photos_to_an_export(run, recipe, gpu):
+    found = run(recipe, Machine(gpu, is_unbacked=True))
+    if gpu == "T4" and recipe in NEED_BF16:
+        assert "has no bf16" in found["refusal"] and not found["loaded_bytes"]
+    else:
+        assert is_clean(found) and has_export(found)
+        check_prediction(recipe, found)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_under_wsl_beside_a_desktop(run, recipe):
+    found = run(
+        recipe, Machine("RTX3060", desktop_gib=1.5, pinnable_gib=0.1, is_unbacked=True), ["--model.compile=false"]
+    )
+    assert is_clean(found, ["pins no more RAM"] if found["refused_pins"] else []) and has_export(found)
+    assert found["refused_pins"] or not found["host_bytes"]
+    check_prediction(recipe, found)
+
+
+@pytest.mark.parametrize("row", [row for row in manual.recipe_rows() if row.devices == 1], ids=lambda row: row.recipe)
+def test_the_manuals_peaks(run, row):
+    found = run(row.recipe, Machine(row.gpu, is_unbacked=True), manual.MEASURED_WITH, host_gib=row.ram)
+    assert is_clean(found) and excess(found) >= 0
+    assert (found["reserved_bytes"] / GIB, found["host_bytes"] / GIB) == pytest.approx(
+        (row.peak, row.offloaded), abs=0.15
+    )
