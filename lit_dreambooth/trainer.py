@@ -41,11 +41,14 @@ log = logging.getLogger(__name__)
 
 LOG_EVERY = 10
 SECONDS_FOR_RANKS_TO_END = 10
+RAM_ADVICE = (
+    "The host ran out of RAM. Close other programs, or ask for more. Where blocks are offloaded, "
+    "--model.quantize int8 halves what they take."
+)
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    on_host = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
-    return on_host or isinstance(error, torch.OutOfMemoryError | MemoryError)
+def is_out_of_ram(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and "can't allocate memory" in str(error))
 
 
 def out_of_memory_advice(trainer: RunTrainer) -> str:
@@ -126,7 +129,9 @@ class DreamBoothTrainer(RunTrainer):
         except MisconfigurationException as error:
             raise UserError(f"trainer: {error}") from error
         except Exception as error:
-            if not is_out_of_memory(error):
+            if is_out_of_ram(error) and not model.is_on_cpu:
+                raise RunError(RAM_ADVICE) from error
+            if not (is_out_of_ram(error) or isinstance(error, torch.OutOfMemoryError)):
                 raise
             raise RunError(out_of_memory_advice(self)) from error
 

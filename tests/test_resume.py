@@ -132,7 +132,7 @@ def test_other_training_is_refused_and_changes_nothing(fit, stopped, mixed_photo
     for change, named in [
         ({"model.learning_rate": 1e-4}, "model.learning_rate is 0.0001"),
         ({"data.global_batch_size": 2}, "data.global_batch_size is 2"),
-        ({"data.instance_data": edited}, "images or captions differ"),
+        ({"data.instance_data": edited}, "was trained with: the caption of 0.png has changed."),
         ({"model.base": tiny_base("sd2"), "model.prediction_type": "epsilon"}, "model.base differ"),
     ]:
         said = fit({**BUSY, **change, "output_dir": stopped}, status=2).stderr

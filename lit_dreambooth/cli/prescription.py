@@ -50,10 +50,8 @@ class Prescriber:
         card = meant.card
         if not (step_seconds or card) and meant.at_hand and meant.kind == "cuda":
             card = cards.find(self._given.found["devices"]["gpus_seen"][0])
-        changes = {"at_hand": False, "started": False, "host_memory": self._first.host_memory}
-        return replace(
-            meant, devices=nodes * on_node, nodes=nodes, link=link, step_seconds=step_seconds, card=card, **changes
-        )
+        untimed = replace(meant, at_hand=False, started=False, host_memory=self._first.host_memory)
+        return replace(untimed, devices=nodes * on_node, nodes=nodes, link=link, step_seconds=step_seconds, card=card)
 
     def _try(self, flags: str, with_speed: bool) -> Trial | None:
         first = self._first

@@ -14,6 +14,7 @@ from lit_dreambooth.clusters import hardware, launch
 from lit_dreambooth.commands import parsers
 from lit_dreambooth.commands.parsers import PREFIXES as PREFIXES
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.fitting.base import RunTrainer
 from lit_dreambooth.parallel import children
 from lit_dreambooth.parallel.cost import Link
 from lit_dreambooth.process import gpu
@@ -139,6 +140,7 @@ def main(argv: list[str]) -> None:
         card=own.gpu,
         has_bf16=own.gpu is None or own.gpu.capability >= gpu.FIRST_WITH_BF16,
     )
+    trainer: RunTrainer
     if together:
         trainer = parsed.build()
     elif at_hand:

@@ -63,8 +63,9 @@ class Ranks:
             traceback.clear_frames(error.__traceback__)  # They may hold the memory that ran out.
             self.share(f"rank {self.rank}: {first_line(error)}")
             raise
-        for failure in filter(None, self.share(None)):
-            raise RunError(failure)
+        failures = [failure for failure in self.share("") if failure]
+        if failures:
+            raise RunError(failures[0])
         return result
 
     def first(self, work: Callable[[], T]) -> T:

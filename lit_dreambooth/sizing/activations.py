@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -63,6 +64,8 @@ class Kept(NamedTuple):
     by_block: dict[str, int]
     inputs: dict[str, int]
     """A block that is checkpointed keeps only these."""
+    gaps: float
+    """CUDA's allocator reserves this many times as much."""
 
 
 def _predict(family: Family, denoiser: nn.Module, images: int, size: Size, tokens: int, dtype: torch.dtype) -> None:
@@ -110,13 +113,17 @@ def kept_for_backward(
         if type(block).__name__ in family.repeated_blocks:
             hooks.append(block.register_forward_pre_hook(partial(enter, path), with_kwargs=True))
             hooks.append(block.register_forward_hook(partial(leave, path)))
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor), mode:
+    allocator = Allocator()
+    saving = torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor)
+    with torch.enable_grad(), saving, mode, allocator if mode.is_gpu else nullcontext():
         _predict(family, denoiser, 1, size, tokens, dtype)
     for hook in hooks:
         hook.remove()
     working = max(inside.values())  # The gradients in flight, while the largest block runs backward.
     outside = total[0] - sum(inside.values())
-    return Kept(total[0] + working // 2, outside + sum(inputs.values()) + 3 * working // 2, inside, inputs)
+    plain = total[0] + working // 2
+    checkpointed = outside + sum(inputs.values()) + 3 * working // 2
+    return Kept(plain, checkpointed, inside, inputs, gaps=max(allocator.reserved / plain, 1.0))
 
 
 def reserved_for_sampling(

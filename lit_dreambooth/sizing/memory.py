@@ -29,10 +29,11 @@ from lit_dreambooth.training.network import Network, recomputed_count
 from lit_dreambooth.training.piecewise import PIECE_SIZE
 
 # These are fitted to whole runs with five buckets on CUDA's own allocator: see tools/peak_memory.py.
-WORKSPACE_BYTES = 100 << 20
+WORKSPACE_BYTES = 190 << 20
 """cuBLAS's workspaces and the steps that are loaded ahead take this much of a GPU."""
 WEIGHT_SLACK = 1.01
-PASS_SLACK = 1.095
+PASS_SLACK = 1.03
+"""Smaller buckets cut up the blocks of the largest one."""
 SPARE_BLOCKS = 0.9
 """Beside that, a pass leaves this share of its largest block's activations unused in torch's cache."""
 SAMPLING_SLACK = 1.05
@@ -172,6 +173,8 @@ class Footprint:
     """The encoders that score take this much, once the images are decoded."""
     convolution_bytes: int = 0
     """This is allowed for cuDNN's workspaces."""
+    gaps: float = 1.0
+    """CUDA's allocator reserves this many times a pass's activations."""
     decoded_image_bytes: int = 1
     sampling_bytes: int = 0
     """A GPU's allocator reserves this much for the denoiser's passes of a grid."""
@@ -205,7 +208,7 @@ class Footprint:
         mode = activations.AsOnDevice(is_gpu, norms_in_fp32)
         nn.Module.to(denoiser, "meta", dtype)
         with network.settle().one_pass() if is_gpu and network.lora else nullcontext([]) as copies:
-            plain, checkpointed, by_block, inputs = activations.kept_for_backward(
+            plain, checkpointed, by_block, inputs, gaps = activations.kept_for_backward(
                 family, denoiser, size, tokens, dtype, mode, copies
             )
         crossing = statistics.median_high(between)
@@ -241,6 +244,7 @@ class Footprint:
             buffer_bytes=sum(buffer.nbytes for buffer in network.buffers()),
             block_bytes=by_block,
             input_bytes=inputs,
+            gaps=gaps,
             crossing_bytes=crossing,
             sampling_bytes=sampling,
             decoded_image_bytes=FP32_BYTES * family.vae.activation_count(size),
@@ -324,7 +328,7 @@ class Footprint:
 
     def _reserved_for(self, passing: float) -> float:
         """CUDA's allocator reserves this much for a pass whose tensors take so many bytes."""
-        return PASS_SLACK * passing + SPARE_BLOCKS * max(self.block_bytes.values()) + self.convolution_bytes
+        return PASS_SLACK * self.gaps * passing + SPARE_BLOCKS * max(self.block_bytes.values()) + self.convolution_bytes
 
     def _whole(self, placement: Placement, activations: float) -> tuple[float, float]:
         """Gives the bytes that rest on a device with a whole model, and those that come and go with a pass."""

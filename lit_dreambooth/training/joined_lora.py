@@ -15,7 +15,6 @@ from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.nn import functional
 
 from lit_dreambooth.training.lora_layer import ADAPTER, LeanLinear
-from lit_dreambooth.training.offloading import is_waiting
 
 HIGHEST_JOINED_RANK = 64
 """Joined layers share one block-diagonal matrix. At a higher rank its zeros cost more than joining saves."""
@@ -115,8 +114,8 @@ def _trains(layer: nn.Module | None) -> bool:
 
 
 def _can_join(layer: Any) -> bool:
-    """A quantized or offloaded layer has no weights to join, and each layer's dropout draws a mask of its own."""
-    if not _trains(layer) or type(layer.base_layer) is not nn.Linear or is_waiting(layer.base_layer):
+    """A quantized layer has no weights to join, and each layer's dropout draws a mask of its own."""
+    if not _trains(layer) or type(layer.base_layer) is not nn.Linear:
         return False
     return isinstance(layer.lora_dropout[ADAPTER], nn.Identity) and layer.r[ADAPTER] <= HIGHEST_JOINED_RANK
 

@@ -115,7 +115,9 @@ class Network(nn.Module):
         if self.lora:
             from lit_dreambooth.training.joined_lora import JoinedLora  # It imports peft, which is slow.
 
-            self._joined_lora = JoinedLora(self, self.family.same_input, self.compute_dtype)
+            # Offloaded layers cannot be joined, and blocks that differ in that would each be compiled.
+            same_input = () if self.offloader else self.family.same_input
+            self._joined_lora = JoinedLora(self, same_input, self.compute_dtype)
             gpu.empty_cache()  # The joined weights have left their old places.
         return self
 

@@ -26,7 +26,7 @@ def test_at_true_size_beside_a_desktop_the_prediction_is_within_5_percent(run):
 
 
 def test_a_host_that_refuses_pinned_memory_still_offloads(run):
-    machine = Machine("RTX3060", pinnable_gib=0.05)
+    machine = Machine("RTX3060", pinnable_gib=0.05, is_unbacked=True)
     found = run("z-image-lora", machine, [EAGER, "--model.offload_blocks=2"], steps_per_bucket=1, n_layers=1)
     assert is_clean(found, ["pins no more RAM"]) and has_export(found) and found["refused_pins"] > 0
 
