@@ -43,7 +43,6 @@ NAMES = {
     "cli:DreamBoothCLI": "cli.lightning_cli:DreamBoothCLI",
     "cli:build_data": "cli.job:build_data",
     "cli:fit": "cli.job:fit",
-    "cli:is_out_of_memory": "trainer:is_out_of_memory",
     "cli:log": "cli.lightning_cli:log",
     "cli:out_of_memory_advice": "trainer:out_of_memory_advice",
     "cli:parse_config": "cli.job:parse_config",

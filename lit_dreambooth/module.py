@@ -484,6 +484,7 @@ class DreamBooth(Model):
     def load_for_sampling(
         self, weights: Mapping[str, Lazy], prompts: Sequence[str], samples: SampleSettings | None = None
     ) -> None:
+        gpu.cap_allocator(self.parallel.root_device)
         if "offload_blocks" in self.keys_to_plan:
             count = choosing.blocks_for_sampling(self._sizing(self.data or DreamBoothDataModule()))
             self.follow(replace(self.memory_plan, offload_blocks=count))

@@ -55,6 +55,7 @@ WITHOUT_GRADIENT = (3, 4)
 def on_gpu(request):
     """on_gpu(function, *arguments) calls it in a process with that device, which is its first argument."""
     with ProcessPoolExecutor(1, FORKS, twin.start if request.param == "twin" else None) as process:
+        process.submit(int).result()  # It starts now, since a process that a test starts ends with that test.
         yield lambda function, *arguments: process.submit(function, request.param, *arguments).result()
 
 
