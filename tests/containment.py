@@ -7,7 +7,6 @@ import os
 import resource
 import sys
 import threading
-import time
 from contextlib import contextmanager, suppress
 from multiprocessing import forkserver, resource_tracker
 
@@ -73,8 +72,7 @@ def cap_memory(limit=None):
     resource.setrlimit(resource.RLIMIT_DATA, (limit if hard == resource.RLIM_INFINITY else min(limit, hard), hard))
 
     def watch():
-        while True:
-            time.sleep(SECONDS_BETWEEN_LOOKS)
+        while not threading.Event().wait(SECONDS_BETWEEN_LOOKS):  # Some tests count the calls of time.sleep.
             end_descendants_beyond(limit)
 
     threading.Thread(target=watch, daemon=True).start()

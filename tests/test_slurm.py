@@ -138,10 +138,10 @@ def test_the_script_follows_the_config_and_quotes_what_it_writes(command, usual,
     settings = {
         "data.instance_prompt": prompt,
         "output_dir": place,
-        "data.global_batch_size": 4,
+        "data.global_batch_size": 8,
         "config": tmp_path / "job.yaml",
     }
-    settings["data.class_data"] = "https://127.0.0.1:1/class.tar?signature=s3cr3t"
+    settings["wandb.name"] = "https://127.0.0.1:1/notes?signature=s3cr3t"
     script = (
         command("sbatch", "--dry_run", *flags({**usual, **settings, "data.class_prompt": None}))
         .wait()

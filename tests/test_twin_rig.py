@@ -22,6 +22,7 @@ pytestmark = needs_twin
 def in_twin():
     """in_twin(function, *arguments) calls it in a process with the twin, which cannot be taken out again."""
     with ProcessPoolExecutor(1, FORKS, twin.start) as process:
+        process.submit(int).result()  # It starts now, since a process that a test starts ends with that test.
         yield lambda *call: process.submit(*call).result()
 
 
