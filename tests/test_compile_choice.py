@@ -48,7 +48,7 @@ def test_the_blocks_that_repeat_most_are_compiled_first(chosen):
 
 def test_a_slower_gpu_and_checkpointing_each_repay_it_sooner(chosen):
     assert not chosen(3000, "H100") and chosen(3000, "RTX3060")
-    assert not chosen(10_000, "H100") and chosen(10_000, "H100", checkpointing=True)
+    assert not chosen(6000, "H100") and chosen(6000, "H100", checkpointing=True)
 
 
 def test_neither_a_cpu_nor_a_run_of_unknown_length_compiles(chosen):

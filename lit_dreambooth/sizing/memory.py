@@ -38,8 +38,8 @@ SPARE_BLOCKS = 0.9
 """Beside that, a pass leaves this share of its largest block's activations unused in torch's cache."""
 SAMPLING_SLACK = 1.05
 SAMPLING_GAP_BYTES = 200 << 20
-CUDNN_SHARE = 0.25
-"""A UNet is allowed this share of an image's activations for cuDNN's workspaces. It is an estimate."""
+CUDNN_SHARE = 1.0
+"""A UNet is allowed this share of a checkpointed pass for cuDNN's workspaces and its small weights' gaps."""
 PROCESS_BYTES = 0.62e9
 """Python and its libraries take this much RAM."""
 CPU_SLACK = 1.15

@@ -39,7 +39,7 @@ def test_a_large_card_takes_nothing(choose):
 
 
 def test_exact_settings_come_first_and_go_no_further_than_needed(choose):
-    plans = [choose(card, 64).plan for card in (48, 40, 32, 24, 16, 8)]
+    plans = [choose(card, 64).plan for card in (44, 38, 32, 24, 16, 8)]
     assert not any(plan.quantize for plan in plans)
     shares, counts = [plan.gradient_checkpointing for plan in plans], [plan.offload_blocks for plan in plans]
     assert 0 < shares[0] < shares[1] < 1 and shares == sorted(shares)
