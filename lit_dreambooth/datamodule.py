@@ -306,6 +306,10 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
     def prompts(self) -> list[str]:
         return self._survey.prompts
 
+    @property
+    def triggers(self) -> list[str]:
+        return self._survey.triggers
+
     def summary(self) -> list[str]:
         images = counted(len(self.instances), "image")
         if self.images_per_epoch > len(self.instances):

@@ -200,7 +200,7 @@ def test_a_peft_adapter_that_changed_its_base_is_refused(tiny_base, tmp_path):
 
 def card_for(family, dora=False):
     settings = {"model.lora_rank": 2, "model.lora_dora": dora, "model.prediction_type": family.prediction_type}
-    return Card("someone/base", ["a sks dog"], 7, settings | {"data.resolution": 768})
+    return Card("someone/base", ["a sks dog"], 7, settings | {"data.resolution": 768}, ["a sks dog"])
 
 
 def export(base, folder, targets=None, dora=False):

@@ -21,6 +21,7 @@ from lit_dreambooth.commands import export
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.fitting import keys, options
 from lit_dreambooth.run import checkpoint, config_paths, saved_config
+from lit_dreambooth.storage.secrecy import WORDS
 from tests import hooks
 from tests.running import contents, disagreement, flags, metrics
 
@@ -60,7 +61,7 @@ def values_for(key, hint, rng):
     if hint is str:
         if key in PATHS or key.endswith("_data"):
             return [rng.choice(["/a b/#1", "/photos/$HOME", "/犬: 1", "s3://bucket/dog"])]
-        return rng.sample(TEXTS if key.endswith(config_paths.WORDS) else [text for text in TEXTS if "?" not in text], 2)
+        return rng.sample(TEXTS if key.endswith(WORDS) else [text for text in TEXTS if "?" not in text], 2)
     if hint in NUMBERS:
         return [rng.choice(NUMBERS[hint])]
     return {bool: [False, True], NoneType: [None]}.get(hint, [])

@@ -3,7 +3,6 @@
 import logging
 import os
 import secrets
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -14,7 +13,6 @@ from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.loggers.logger import DummyLogger
 from PIL.Image import Image
 
-from lit_dreambooth import storage
 from lit_dreambooth.callbacks.base import RunCallback
 from lit_dreambooth.errors import Stopped, UserError
 from lit_dreambooth.fitting.base import RunTrainer
@@ -62,7 +60,6 @@ class WandbRun(RunCallback):
         config = yaml.safe_load(folder.read(folder.config_name) or b"")
         if trainer.settings.validation.every:
             config["encoders"] = Evaluation(trainer).scorer.encoder_names
-        command = " ".join(sys.argv)
         try:
             self._run = wandb.init(
                 id=name,
@@ -73,8 +70,8 @@ class WandbRun(RunCallback):
                 tags=asked.tags or None,
                 mode="offline" if asked.offline else None,
                 dir=None if folder.is_remote else folder.root,
-                # W&B's facts about the machine hold the command line.
-                settings=wandb.Settings(quiet=True, console="off", x_disable_meta=storage.redact(command) != command),
+                # W&B's facts about the machine hold the command line, which can hold a secret in any form.
+                settings=wandb.Settings(quiet=True, console="off", x_disable_meta=True),
             )
         except wandb.Error as error:
             raise UserError(

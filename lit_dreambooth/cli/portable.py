@@ -1,12 +1,13 @@
 """A config in a form that means the same in another folder, in another process, and later."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 from jsonargparse import Namespace
 
-from lit_dreambooth import storage
 from lit_dreambooth.run import config_paths
+from lit_dreambooth.storage.secrecy import without_secrets
 
 
 def with_absolute_paths(config: Namespace) -> Namespace:
@@ -33,11 +34,17 @@ def as_flags(values: dict[str, str]) -> list[str]:
     return [f"--{key}={value}" for key, value in values.items()]
 
 
+def _holds_secret(key: str, text: str) -> bool:
+    value = text
+    if text.startswith(("{", "[")):
+        with suppress(ValueError):
+            value = json.loads(text)
+    return bool(text != "null" and without_secrets(value, key) != value)
+
+
 def signed(values: dict[str, str]) -> list[str]:
-    """The keys that hold a password or a signed URL."""
-    return [
-        key for key, value in values.items() if not key.endswith(config_paths.WORDS) and storage.redact(value) != value
-    ]
+    """The keys that hold a secret."""
+    return [key for key, text in values.items() if _holds_secret(key, text)]
 
 
 def variable(key: str) -> str:

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import torch.distributed as dist
 
-from lit_dreambooth import storage
 from lit_dreambooth.cli.doctor import Doctor, Findings, Hardware, build_for
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
 from lit_dreambooth.cli.prescription import Prescriber
@@ -18,7 +17,7 @@ from lit_dreambooth.fitting.base import RunTrainer
 from lit_dreambooth.parallel import children
 from lit_dreambooth.parallel.cost import Link
 from lit_dreambooth.process import gpu
-from lit_dreambooth.process.console import duration, gigabytes, memory_size, stdout_kept_clean
+from lit_dreambooth.process.console import duration, gigabytes, memory_size, printable, stdout_kept_clean
 from lit_dreambooth.sizing import advice
 
 
@@ -176,6 +175,6 @@ def main(argv: list[str]) -> None:
                 Prescriber(rest, doctor, found, problems),
                 ["--trainer.devices", str(on_node)] if is_counted else [],
             )
-        print(storage.redact(json.dumps(found, indent=2) if own.json else "\n".join(_lines(found))), flush=True)
+        print(printable(json.dumps(found, indent=2) if own.json else "\n".join(_lines(found))), flush=True)
     if found["problems"]:
         raise UserError("\n".join(found["problems"]))

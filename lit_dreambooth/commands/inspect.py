@@ -17,6 +17,7 @@ from lit_dreambooth.data.ranks import OneRank
 from lit_dreambooth.data.remarks import NAMES_KEPT
 from lit_dreambooth.datamodule import DreamBoothDataModule, Subject
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.process.console import printable
 from lit_dreambooth.storage import cache_root, is_url, redact, shipped, write_atomic
 
 log = logging.getLogger(__name__)
@@ -71,7 +72,7 @@ def _print_text(data: DreamBoothDataModule) -> None:
         # The skips between its first and last line are listed above.
         lines = dict.fromkeys([problem.splitlines()[0].replace("used:", "used."), problem.splitlines()[-1]])
         blocks.append([f"`fit` would stop: {' '.join(lines)}"])
-    print("\n\n".join("\n".join(block) for block in blocks if block))
+    print(printable("\n\n".join("\n".join(block) for block in blocks if block)))
 
 
 def _check_sheet(location: str) -> None:

@@ -50,7 +50,9 @@ def main(argv: list[str]) -> None:
     spec = job_spec(trainer.settings.vertex, asked.num_nodes, gpus, values, tpus)
     keys = portable.signed(values)
     if keys:
-        raise UserError(f"{keys[0]} holds a secret, which all who see the job could read. Use a gs:// URL.")
+        raise UserError(
+            f"{keys[0]} holds a secret, which all who see the job could read. Leave it out, or use gs:// URLs."
+        )
     sources = [data.instance_data, *(subject.instance_data for subject in data.subjects or [])]
     if not any(sources):
         raise UserError("No images are named. Set data.instance_data to a gs:// URL.")

@@ -14,9 +14,9 @@ from lit_dreambooth.errors import UserError
 from lit_dreambooth.settings.data import DataKeys
 from lit_dreambooth.settings.model import ModelKeys
 from lit_dreambooth.storage import redact
+from lit_dreambooth.storage.secrecy import HUB_TOKEN
 
 SECRET = re.compile(r"(^|_)(token|key|secret|password)$", re.I)
-TOKEN = re.compile(r"hf_[A-Za-z0-9]{16,}")
 ORDER = ("", "model", "data", "samples", "wandb", "trainer")
 DIFFERS = "This does not train quite the same thing. Not supported:"
 OUR_DEFAULTS = {
@@ -103,7 +103,7 @@ def _listed(skipped: Mapping[str, list[str]]) -> list[str]:
 
 
 def _without_secrets(text: str) -> str:
-    return TOKEN.sub("TOKEN", redact(text))
+    return HUB_TOKEN.sub("TOKEN", redact(text))
 
 
 def is_off(value: Any) -> bool:

@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 _LONGEST_KEPT = 2000
 _PROMPTS_KEPT = 4
+_TRIGGERS_KEPT = 32
 _SPECIAL_TOKENS = 4
 _FILLER = frozenset(
     {"a", "an", "the", "of", "in", "on", "by", "with", "and", "photo", "photograph", "picture", "image", "portrait"}
@@ -68,6 +69,7 @@ class Survey:
         self.longest: list[tuple[int, str, str]] = []
         self.total = len(samples)
         prompts: dict[str, None] = {}
+        named: dict[str, None] = {}
         firsts: dict[str, None] = {}
         triggers: dict[tuple[int, str], list[str]] = {}
         for part, (key, own, from_folder) in zip(samples.part_of.tolist(), samples.index.all_texts(), strict=True):
@@ -77,6 +79,7 @@ class Survey:
             if (part, from_folder) not in triggers:
                 prompt = samples.prompt(part, from_folder)
                 prompts[str(samples.compose(part, "", from_folder)) if prompt else ""] = None
+                named[samples.parts[part].trigger or str(samples.compose(part, "", from_folder))] = None
                 # What the user typed says more about the trigger than a folder's name does.
                 typed = PLACEHOLDER.sub("", samples.parts[part].prompt or prompt)
                 triggers[part, from_folder] = _likely_triggers(typed, samples.parts[part].class_prompt)
@@ -97,6 +100,8 @@ class Survey:
             push = heapq.heappush if len(self.longest) < _LONGEST_KEPT else heapq.heappushpop
             push(self.longest, (len(text.encode()), key, text))
         self.prompts = (list(filter(None, prompts)) or list(filter(None, firsts)))[:_PROMPTS_KEPT]
+        self.triggers = list(filter(None, named))[:_TRIGGERS_KEPT]
+        """Each subject has its trigger, or else its prompt. A caption is never among them."""
 
     def _look_at(self, part: int, key: str, own: str, from_folder: str) -> None:
         """Notes where an image trains on other words than the user may expect."""

@@ -9,8 +9,11 @@ import yaml
 
 from lit_dreambooth import __version__
 from lit_dreambooth.export import model_spec
+from lit_dreambooth.export.shared_keys import shared
 from lit_dreambooth.families.contract import Family
+from lit_dreambooth.families.source import HUB_NAME
 from lit_dreambooth.run.checkpoint import Checkpoint
+from lit_dreambooth.storage import redact
 
 DORA_NOTE = (
     "This is a DoRA, which programs normalise in different ways. diffusers needs the file of "
@@ -24,13 +27,26 @@ SKIP_NOTE = "Sample it with clip skip {} in A1111 and ComfyUI, which is `clip_sk
 class Card:
     base: str
     prompts: list[str]
-    """That the subjects were trained with."""
+    """It was trained with these. They may be captions, so no file that is shared shows them."""
     step: int
     settings: dict[str, Any]
+    triggers: list[str] | None = None
+    """These are the words that call the subjects up. Where a stored run has not noted them, they are None."""
 
     @classmethod
     def of(cls, base: str, saved: Checkpoint) -> "Card":
-        return cls(base, saved.manifest["prompts"], saved.step, saved.manifest["config"])
+        manifest = saved.manifest
+        return cls(base, manifest["prompts"], saved.step, manifest["config"], manifest.get("triggers"))
+
+    @property
+    def _triggers(self) -> list[str]:
+        if self.triggers is not None:
+            return self.triggers
+        owners = dict.fromkeys(key.rpartition(".")[0] for key in self.settings if key.startswith("data."))
+        typed = (
+            self.settings.get(f"{owner}.trigger") or self.settings.get(f"{owner}.instance_prompt") for owner in owners
+        )
+        return list(dict.fromkeys(words for words in typed if words))
 
     @property
     def is_lora(self) -> bool:
@@ -45,9 +61,13 @@ class Card:
         return int(self.settings.get("model.clip_skip") or 1)
 
     @property
+    def _is_on_hub(self) -> bool:
+        return bool(HUB_NAME.fullmatch(self.base)) and not os.path.exists(self.base)
+
+    @property
     def _base_name(self) -> str:
-        """A card is shared, so it holds no path of the machine."""
-        return os.path.basename(self.base.rstrip("/")) if os.path.exists(self.base) else self.base
+        """A card is shared, so it holds no path of the machine, and no address."""
+        return self.base if self._is_on_hub else os.path.basename(redact(self.base).rstrip("/"))
 
     def metadata(
         self, family: Family | None = None, is_lora: bool = False, original_names: bool = True
@@ -58,14 +78,15 @@ class Card:
         and a LoRA is merged into it.
         """
         metadata = {
-            "modelspec.title": f"{self.prompts[0]} (step {self.step})",
+            "modelspec.title": f"{(self._triggers or [self._headline])[0]} (step {self.step})",
             "modelspec.description": f"{self._headline}.",
-            "modelspec.trigger_phrase": "; ".join(self.prompts),
             "modelspec.prediction_type": self.settings["model.prediction_type"].removesuffix("_prediction"),
             "ss_sd_model_name": self._base_name,
             "ss_steps": str(self.step),
-            "lit_dreambooth": json.dumps({"release": __version__, "settings": self.settings}),
+            "lit_dreambooth": json.dumps({"release": __version__, "settings": shared(self.settings)}),
         }
+        if self._triggers:
+            metadata["modelspec.trigger_phrase"] = "; ".join(self._triggers)
         if family:
             side = self.settings.get("data.resolution") or family.resolution
             metadata["modelspec.resolution"] = f"{side}x{side}"
@@ -86,18 +107,20 @@ class Card:
         tags = ["text-to-image", "dreambooth"]
         if self.is_lora:
             tags.append("lora")
-        head = {"library_name": "diffusers", "instance_prompt": self.prompts[0], "tags": tags}
-        if self._base_name == self.base and "/" in self.base:
+        head: dict[str, Any] = {"library_name": "diffusers", "tags": tags}
+        if self._triggers:
+            head["instance_prompt"] = self._triggers[0]
+        if self._is_on_hub:
             head["base_model"] = self.base
-        settings = {key: value for key, value in self.settings.items() if value is not None}
+        settings = {key: value for key, value in shared(self.settings).items() if value is not None}
         lines = [
             f"---\n{yaml.safe_dump(head, allow_unicode=True)}---\n",
             f"# {self._headline}\n",
             f"Trained for {self.step:,} steps with lit-dreambooth {__version__}. The base model's licence applies.\n",
             *([f"{DORA_NOTE}\n"] if self.is_dora else []),
             *([f"{SKIP_NOTE.format(self._clip_skip, self._clip_skip - 1)}\n"] if self._clip_skip > 1 else []),
-            "## Trigger\n",
-            *(f"    {prompt}\n" for prompt in self.prompts),
+            *(["## Trigger\n"] if self._triggers else []),
+            *(f"    {words}\n" for words in self._triggers),
             "## Settings\n",
             *(f"    {line}" for line in yaml.safe_dump(settings, allow_unicode=True).splitlines()),
         ]

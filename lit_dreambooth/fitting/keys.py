@@ -12,6 +12,7 @@ from lit_dreambooth.run import saved_config
 from lit_dreambooth.settings import DEFAULT_STEPS
 from lit_dreambooth.settings.data import Subject
 from lit_dreambooth.settings.keys import Keys, plain
+from lit_dreambooth.storage.secrecy import is_secret
 
 FREE_KEYS = frozenset(
     {"output_dir", "timeout", "checkpoint_every", "checkpoint_every_minutes", "keep_checkpoints", "config_version"}
@@ -27,12 +28,12 @@ def _owners(trainer: RunTrainer) -> dict[str, Keys]:
 
 
 def identity(trainer: RunTrainer) -> dict[str, Any]:
-    """Gives the keys that decide what is trained, which are all that are not declared free."""
+    """Gives the keys that decide what is trained, which are all that are neither declared free nor secret."""
     values = {"seed_everything": trainer.module.seed, **trainer.module.training_keys(), **trainer.data.training_keys()}
     for name, value in dataclasses.asdict(trainer.settings).items():
         if name not in (*FREE_KEYS, *ADJUSTABLE_KEYS):
             values[name] = value
-    return values
+    return {key: value for key, value in values.items() if not is_secret(key, value)}
 
 
 def adjustable(trainer: RunTrainer) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import io
 import logging
 import os
+import re
 import sys
 import time
 import warnings
@@ -24,14 +25,20 @@ _QUIET_ENVIRONMENT = {
     "KINETO_LOG_LEVEL": "6",
     "TOKENIZERS_PARALLELISM": "false",
 }
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _STDOUT = 1
 _STDERR = 2
+
+
+def printable(text: str) -> str:
+    """Gives text that is safe on a terminal: with no URL's secret, and with control characters escaped."""
+    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), redact(text))
 
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(redact(prefix + record.getMessage()), file=sys.stderr)
+        tqdm.write(printable(prefix + record.getMessage()), file=sys.stderr)
         sys.stderr.flush()
 
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shlex
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -142,7 +143,7 @@ class History:
         if self.waiting_steps:
             found.append(
                 f"Validation was skipped at {_listed(self.waiting_steps)} (validation.max_share), where the model may "
-                f"be better. To score them, run: lit-dreambooth evaluate {place} --skipped"
+                f"be better. To score them, run: lit-dreambooth evaluate {shlex.quote(place)} --skipped"
             )
         lost = sorted(self.skipped.keys() - set(self.waiting_steps))
         if lost:

@@ -3,6 +3,7 @@
 import csv
 import math
 import re
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
@@ -141,10 +142,11 @@ def _advice(run: Run, history: History, step: int) -> str:
     place = escape(run.name)
     if history.best is None:
         return f"Use the last checkpoint, step {step:,}: <code>{place}/{MODEL}</code>. Set validation.every for scores."
+    quoted = escape(shlex.quote(run.name))
     verb = "The best scored checkpoint is that" if history.is_below_base else "Use the checkpoint"
     return (
         f"{verb} of <b>step {history.best:,}</b>, with val/score {history.steps[history.best][SCORE]:.3f}: "
-        f"<code>lit-dreambooth export {place} --checkpoint best --format diffusers --out best</code>"
+        f"<code>lit-dreambooth export {quoted} --checkpoint best --format diffusers --out best</code>"
     )
 
 

@@ -14,8 +14,6 @@ MODELS = (
 )
 """A folder or file if there is one of that name, and else a hub name."""
 LISTS_OF_MODELS = ("model.text_encoders", "model.frozen_lora")
-WORDS = ("prompt", "prompts", "trigger")
-"""The ends of the keys that hold words for the model. A URL in them is no secret, and must stay as it was typed."""
 KEYS = (*PLACES.split(), *MODELS.split(), *LISTS_OF_MODELS, "data.subjects")
 SUBJECTS_PLACES = ("instance_data", "class_data", "mask_data")
 

@@ -13,13 +13,13 @@ import yaml
 from lit_dreambooth import storage
 from lit_dreambooth.run import Run, checkpoint, config_paths
 from lit_dreambooth.run.names import CONFIG, OTHER_CONFIG, REPORT_PAGE
+from lit_dreambooth.storage.secrecy import without_secrets
 
 log = logging.getLogger(__name__)
 
 Values = dict[str, Any]
 
 TITLE_BYTES = 4096
-SECRET_NAME = re.compile(r"(^|_)(api_?key|token|password|secret)$", re.I)
 HARMLESS_SETUP = re.compile(
     r"(module|ml|source|\.|(conda|mamba|micromamba) activate|spack load|cd|ulimit|unset) [\w ./~@+-]+"
     r"|export ((NCCL|GLOO|OMP|MKL|CUDA|TORCH|PYTORCH)_\w+|\w*(PATH|HOME|DIR|OFFLINE))=[\w.,:/~$^+-]*"
@@ -42,18 +42,6 @@ def as_yaml(values: Values) -> bytes:
     return yaml.dump(values, Dumper=_Dumper, allow_unicode=True, sort_keys=False, width=2**31).encode()
 
 
-def _without_secrets(value: Any, name: str = "") -> Any:
-    if isinstance(value, dict):
-        return {key: _without_secrets(one, str(key)) for key, one in value.items()}
-    if isinstance(value, list):
-        return [_without_secrets(one, name) for one in value]
-    if not isinstance(value, str) or name.endswith(config_paths.WORDS):
-        return value
-    if SECRET_NAME.search(name):
-        return None
-    return storage.redact(value) if "://" in value else value
-
-
 def _without_slurm_secrets(slurm: Values) -> Values:
     setup = [line for line in slurm["setup"] if HARMLESS_SETUP.fullmatch(line)]
     options = {  # sbatch's --export sets variables too.
@@ -69,7 +57,7 @@ def _without_slurm_secrets(slurm: Values) -> Values:
 def for_saving(values: Values) -> Values:
     """Gives a config with absolute paths and no secrets."""
     paths = {key: config_paths.absolute(key, get(values, key)) for key in config_paths.KEYS}
-    values = _without_secrets(json.loads(json.dumps(updated(values, paths))))
+    values = without_secrets(json.loads(json.dumps(updated(values, paths))))
     return {**values, "slurm": _without_slurm_secrets(values["slurm"])}
 
 

@@ -156,7 +156,7 @@ class Model(LoadingModel):
 
     def note_training(self, data: DreamBoothDataModule) -> None:
         settings = {"seed_everything": self.seed, **self.training_keys(), **data.training_keys()}
-        self._card = Card(self.base, data.prompts, self.card.step, settings)
+        self._card = Card(self.base, data.prompts, self.card.step, settings, data.triggers)
 
     def note_step(self, step: int) -> None:
         self._card = replace(self.card, step=step)
