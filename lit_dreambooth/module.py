@@ -275,8 +275,10 @@ class DreamBooth(Model):
             return None
         price = seconds_per_byte(self.parallel.root_device)
         blocks = blocks_that_repay(self._sizing(self.data), self.network.denoiser, self.trainer.max_steps, price)
-        ranks = self.parallel.ranks
-        return CompileTrial(self.network, blocks, self.compile_cache, self._bare_pass, ranks) if blocks else None
+        if not blocks:
+            return None
+        rank = self.parallel.ranks.rank
+        return CompileTrial(self.network, blocks, self.compile_cache, self._bare_pass, rank, bool(self._step_down))
 
     def _end_shortcuts(self) -> None:
         if self._compile_trial:
@@ -320,12 +322,12 @@ class DreamBooth(Model):
         self._set_next_rates()
         self._accumulators = ()
         self._end_shortcuts()  # A fit that raised has left them.
-        self._compile_trial = self._start_compile_trial()
-        self._graphs = self._start_graphs()
         # Other ranks would wait in an exchange, and a recorded graph would not follow a change.
         is_free = self.parallel.ranks.size == 1 and not self.parallel.shards_optimizer and not self.cuda_graphs
         may_split = bool(self.data and self.data.micro_batch_size is None)
         self._step_down = StepDown(self, may_split) if is_free else None
+        self._compile_trial = self._start_compile_trial()
+        self._graphs = self._start_graphs()
 
     def on_train_end(self) -> None:
         self._end_shortcuts()

@@ -142,8 +142,9 @@ class History:
             )
         if self.waiting_steps:
             found.append(
-                f"Validation was skipped at {_listed(self.waiting_steps)} (validation.max_share), where the model may "
-                f"be better. To score them, run: lit-dreambooth evaluate {shlex.quote(place)} --skipped"
+                f"Validation was skipped at {_listed(self.waiting_steps)} (validation.max_share, or a failure), "
+                f"where the model may be better. To score them, run: "
+                f"lit-dreambooth evaluate {shlex.quote(place)} --skipped"
             )
         lost = sorted(self.skipped.keys() - set(self.waiting_steps))
         if lost:

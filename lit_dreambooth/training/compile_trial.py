@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from lit_dreambooth.data.contract import MicroBatch, Step
-from lit_dreambooth.parallel.ranks import Ranks
 from lit_dreambooth.process import gpu
 from lit_dreambooth.training.compiling import compile_blocks, eager, uncompile_blocks
 from lit_dreambooth.training.network import Network
@@ -31,14 +30,16 @@ def _kind_of(images: MicroBatch) -> Hashable:
 class CompileTrial:
     """Holds the first pass of each shape against an eager one. On a difference or an error, all blocks go back."""
 
-    def __init__(self, network: Network, blocks: Sequence[nn.Module], cache: Path, run: Pass, ranks: Ranks) -> None:
+    def __init__(
+        self, network: Network, blocks: Sequence[nn.Module], cache: Path, run: Pass, rank: int, can_repeat_step: bool
+    ) -> None:
         self._network = network
         self._blocks = blocks
         self._cache = cache
         self._run = run
-        self._rank = ranks.rank
-        # Another caption length may have a block compiled again. A lone rank can repeat a step in which that fails.
-        self._kind_of = _kind_of if ranks.size == 1 else shape_of
+        self._rank = rank
+        # Another caption length may have a block compiled again. That must fail here, unless a step can be repeated.
+        self._kind_of = _kind_of if can_repeat_step else shape_of
         self._is_compiled = False
         self._checked: set[Hashable] = set()
 

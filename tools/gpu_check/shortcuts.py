@@ -31,6 +31,13 @@ NORM_TOLERANCE = 0.1
 OFF = {"model.compile": "false", "model.cuda_graphs": "false", "model.channels_last": "false"}
 ON = {"model.cuda_graphs": "true"}
 SMALL_GPU = {"model.gradient_checkpointing": "auto"}
+FEW_BLOCKS = {
+    "flux": {"num_layers": 2, "num_single_layers": 2},
+    "flux2-klein": {"num_layers": 2, "num_single_layers": 2},
+    "qwen-image": {"num_layers": 3},
+    "z-image": {"n_layers": 2},
+}
+"""A rehearsal has no more, since it trains three times."""
 
 
 class Fallbacks(logging.Handler):
@@ -80,8 +87,9 @@ def main() -> None:
     folder = own.scratch / "shortcuts"
     shutil.rmtree(folder, ignore_errors=True)
     settings = training.short_run(folder, last_step, saves=False) | {"samples.base": "null", "samples.prompts": "[]"}
-    del settings["trainer.max_steps"]
-    settings |= {"model.base": Base(own.scratch, own.model, own.rehearse, {}).without_weights()}
+    del settings["trainer.max_steps"], settings["samples.every"], settings["samples.steps"]
+    depth = FEW_BLOCKS.get(own.model, {}) if own.rehearse else {}
+    settings |= {"model.base": Base(own.scratch, own.model, own.rehearse, depth).without_weights()}
     true_size.leave_holes_unread(as_noise=True)
     variants: dict[str, dict[str, str]] = {"off": OFF, "on": ON, **({"small_gpu": SMALL_GPU} if own.card else {})}
     if own.rehearse:  # The twin cannot compile, and has room for anything.
