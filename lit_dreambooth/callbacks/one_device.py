@@ -15,7 +15,7 @@ from lit_dreambooth.parallel.clock import timed
 from lit_dreambooth.process import gpu
 from lit_dreambooth.sizing import trial
 from lit_dreambooth.sizing.alone import Alone, PassTimes, sizes_to_time
-from lit_dreambooth.sizing.graphs import FEWEST_STEPS, has_room
+from lit_dreambooth.sizing.graphs import FEWEST_STEPS, has_room, is_busy
 from lit_dreambooth.training.compiling import eager
 from lit_dreambooth.training.graphs.recording import Recorder
 from lit_dreambooth.training.network import Network
@@ -41,7 +41,8 @@ def is_wanted(trainer: RunTrainer) -> bool:
     if not (is_long and module.suits_cuda_graphs) or module.records_graphs:
         return False
     sizing = trainer.sizing
-    return has_room(sizing.footprint(), sizing.placement(), sizing.device_memory)
+    footprint, placement = sizing.footprint(), sizing.placement()
+    return not is_busy(footprint, placement) and has_room(footprint, placement, sizing.device_memory)
 
 
 @contextmanager

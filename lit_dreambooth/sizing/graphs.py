@@ -1,6 +1,7 @@
 """Where CUDA graphs are worth their memory and the time that recording them takes."""
 
 import logging
+import statistics
 
 from lit_dreambooth.sizing.memory import Footprint, Placement
 from lit_dreambooth.sizing.planner import Sizing
@@ -16,6 +17,14 @@ LEAST_SPEED_UP = 1.05
 LEAST_SPEED_UP_WITHOUT_OVERLAP = 3.0
 """Eager DDP exchanges during the backward pass, two thirds of a pass. A replay cannot, and must make up for that."""
 USABLE_SHARE = 0.9
+BUSY_BLOCK_BYTES = 256 << 20
+"""A block that keeps this much is modelled to occupy an H100 twice as long as the host takes to launch it."""
+
+
+def is_busy(footprint: Footprint, placement: Placement) -> bool:
+    """Says whether the host runs ahead of the GPU anyway, as with a large transformer at 1024 px."""
+    images = min(placement.micro_batch_size, placement.images)
+    return images * statistics.median(footprint.block_bytes.values()) >= BUSY_BLOCK_BYTES
 
 
 def has_room(footprint: Footprint, placement: Placement, memory: int) -> bool:
@@ -29,7 +38,7 @@ def would_record(model: Model, footprint: Footprint, placement: Placement, memor
     if model.cuda_graphs is not None:
         return model.cuda_graphs
     is_long = not 0 <= model.trainer.max_steps < FEWEST_STEPS
-    return is_long and (memory is None or has_room(footprint, placement, memory))
+    return is_long and not is_busy(footprint, placement) and (memory is None or has_room(footprint, placement, memory))
 
 
 def worth(sizing: Sizing, steps: float) -> Worth | None:
@@ -38,6 +47,8 @@ def worth(sizing: Sizing, steps: float) -> Worth | None:
         return None
     footprint = sizing.footprint()
     placement = sizing.placement()
+    if is_busy(footprint, placement):
+        return None
     if not has_room(footprint, placement, sizing.device_memory):
         log.info("CUDA graphs are off, since the device has too little spare memory for them.")
         return None

@@ -94,6 +94,8 @@ def main() -> None:
     variants: dict[str, dict[str, str]] = {"off": OFF, "on": ON, **({"small_gpu": SMALL_GPU} if own.card else {})}
     if own.rehearse:  # The twin cannot compile, and has room for anything.
         settings |= training.start_rehearsal() | {"model.compile": "false"}
+        if own.model == "sd15":  # At 64 px its innermost norms have two values each, and their gradients are noise.
+            settings["data.resolution"] = 192
         variants["on"] = ON if gpu.TYPE != "cuda" else {}
         variants |= (
             {"small_gpu": {"model.offload_blocks": "2", "model.gradient_checkpointing": "true"}} if own.card else {}
