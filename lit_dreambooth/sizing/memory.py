@@ -328,7 +328,8 @@ class Footprint:
 
     def _reserved_for(self, passing: float) -> float:
         """CUDA's allocator reserves this much for a pass whose tensors take so many bytes."""
-        return PASS_SLACK * self.gaps * passing + SPARE_BLOCKS * max(self.block_bytes.values()) + self.convolution_bytes
+        gaps = (self.gaps - 1) * max(passing - self.checkpointed_image_bytes, 0)  # A checkpointed block reuses them.
+        return PASS_SLACK * (passing + gaps) + SPARE_BLOCKS * max(self.block_bytes.values()) + self.convolution_bytes
 
     def _whole(self, placement: Placement, activations: float) -> tuple[float, float]:
         """Gives the bytes that rest on a device with a whole model, and those that come and go with a pass."""
