@@ -67,7 +67,7 @@ def _is_holes(path: Path) -> bool:
 
 @cache
 def _noise(dtype: torch.dtype, count: int) -> torch.Tensor:
-    period = NOISE_DEVIATION * torch.randn(NOISE_PERIOD, generator=torch.Generator().manual_seed(0))
+    period = NOISE_DEVIATION * torch.randn(NOISE_PERIOD, generator=torch.Generator().manual_seed(0), device="cpu")
     return period.to(dtype).repeat(count // NOISE_PERIOD + 2)
 
 
@@ -75,7 +75,7 @@ def _drawn(name: str, lazy: Lazy) -> torch.Tensor:
     """A GPU multiplies zeros with less power, and so faster than real weights. Norms' gains are ones."""
     count = math.prod(lazy.shape)
     if count == max(lazy.shape, default=1) and not name.endswith("bias"):
-        return torch.ones(lazy.shape, dtype=lazy.dtype)
+        return torch.ones(lazy.shape, dtype=lazy.dtype, device="cpu")
     start = zlib.crc32(name.encode()) % NOISE_PERIOD // 64 * 64
     return _noise(lazy.dtype, 1 << count.bit_length())[start : start + count].view(lazy.shape)
 
