@@ -172,7 +172,7 @@ class Footprint:
     scoring_bytes: int = 0
     """The encoders that score take this much, once the images are decoded."""
     convolution_bytes: int = 0
-    """This is allowed for cuDNN's workspaces."""
+    """This is allowed for cuDNN's workspaces, for each image in a pass."""
     gaps: float = 1.0
     """CUDA's allocator reserves this many times a pass's activations."""
     decoded_image_bytes: int = 1
@@ -285,7 +285,7 @@ class Footprint:
 
     def graph_bytes(self, placement: Placement) -> int:
         """CUDA graphs hold a pass and the gradients for good. Eager passes and sampling need their room beside that."""
-        return int(self._reserved_for(self._pass_bytes(placement)) + self.trained_bytes * self.trained)
+        return int(self._reserved_for(self._pass_bytes(placement), placement) + self.trained_bytes * self.trained)
 
     def needs_tiles(self, placement: Placement, memory: int) -> bool:
         """A GPU decodes in tiles where a whole image does not fit."""
@@ -319,17 +319,18 @@ class Footprint:
         if self.device_type == "cpu":
             tensors = max(resting + max(passing, sampling), helpers + coding)
             return int(PROCESS_BYTES + self._cpu_slack(placement.traits) * tensors)
-        beside_weights = max(self._reserved_for(passing), sampling + SAMPLING_GAP_BYTES)
+        beside_weights = max(self._reserved_for(passing, placement), sampling + SAMPLING_GAP_BYTES)
         reserved = max(WEIGHT_SLACK * resting + beside_weights, WEIGHT_SLACK * helpers + coding)
         return int(gpu.CONTEXT_BYTES + WORKSPACE_BYTES + reserved)
 
     def _pass_bytes(self, placement: Placement) -> int:
         return self.bytes_of_image(placement.checkpointing) * min(placement.micro_batch_size, placement.images)
 
-    def _reserved_for(self, passing: float) -> float:
+    def _reserved_for(self, passing: float, placement: Placement) -> float:
         """CUDA's allocator reserves this much for a pass whose tensors take so many bytes."""
         gaps = (self.gaps - 1) * max(passing - self.checkpointed_image_bytes, 0)  # A checkpointed block reuses them.
-        return PASS_SLACK * (passing + gaps) + SPARE_BLOCKS * max(self.block_bytes.values()) + self.convolution_bytes
+        workspaces = self.convolution_bytes * min(placement.micro_batch_size, placement.images)
+        return PASS_SLACK * (passing + gaps) + SPARE_BLOCKS * max(self.block_bytes.values()) + workspaces
 
     def _whole(self, placement: Placement, activations: float) -> tuple[float, float]:
         """Gives the bytes that rest on a device with a whole model, and those that come and go with a pass."""
