@@ -17,7 +17,7 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from PIL import ImageColor
 from torch.utils.data import DataLoader
 
-from lit_dreambooth.data import pixels, sources
+from lit_dreambooth.data import pixels, sources, stored_faults
 from lit_dreambooth.data.buckets import Buckets, Size, Views
 from lit_dreambooth.data.cache import Cache
 from lit_dreambooth.data.classes import follow_photos
@@ -42,7 +42,7 @@ from lit_dreambooth.data.padding import join_texts
 from lit_dreambooth.data.pixels import PixelsOnly
 from lit_dreambooth.data.ranks import run_on_all
 from lit_dreambooth.data.reading import FIRST_WITH_PAIRS
-from lit_dreambooth.data.remarks import MASKS_ARE_OFF, NAMES_IN_A_WARNING, Remarks
+from lit_dreambooth.data.remarks import MASKS_ARE_OFF, NAMES_IN_A_WARNING, STORED_FAULTS, Remarks
 from lit_dreambooth.data.samples import Part, Samples
 from lit_dreambooth.data.steps import Options, Steps
 from lit_dreambooth.data.survey import Survey, Truncation
@@ -58,7 +58,7 @@ log = logging.getLogger(__name__)
 
 NOT_TRAINING_KEYS = frozenset(
     {"instance_data", "class_data", "mask_data", "subjects"}
-    | {"caption_field", "caption_encoding", "caption_lines"}
+    | {"caption_field", "caption_encoding", "caption_lines", "subfolders", "literal_captions"}
     | {"micro_batch_size", "max_skipped_share", "cache", "cache_dir", "cache_limit_gb"}
 )
 """Keys that a resume may alter. Where they change the samples, the fingerprint changes."""
@@ -122,7 +122,7 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
         subjects = self._subjects()
         parts = []
         for key, one in subjects.items():
-            reading = self._reading(one.mask_data)
+            reading = self._reading(one)
             source = sources.open_source(one.instance_data, f"{key}instance_data", reading, self.store, ranks)
             label = f"{redact(one.instance_data).rstrip('/')}/" if len(subjects) > 1 else ""
             class_prompt = one.class_prompt or self.class_prompt
@@ -164,7 +164,7 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
     def _samples(self, parts: list[Part]) -> Samples:
         views = Views(self.random_flip, self.random_crop)
         samples = Samples(
-            parts, self._buckets, views, bool(self.kohya_folders), self.caption_lines, self.reading_version
+            parts, self._buckets, views, self.reads_folder_names, self.caption_lines, self.reading_version
         )
         if self.masks != "files":
             for number in np.flatnonzero(samples.index.rows["mask_length"]).tolist():
@@ -231,7 +231,27 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
                 f"Some images have no caption ({', '.join(self._survey.wordless)}), and there is no prompt for them. "
                 'Set data.instance_prompt, as in "a photo of sks dog", or give each a caption.'
             )
-        return problems
+        return problems + (self._doubts() if self.reads_strictly else [])
+
+    def _doubts(self) -> list[str]:
+        """Where the captions can be meant in two ways, a key must say which."""
+        doubts: list[str | None] = []
+        for survey in (self._survey, self._class_survey):
+            doubts.append(survey.doubt_about_folders if self.kohya_folders is None else None)
+            doubts.append(None if self.literal_captions else survey.doubt_about_syntax)
+        return list(filter(None, [*doubts, self._survey.doubt_about_trigger]))
+
+    def repeated_faults(self) -> list[str]:
+        """What a stored run's own reading gets wrong. Call it once the data is prepared."""
+        if self.reads_strictly:
+            return []
+        noted = {remark.what for remark in (*self.remarks.counts, *self._survey.remarks.counts)}
+        found = [f"{remark.what}." for remark in STORED_FAULTS if remark.what in noted]
+        found += [warning for group in self._classes for warning in group.warnings()]
+        found += self._doubts()
+        for samples in (self.instances, self.classes):
+            found += stored_faults.find(samples, self.store, self.options)
+        return found
 
     def warnings(self, most_names: int = NAMES_IN_A_WARNING) -> list[str]:
         """What does not stop a run, but may not be meant. A warning about files names up to `most_names` of them."""
@@ -275,6 +295,7 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
     def resolved(self) -> dict[str, Any]:
         chosen = self._buckets
         return {
+            "kohya_folders": self.kohya_folders or self.reads_folder_names,
             "resolution": chosen.resolution,
             "bucket_step": chosen.step,
             "min_bucket_size": self.min_bucket_size or chosen.minimum,
@@ -309,6 +330,11 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
     @property
     def triggers(self) -> list[str]:
         return self._survey.triggers
+
+    @property
+    def subject_words(self) -> list[tuple[str, str | None]]:
+        """The first subjects' prompts, each with its trigger."""
+        return self._survey.subjects
 
     def summary(self) -> list[str]:
         images = counted(len(self.instances), "image")
@@ -377,6 +403,7 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
             self.max_skipped_share,
             self.tag_dropout,
             self.stratify_timesteps,
+            self.reads_strictly,
         )
 
     def is_prepared_for(self, base: Base, last_step: int) -> bool:
@@ -390,6 +417,8 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
         if not isinstance(base, PixelsOnly):
             if self._pairs and not self._selected_by_shape:
                 self._select_class_images(ranks, by_shape=True)
+            for group in self._classes:
+                run_on_all(ranks, partial(group.compare_with, base, self._buckets.square))
         elif self.class_images_lacking:  # Nothing can generate them, so those of other shapes have to do.
             self._select_class_images(ranks, by_shape=False)
         if self.class_images_lacking:
@@ -404,8 +433,6 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
         self.fingerprint = name_of(self.instances_fingerprint, self.classes.fingerprint())
         if len(set(ranks.gather(self.fingerprint))) > 1:
             raise UserError("The ranks see different class images. Give every node the same data.class_data.")
-        for group in [] if isinstance(base, PixelsOnly) else self._classes:
-            run_on_all(ranks, partial(group.compare_with, base, self._buckets.square))
         for warning in self.warnings():
             log.warning(warning)
         self._truncation = Truncation(base)

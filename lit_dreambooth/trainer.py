@@ -32,7 +32,7 @@ from lit_dreambooth.parallel.ddp import DDP
 from lit_dreambooth.parallel.precision import MixedPrecision
 from lit_dreambooth.parallel.strategy import Parallel
 from lit_dreambooth.parallel.xla import SpmdAccelerator
-from lit_dreambooth.process import console, libraries, signals
+from lit_dreambooth.process import console, libraries, signals, told
 from lit_dreambooth.settings import DEFAULT_STEPS, Mode, Settings
 from lit_dreambooth.settings.keys import plain
 from lit_dreambooth.sizing import advice
@@ -100,6 +100,7 @@ class DreamBoothTrainer(RunTrainer):
         finally:
             data.teardown("fit")
             self.run.unlock()
+            told.forget()
             self.callbacks = given
             self.loggers = loggers
             internals.set_max_epochs(self, max_epochs)

@@ -7,10 +7,11 @@ import shutil
 import pytest
 import torch
 import yaml
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
+from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
 from tests import hooks
-from tests.running import contents, disagreement, flags, metrics
+from tests.running import contents, disagreement, flags, metrics, report, weights
 
 LORA = {"model.lora_rank": 2, "model.lora_alpha": 3, "model.lora_targets": ["to_v", "ff.net.2"]}
 PLAIN = {"data.class_prompt": None, "checkpoint_every": 2, "keep_checkpoints": 9}
@@ -102,3 +103,57 @@ def test_the_refusal_of_a_changed_run_names_flags_that_fork_it(fit, command, usu
 def test_a_fork_that_would_lose_something_is_refused(fit, lora_run, settings, said):
     filled = {key: value.format(lora_run) if isinstance(value, str) else value for key, value in settings.items()}
     assert said in fit({"start_from": lora_run, **filled}, status=2).stderr
+
+
+def parsed(*argv):
+    return DreamBoothCLI([str(word) for word in argv]).config
+
+
+@pytest.fixture(scope="module")
+def defined_run(fit, lora_run):
+    frozen = {"model.frozen_lora": [str(lora_run / "model")], "model.max_caption_tokens": 150}
+    return fit({**PLAIN, **LORA, **frozen, "trainer.max_steps": 1}).run
+
+
+@pytest.mark.parametrize("recipe", [[], ["--config=sd15-lora"]])
+def test_a_fork_keeps_what_defines_the_model(defined_run, lora_run, tiny_base, tmp_path, recipe):
+    model = parsed(*recipe, f"--start_from={defined_run}", f"--output_dir={tmp_path}").model
+    assert (model.base, model.lora_rank, model.lora_alpha) == (str(tiny_base()), 2, 3)
+    assert (model.frozen_lora, model.max_caption_tokens) == ([str(lora_run / "model")], 150)
+
+
+def test_a_fork_into_another_model_says_so(fit, defined_run, tiny_base, tmp_path):
+    assert "another model" not in fit({**PLAIN, **STILL, "start_from": defined_run}).stderr
+    base = shutil.copytree(tiny_base(), tmp_path / "other")
+    file = base / "unet/diffusion_pytorch_model.safetensors"
+    save_file({name: weight * 1.01 for name, weight in load_file(file).items()}, file)
+    run = fit({**PLAIN, **STILL, "start_from": defined_run, "model.base": base}).run
+    (said,) = [warning for warning in report(run)["warnings"] if "into another model" in warning]
+    assert all(words in said for words in ("model.base is other", "no model.frozen_lora", "max_caption_tokens"))
+    assert "into another model" in (run / "report.html").read_text()
+
+
+def test_a_fork_to_bf16_keeps_what_was_learned_on_average(fit, tiny_base, tmp_path):
+    base = shutil.copytree(tiny_base(), tmp_path / "base")
+    file = base / "unet/diffusion_pytorch_model.safetensors"
+    save_file({name: weight.bfloat16().float() for name, weight in load_file(file).items()}, file)
+    source = fit({**PLAIN, "model.base": base, "model.learning_rate": 2e-6, "trainer.max_steps": 2}).run
+    keys = {"model.base": base, "start_from": source, "trainer.precision": "bf16-mixed", "model.weights_dtype": "bf16"}
+    fork = fit({**PLAIN, **STILL, **keys})
+    assert 'model.weights_dtype is "bf16", not "fp32"' in fork.stderr
+    start, learned, kept = (
+        torch.cat([weight.double().flatten() for name, weight in sorted(weights(folder).items()) if "unet" in name])
+        for folder in (base, source / "model", fork.run / "model")
+    )
+
+    def share_kept(values):
+        return float((values - start) @ (learned - start) / (learned - start).square().sum())
+
+    assert share_kept(kept) == pytest.approx(1, abs=0.05) and share_kept(learned.bfloat16().double()) < 0.5
+
+
+def test_a_recipes_auto_never_takes_a_fork_to_bf16(full_run, tmp_path):
+    assert (
+        parsed("--config=sdxl-full", f"--start_from={full_run}", f"--output_dir={tmp_path}").model.weights_dtype
+        == "fp32"
+    )

@@ -5,6 +5,7 @@ import json
 import re
 import shlex
 import shutil
+import subprocess
 from dataclasses import replace
 
 import pytest
@@ -12,7 +13,10 @@ from lightning.pytorch.loggers import CSVLogger
 from safetensors import safe_open
 
 from lit_dreambooth import DreamBooth
+from lit_dreambooth.clusters import job_secrets
 from lit_dreambooth.export.card import Card
+from lit_dreambooth.process import told
+from lit_dreambooth.settings import Slurm
 from lit_dreambooth.storage import secrecy
 from tests import hooks
 from tests.running import contents, flags
@@ -83,6 +87,25 @@ def test_a_jobs_script_or_spec_prints_no_secret(command, usual, tmp_path):
     job = {"vertex.image": "ours:1", "output_dir": "gs://bucket/run", "data.instance_data": "gs://bucket/in"}
     refused = command("vertex", *flags({**with_secrets(tmp_path), **job})).wait()
     assert refused.status == 2 and "holds a secret" in refused.stderr and SECRET not in refused.stdout + refused.stderr
+
+
+def test_a_jobs_setup_gets_its_secrets_from_the_environment():
+    setup = ["module load cuda", f"export HF_TOKEN='{SECRET} 1'", f"login() {{ echo $2; }}; login --token {SECRET}2"]
+    setup.append("export MY_TOKEN=$(echo read); echo $HF_TOKEN $MY_TOKEN")
+    slurm, variables = job_secrets.moved_out(Slurm(setup=setup, options={"export": f"ALL,A=1,API_KEY={SECRET}"}))
+    assert SECRET not in repr(slurm) and slurm.setup[::3] == setup[::3]
+    assert (slurm.options, variables["API_KEY"]) == ({"export": "ALL,A=1,API_KEY"}, SECRET)
+    said = subprocess.run(
+        ["/bin/bash", "-ec", "\n".join(slurm.setup[1:])], env=variables, capture_output=True, text=True
+    )
+    assert said.stdout.splitlines() == [f"{SECRET}2", f"{SECRET} 1 read"]
+
+
+def test_a_reported_warning_holds_no_path_and_no_secret(monkeypatch):
+    said = f"/{PRIVATE}/my photos holds a/b.png, see ~/{PRIVATE}/x.yaml, https://me:{SECRET}@host/a and val/score."
+    monkeypatch.setattr(told.KEEPER, "messages", {said: None})
+    (shown,) = told.warnings([f"/{PRIVATE}/my photos/"])
+    assert shown == "my photos holds a/b.png, see x.yaml, https://host/a and val/score."
 
 
 def test_the_job_takes_those_keys_from_its_environment(command, tmp_path):

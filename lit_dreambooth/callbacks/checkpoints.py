@@ -179,10 +179,11 @@ class Checkpoints(RunCallback):
                 raise self.nans.error()
             ranks.first(trainer.run.check_lock)
             ranks.first(self.metrics.make_durable)
+            ranks.first(self.run_setup.bind_choices)
             was_auto = trainer.settings.sync == "auto" and ranks.size > 1 and not trainer.parallel.shards_optimizer
             facts = {**self.run_setup.facts, "speed": self.speed.figures(), "sync_was_auto": was_auto}
             facts |= {"prompts": trainer.data.prompts, "seconds": trainer.seconds, "divergence": self.nans.state()}
-            facts["triggers"] = trainer.data.triggers
+            facts |= {"triggers": trainer.data.triggers, "warnings": trainer.warnings()}
             if self.scores:
                 facts["validation"] = self.scores
             facts[STOPPED_BY] = monitors.rule_that_stopped(trainer)

@@ -16,6 +16,7 @@ from lit_dreambooth.quality.choosing import split_choice
 from lit_dreambooth.run import Run, config_paths, saved_config
 from lit_dreambooth.run.checkpoint import Checkpoint
 from lit_dreambooth.run.record import UNKNOWN
+from lit_dreambooth.training.memory_plan import AUTO
 
 log = logging.getLogger(__name__)
 
@@ -206,6 +207,16 @@ class Comparison:
                 "Set data.class_data to keep them with the run."
             )
 
+    def repeated_faults(self) -> None:
+        """Call once the data is prepared."""
+        trainer = self.trainer
+        faults = trainer.parallel.ranks.first(trainer.data.repeated_faults)
+        if faults:
+            more = [f"And {len(faults) - CHANGES_SHOWN:,} more."] if len(faults) > CHANGES_SHOWN else []
+            fix = f"For a run without these, fork it: {places.fork_flags(trainer.run)}"
+            said = ["This run goes on reading its data as it began, with these faults:", *faults[:CHANGES_SHOWN]]
+            log.warning("\n  ".join([*said, *more, fix]))
+
     def inputs_digest(self) -> str:
         """Identifies the files that are trained on. Call after `base`."""
         digests = [self.facts[name] for name in ("lora_init", "instance_data", "base")]
@@ -225,6 +236,7 @@ class Comparison:
         elif noted != self.inputs_digest():
             return False
         then = {key: saved_config.get(self.earlier, key, absent=value) for key, value in now.items()}
+        then |= {key: now[key] for key, value in then.items() if value == AUTO}
         subjects = [key for key in self.facts["config"] if "[" in key]
         now |= {key: self.facts["config"][key] for key in subjects}
         then |= {key: self._saved_for_subject(key, now[key]) for key in subjects}

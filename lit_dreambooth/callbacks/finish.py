@@ -86,6 +86,7 @@ class Finish(RunCallback):
             "seconds": trainer.seconds,
             "data": trainer.data.report(),
             **history.summary(),
+            "warnings": [*trainer.warnings(), *history.warnings(trainer.run.name)],
         }
         ranks.first(lambda: trainer.run.write(REPORT, json.dumps(report, indent=2).encode()))
         log.info(f"Done:     {report['steps']:,} steps at {report['images_per_second']:.3g} images/s")

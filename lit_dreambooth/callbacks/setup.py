@@ -14,13 +14,15 @@ from lit_dreambooth.callbacks.base import STARTING, RunCallback
 from lit_dreambooth.callbacks.comparison import Comparison
 from lit_dreambooth.callbacks.users_parts import STOPPED_BY
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.fitting import monitors, places
+from lit_dreambooth.fitting import fork, monitors, places
 from lit_dreambooth.fitting.base import RunTrainer
+from lit_dreambooth.fitting.evaluation import check_placeholders
 from lit_dreambooth.parallel import internals
 from lit_dreambooth.parallel.cost import Sync
 from lit_dreambooth.run import CONFIG, MODEL, checkpoint, saved_config
 from lit_dreambooth.run.checkpoint import Checkpoint
 from lit_dreambooth.training import state
+from lit_dreambooth.training.memory_plan import AUTO, LOSSY_KEYS
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +37,8 @@ class Setup(RunCallback):
         self.facts: dict[str, Any] = {}
         """What a checkpoint says of the run that wrote it."""
         self.folder_is_shared = True
+        self._open_keys: list[str] = []
+        """The saved config still has `auto` for these, since a choice binds only once a checkpoint exists."""
 
     def before_setup(self) -> None:
         """The checkpoint is found before the data is indexed, since it says by which rules the data is read."""
@@ -46,6 +50,7 @@ class Setup(RunCallback):
         manifest = ranks.first(lambda: getattr(checkpoint.newest(run), "manifest", None))
         saved = Checkpoint(run, manifest) if manifest else None
         trainer.module.resume_from(saved)
+        trainer.earlier_warnings = saved.manifest.get("warnings", []) if saved else []
         if saved:
             trainer.data.keep_reading_of(saved.manifest)
         self._comparison = Comparison(trainer, saved, ranks.first(lambda: saved_config.read(run)))
@@ -61,6 +66,8 @@ class Setup(RunCallback):
         ranks = self.trainer.parallel.ranks
         saved = module.resumes
         first_step = saved.step if saved else 0
+        if not saved:
+            check_placeholders(self.trainer)
         module.settle_length(data)
         module.plan_memory(data)
         self._compare(saved)
@@ -69,9 +76,11 @@ class Setup(RunCallback):
             log.info(line)
         if not saved:  # A run that goes on keeps its files until the new config is known to fit it.
             self._comparison.base()  # After the summary, since it may download the base.
+            fork.say_changes(self.trainer, self.facts["base"])
             ranks.first(self._take_over)
         module.prepare(data, first_step)
         self._comparison.all_class_images()
+        self._comparison.repeated_faults()
         if saved:
             ranks.first(self._take_over)
 
@@ -172,4 +181,15 @@ class Setup(RunCallback):
             side_files.drop_grids_after(run, comparison.saved.step)
         else:
             side_files.clear_dead_run(run, comparison.is_same_job())
-        run.write_config(saved_config.as_yaml(comparison.config_to_save()), comparison.inputs_digest())
+        self._open_keys = [f"model.{key}" for key in self.trainer.module.keys_to_plan if key in LOSSY_KEYS]
+        self._save_config()
+
+    def _save_config(self) -> None:
+        values = saved_config.updated(self._comparison.config_to_save(), dict.fromkeys(self._open_keys, AUTO))
+        self.trainer.run.write_config(saved_config.as_yaml(values), self._comparison.inputs_digest())
+
+    def bind_choices(self) -> None:
+        """Call on the first rank, as a checkpoint is saved."""
+        if self._open_keys:
+            self._open_keys = []
+            self._save_config()

@@ -19,6 +19,7 @@ from lit_dreambooth.fitting.base import RunTrainer
 from lit_dreambooth.fitting.evaluation import Evaluation
 from lit_dreambooth.run import MODEL
 from lit_dreambooth.run.names import WANDB_ID
+from lit_dreambooth.training.memory_plan import LOSSY_KEYS
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +59,7 @@ class WandbRun(RunCallback):
         name = (folder.read(RUN_ID) or b"").decode() or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6)
         folder.write(RUN_ID, name.encode())
         config = yaml.safe_load(folder.read(folder.config_name) or b"")
+        config["model"] |= {key: getattr(trainer.module.memory_plan, key) for key in LOSSY_KEYS}
         if trainer.settings.validation.every:
             config["encoders"] = Evaluation(trainer).scorer.encoder_names
         try:

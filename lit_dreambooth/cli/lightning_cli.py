@@ -22,7 +22,7 @@ from lit_dreambooth.errors import UserError
 from lit_dreambooth.module import DreamBooth
 from lit_dreambooth.parallel import children, names
 from lit_dreambooth.process import console, libraries
-from lit_dreambooth.run import saved_config
+from lit_dreambooth.run import Run, checkpoint, saved_config
 from lit_dreambooth.settings import Settings
 from lit_dreambooth.trainer import DreamBoothTrainer, make_trainer
 
@@ -72,19 +72,37 @@ class DreamBoothCLI(LightningCLI):
         self._root_dir_as_output_dir()
         self._wandb_of_our_own()
         with self.reader.locating_errors():
-            if self.command in TRAINING_COMMANDS and self.command != "vertex":  # Only the job can read its bucket.
+            if self._sees_own_run:
                 inheritance.from_own_run(self.config, self.reader.settings)
             if self.command in (*TRAINING_COMMANDS, "fetch"):
                 inheritance.from_source_run(self.config, self.reader.settings)
+            if self.command in TRAINING_COMMANDS:
+                outdated = overrides.outdated(self.config, self.reader.settings)
+                inheritance.give_way(self.config, outdated, self._sees_own_run)
             if isinstance(self.config.seed_everything, bool):
                 example = secrets.randbelow(1000)
                 raise UserError(f"seed_everything must be a number, such as {example}: a resume needs it.")
             checks.check_values(self.config)
-        notices = overrides.replaced(self.reader.settings)
+        self._give_notices()
+
+    @property
+    def _sees_own_run(self) -> bool:
+        """Only a job on Vertex can read its bucket."""
+        return self.command in TRAINING_COMMANDS and self.command != "vertex"
+
+    def _give_notices(self) -> None:
+        """A run that has begun goes on as it began, and a sweep may try keys that are not in use."""
+        settings = self.reader.settings
+        notices = [*self.reader.notices, *overrides.replaced(settings)]
         if self.command in TRAINING_COMMANDS:
-            notices += overrides.outweighed(self.config, self.reader.defaults, self.reader.settings)
-        for notice in notices:
-            log.warning(notice)
+            notices += overrides.outweighed(self.config, self.reader.defaults, settings)
+            notices += overrides.for_other_commands(self.command, settings)
+        doubts = list(dict.fromkeys(notice.text for notice in notices if notice.is_doubt))
+        is_checked = doubts and self.command in TRAINING_COMMANDS and "WANDB_SWEEP_ID" not in os.environ
+        if is_checked and not (self._sees_own_run and checkpoint.steps(Run(self.config.output_dir))):
+            raise UserError("\n".join(doubts))
+        for text in dict.fromkeys(notice.text for notice in notices):
+            log.warning(text)
 
     def _root_dir_as_output_dir(self) -> None:
         """Lightning's name for a run's folder serves where ours is not given."""
@@ -128,7 +146,11 @@ class DreamBoothCLI(LightningCLI):
     def changed(self, leave_out: tuple[str, ...] = (), absolute: bool = False) -> dict[str, str]:
         """The keys that are not at their defaults, as text, for a command that runs elsewhere."""
         config = portable.with_absolute_paths(self.config) if absolute else self.config
-        values = portable.changed(config, self.parser.get_defaults(), leave_out)
+        defaults = self.parser.get_defaults()
+        # At their defaults, these would be taken for forgotten there, or be taken from the run that is forked.
+        also = overrides.switches_left_off(config, defaults)
+        also += [setting.key for setting in self.reader.settings if setting.source.is_typed and config.start_from]
+        values = portable.changed(config, defaults, leave_out, also)
         return {key: flag_text(text) if isinstance(config[key], str) else text for key, text in values.items()}
 
     def build_elsewhere(self, gpu_precision: str = "bf16-mixed") -> DreamBoothTrainer:
@@ -177,6 +199,7 @@ class DreamBoothCLI(LightningCLI):
 def fit(argv: Sequence[str]) -> DreamBoothTrainer:
     """Trains as `lit-dreambooth fit` does with these arguments."""
     children.follow_parent()
+    console.speak_up()
     parsed = DreamBoothCLI(argv)
     with parsed.reader.locating_errors():
         trainer = parsed.build()

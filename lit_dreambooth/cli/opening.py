@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lit_dreambooth import storage, trained
+from lit_dreambooth.cli import unused
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.export.card import Card
@@ -23,7 +24,7 @@ from lit_dreambooth.storage.tensorfile import Lazy
 
 log = logging.getLogger(__name__)
 
-ALONE = ["--trainer.devices=1", "--trainer.num_nodes=1", "--trainer.strategy=auto"]
+ALONE = [f"--{key}={value}" for key, value in unused.ALONE.items()]
 PARTS_OF_A_BASE = (
     *("model.base_config", "model.vae", "model.text_encoders", "model.prediction_type"),
     *("samples.base", "samples.base_config"),
@@ -105,7 +106,9 @@ def _open_foreign(own: argparse.Namespace, rest: Sequence[str], command: str) ->
         )
         parsed = _parse_over(values, [*_base_flags(base), *rest, *flags], command)
     else:
+        values = {}
         parsed = DreamBoothCLI([*_base_flags(base), *rest, *flags, *ALONE], command)
+    unused.check(parsed, rest, saved_config.updated(values, {"model.train_text_encoder": True}) if is_lora else values)
     if is_lora and command == "generate" and not any(one.key == "model.base" for one in parsed.reader.settings):
         raise UserError(f"{own.run} is a LoRA. Name the model to sample it on, as in --base OWNER/NAME.")
     trainer = parsed.build(joins_cluster=False)
@@ -127,9 +130,13 @@ def open_model(own: argparse.Namespace, rest: Sequence[str], command: str, forei
         return _open_foreign(own, rest, command)
     saved, weights = trained.open_checkpoint(run, own.checkpoint, own.ema)
     base = getattr(own, "base", None)
-    trainer = _parse_over(trained.config_of(saved), [*_base_flags(base), *rest], command).build(joins_cluster=False)
+    values = trained.config_of(saved)
+    parsed = _parse_over(values, [*_base_flags(base), *rest], command)
+    unused.check(parsed, rest, values)
+    trainer = parsed.build(joins_cluster=False)
     trainer.run = run
     trainer.data.keep_reading_of(saved.manifest)
+    trainer.earlier_warnings = saved.manifest.get("warnings", [])
     trained.match_checkpoint(trainer.module, saved, is_other_base=bool(base))
     log.info(f"Using step {saved.step:,} of {run.name}.")
     return Opened(trainer, weights, saved, saved.manifest["prompts"])

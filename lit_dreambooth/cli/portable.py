@@ -1,6 +1,7 @@
 """A config in a form that means the same in another folder, in another process, and later."""
 
 import json
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
@@ -21,11 +22,13 @@ def _plain(value: Any) -> Any:
     return value.as_dict() if isinstance(value, Namespace) else str(value)
 
 
-def changed(config: Namespace, defaults: Namespace, leave_out: tuple[str, ...] = ()) -> dict[str, str]:
-    """The keys that differ from their defaults, with their values as the command line takes them."""
+def changed(
+    config: Namespace, defaults: Namespace, leave_out: tuple[str, ...] = (), also: Collection[str] = ()
+) -> dict[str, str]:
+    """The keys that differ from their defaults or are in `also`, with values as the command line takes them."""
     values = {}
     for key, default in defaults.items():
-        if (value := config.get(key)) != default and not key.startswith(("config", *leave_out)):
+        if ((value := config.get(key)) != default or key in also) and not key.startswith(("config", *leave_out)):
             values[key] = value if isinstance(value, str) else json.dumps(value, default=_plain, ensure_ascii=False)
     return values
 

@@ -81,7 +81,7 @@ def main(argv: list[str]) -> None:
     for location, which in map(split_choice, own.runs):
         chosen = argparse.Namespace(run=location, checkpoint=which, ema=False, base=own.base)
         runs.append(opening.open_model(chosen, rest, "compare"))
-    prompts = sampling.with_subject(templates, runs[0]) or _usual_prompts(runs)
+    prompts = sampling.with_subject(templates or _usual_prompts(runs), runs[0])
     compared = []
     for title, opened in zip(_short_names([one.trainer.run for one in runs]), runs, strict=True):
         assert opened.saved is not None

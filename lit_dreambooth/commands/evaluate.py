@@ -140,8 +140,8 @@ def main(argv: list[str]) -> None:
     subjects = evaluation.subjects(templates or evaluation.settings.prompts, own.subject)
     if any(subject.is_guessed for subject in subjects):
         raise UserError(
-            "The prompts hold {subject}, but these images have captions and no trigger or instance prompt, so the "
-            "subject's words are unknown. Give them, as in --subject 'sks dog'."
+            "The prompts hold {subject} or [trigger], but these images have captions and no trigger or instance "
+            "prompt, so the subject's words are unknown. Give them, as in --subject 'sks dog'."
         )
     history, images = _measure(opened, evaluation, subjects)
     values = history.steps[1] | ({"pres_of_base": history.steps[0]["pres"]} if 0 in history.steps else {})

@@ -6,10 +6,9 @@ import os
 import re
 import sys
 
-from PIL.PngImagePlugin import PngInfo
-
 from lit_dreambooth.cli import opening
 from lit_dreambooth.commands import parsers, sampling
+from lit_dreambooth.data import marks
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.run import Run
 
@@ -39,7 +38,7 @@ def main(argv: list[str]) -> None:
         for seed, image in zip(sampling.seeds_of(own), images, strict=True):
             name = _free_name(f"{words}-{seed}", taken)
             taken.add(name)
-            notes = PngInfo()
+            notes = marks.marked("sample")
             settings = f"Steps: {samples.steps}, CFG scale: {samples.guidance_scale}, Seed: {seed}{more}"
             notes.add_itxt("parameters", f"{prompt}\n{settings}")
             png = io.BytesIO()

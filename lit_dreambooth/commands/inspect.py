@@ -3,24 +3,20 @@
 import argparse
 import io
 import json
-import logging
 import os
 import sys
 
 from lit_dreambooth import families
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
 from lit_dreambooth.commands import parsers
-from lit_dreambooth.data import files, preview
+from lit_dreambooth.data import files, marks, preview
 from lit_dreambooth.data.limits import MAX_FILE_BYTES, BadSample, check_size
-from lit_dreambooth.data.names import is_litter
 from lit_dreambooth.data.ranks import OneRank
 from lit_dreambooth.data.remarks import NAMES_KEPT
-from lit_dreambooth.datamodule import DreamBoothDataModule, Subject
+from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.process.console import printable
-from lit_dreambooth.storage import cache_root, is_url, redact, shipped, write_atomic
-
-log = logging.getLogger(__name__)
+from lit_dreambooth.storage import cache_root, redact, shipped, write_atomic
 
 GEOMETRY_WITHOUT_MODEL = (512, 8)
 MOST_SKIPS_SHOWN = 50
@@ -87,24 +83,10 @@ def _check_sheet(location: str) -> None:
         raise UserError(f"{redact(location)} exists, and is no contact sheet. Give --sheet another name.")
 
 
-def _real(location: str) -> str:
-    """With a closing slash, so that what lies in a folder starts with the folder's."""
-    return f"{location if is_url(location) else os.path.realpath(location)}/"
-
-
-def _warn_if_among_images(data: DreamBoothDataModule, sheet: str) -> None:
-    path = _real(sheet)
-    cache = _real(str(data.store.root))
-    owners: list[DreamBoothDataModule | Subject] = [data, *(data.subjects or [])]
-    for folder in filter(None, [place for one in owners for place in (one.instance_data, one.class_data)]):
-        root = _real(files.normalize(folder))
-        is_left_out = cache != root and path.startswith(cache)
-        if path.startswith(root) and not is_left_out and not any(map(is_litter, path.removeprefix(root).split("/"))):
-            log.warning(f"The contact sheet lies in {redact(folder)}, where `fit` would train on it. Move it away.")
-
-
 def _write_sheet(data: DreamBoothDataModule, location: str, most: int) -> None:
-    preview.contact_sheet(data.instances, data.store, data.options, most).save(png := io.BytesIO(), "PNG")
+    preview.contact_sheet(data.instances, data.store, data.options, most).save(
+        png := io.BytesIO(), "PNG", pnginfo=marks.marked("sheet")
+    )
     try:
         write_atomic(location, png.getvalue())
     except OSError as error:
@@ -130,4 +112,3 @@ def main(argv: list[str]) -> None:
     if len(data.instances) and wants_sheet:
         _write_sheet(data, sheet, own.sheet_images)
         print(f"\nContact sheet: {redact(own.sheet or sheet)}", file=sys.stderr if own.json else sys.stdout)
-        _warn_if_among_images(data, sheet)

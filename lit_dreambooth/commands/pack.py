@@ -4,6 +4,7 @@ import argparse
 import logging
 import re
 
+from lit_dreambooth.cli.arguments.own_flags import refuse_repeats
 from lit_dreambooth.commands.flags import TYPES
 from lit_dreambooth.data import files, packing, sources, text
 from lit_dreambooth.data.index import Index
@@ -25,6 +26,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         "Run it again to finish an interrupted pack, or to bring one up to date.",
         allow_abbrev=False,
     )
+    refuse_repeats(parser)
     add = parser.add_argument
     add("source", metavar="SOURCE", help="Read the images in this folder, which is never changed.")
     add("destination", metavar="DEST", help="Write the shards to this folder: a path, or an s3:// or gs:// URL.")
@@ -38,7 +40,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         "--workers", type=TYPES["pack"]["--workers"], help="Read this many images at once (default: one for each core)."
     )
     add("--caption_field", help="Take the captions from this file extension, JSON key or metadata column.")
-    add("--caption_encoding", help="Read the captions in this encoding, such as gbk or shift_jis (default: Unicode).")
+    add("--caption_encoding", help="Read the captions in this encoding, such as gbk or shift_jis (default: UTF-8).")
     add("--mask_data", help="Take masks from this folder, where each is named like its image.")
     add(
         "--max_skipped_share",

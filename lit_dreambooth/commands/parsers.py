@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import get_args
 
-from lit_dreambooth.cli.arguments.own_flags import OwnFlags, add_run_flags
+from lit_dreambooth.cli.arguments.own_flags import OwnFlags, add_run_flags, refuse_repeats
 from lit_dreambooth.commands.flags import TYPES
 from lit_dreambooth.parallel.cost import Link
 from lit_dreambooth.settings import Method
@@ -91,7 +91,7 @@ def _add_sampling_flags(parser: argparse.ArgumentParser, count: int) -> None:
         "--prompts",
         type=Path,
         metavar="FILE",
-        help="Sample this file's prompts, one a line. {subject} stands for the run's subject.",
+        help="Sample this file's prompts, one a line. {subject} and [trigger] stand for the run's subject.",
     )
     add("--negative_prompt", type=_prompt, default="", help="Guide the images away from this prompt.")
     add(
@@ -186,6 +186,7 @@ def inspect() -> argparse.ArgumentParser:
         "SOURCE is short for data.instance_data; `lit-dreambooth fit --help` lists the keys.",
         allow_abbrev=False,
     )
+    refuse_repeats(parser)
     parser.add_argument("--json", action="store_true", help="Print every sample, skip and unused file as JSON.")
     parser.add_argument("--sheet", metavar="PNG", help="Write the contact sheet here (default: the cache folder).")
     parser.add_argument(

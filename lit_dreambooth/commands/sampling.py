@@ -9,10 +9,10 @@ from pathlib import Path
 from PIL.Image import Image
 
 from lit_dreambooth.cli.opening import Opened
-from lit_dreambooth.data import captions
 from lit_dreambooth.data.limits import BadSample
+from lit_dreambooth.data.text import decode
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.quality.subjects import fill_prompts
+from lit_dreambooth.quality.subjects import fill_prompts, has_placeholder
 from lit_dreambooth.settings import SampleSettings
 from lit_dreambooth.training.strength import at_strength
 
@@ -20,13 +20,13 @@ from lit_dreambooth.training.strength import at_strength
 def read_prompts(path: Path) -> list[str]:
     """One on each line. The DreamBooth data set's own file has them as Python's `format` calls."""
     try:
-        text = captions.decode(path.read_bytes(), path.name)
+        text = decode(path.read_bytes(), path.name)
     except OSError as error:
         raise UserError(
             f"--prompts: cannot read {path} ({error.strerror}). Give a file with a prompt on each line."
         ) from None
     except BadSample as error:
-        raise UserError(f"--prompts: {error}. Save it as UTF-8.") from None
+        raise UserError(f"--prompts: {error}.") from None
     published = [prompt.replace("{0} {1}", "{subject}") for prompt in re.findall(r"^'(.*)'\.format\(", text, re.M)]
     lines = [" ".join(line.split()) for line in text.splitlines()]
     if prompts := list(dict.fromkeys(published or (line for line in lines if line and not line.startswith("#")))):
@@ -39,17 +39,19 @@ def asked_prompts(own: argparse.Namespace) -> list[str]:
 
 
 def with_subject(templates: Sequence[str], opened: Opened) -> list[str]:
-    """Puts the run's trigger or instance prompt in the place of {subject}."""
-    if not any("{subject}" in template for template in templates):
+    """Puts the run's trigger or instance prompt in the place of {subject} and [trigger]."""
+    if not any(map(has_placeholder, templates)):
         return list(templates)
     data = opened.trainer.data
-    words = data.instance_prompt or data.trigger or (opened.prompts[0] if len(opened.prompts) == 1 else None)
+    known = (opened.saved and opened.saved.manifest.get("triggers")) or opened.prompts
+    prompt = data.instance_prompt and fill_prompts([data.instance_prompt], data.trigger or "")[0]
+    words = prompt or data.trigger or (known[0] if len(known) == 1 else None)
     if not words:
         raise UserError(
-            "The prompts hold {subject}, but this model has no one instance prompt or trigger. Give the subject's "
-            "words, as in --data.instance_prompt 'sks dog'."
+            "The prompts hold {subject} or [trigger], but this model has no one instance prompt or trigger. Give the "
+            "subject's words, as in --data.instance_prompt 'sks dog'."
         )
-    return fill_prompts(templates, words)
+    return fill_prompts(templates, words, data.trigger)
 
 
 def settings_for(own: argparse.Namespace, opened: Opened) -> SampleSettings:
@@ -69,7 +71,8 @@ def sample(own: argparse.Namespace, opened: Opened, prompts: Sequence[str]) -> d
         raise UserError(f"--size must be multiples of {model.family.size_multiple}.")
     model.check_strength(own.lora_scale)
     sampler = model.sampler(settings_for(own, opened))
-    opened.load([own.negative_prompt, *prompts])
+    (negative,) = with_subject([own.negative_prompt], opened)
+    opened.load([negative, *prompts])
     wanted = dict.fromkeys(prompts, seeds_of(own))
     with at_strength(model.network, own.lora_scale):
-        return model.generator().generate(wanted, sampler, own.size or model.square, own.negative_prompt)
+        return model.generator().generate(wanted, sampler, own.size or model.square, negative)

@@ -9,7 +9,7 @@ from pathlib import Path
 from lit_dreambooth.cli import portable, submitting
 from lit_dreambooth.cli.doctor import Hardware, build_for
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
-from lit_dreambooth.clusters import hardware
+from lit_dreambooth.clusters import hardware, job_secrets
 from lit_dreambooth.clusters.sbatch import Script, memory_bytes, notice_seconds
 from lit_dreambooth.commands import parsers
 from lit_dreambooth.errors import UserError
@@ -63,10 +63,12 @@ def main(argv: list[str]) -> None:
         ram_bytes = _ram_bytes(trainer, meant, found["memory"]["host_bytes"]) if on_gpus else None
 
     secrets = {portable.variable(key): values.pop(key) for key in portable.signed(values)}
+    without_secrets, variables = job_secrets.moved_out(trainer.settings.slurm)
+    secrets |= variables
     logs = os.getcwd() if trainer.run.is_remote else trainer.run.root
     notice = notice_seconds(trainer.settings.slurm, checkpoint_bytes)
     script = Script(
-        slurm=trainer.settings.slurm,
+        slurm=without_secrets,
         nodes=nodes,
         on_node=on_node,
         on_gpus=on_gpus,

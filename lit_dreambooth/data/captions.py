@@ -8,33 +8,44 @@ from typing import Any, NamedTuple
 
 from lit_dreambooth.data import remarks
 from lit_dreambooth.data.limits import MAX_CAPTION_CHARACTERS, BadSample
-from lit_dreambooth.data.metadata import CAPTION_COLUMNS as CAPTION_COLUMNS
-from lit_dreambooth.data.metadata import FILE_COLUMNS as FILE_COLUMNS
-from lit_dreambooth.data.metadata import METADATA_FILES as METADATA_FILES
 from lit_dreambooth.data.metadata import caption_in
-from lit_dreambooth.data.metadata import read_metadata as read_metadata
 from lit_dreambooth.data.reading import Reading
 from lit_dreambooth.data.remarks import Remark
+from lit_dreambooth.data.stored_text import read_text
 from lit_dreambooth.data.text import decode as decode
-from lit_dreambooth.data.text import read_text
 from lit_dreambooth.settings.data import Lines as Lines
 
 TEXT_SUFFIXES = ("txt", "caption")
 PLACEHOLDER = re.compile(r"\[(?:trigger|name)\]")
 """This stands for the trigger in ai-toolkit's captions."""
+SUBJECT = "{subject}"
+"""This stands for the subject's words in the prompts that are sampled, and for the trigger in those that train."""
 _PUNCTUATION = tuple(",.;:!?\u3001\u3002\uff0c\uff1b\uff1a\uff01\uff1f")
 _REFUSED_BY_VERSION_1 = re.compile(rb"[\x80-\xff]{4}")
 """A run that began without the images of such captions must resume without them."""
+
+
+class Sidecar(NamedTuple):
+    key: str
+    data: bytes
 
 
 class Chosen(NamedTuple):
     text: str
     """The caption's lines are kept apart."""
     remarks: list[tuple[str, Remark]]
-    """Each remark comes with the suffix of the file that it is about."""
+    """Each remark comes with the key of the file that it is about."""
 
 
-def tidy(value: Any) -> str:
+def is_json(text: str) -> bool:
+    """Says whether a caption is a JSON object, as FLUX.2 takes them. Its lines are no tags."""
+    try:
+        return text.startswith("{") and isinstance(json.loads(text, strict=False), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def tidy(value: Any, keeps_json: bool = False) -> str:
     """Returns a caption without empty lines or runs of spaces. A list gives a line for each item."""
     if isinstance(value, list):
         # With the comma, the items stay apart however the lines are joined.
@@ -45,6 +56,8 @@ def tidy(value: Any) -> str:
     if len(text) > MAX_CAPTION_CHARACTERS:
         raise BadSample(f"its caption has {len(text):,} characters, above the limit of {MAX_CAPTION_CHARACTERS:,}")
     text = text.replace("\0", " ").encode(errors="replace").decode()
+    if keeps_json and is_json(text.strip()):
+        return unicodedata.normalize("NFC", re.sub(r"\r\n?", "\n", text.strip()))
     lines = (" ".join(line.split()) for line in text.splitlines())
     return unicodedata.normalize("NFC", "\n".join(filter(None, lines)))
 
@@ -95,44 +108,39 @@ def _json_object(text: str) -> dict[str, Any]:
 
 def parse_json(data: bytes) -> dict[str, Any]:
     """Other programs leave JSON beside images too, so what is no object counts as empty."""
-    return _json_object(read_text(data, "its .json file").content)
+    return _json_object(decode(data, "its .json file"))
 
 
-def read_caption(sidecars: Mapping[str, bytes], listed: Any, reading: Reading) -> Chosen:
+def read_caption(sidecars: Mapping[str, Sidecar], listed: Any, reading: Reading) -> Chosen:
     """Reads an image's caption from its sidecar files, given by suffix, and from what a metadata file lists for it."""
     noted = []
 
     def text_of(suffix: str) -> str:
         try:
-            text = read_text(sidecars[suffix], f"its .{suffix} file", reading.caption_encoding)
+            text = read_text(sidecars[suffix].data, sidecars[suffix].key, reading)
         except BadSample as error:
             raise BadSample(f"{error}, or set data.caption_encoding") from None
         if text.is_assumed:
-            if reading.version == 1 and _REFUSED_BY_VERSION_1.search(sidecars[suffix]):
+            if reading.version == 1 and _REFUSED_BY_VERSION_1.search(sidecars[suffix].data):
                 raise BadSample(f"its .{suffix} file is not Unicode text")
-            noted.append((suffix, remarks.NOT_UNICODE))
+            noted.append((sidecars[suffix].key, remarks.NOT_UNICODE))
         return text.content
 
     def caption_of(value: Any) -> str:
         if reading.version > 1 and isinstance(value, list) and any(isinstance(part, dict) for part in value):
             raise BadSample("its caption is a list of JSON objects; make it a text or a list of texts")
-        return tidy(value)
+        return tidy(value, reading.is_strict)
 
-    found = {f"its .{suffix} file": tidy(text_of(suffix)) for suffix in sidecars if suffix != "json"}
+    found = {f"its .{suffix} file": caption_of(text_of(suffix)) for suffix in sidecars if suffix != "json"}
     found["the metadata file"] = caption_of(listed)
     found = {where: text for where, text in found.items() if text}
     if len({text.replace("\n", " ") for text in found.values()}) > 1:
         raise BadSample(f"{' and '.join(found)} give different captions; choose one with data.caption_field")
     caption = next(iter(found.values()), "")
     if "json" in sidecars and caption:
-        noted.append(("json", remarks.OUTRANKED))
+        noted.append((sidecars["json"].key, remarks.OUTRANKED))
     elif "json" in sidecars:
         caption = caption_of(caption_in(_json_object(text_of("json")), reading.caption_field))
         if not caption:
-            noted.append(("json", remarks.JSON_WITH_NO_CAPTION))
+            noted.append((sidecars["json"].key, remarks.JSON_WITH_NO_CAPTION))
     return Chosen(caption, noted)
-
-
-def choose(sidecars: Mapping[str, bytes], field: str | None, listed: Any = None) -> str:
-    """Returns what `read_caption` finds, as one line."""
-    return clean(read_caption(sidecars, listed, Reading(field)).text)

@@ -19,11 +19,12 @@ from lit_dreambooth.data.cache import Cache
 from lit_dreambooth.data.contract import Base, RankGroup
 from lit_dreambooth.data.index import name_of
 from lit_dreambooth.data.limits import BadSample
+from lit_dreambooth.data.names import GENERATED
 from lit_dreambooth.data.quotas import share_out
 from lit_dreambooth.data.ranks import rounds, run_on_all, share_of, sharing
 from lit_dreambooth.data.reading import FIRST_WITH_PAIRS, Reading
-from lit_dreambooth.data.remarks import Remark, Remarks
-from lit_dreambooth.data.samples import GENERATED, Samples
+from lit_dreambooth.data.remarks import Remark
+from lit_dreambooth.data.samples import Samples
 from lit_dreambooth.data.sources import Source
 from lit_dreambooth.data.words import counted
 from lit_dreambooth.errors import UserError
@@ -35,13 +36,14 @@ _FEWEST_BATCHES = 16
 """Batches are small enough that this many ranks can share the generating."""
 _PROMPT_FIELD = "lit_dreambooth_class_prompt"
 """A generated PNG keeps its prompt under this name."""
+_TO_ADOPT = "To use them all the same, rename them."
 
 
 class _Generated(NamedTuple):
     """These are the images in class_data that one base generated for one prompt at one size."""
 
     key: str
-    images: int
+    rows: list[int]
     prompt: str | None
     """The prompt is None for the images of release 0.1, which did not keep it."""
 
@@ -59,7 +61,7 @@ def _generated_in(source: Source, cache: Cache) -> list[_Generated]:
         with suppress(BadSample):  # Training names it.
             shard = source.shards[index.rows["shard"][same[-1]]]
             prompt = images.png_text(shard.read(index.member(same[-1]), cache), _PROMPT_FIELD)
-        found.append(_Generated(key, len(same), prompt))
+        found.append(_Generated(key, same, prompt))
     return found
 
 
@@ -101,6 +103,7 @@ class ClassSet:
     location: str | None
     prompt: str
     wanted: int
+    subfolders: bool = True
     given: Source | None = None
     _takes_images: bool = False
     _generated: list[_Generated] = field(default_factory=list)
@@ -112,6 +115,7 @@ class ClassSet:
     _found: Source | None = None
     """This is all that class_data holds, of which `given` is what the run uses."""
     _knows_only_squares: bool = False
+    _is_strict: bool = True
 
     @property
     def lacking(self) -> int:
@@ -129,7 +133,7 @@ class ClassSet:
         if self.location is None:
             return None
         try:
-            return sources.find(self.location, "data.class_data", reading.leave_out)
+            return sources.find(self.location, "data.class_data", reading.leave_out, self.subfolders)
         except sources.NoImages:
             if self.wanted == 0:
                 raise
@@ -137,6 +141,7 @@ class ClassSet:
 
     def open(self, reading: Reading, cache: Cache, ranks: RankGroup) -> None:
         self._knows_only_squares = reading.version < FIRST_WITH_PAIRS
+        self._is_strict = reading.is_strict
         if self.location is None:
             return
         found = run_on_all(ranks, lambda: self.find(reading))
@@ -147,8 +152,20 @@ class ClassSet:
         writable = not is_url(root) and (found is None or found.is_folder) and os.access(nearest, os.W_OK)
         self._takes_images = all(ranks.gather(writable))
         if all(ranks.gather(found is not None)):
-            self._found = sources.open_source(root, "data.class_data", reading, cache, ranks)
+            self._found = self._open(root, reading, cache, ranks)
         self.select(None, self._square, cache, ranks)
+
+    def _open(self, root: str, reading: Reading, cache: Cache, ranks: RankGroup) -> Source:
+        """Opens class_data without the images that were generated for another prompt."""
+        source = sources.open_source(
+            root, "data.class_data", replace(reading, subfolders=self.subfolders), cache, ranks
+        )
+        reasons: dict[int, Remark] = {}
+        for one in run_on_all(ranks, lambda: _generated_in(source, cache)) if self._is_strict else ():
+            if one.prompt not in (None, self.prompt):
+                what = f"Class images that were generated for {one.prompt!r} are not used for {self.prompt!r}"
+                reasons |= dict.fromkeys(one.rows, Remark(what, _TO_ADOPT))
+        return source.without(reasons)
 
     def own_sizes(self, buckets: Buckets) -> Counter[Size]:
         """Returns how many images each bucket holds that are used whatever the photos' shapes."""
@@ -174,10 +191,21 @@ class ClassSet:
     def _key(self, base: Base, size: tuple[int, int]) -> str:
         return name_of(base.generation_key(), self.prompt, size)[:12]
 
+    def _cached_under(self, key: str, base: Base) -> str:
+        """Another precision draws other images under the same names, so it has a folder of its own in the cache."""
+        return name_of(key, str(getattr(base, "dtype", None)))[:12] if self._is_strict else key
+
     def compare_with(self, base: Base, size: tuple[int, int]) -> None:
-        """Lets `warnings` judge generated images that keep no prompt, by the hash in their names."""
-        if any(one.prompt is None for one in self._generated):
+        """Judges the generated images that keep no prompt, by the hash in their names."""
+        unnamed = [one for one in self._generated if one.prompt is None]
+        if unnamed:
             self._own_key = self._key(base, size)
+        for one in unnamed if self._is_strict else ():
+            if one.key != self._own_key:
+                raise UserError(
+                    f"{redact(str(self.location))} holds generated-{one.key}-*.png, made for another prompt, base "
+                    f"model or size. Set data.class_data to another folder, or move them away. {_TO_ADOPT}"
+                )
 
     def warnings(self) -> list[str]:
         foreign: dict[str, list[_Generated]] = {}
@@ -187,9 +215,9 @@ class ClassSet:
             made_for = "another prompt, base model or size" if one.prompt is None else repr(one.prompt)
             foreign.setdefault(made_for, []).append(one)
         return [
-            f"{redact(str(self.location))} holds {counted(sum(one.images for one in same), 'class image')} generated "
-            f"for {made_for} ({', '.join(f'generated-{one.key}-*.png' for one in same)}), now used for "
-            f"{self.prompt!r}. For another class, set data.class_data to another folder."
+            f"{redact(str(self.location))} holds {counted(sum(len(one.rows) for one in same), 'class image')} "
+            f"generated for {made_for} ({', '.join(f'generated-{one.key}-*.png' for one in same)}), now used "
+            f"for {self.prompt!r}, as when this run began. A new run leaves them out."
             for made_for, same in foreign.items()
         ]
 
@@ -215,15 +243,7 @@ class ClassSet:
 
     def _without_surplus(self, source: Source) -> Source:
         """All of the user's own images count. A run that generated more into the folder must not change this one."""
-        index = source.index
-        surplus = self._surplus(source)
-        rows = sorted(surplus)
-        noted = Remarks()
-        noted.update(index.remarks)
-        for row in rows:
-            noted.add(index.texts(row)[0], surplus[row])
-        kept = replace(index, rows=np.delete(index.rows, rows), remarks=noted)
-        return Source(kept, source.shards, np.delete(source.groups, rows))
+        return source.without(self._surplus(source))
 
     def _free_paths(self, folder: Path, key: str, size: Size, square: Size) -> Iterator[tuple[int, Path]]:
         """Yields the numbers and the paths that new images of that size can take."""
@@ -248,19 +268,20 @@ class ClassSet:
             return given
         keys = run_on_all(ranks, lambda: {bucket: self._key(base, bucket) for bucket in lacking})
         own_folder = Path(files.normalize(self.location)) if self._takes_images and self.location else None
+        cached = {bucket: cache.class_images / self._cached_under(key, base) for bucket, key in keys.items()}
         paths: dict[Size, dict[int, Path]] = {}
         # In the order of their names, so that the plan is the same whether they lie in class_data or in the cache.
         for bucket in sorted(keys, key=keys.__getitem__):
-            free = self._free_paths(own_folder or cache.class_images / keys[bucket], keys[bucket], bucket, size)
+            free = self._free_paths(own_folder or cached[bucket], keys[bucket], bucket, size)
             paths[bucket] = dict(islice(free, lacking[bucket]))
         if not own_folder:
             run_on_all(ranks, lambda: _remove_damaged(path for same in paths.values() for path in same.values()))
         self._generate(base, paths, own_folder or cache.class_images, ranks)
         if own_folder:
-            return [self._without_surplus(sources.open_folder(str(own_folder), reading, cache, ranks))]
+            return [self._without_surplus(self._open(str(own_folder), reading, cache, ranks))]
         for bucket, same in paths.items():
             names = {path.name for path in same.values()}
-            given.append(sources.open_folder(str(cache.class_images / keys[bucket]), Reading(), cache, ranks, names))
+            given.append(sources.open_folder(str(cached[bucket]), Reading(), cache, ranks, names))
         return given
 
     def _batches(self, size: Size, missing: Sequence[int]) -> Iterator[_Batch]:

@@ -49,11 +49,14 @@ class Entry(NamedTuple):
 
 
 def walk(
-    root: str, leave_out: frozenset[str] = frozenset(), on_run: Callable[[str], None] = lambda prefix: None
+    root: str,
+    leave_out: frozenset[str] = frozenset(),
+    on_left_out: Callable[[str, Remark], None] = lambda prefix, why: None,
+    subfolders: bool = True,
 ) -> Iterator[tuple[str, str, Listing]]:
     """Yields each folder's path from the root (with a closing slash), its location and its listing, in a fixed order.
 
-    The folder of a training run is left out, and its path is given to `on_run`.
+    `on_left_out` is told of the folder of a training run, and of each subfolder where those are not read.
     """
 
     def identity(location: str) -> str:
@@ -63,12 +66,15 @@ def walk(
         listing = files.list_folder(location)
         is_run = "config.yaml" in listing.files and {"samples", "checkpoints"} & set(listing.folders)
         if prefix and is_run:
-            on_run(prefix)
+            on_left_out(prefix, remarks.RUN_FOLDER)
             return
         yield prefix, location, listing
         for name in sorted(listing.folders, key=printable):
             inner = files.join(location, name)
             if is_litter(name) or identity(inner) in above:
+                continue
+            if not subfolders:
+                on_left_out(f"{printable(name)}/", remarks.SUBFOLDER)
                 continue
             if prefix.count("/") >= _MAX_DEPTH:
                 raise UserError(f"{redact(inner)} is nested over {_MAX_DEPTH} deep. Remove the link that loops.")
@@ -141,6 +147,8 @@ class ImageFolder:
         """These captions from metadata.jsonl and metadata.csv are not yet claimed by an image."""
         self._offered: dict[str, tuple[str, Any]] = {}
         """These unclaimed captions are from metadata.json and metadata.parquet, each with that file's key."""
+        self._unreadable: dict[str, metadata.Unreadable] = {}
+        """This says, by its folder, why such a file could not be read."""
         self._masks: dict[str, File] = {}
         self._unmatched_masks: dict[str, str] = {}
         """This holds the keys of the mask folder's images that no image has taken, by location."""
@@ -153,7 +161,8 @@ class ImageFolder:
     def __iter__(self) -> Iterator[Entry]:
         self._read_mask_folder()
         suffixes = captions.suffixes(self.reading.caption_field)
-        for prefix, location, listing in walk(self.root, self.reading.other_folders, self._note_run):
+        folders = walk(self.root, self.reading.other_folders, self.remarks.add, self.reading.subfolders)
+        for prefix, location, listing in folders:
             here = _Companions(prefix, location, listing, self.reading)
             self._read_metadata(here)
             repeats, prompt = innermost_kohya_name(prefix)
@@ -166,6 +175,8 @@ class ImageFolder:
                     if file:
                         sidecars[suffix] = file
                 listed = self._claim(key, has_caption_file=bool(sidecars.keys() - {"json"}))
+                if not (sidecars or listed):
+                    self._refuse_lost_caption(key)
                 yield Entry(
                     key=key,
                     image=here.take(name),
@@ -177,6 +188,11 @@ class ImageFolder:
                 )
             self._note_the_rest(here)
         self._note_the_unclaimed()
+
+    def _refuse_lost_caption(self, key: str) -> None:
+        for prefix, error in self._unreadable.items():
+            if key.startswith(prefix):
+                raise metadata.lacks_caption(key, error)
 
     def _mask(self, here: _Companions, name: str) -> File | None:
         stem = printable(split_suffix(name)[0])
@@ -234,7 +250,7 @@ class ImageFolder:
             self._read_optional_metadata(here, file)
 
     def _read_optional_metadata(self, here: _Companions, file: File) -> None:
-        """Reads metadata.json or metadata.parquet. What is wrong with such a file is said, and stops no run."""
+        """Reads metadata.json or metadata.parquet. A bad one stops a run only where an image has no other caption."""
         table = here.prefix + files.split(file.location)[1]
         if self.reading.version == 1:
             self.remarks.add(table, remarks.NOT_READ_WHEN_BEGUN)
@@ -244,7 +260,9 @@ class ImageFolder:
         except metadata.TooLarge:
             raise
         except UserError as error:
-            self.remarks.add(table, Remark("Metadata files that cannot be read are not used", str(error)))
+            self.remarks.add(table, metadata.cannot_be_read(error))
+            if self.reading.is_strict and isinstance(error, metadata.Unreadable):
+                self._unreadable[here.prefix] = error
             return
         for key, caption in rows:
             if self._offered.setdefault(key, (table, caption))[1] != caption:
@@ -265,9 +283,6 @@ class ImageFolder:
             for name in here.rest():
                 if not is_litter(name):
                     self.remarks.add(label + printable(name), remarks.NOT_A_MASK)
-
-    def _note_run(self, prefix: str) -> None:
-        self.remarks.add(prefix, remarks.RUN_FOLDER)
 
     def _note_the_rest(self, here: _Companions) -> None:
         rest = here.rest()

@@ -2,9 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -14,7 +14,7 @@ import safetensors.numpy
 
 from lit_dreambooth.data import files
 from lit_dreambooth.data.limits import MAX_INDEX_BYTES
-from lit_dreambooth.data.remarks import Remarks
+from lit_dreambooth.data.remarks import Remark, Remarks
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.storage import redact
 
@@ -34,9 +34,13 @@ ROW = np.dtype(
         ("repeats", "<i4"),
         ("text_offset", "<i8"),
         ("text_length", "<i4"),
+        ("origin", "u1", (16,)),
+        ("mask_origin", "u1", (16,)),
     ]
 )
 COLUMNS: tuple[str, ...] = ROW.names or ()
+_ORIGINS = {"origin": "digest", "mask_origin": "mask_digest"}
+"""An index may lack these columns, and its files are then their own origins."""
 _ROWS_AT_ONCE = 4096
 
 
@@ -46,6 +50,8 @@ class Member(NamedTuple):
     offset: int = 0
     length: int = 0
     digest: bytes = bytes(16)
+    origin: bytes | None = None
+    """This is the digest of the file before `pack` left out its metadata. A resume knows an image by it."""
 
 
 class Record(NamedTuple):
@@ -93,9 +99,12 @@ class Index:
         def place(member: Member) -> tuple[int, int, np.ndarray]:
             return member.offset, member.length, np.frombuffer(member.digest, np.uint8)
 
+        def origins(one: Record) -> list[np.ndarray]:
+            return [np.frombuffer(member.origin or member.digest, np.uint8) for member in (one.image, one.mask)]
+
         # The values are in the order of ROW's columns.
         rows = [
-            (0, *place(one.image), *place(one.mask), *one.size, one.repeats, start, len(text))
+            (0, *place(one.image), *place(one.mask), *one.size, one.repeats, start, len(text), *origins(one))
             for one, text, start in zip(records, texts, starts, strict=False)
         ]
         return cls(np.array(rows, ROW), b"".join(texts), [shard], skipped)
@@ -130,6 +139,14 @@ class Index:
         rows["shard"] = 0
         rows["text_offset"] -= start
         return Index(rows, self.text[start:end], [self.shards[number]], [])
+
+    def without(self, reasons: Mapping[int, Remark]) -> "Index":
+        """Returns the index without those rows, each of which is noted with its reason."""
+        noted = Remarks()
+        noted.update(self.remarks)
+        for row in sorted(reasons):
+            noted.add(self.texts(row)[0], reasons[row])
+        return replace(self, rows=np.delete(self.rows, sorted(reasons)), remarks=noted)
 
     def member(self, row: int, mask: bool = False) -> Member:
         kind = "mask_" if mask else ""
@@ -174,7 +191,7 @@ class Index:
                 raise DamagedIndex
             rows = np.empty(len(tensors["shard"]), ROW)
             for column in COLUMNS:
-                rows[column] = tensors.pop(column)
+                rows[column] = tensors.pop(column) if column in tensors else rows[_ORIGINS[column]]
             skipped = [Skip(*skip) for skip in about["skipped"]]
             remarks = Remarks.from_json(about.get("remarks", []))
             text = tensors["text"].tobytes()

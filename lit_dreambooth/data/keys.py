@@ -13,7 +13,7 @@ from lit_dreambooth.data.classes import ClassSet
 from lit_dreambooth.data.folders import ImageFolder
 from lit_dreambooth.data.limits import BadSample
 from lit_dreambooth.data.names import kohya_name
-from lit_dreambooth.data.reading import READING_VERSION, Reading
+from lit_dreambooth.data.reading import FIRST_STRICT, READING_VERSION, Reading
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.settings import data as declared
 from lit_dreambooth.settings import ranges
@@ -43,6 +43,14 @@ class CheckedKeys(declared.DataKeys):
             raise UserError("This run reads its data by the rules of a newer release. Upgrade lit-dreambooth.")
         self.reading_version = version
 
+    @property
+    def reads_strictly(self) -> bool:
+        return self.reading_version >= FIRST_STRICT
+
+    @property
+    def reads_folder_names(self) -> bool:
+        return self.kohya_folders is not False
+
     @cached_property
     def _kohya_layout(self) -> kohya_folders.KohyaLayout | None:
         is_strict = self.kohya_folders == "strict"
@@ -69,6 +77,15 @@ class CheckedKeys(declared.DataKeys):
         names += ["the images that lie in no folder"] if layout and layout.has_loose_images else []
         return [f"As in kohya, these are not used (data.kohya_folders is strict): {', '.join(names)}."] if names else []
 
+    def _trigger_of(self, key: str, subject: Subject) -> str | None:
+        """An empty one says that none is wanted."""
+        is_own = subject.trigger or (subject.trigger == "" and self.reads_strictly)
+        trigger = subject.trigger if is_own else self.trigger
+        return None if trigger is None else _text(f"{key}trigger", trigger) or ""
+
+    def _reads_subfolders(self, subject: Subject) -> bool:
+        return self.subfolders if subject.subfolders is None else subject.subfolders
+
     def _subjects(self) -> dict[str, Subject]:
         """By the start of their config keys."""
         found = {f"data.subjects[{number}].": one for number, one in enumerate(self.subjects or [])}
@@ -79,7 +96,7 @@ class CheckedKeys(declared.DataKeys):
             key: replace(
                 one,
                 instance_prompt=_text(f"{key}instance_prompt", one.instance_prompt or self.instance_prompt),
-                trigger=_text(f"{key}trigger", one.trigger or self.trigger),
+                trigger=self._trigger_of(key, one),
             )
             for key, one in found.items()
         }
@@ -92,24 +109,34 @@ class CheckedKeys(declared.DataKeys):
 
     def _classes_named(self) -> list[ClassSet]:
         """Subjects of one class share its images."""
-        found: dict[tuple[str | None, str], int] = {}
+        found: dict[tuple[str | None, str], ClassSet] = {}
         for owner in self._class_owners():
             if prompt := _text("data.class_prompt", owner.class_prompt):
                 place = None if owner.class_data is None else files.normalize(owner.class_data)
                 wanted = self.num_class_images if owner.num_class_images is None else owner.num_class_images
-                found[place, prompt] = max(wanted, found.get((place, prompt), 0))
-        return [ClassSet(place, prompt, wanted) for (place, prompt), wanted in found.items()]
+                one = found.setdefault((place, prompt), ClassSet(place, prompt, 0, self._reads_subfolders(owner)))
+                one.wanted = max(one.wanted, wanted)
+        return list(found.values())
 
-    def _reading(self, mask_data: str | None = None) -> Reading:
+    def _reading(self, subject: Subject | None = None) -> Reading:
+        subject = subject or Subject("")
         others = [one.class_data for one in self._class_owners()]
         others += [place for one in self._subjects().values() for place in (one.mask_data, one.instance_data)]
         others += self._kohya_layout.passed_over if self._kohya_layout else []
         cache = Cache(cache_root(self.cache_dir), 0)
         others += map(str, (cache.root, cache.packs, cache.scans, cache.downloads, cache.encodings, cache.class_images))
         leave_out = frozenset(files.normalize(place) for place in others if place)
-        mask_folder = files.normalize(mask_data) if mask_data else None
+        mask_folder = files.normalize(subject.mask_data) if subject.mask_data else None
         encoding = text.codec_name(self.caption_encoding, "data.caption_encoding")
-        return Reading(self.caption_field, mask_folder, leave_out, encoding, self.reading_version)
+        return Reading(
+            self.caption_field,
+            mask_folder,
+            leave_out,
+            encoding,
+            self.reading_version,
+            subfolders=self._reads_subfolders(subject),
+            uses_masks=self.masks == "files",
+        )
 
     @property
     def class_prompts(self) -> list[str]:
@@ -147,17 +174,17 @@ class CheckedKeys(declared.DataKeys):
         """Refuse what is wrong at a glance. It reads names, and no images."""
         self._check_values()
         for key, subject in self._subjects().items():
-            reading = self._reading(subject.mask_data)
-            found = sources.find(subject.instance_data, f"{key}instance_data", reading.leave_out)
+            reading = self._reading(subject)
+            found = sources.find(subject.instance_data, f"{key}instance_data", reading.leave_out, reading.subfolders)
             if subject.mask_data:
                 sources.find(subject.mask_data, f"{key}mask_data")
                 if self.masks != "files":
                     raise UserError(f"{key}mask_data is set, but data.masks is {self.masks}. Set it to files.")
-            is_kohya = self.kohya_folders and kohya_name(files.split(found.root)[1])
+            is_kohya = self.reads_folder_names and kohya_name(files.split(found.root)[1])
             named = subject.instance_prompt or subject.trigger or is_kohya
             if need_captions and found.is_folder and not named:
                 entries = ImageFolder(found.root, reading)
-                if not any(one.sidecars or one.listed or (self.kohya_folders and one.prompt) for one in entries):
+                if not any(one.sidecars or one.listed or (self.reads_folder_names and one.prompt) for one in entries):
                     problem = (
                         f"The images in {redact(found.root)} have no captions, and there is no prompt. "
                         f'Set {key}instance_prompt, as in "a photo of sks dog", or put NAME.txt beside each image.'

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from lit_dreambooth.data.limits import MAX_METADATA_BYTES, MAX_PARQUET_ROWS, BadSample, check_size
 from lit_dreambooth.data.reading import Reading
-from lit_dreambooth.data.text import read_text
+from lit_dreambooth.data.remarks import Remark
+from lit_dreambooth.data.stored_text import read_text
 from lit_dreambooth.errors import UserError
 
 METADATA_FILES = ("metadata.jsonl", "metadata.csv")
@@ -26,11 +27,15 @@ class TooLarge(UserError):
     """A metadata file is above a limit."""
 
 
+class Unreadable(UserError):
+    """A metadata file that may well hold captions cannot be read."""
+
+
 class Table(NamedTuple):
     rows: Iterator[tuple[str, Any]]
     """Each row is an image's file name and its caption."""
     is_assumed: bool
-    """This is true if the file is not Unicode and no encoding was set."""
+    """This is true where a stored run reads a file that is not Unicode as Windows-1252."""
 
 
 def size_check(name: str) -> Callable[[int], None]:
@@ -72,7 +77,7 @@ def _json_rows(text: str, name: str) -> Iterator[tuple[int, dict[str, Any]]]:
         try:
             row = json.loads(line) if line.strip() else {}
         except (ValueError, RecursionError) as error:
-            raise UserError(f"{name}, line {number}: not valid JSON ({error}). Write one object a line.") from None
+            raise Unreadable(f"{name}, line {number}: not valid JSON ({error}). Write one object a line.") from None
         if not isinstance(row, dict):
             raise UserError(f'{name}, line {number}: expected an object like {{"file_name": "a.jpg", "text": "..."}}.')
         if row:
@@ -122,14 +127,18 @@ def _csv_rows(text: str, name: str) -> Iterator[tuple[int, dict[str, Any]]]:
         raise UserError(f"{name}, line {number}: not valid CSV ({error}). Check its quotes.") from None
 
 
-def _json_document_rows(text: str, name: str, field: str | None) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Reads a list of rows, or an object by file name as kohya and ai-toolkit have it."""
+def _json_document_rows(text: str, name: str, reading: Reading) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Reads a list of rows, a row on each line, or an object by file name as kohya and ai-toolkit have it."""
     try:
-        document = json.loads(text)
+        document = json.loads(text) if text.strip() else []
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{name} is not valid JSON ({error}).") from None
+        if not (reading.is_strict and getattr(error, "msg", "") == "Extra data"):
+            raise Unreadable(f"{name} is not valid JSON ({error}). Mend it.") from None
+        document = [row for _, row in _json_rows(text, name)]
     if isinstance(document, dict):
-        document = [_named_row(file, value, field) for file, value in document.items()]
+        is_one_row = reading.is_strict and not set(FILE_COLUMNS).isdisjoint(map(_column, document))
+        named = (_named_row(file, value, reading.caption_field) for file, value in document.items())
+        document = [document] if is_one_row else list(named)
     if not isinstance(document, list) or not document or not all(isinstance(row, dict) for row in document):
         raise UserError(f'{name} must look like [{{"file_name": "a.jpg", "text": "..."}}] or {{"a.jpg": "..."}}.')
     for number, row in enumerate(document, 1):
@@ -151,7 +160,7 @@ def _parquet_rows(data: bytes, name: str, field: str | None) -> Iterator[tuple[i
         import pyarrow
         import pyarrow.parquet
     except ImportError:
-        raise UserError(f"{name} needs the parquet extra: pip install '.[parquet]' in the checkout.") from None
+        raise Unreadable(f"{name} needs the parquet extra: pip install '.[parquet]' in the checkout.") from None
     wanted = {*FILE_COLUMNS, *CAPTION_COLUMNS}
     if field is not None:
         wanted |= {_column(field), _column(field.removeprefix("json.").partition(".")[0])}
@@ -173,21 +182,23 @@ def _parquet_rows(data: bytes, name: str, field: str | None) -> Iterator[tuple[i
         for number, row in enumerate(rows, 1):
             yield number, unread | {_column(key): value for key, value in row.items()}
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise UserError(f"{name} is not valid Parquet ({error}).") from None
+        raise Unreadable(f"{name} is not valid Parquet ({error}). Write it again.") from None
 
 
 def _captions(
     rows: Iterable[tuple[int, dict[str, Any]]], name: str, unit: str, field: str | None
 ) -> Iterator[tuple[str, Any]]:
     columns: dict[str, None] = {}
+    has_words = False
     for number, row in rows:
         file = next((row[column] for column in FILE_COLUMNS if row.get(column)), None)
         if not isinstance(file, str):
             raise UserError(f"{name}, {unit} {number}: no file_name. Give each row the name of its image.")
         columns.update(dict.fromkeys(row))
+        has_words = has_words or any(isinstance(one, str) and " " in one and one != file for one in row.values())
         yield file.strip().replace("\\", "/"), caption_in(row, field)
     if columns and field is None and not columns.keys() & set(CAPTION_COLUMNS):
-        raise UserError(
+        raise (Unreadable if has_words else UserError)(
             f"{name} has no column named {', '.join(CAPTION_COLUMNS)}. "
             f"Set data.caption_field to the one with the captions: {', '.join(columns)}."
         )
@@ -200,15 +211,18 @@ def read_table(data: bytes, name: str, reading: Reading) -> Table:
     if kind == "parquet":
         return Table(_captions(_parquet_rows(data, name, field), name, "row", field), False)
     try:
-        text = read_text(data, name, reading.caption_encoding)
+        text = read_text(data, name, reading)
     except BadSample as error:
-        raise UserError(f"Cannot read the captions: {error}, or set data.caption_encoding.") from None
+        raise Unreadable(f"Cannot read the captions: {error}, or set data.caption_encoding.") from None
     if kind == "json":
-        return Table(_captions(_json_document_rows(text.content, name, field), name, "row", field), text.is_assumed)
+        return Table(_captions(_json_document_rows(text.content, name, reading), name, "row", field), text.is_assumed)
     rows = _csv_rows(text.content, name) if kind == "csv" else _json_rows(text.content, name)
     return Table(_captions(rows, name, "line", field), text.is_assumed)
 
 
-def read_metadata(data: bytes, name: str, field: str | None) -> Iterator[tuple[str, Any]]:
-    """Yields the file name and the caption of each row of a metadata file."""
-    return read_table(data, name, Reading(field)).rows
+def cannot_be_read(error: UserError) -> Remark:
+    return Remark("Metadata files that cannot be read are not used", str(error))
+
+
+def lacks_caption(key: str, error: Unreadable) -> UserError:
+    return UserError(f"{error} Or, to train without its captions, remove that file: {key} has no other.")

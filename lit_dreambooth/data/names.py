@@ -5,6 +5,8 @@ import unicodedata
 
 SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 MASK_ENDINGS = (".mask", "-masklabel")
+GENERATED = re.compile(r"generated-[0-9a-f]{12}-(?:(?P<width>\d+)x(?P<height>\d+)-)?(?P<number>\d{5,})\.png")
+"""This is the name of a generated class image. One that was made for the square bucket has no size in it."""
 _LITTER = frozenset({"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"})
 # ai-toolkit keeps generated depth maps and its caches in these.
 _SIDE_FOLDERS = frozenset({"_controls", "_latent_cache", "_t_e_cache", "_clip_vision_cache"})

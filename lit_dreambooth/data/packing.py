@@ -81,12 +81,10 @@ def _chunks(
         yield chunk(entries)
 
 
-def _read(entry: Entry, reading: Reading) -> shards.Sample | shards.Skip:
-    return shards.read_entry(entry, reading.caption_field, reading.caption_encoding, reading.version)
-
-
-def _samples(entries: list[Entry], reading: Reading, pool: Pool) -> Iterable[shards.Sample | shards.Skip]:
-    read = partial(_read, reading=reading)
+def _samples(
+    entries: list[Entry], reading: Reading, pool: Pool, strips: bool = False
+) -> Iterable[shards.Sample | shards.Skip]:
+    read = partial(shards.read_entry, reading=reading, strips=strips)
     # Tiny local files take less time than handing them to a thread.
     tiny = all(entry.image.info and entry.image.info.size < _TINY_FILE_BYTES for entry in entries)
     return map(read, entries) if tiny and not is_url(entries[0].image.location) else pool.map(read, entries)
@@ -123,7 +121,7 @@ def _stored(chunk: Chunk, reading: Reading, home: Path) -> Index | None:
         return None
     # A disk or a server that failed once must not cost the image for ever.
     unread = {skip.key for skip in part.skipped if shards.UNREADABLE in skip.reason}
-    retried = (_read(entry, reading) for entry in chunk.entries if entry.key in unread)
+    retried = (shards.read_entry(entry, reading) for entry in chunk.entries if entry.key in unread)
     return part if all(isinstance(result, shards.Skip) for result in retried) else None
 
 
@@ -219,7 +217,7 @@ def pack(
             if part is not None:
                 reused.append(name)
                 return part
-            return target.add(name, chunk.name, _samples(chunk.entries, reading, readers))
+            return target.add(name, chunk.name, _samples(chunk.entries, reading, readers, strips=True))
 
         parts = []
         chunks = _chunks(folder, shard_size, ends_shard=lambda _: False, only=None)

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from lit_dreambooth.data import marks
 from lit_dreambooth.data.cache import Cache
 from lit_dreambooth.data.limits import BadSample
+from lit_dreambooth.data.marks import CELL, CELL_HEIGHT, CELL_WIDTH, MARGIN, PAPER
 from lit_dreambooth.data.samples import Samples
 from lit_dreambooth.data.steps import Options, read_view
 from lit_dreambooth.data.threads import REQUESTS_AT_ONCE, Pool
 
-CELL = 240
-MARGIN = 10
 LINE = 15
 _LINES = 5
 _COLUMNS = 6
@@ -24,9 +24,6 @@ _TEXT_GAP = 4
 _KEY_CHARACTERS = 26
 _LINE_CHARACTERS = 38
 _MASKED_BRIGHTNESS = 0.25
-_CELL_WIDTH = CELL + MARGIN
-_CELL_HEIGHT = CELL + MARGIN + _LINES * LINE + _TEXT_GAP
-_PAPER = (238, 238, 238)
 
 
 def describe(samples: Samples) -> Iterator[dict[str, Any]]:
@@ -101,13 +98,13 @@ def contact_sheet(samples: Samples, cache: Cache, options: Options, most: int) -
 
     columns = min(len(chosen), _COLUMNS)
     rows = math.ceil(len(chosen) / columns)
-    sheet = Image.new("RGB", (columns * _CELL_WIDTH + MARGIN, rows * _CELL_HEIGHT + MARGIN), _PAPER)
+    sheet = Image.new("RGB", (columns * CELL_WIDTH + MARGIN, rows * CELL_HEIGHT + MARGIN), PAPER)
     draw = ImageDraw.Draw(sheet)
     font = _font()
     with Pool(REQUESTS_AT_ONCE // 4) as pool:
         for place, (image, caption) in enumerate(pool.map(tile, range(len(chosen)))):
-            left = MARGIN + place % columns * _CELL_WIDTH
-            top = MARGIN + place // columns * _CELL_HEIGHT
+            left = MARGIN + place % columns * CELL_WIDTH
+            top = MARGIN + place // columns * CELL_HEIGHT
             if image is not None:
                 sheet.paste(image, (left + (CELL - image.width) // 2, top + CELL - image.height))
             bucket = samples.bucket(chosen[place])
@@ -119,11 +116,8 @@ def contact_sheet(samples: Samples, cache: Cache, options: Options, most: int) -
 
 
 def is_contact_sheet(data: bytes) -> bool:
-    """Tells a sheet by its grid and its blank upper margin, which those of every release have."""
     try:
         with Image.open(io.BytesIO(data), formats=["PNG"]) as image:
-            if image.width % _CELL_WIDTH != MARGIN or image.height % _CELL_HEIGHT != MARGIN:
-                return False
-            return image.crop((0, 0, image.width, MARGIN)).getcolors() == [(image.width * MARGIN, _PAPER)]
+            return marks.is_contact_sheet(image)
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
         return False

@@ -2,16 +2,18 @@
 
 from dataclasses import dataclass, field
 
-READING_VERSION = 3
+READING_VERSION = 4
 """Raise it when the same files would give other images, captions or steps. A run keeps the one that it began with.
 
 Version 1 trains on other trainers' control images, leaves `[trigger]` as it is, joins a caption's lines with a
 space, and reads no metadata.json or metadata.parquet. Versions 1 and 2 generate square class images, and take class
-images in an order of their own.
+images in an order of their own. Versions 1 to 3 train on what later ones refuse or read more closely, which
+docs/data.md lists.
 """
 FIRST_WITH_PAIRS = 3
-_NEWEST_FOR_SOURCES = 2
-"""Later versions find the same in a source, and so share its cached shards and its packs."""
+FIRST_STRICT = 4
+_SAME_FOR_SOURCES = {3: 2}
+"""A version that finds the same in a source as an earlier one shares its cached shards."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,12 @@ class Reading:
     """These folders may lie inside the source without being part of it."""
     caption_encoding: str | None = None
     version: int = READING_VERSION
+    subfolders: bool = True
+    uses_masks: bool = True
+
+    @property
+    def is_strict(self) -> bool:
+        return self.version >= FIRST_STRICT
 
     @property
     def other_folders(self) -> frozenset[str]:
@@ -33,4 +41,5 @@ class Reading:
     @property
     def identity(self) -> tuple[object, ...]:
         """Returns what enters the name of a cached result, beside the files themselves."""
-        return self.caption_field, self.caption_encoding, min(self.version, _NEWEST_FOR_SOURCES)
+        identity = self.caption_field, self.caption_encoding, _SAME_FOR_SOURCES.get(self.version, self.version)
+        return (*identity, self.uses_masks) if self.is_strict else identity

@@ -33,9 +33,6 @@ SHARD_AMONG_IMAGES = Remark("Tar files among images are not used", "Unpack them,
 BESIDE_SHARDS = Remark(
     "Files and folders beside the shards are not used", "Put images and captions into a shard or a folder of their own."
 )
-METADATA_IN_SHARD = Remark(
-    "In a shard, metadata.json and metadata.parquet are not used", "Unpack the shard, or write metadata.jsonl."
-)
 DEFAULT_CAPTION = Remark(
     "ai-toolkit's captions for a whole folder are not used", "Set data.instance_prompt to their text."
 )
@@ -53,6 +50,14 @@ RUN_FOLDER = Remark(
     "Folders that look like a run, with config.yaml and samples/ or checkpoints/, are not used",
     "To train on one, make it a subject of its own.",
 )
+SUBFOLDER = Remark("Subfolders are not used", "To train on them, set data.subfolders to true.")
+OUR_SHEET = Remark("Contact sheets and grids that lit-dreambooth drew are not used", "They may stay where they are.")
+OUR_SAMPLE = Remark(
+    "Pictures that `generate` made are not used beside other images",
+    "To train on them, make them a subject of their own.",
+)
+BY_MARK: dict[str | None, Remark] = {"sheet": OUR_SHEET, "sample": OUR_SAMPLE}
+PACKED_SIDE_IMAGE = Remark("Another trainer's control images in a pack are not used", "`pack` now leaves them out.")
 MASKS_ARE_OFF = Remark("The mask files of these images are not used", "Set data.masks to files.")
 SURPLUS = Remark("Generated class images beyond the number asked for are not used", "data.num_class_images sets it.")
 SURPLUS_SHAPE = Remark(
@@ -75,9 +80,17 @@ ROW_WITH_NO_IMAGE = Remark(
 )
 NOT_UNICODE = Remark(
     "Caption files that are not Unicode are read as Windows-1252, which garbles any other encoding",
-    "Save them as UTF-8, or set data.caption_encoding to that of all captions, such as gbk, shift_jis or cp1252.",
+    "This run began so. For a new one, save them as UTF-8, or set data.caption_encoding.",
     is_unused_file=False,
 )
+SIDE_IMAGES = Remark(
+    "Another trainer's control images are trained on, as when this run began", "A new run leaves them out."
+)
+PLACEHOLDER_KEPT = Remark(
+    "[trigger] and [name] stay in captions as they are, as when this run began", "A new run puts data.trigger there."
+)
+STORED_FAULTS = (NOT_UNICODE, NOT_READ_WHEN_BEGUN, SIDE_IMAGES, PLACEHOLDER_KEPT)
+"""Only a stored run of an earlier reading version meets these."""
 
 
 @dataclass

@@ -14,14 +14,11 @@ from lit_dreambooth.data.buckets import Buckets, Size, Views
 from lit_dreambooth.data.cache import Cache
 from lit_dreambooth.data.images import View
 from lit_dreambooth.data.index import Index, Member
-from lit_dreambooth.data.names import kohya_name
+from lit_dreambooth.data.names import GENERATED, kohya_name
 from lit_dreambooth.data.plan import GROUP_SAMPLES, WINDOW
-from lit_dreambooth.data.reading import READING_VERSION
+from lit_dreambooth.data.reading import FIRST_STRICT, READING_VERSION
 from lit_dreambooth.data.remarks import Remarks
 from lit_dreambooth.data.sources import Source
-
-GENERATED = re.compile(r"generated-[0-9a-f]{12}-(?:(?P<width>\d+)x(?P<height>\d+)-)?(?P<number>\d{5,})\.png")
-"""This is the name of a generated class image. One that was made for the square bucket has no size in it."""
 
 
 @dataclass
@@ -75,6 +72,7 @@ class Samples:
         """This is what the user set, and `lines` is what holds."""
         self.lines: captions.Lines = caption_lines or ("comma" if reading_version > 1 else "space")
         self.fills_placeholders = reading_version > 1
+        self.is_strict = reading_version >= FIRST_STRICT
         self.remarks = Remarks()
         for part in parts:
             self.remarks.update(part.source.index.remarks, part.label)
@@ -146,13 +144,17 @@ class Samples:
         """
         trigger = self.parts[part].trigger
         prompt = self.prompt(part, from_folder)
+        if self.is_strict:
+            prompt, own = (text.replace(captions.SUBJECT, "[trigger]") for text in (prompt, own))
         if self.fills_placeholders:
             prompt = captions.fill(prompt, trigger or "")
-            own = captions.fill(own, trigger or prompt)
-        return [
-            Caption(trigger if trigger and not mentions(one, trigger) else "", one)
-            for one in captions.arrange(own or prompt, self.lines)
-        ]
+        if self.is_strict and captions.is_json(own):
+            texts = [captions.PLACEHOLDER.sub(lambda _: trigger or prompt, own)]
+        else:
+            own = captions.tidy(own) if own.startswith("{") else own  # A new pack keeps JSON's indentation.
+            own = captions.fill(own, trigger or prompt) if self.fills_placeholders else own
+            texts = captions.arrange(own or prompt, self.lines)
+        return [Caption(trigger if trigger and not mentions(one, trigger) else "", one) for one in texts]
 
     def compose(self, part: int, own: str, from_folder: str) -> Caption:
         return self.variants(part, own, from_folder)[0]
@@ -202,18 +204,18 @@ class Samples:
             row = self.index.rows[sample]
             texts = "\n".join(map(str, self.variants(part, own, from_folder)))
             name = f"{key} of subject {part + 1}" if len(self.parts) > 1 else key
-            marks[name] = [zlib.crc32(row["digest"].tobytes()), zlib.crc32(texts.encode())]
+            marks[name] = [zlib.crc32(row["origin"].tobytes()), zlib.crc32(texts.encode())]
         return marks
 
     def fingerprint(self) -> str:
         total = hashlib.sha256()
-        digests = self.index.rows["digest"].copy()
+        digests = self.index.rows["origin"].copy()
         for sample, (key, own, from_folder) in enumerate(self.index.all_texts()):
             texts = "\n".join(map(str, self.variants(self.part_of[sample], own, from_folder)))
             total.update(f"{texts}\0".encode())
             # Another GPU draws the same class image with other rounding, and a resume there must go on.
             if GENERATED.fullmatch(key):
                 digests[sample] = np.frombuffer(hashlib.sha256(key.encode()).digest()[:16], np.uint8)
-        for column in (digests, self.index.rows["mask_digest"], self.repeats, self.groups):
+        for column in (digests, self.index.rows["mask_origin"], self.repeats, self.groups):
             total.update(column.astype("u1" if column.ndim == 2 else "<i4").tobytes())
         return total.hexdigest()

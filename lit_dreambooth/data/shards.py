@@ -3,9 +3,11 @@
 import gzip
 import hashlib
 import json
+import re
 import tarfile
 import zlib
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, cast
 
@@ -28,8 +30,9 @@ from lit_dreambooth.data.names import (
     printable,
     split_suffix,
 )
-from lit_dreambooth.data.reading import READING_VERSION, Reading
+from lit_dreambooth.data.reading import Reading
 from lit_dreambooth.data.remarks import Remark, Remarks
+from lit_dreambooth.data.stripping import stripped
 from lit_dreambooth.errors import UserError
 
 if TYPE_CHECKING:
@@ -45,15 +48,21 @@ _END_BLOCK = bytes(tarfile.BLOCKSIZE)
 _GZIP_MARK = b"\x1f\x8b"
 
 
+class Picture(NamedTuple):
+    data: bytes
+    suffix: str
+    origin: bytes
+    """This is the digest of the user's file."""
+
+
 class Sample(NamedTuple):
     """A sample is an entry that has been read and found sound."""
 
     entry: Entry
     caption: str
-    image: bytes
-    facts: images.Facts
-    mask: bytes
-    mask_suffix: str
+    size: tuple[int, int]
+    image: Picture
+    mask: Picture | None
     remarks: Sequence[tuple[str, Remark]] = ()
     """Each remark comes with the key of the file that it is about."""
 
@@ -70,26 +79,30 @@ def _read(file: File, limit: int, what: str) -> bytes:
         raise BadSample(f"{what} {UNREADABLE}{error.strerror or error})") from None
 
 
-def read_entry(
-    entry: Entry, caption_field: str | None, caption_encoding: str | None = None, version: int = READING_VERSION
-) -> Sample | Skip:
-    def key_of(suffix: str) -> str:
+def read_entry(entry: Entry, reading: Reading, strips: bool = False) -> Sample | Skip:
+    """`strips` leaves out the images' metadata."""
+
+    def sidecar(suffix: str, file: File) -> captions.Sidecar:
         folder, slash, _ = entry.key.rpartition("/")
-        return folder + slash + printable(files.split(entry.sidecars[suffix].location)[1])
+        key = folder + slash + printable(files.split(file.location)[1])
+        return captions.Sidecar(key, _read(file, MAX_SIDECAR_BYTES, f"its .{suffix} file"))
+
+    def picture(data: bytes, facts: images.Facts, is_mask: bool = False) -> Picture:
+        return Picture(*(stripped(data, facts, is_mask) if strips else (data, facts.suffix)), images.digest(data))
 
     try:
-        sidecars = {end: _read(file, MAX_SIDECAR_BYTES, f"its .{end} file") for end, file in entry.sidecars.items()}
-        reading = Reading(caption_field, caption_encoding=caption_encoding, version=version)
+        sidecars = {suffix: sidecar(suffix, file) for suffix, file in entry.sidecars.items()}
         caption = captions.read_caption(sidecars, entry.listed, reading)
-        noted = [(key_of(suffix), remark) for suffix, remark in caption.remarks]
         image = _read(entry.image, MAX_FILE_BYTES, "the file")
-        facts = images.examine(image)
-        mask = b""
-        mask_suffix = ""
+        facts = images.examine(image, reading.is_strict)
+        mask = None
         if entry.mask is not None:
-            mask = _read(entry.mask, MAX_FILE_BYTES, "its mask")
-            mask_suffix = images.check_mask(mask, facts.size).suffix
-        return Sample(entry, caption.text, image, facts, mask=mask, mask_suffix=mask_suffix, remarks=noted)
+            data = _read(entry.mask, MAX_FILE_BYTES, "its mask")
+            mask_facts = images.examine_mask(data, reading.is_strict and reading.uses_masks)
+            images.check_same_shape(mask_facts.size, facts.size)
+            mask = picture(data, mask_facts, is_mask=True)
+        ours = [(entry.key, remarks.BY_MARK[facts.mark])] if facts.mark in remarks.BY_MARK else []
+        return Sample(entry, caption.text, facts.size, picture(image, facts), mask, caption.remarks + ours)
     except BadSample as error:
         return Skip(entry.key, str(error))
 
@@ -102,20 +115,23 @@ def _add_member(writer: "TarWriter", stem: str, suffix: str, data: bytes) -> int
     return writer.tarstream.offset - padding - len(data)
 
 
-def _add_image(writer: "TarWriter", stem: str, suffix: str, data: bytes) -> Member:
-    offset = _add_member(writer, stem, suffix, data)
-    return Member(offset, len(data), images.digest(data))
+def _add_image(writer: "TarWriter", stem: str, kind: str, picture: Picture) -> Member:
+    offset = _add_member(writer, stem, kind + picture.suffix, picture.data)
+    return Member(offset, len(picture.data), images.digest(picture.data), picture.origin)
 
 
 def _add_sample(writer: "TarWriter", sample: Sample) -> Record:
     entry = sample.entry
     stem = member_stem(entry.key)
-    image = _add_image(writer, stem, sample.facts.suffix, sample.image)
-    mask = _add_image(writer, stem, f"mask.{sample.mask_suffix}", sample.mask) if sample.mask else Member()
+    image = _add_image(writer, stem, "", sample.image)
+    mask = _add_image(writer, stem, "mask.", sample.mask) if sample.mask else Member()
     if sample.caption:
         _add_member(writer, stem, "txt", sample.caption.encode())
-    width, height = sample.facts.size
+    width, height = sample.size
     ours = {"version": VERSION, "repeats": entry.repeats, "prompt": entry.prompt}
+    for name, member in {"origin": image, "mask_origin": mask}.items():
+        if member.origin and member.origin != member.digest:
+            ours[name] = member.origin.hex()
     about = {"file_name": entry.key, "width": width, "height": height, OUR_FIELD: ours}
     _add_member(writer, stem, "json", json.dumps(about).encode())
     return Record(
@@ -123,7 +139,7 @@ def _add_sample(writer: "TarWriter", sample: Sample) -> Record:
         caption=sample.caption,
         prompt=entry.prompt,
         repeats=entry.repeats,
-        size=sample.facts.size,
+        size=sample.size,
         image=image,
         mask=mask,
     )
@@ -132,7 +148,7 @@ def _add_sample(writer: "TarWriter", sample: Sample) -> Record:
 def write(samples: Iterable[Sample | Skip], target: BinaryIO, name: str) -> Index:
     """Writes the samples as a shard into the empty file `target`, and returns the shard's index.
 
-    Images keep their bytes. The same samples give the same tar, bit for bit.
+    The same samples give the same tar, bit for bit.
     """
     from webdataset import TarWriter  # It imports torch, which `pack --help` must not wait for.
 
@@ -183,6 +199,26 @@ class _Watched:
         return data
 
 
+def _as_packed(record: Record, about: dict[str, Any]) -> Record:
+    """Gives the record with what `pack` noted in the sample's JSON."""
+    ours = about[OUR_FIELD]
+    repeats = ours.get("repeats", 1)
+    if not isinstance(repeats, int) or not 1 <= repeats <= MAX_REPEATS:
+        raise BadSample(f"its repeats are {repeats!r}, not a count from 1 to {MAX_REPEATS:,}")
+
+    def with_origin(member: Member, name: str) -> Member:
+        is_noted = re.fullmatch(r"[0-9a-f]{32}", str(ours.get(name)))
+        return member._replace(origin=bytes.fromhex(is_noted[0])) if is_noted else member
+
+    return record._replace(
+        key=printable(str(about.get("file_name", record.key)).replace("\0", "")),
+        prompt=captions.clean(ours.get("prompt")),
+        repeats=repeats,
+        image=with_origin(record.image, "origin"),
+        mask=with_origin(record.mask, "mask_origin"),
+    )
+
+
 class _Scan:
     """Members are matched by name once all are seen, since a tar of a folder has them in any order."""
 
@@ -194,6 +230,11 @@ class _Scan:
         self.masks: dict[str, tuple[str, Member, tuple[int, int] | BadSample]] = {}
         self.sidecars: dict[str, bytes | BadSample] = {}
         self.listed: dict[str, Any] = {}
+        self._offered: dict[str, Any] = {}
+        """These captions are from metadata.json and metadata.parquet."""
+        self._unreadable: dict[str, metadata.Unreadable] = {}
+        self._counts: Counter[str] = Counter()
+        self._marks: dict[str, Remark] = {}
         self.remarks = Remarks()
         self._text_bytes = 0
         self._matched: set[str] = set()
@@ -210,14 +251,18 @@ class _Scan:
         base = path.rpartition("/")[2].lower()
         if is_side_file(path) and (self.reading.version > 1 or suffix not in (*images.SUFFIXES, *self.suffixes)):
             return
+        self._counts[path] += 1
         if suffix in images.SUFFIXES:
             self._take_image(path, member, source)
         elif member.isreg() and base in metadata.METADATA_FILES:
             self._take_metadata(path, member, source)
+        elif member.isreg() and base in metadata.OPTIONAL_FILES and self.reading.is_strict:
+            metadata.size_check(f"{self.name}/{path}")(member.size)
+            self.sidecars[path] = source.content(member)
         elif member.isreg() and any(path.lower().endswith(f".{end}") for end in self.suffixes):
             self._take_sidecar(stem, suffix, member, source)
         elif base in metadata.OPTIONAL_FILES:
-            self._remark(path, remarks.METADATA_IN_SHARD)
+            self._remark(path, remarks.NOT_READ_WHEN_BEGUN)
         elif member.isreg() and suffix in captions.TEXT_SUFFIXES:
             self._remark(path, remarks.OUTRANKED)
         else:
@@ -226,16 +271,22 @@ class _Scan:
     def _take_image(self, path: str, member: tarfile.TarInfo, source: _Watched) -> None:
         place = Member()
         size: tuple[int, int] | BadSample
+        owner = masked_stem(split_suffix(path)[0])
         try:
             if not member.isreg() or member.issparse():
                 raise BadSample("it is a link or a special file, not the image; make the tar with --dereference")
             check_size(member.size, MAX_FILE_BYTES, "the file")
             data = source.content(member)
-            size = images.examine(data).size
+            if owner is None:
+                facts = images.examine(data, self.reading.is_strict)
+            else:
+                facts = images.examine_mask(data, self.reading.is_strict and self.reading.uses_masks)
+            size = facts.size
+            if facts.mark in remarks.BY_MARK:
+                self._marks[path] = remarks.BY_MARK[facts.mark]
             place = Member(member.offset_data, len(data), images.digest(data))
         except BadSample as error:
             size = BadSample(str(error))  # Without the traceback, which holds the image.
-        owner = masked_stem(split_suffix(path)[0])
         if owner is None:
             self.images.append((path, place, size))
             return
@@ -257,17 +308,52 @@ class _Scan:
             )
         self.sidecars[f"{stem}.{suffix}"] = source.content(member)
 
-    def _take_metadata(self, path: str, member: tarfile.TarInfo, source: _Watched) -> None:
+    def _rows(self, path: str, data: bytes) -> dict[str, Any]:
         name = f"{self.name}/{path}"
-        metadata.size_check(name)(member.size)
-        table = metadata.read_table(source.content(member), name, self.reading)
+        table = metadata.read_table(data, name, self.reading)
         if table.is_assumed:
             self._remark(path, remarks.NOT_UNICODE)
         folder, slash, _ = path.rpartition("/")
-        listed = {folder + slash + printable(file).removeprefix("./"): text for file, text in table.rows}
+        listed: dict[str, Any] = {}
+        for file, text in table.rows:
+            key = folder + slash + printable(file).removeprefix("./")
+            if self.reading.is_strict and listed.get(key, text) != text:
+                raise UserError(f"{name} gives {key} a second, different caption. Keep one of them.")
+            listed[key] = text
         if all(text in (None, "") for text in listed.values()):
             self._remark(path, remarks.METADATA_WITH_NO_CAPTION)
-        self.listed.update(listed)
+        return listed
+
+    def _take_metadata(self, path: str, member: tarfile.TarInfo, source: _Watched) -> None:
+        metadata.size_check(f"{self.name}/{path}")(member.size)
+        self.listed.update(self._rows(path, source.content(member)))
+
+    def read_optional_metadata(self) -> None:
+        """Call it once all members are seen, since metadata.json may be the caption of metadata.png."""
+        stems = {split_suffix(path)[0] for path, _, _ in self.images}
+        for path, data in self.sidecars.items():
+            folder, slash, base = path.rpartition("/")
+            if base.lower() not in metadata.OPTIONAL_FILES or split_suffix(path)[0] in stems:
+                continue
+            assert isinstance(data, bytes)
+            self._matched.add(path)
+            try:
+                self._offered.update(self._rows(path, data))
+            except metadata.TooLarge:
+                raise
+            except UserError as error:
+                self._remark(path, metadata.cannot_be_read(error))
+                if isinstance(error, metadata.Unreadable):
+                    self._unreadable[folder + slash] = error
+
+    def _listed_for(self, path: str, stems: Sequence[str], sidecars: Collection[str]) -> Any:
+        if self.listed.get(path) or set(sidecars) - {"json"}:
+            return self.listed.get(path)
+        offered = next((self._offered[stem] for stem in stems if stem in self._offered), None)
+        for folder, error in self._unreadable.items():
+            if path.startswith(folder) and not (offered or sidecars):
+                raise metadata.lacks_caption(path, error)
+        return offered
 
     def _sidecar_names(self, stems: Sequence[str]) -> dict[str, str]:
         """Returns the names of an image's sidecar files, by suffix."""
@@ -286,54 +372,50 @@ class _Scan:
         self._matched.update([*names.values(), mask_path])
         if isinstance(size, BadSample):
             raise size
+        for name in (path, mask_path, *names.values()) if self.reading.is_strict else ():
+            if self._counts[name] > 1:
+                raise BadSample(f"the shard holds {name} {self._counts[name]} times; give each file a name of its own")
         sidecars = {}
         for end, name in names.items():
             content = self.sidecars[name]
             if isinstance(content, BadSample):
                 raise content
-            sidecars[end] = content
+            sidecars[end] = captions.Sidecar(f"{self.name}/{name}", content)
         if isinstance(mask_size, BadSample):
-            raise BadSample(f"its mask cannot be used: {mask_size}")
+            raise mask_size
         images.check_same_shape(mask_size, size)
-        about = captions.parse_json(sidecars["json"]) if OUR_FIELD.encode() in sidecars.get("json", b"") else {}
-        ours = about.get(OUR_FIELD)
-        if not isinstance(ours, dict):
-            caption = captions.read_caption(sidecars, self.listed.get(path), self.reading)
-            for end, remark in caption.remarks:
+        record = Record(printable(f"{self.name}/{path}"), "", prompt="", repeats=1, size=size, image=image, mask=mask)
+        has_our_field = "json" in sidecars and OUR_FIELD.encode() in sidecars["json"].data
+        about = captions.parse_json(sidecars["json"].data) if has_our_field else {}
+        listed = self._listed_for(path, stems, sidecars)
+        if isinstance(about.get(OUR_FIELD), dict):
+            # `pack` writes UTF-8, whatever the captions were read as.
+            caption = captions.read_caption(sidecars, listed, replace(self.reading, caption_encoding=None))
+            record = _as_packed(record, about)
+        else:
+            caption = captions.read_caption(sidecars, listed, self.reading)
+            for key, remark in caption.remarks:
                 if remark != remarks.OUTRANKED:  # WebDataset's tools put JSON beside every caption.
-                    self._remark(names[end], remark)
+                    self.remarks.add(key, remark)
             repeats, prompt = innermost_kohya_name(folder)
-            key = printable(f"{self.name}/{path}")
-            return Record(key, caption.text, prompt=prompt, repeats=repeats, size=size, image=image, mask=mask)
-        # `pack` writes UTF-8, whatever the captions were read as.
-        caption = captions.read_caption(sidecars, self.listed.get(path), replace(self.reading, caption_encoding=None))
-        key = str(about.get("file_name", f"{self.name}/{path}")).replace("\0", "")
-        repeats = ours.get("repeats", 1)
-        if not isinstance(repeats, int) or not 1 <= repeats <= MAX_REPEATS:
-            raise BadSample(f"its repeats are {repeats!r}, not a count from 1 to {MAX_REPEATS:,}")
-        prompt = captions.clean(ours.get("prompt"))
-        return Record(printable(key), caption.text, prompt=prompt, repeats=repeats, size=size, image=image, mask=mask)
+            record = record._replace(prompt=prompt, repeats=repeats)
+        if path in self._marks:
+            self.remarks.add(record.key, self._marks[path])
+        return record._replace(caption=caption.text)
 
     def note_the_rest(self) -> None:
         """Notes what no image has taken. Call it once every image has been recorded."""
         for path in (*self.sidecars, *(mask[0] for mask in self.masks.values())):
             if path not in self._matched:
                 is_metadata = path.rpartition("/")[2].lower() in metadata.OPTIONAL_FILES
-                self._remark(path, remarks.METADATA_IN_SHARD if is_metadata else remarks.NO_IMAGE)
+                self._remark(path, remarks.NOT_READ_WHEN_BEGUN if is_metadata else remarks.NO_IMAGE)
         for path in sorted(self.listed.keys() - {image[0] for image in self.images}):
             self._remark(path, remarks.ROW_WITH_NO_IMAGE)
 
 
-def scan(
-    file: BinaryIO,
-    name: str,
-    size: int,
-    caption_field: str | None,
-    caption_encoding: str | None = None,
-    version: int = READING_VERSION,
-) -> Index:
+def scan(file: BinaryIO, name: str, size: int, reading: Reading) -> Index:
     """Indexes a shard in one pass. What precedes any damage is kept, and the damage is the last skip."""
-    found = _Scan(name, Reading(caption_field, caption_encoding=caption_encoding, version=version))
+    found = _Scan(name, reading)
     compressed = file.read(len(_GZIP_MARK)) == _GZIP_MARK
     file.seek(0)
     plain = cast(BinaryIO, gzip.GzipFile(fileobj=file, mode="rb")) if compressed else file
@@ -354,6 +436,8 @@ def scan(
         # The last image may have lost its caption.
         del found.images[-1:]
         damage = Skip(name, f"the shard is cut off or damaged after {len(found.images)} images ({error})")
+    if reading.is_strict:
+        found.read_optional_metadata()
     records = []
     skipped = []
     for path, image, image_size in found.images:

@@ -8,7 +8,7 @@ import math
 import os
 import posixpath
 import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -32,13 +32,14 @@ from lit_dreambooth.data.index import (
     read_index,
 )
 from lit_dreambooth.data.limits import MAX_FILE_BYTES
-from lit_dreambooth.data.names import is_litter, is_shard, is_side_file, printable, split_suffix
+from lit_dreambooth.data.names import GENERATED, is_litter, is_shard, is_side_file, printable, split_suffix
 from lit_dreambooth.data.packing import pack_into_cache, remake_cached_shard
 from lit_dreambooth.data.plan import GROUP_SAMPLES
 from lit_dreambooth.data.ranks import rounds, run_on_all, share_of
 from lit_dreambooth.data.reader import Shard
 from lit_dreambooth.data.reading import Reading
 from lit_dreambooth.data.remarks import Remark
+from lit_dreambooth.data.stored_text import ASSUMED_ENCODING
 from lit_dreambooth.data.threads import REQUESTS_AT_ONCE, Pool, cores
 from lit_dreambooth.data.words import counted
 from lit_dreambooth.errors import UserError
@@ -85,6 +86,9 @@ class Source:
     groups: np.ndarray
     """A sample's group is the stretch of storage that it lies in. The plan keeps reads within a few at a time."""
 
+    def without(self, reasons: Mapping[int, Remark]) -> Source:
+        return Source(self.index.without(reasons), self.shards, np.delete(self.groups, sorted(reasons)))
+
 
 def _missing(location: str, key: str) -> NoImages:
     hint = "Check the path."
@@ -128,7 +132,7 @@ def _beside_shards(listing: Listing, with_folders: bool) -> list[str]:
     return sorted(printable(name) for name in names if not is_litter(name.rstrip("/")) and not is_side_file(name))
 
 
-def find(location: str, key: str, leave_out: frozenset[str] = frozenset()) -> Found:
+def find(location: str, key: str, leave_out: frozenset[str] = frozenset(), subfolders: bool = True) -> Found:
     """Finds out what a location holds, by names alone. `key` is the config key to name in errors."""
     if not location.strip() or location.startswith("pipe:"):
         raise UserError(f"{key} must be a folder, a pattern of shards or a URL. Commands (pipe:) are never run.")
@@ -147,7 +151,7 @@ def find(location: str, key: str, leave_out: frozenset[str] = frozenset()) -> Fo
     pictures = 0
     others = set()
     try:
-        for prefix, folder, listing in walk(root, leave_out, found.unused.append):
+        for prefix, folder, listing in walk(root, leave_out, lambda name, _: found.unused.append(name), subfolders):
             if UNFINISHED_NAME in listing.files:
                 raise UserError(f"{key}: packing {redact(folder)} did not finish. Run the same `pack` command again.")
             if not prefix and INDEX_NAME in listing.files:
@@ -182,6 +186,8 @@ def find(location: str, key: str, leave_out: frozenset[str] = frozenset()) -> Fo
             "Name the shards with a pattern, as in FOLDER/*.tar, or move them out."
         )
     if found.is_folder:
+        if not subfolders and found.unused:
+            raise NoImages(f"{key}: no image lies directly in {redact(root)}. Set data.subfolders to true.")
         held = f", only {', '.join(sorted(others)[:_SUFFIXES_SHOWN])} files" if others else ""
         raise NoImages(
             f"{key}: {redact(root)} holds no images{held}. Put JPEG, PNG, WebP or HEIC files or shards there."
@@ -190,10 +196,30 @@ def find(location: str, key: str, leave_out: frozenset[str] = frozenset()) -> Fo
     return found
 
 
+def _only_photos(index: Index, reading: Reading) -> Index:
+    """Leaves out the pictures that we drew, and the control images that a pack of release 0.1 took in."""
+    noted = index.remarks
+    ours = {name: one for one in remarks.BY_MARK.values() for name in noted.names.pop(one, ())}
+    noted.counts = {one: count for one, count in noted.counts.items() if one in noted.names}
+    may_hold_side_images = reading.is_strict and (b"_controls/" in index.text or b"-condlabel" in index.text)
+    if not (ours or may_hold_side_images):
+        return index
+    keys = [texts[0] for texts in index.all_texts()]
+    has_photos = any(key not in ours and not GENERATED.fullmatch(key) for key in keys)
+    reasons = {}
+    for row, key in enumerate(keys):
+        if key in ours and (has_photos or ours[key] != remarks.OUR_SAMPLE):
+            reasons[row] = ours[key]
+        elif may_hold_side_images and is_side_file(key):
+            reasons[row] = remarks.PACKED_SIDE_IMAGE
+    return index.without(reasons)
+
+
 def open_folder(
     root: str, reading: Reading, cache: Cache, ranks: RankGroup, only: Collection[str] | None = None
 ) -> Source:
     index, home = pack_into_cache(root, reading, cache, ranks, only)
+    index = _only_photos(index, reading)
     stored = []
     for one in index.shards:
         path = home / one["name"]
@@ -241,9 +267,7 @@ def _scan(wanted: Sequence[Shard], reading: Reading, cache: Cache, ranks: RankGr
     def scan(shard: Shard) -> tuple[str, Index]:
         shard.forget_copies(cache)  # Nothing could tell yet whether an old copy is sound.
         with shard.open(cache) as file:
-            part = shards.scan(
-                file, shard.name, shard.info.size, reading.caption_field, reading.caption_encoding, reading.version
-            )
+            part = shards.scan(file, shard.name, shard.info.size, reading)
         write_atomic(paths[shard.name], part.to_bytes())
         return shard.name, part
 
@@ -266,7 +290,20 @@ def _scan(wanted: Sequence[Shard], reading: Reading, cache: Cache, ranks: RankGr
     return parts
 
 
-def _note_keys_that_a_pack_ignores(pack: Index, reading: Reading, name: str, noted: remarks.Remarks) -> None:
+def _check_packed_captions(pack: Index, reading: Reading, name: str, noted: remarks.Remarks) -> None:
+    """A pack keeps the captions that it was packed with."""
+    assumed = [names for remark, names in pack.remarks.names.items() if remark.what == remarks.NOT_UNICODE.what]
+    if reading.is_strict and assumed and reading.caption_encoding != ASSUMED_ENCODING:
+        raise UserError(
+            f"{name} was packed from captions that are not Unicode, such as {assumed[0][0]}, and read them as "
+            f"Windows-1252. If they were, set data.caption_encoding to {ASSUMED_ENCODING}. If not, run `pack` again "
+            "with --caption_encoding."
+        )
+    if reading.is_strict and reading.caption_field not in (None, pack.notes.get("caption_field")):
+        raise UserError(
+            f"data.caption_field is {reading.caption_field}, but {name} keeps the captions that it was packed with. "
+            "Run `pack` again with --caption_field, or set the key to null."
+        )
     for key, value in {"caption_field": reading.caption_field, "caption_encoding": reading.caption_encoding}.items():
         if value not in (None, pack.notes.get(key)):
             what = f"Packs keep the captions that they were packed with, so data.{key} is unused"
@@ -327,7 +364,11 @@ def _open_shards(found: Found, reading: Reading, cache: Cache, ranks: RankGroup)
         shard.compressed = about.get("compressed", False)
         shard.end = end
     if ours is not None:
-        _note_keys_that_a_pack_ignores(ours, reading, redact(found.root), index.remarks)
+        _check_packed_captions(ours, reading, redact(found.root), index.remarks)
+        for remark in remarks.BY_MARK.values():
+            for name in ours.remarks.names.get(remark, ()):
+                index.remarks.add(name, remark)
+    index = _only_photos(index, reading)
     if ours is None or foreign:
         return Source(index, present, index.rows["shard"])
     index.notes = {"folder": ours.notes.get("folder", "")}
@@ -335,7 +376,7 @@ def _open_shards(found: Found, reading: Reading, cache: Cache, ranks: RankGroup)
 
 
 def open_source(location: str, key: str, reading: Reading, cache: Cache, ranks: RankGroup) -> Source:
-    found = run_on_all(ranks, lambda: find(location, key, reading.other_folders))
+    found = run_on_all(ranks, lambda: find(location, key, reading.other_folders, reading.subfolders))
     if len(set(ranks.gather(name_of(list(found.shards), found.is_folder)))) > 1:
         raise UserError(f"{key}: the ranks see different files in {redact(location)}. Give every node the same data.")
     if found.is_folder:
@@ -343,11 +384,6 @@ def open_source(location: str, key: str, reading: Reading, cache: Cache, ranks: 
     if reading.mask_folder:
         raise UserError(f"mask_data goes with a folder of images, but {key} holds shards. Pack with --mask_data.")
     return _open_shards(found, reading, cache, ranks)
-
-
-def stray_warning(index: Index) -> str | None:
-    """Returns what there is to say about the source's files, with a line for each kind."""
-    return "\n".join(index.remarks.warnings()) or None
 
 
 def check_skips(

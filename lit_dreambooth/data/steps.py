@@ -12,6 +12,7 @@ import torch
 from lit_dreambooth.data import images, plan
 from lit_dreambooth.data.buckets import Size
 from lit_dreambooth.data.cache import Cache
+from lit_dreambooth.data.captions import is_json
 from lit_dreambooth.data.contract import Base, BatchingBase, Layout, MicroBatch, Step
 from lit_dreambooth.data.encodings import Encodings, Entry, serialize, stack, to_entry
 from lit_dreambooth.data.images import View
@@ -41,6 +42,8 @@ class Options:
     max_skipped_share: float
     tag_dropout: float = 0.0
     stratifies_time: bool = False
+    is_strict: bool = True
+    """This is false for a stored run of an earlier reading version."""
 
     @property
     def rewrites_tags(self) -> bool:
@@ -70,10 +73,10 @@ def read_view(
     data = samples.read(sample, cache)
     mask = None
     if options.masks == "alpha":
-        mask = images.render_mask(data, view, downscale, alpha_only=True)
+        mask = images.render_mask(data, view, downscale, alpha_only=True, strict=options.is_strict)
     elif options.masks == "files" and samples.member(sample, mask=True).length:
-        mask = images.render_mask(samples.read(sample, cache, mask=True), view, downscale)
-    return images.render(data, view, options.background), mask
+        mask = images.render_mask(samples.read(sample, cache, mask=True), view, downscale, strict=options.is_strict)
+    return images.render(data, view, options.background, options.is_strict), mask
 
 
 def _fill_normal(random: np.random.Generator, first: np.ndarray, second: np.ndarray) -> None:
@@ -195,7 +198,7 @@ class Steps:
             random = plan.generator(self.seed, plan.CAPTION, slot.stream, step, slot.place)
             if random.random() < options.caption_dropout:
                 return ""
-            if options.rewrites_tags:
+            if options.rewrites_tags and not (options.is_strict and is_json(caption.text)):
                 trigger = samples.parts[samples.part_of[slot.sample]].trigger
                 caption = caption._replace(text=self._rewritten_tags(caption.text, trigger, random))
         return str(caption)
@@ -207,7 +210,8 @@ class Steps:
         if mask == _NO_MASK_DIGEST:  # An image with no mask file shares its latents with runs that use no masks.
             mask = "none"
         content = rows["digest"][sample].tobytes()
-        return name_of(image_key or self.image_key, images.DECODER_VERSION, content, *view, options.background, mask)
+        decoder = images.DECODER_VERSIONS[options.is_strict]
+        return name_of(image_key or self.image_key, decoder, content, *view, options.background, mask)
 
     def text_name(self, caption: str, text_key: str | None = None) -> str:
         return name_of(text_key or self.text_key, "text", caption)

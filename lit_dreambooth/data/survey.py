@@ -3,12 +3,13 @@
 import heapq
 import logging
 import re
+from collections import Counter
 from collections.abc import Iterable
 
-from lit_dreambooth.data.captions import PLACEHOLDER
+from lit_dreambooth.data.captions import PLACEHOLDER, SUBJECT, is_json
 from lit_dreambooth.data.contract import Base
 from lit_dreambooth.data.names import is_side_file
-from lit_dreambooth.data.remarks import NAMES_IN_A_WARNING, Remark, Remarks
+from lit_dreambooth.data.remarks import NAMES_IN_A_WARNING, PLACEHOLDER_KEPT, SIDE_IMAGES, Remark, Remarks
 from lit_dreambooth.data.samples import Samples, mentions
 from lit_dreambooth.data.words import counted
 
@@ -18,15 +19,12 @@ _LONGEST_KEPT = 2000
 _PROMPTS_KEPT = 4
 _TRIGGERS_KEPT = 32
 _SPECIAL_TOKENS = 4
+_LEAST_SHARE_WITH_SUBJECT = 0.25
 _FILLER = frozenset(
     {"a", "an", "the", "of", "in", "on", "by", "with", "and", "photo", "photograph", "picture", "image", "portrait"}
     | {"painting", "drawing", "illustration", "style"}
 )
-_WILDCARD = re.compile(r"\{[^{}|]*\|[^{}]*\}|\|\|\||\[filewords\]")
-_SIDE_IMAGES = Remark(
-    "Another trainer's control images are trained on, as an earlier release packed them or began this run",
-    "A new run from the folder or from a new pack leaves them out.",
-)
+_WILDCARD = re.compile(r"\{[^{}|\"]*\|[^{}]*\}|\|\|\||\[filewords\]")
 _WILDCARDS = Remark(
     "Captions with {a|b}, ||| or [filewords] train as they are written",
     "For alternatives, write one on each line and set data.caption_lines to random. For |||, set data.keep_tags.",
@@ -34,9 +32,6 @@ _WILDCARDS = Remark(
 _NO_TRIGGER = Remark(
     "With no trigger, [trigger] and [name] in captions become the image's prompt, or are left out if it has none",
     "Set data.trigger to the words that they stand for.",
-)
-_PLACEHOLDER_KEPT = Remark(
-    "[trigger] and [name] stay in captions as they are, as when this run began", "A new run puts data.trigger there."
 )
 
 
@@ -54,7 +49,7 @@ class Survey:
     def __init__(self, samples: Samples, of_class: bool = False) -> None:
         self._samples = samples
         self._of_class = of_class
-        self._remarks = Remarks()
+        self.remarks = Remarks()
         self._several_lines = Remark(
             f"Captions of several lines, or lists, are joined with a {samples.lines}",
             "Set data.caption_lines to say what they are: comma (tags), space (wrapped text), first (as in kohya) "
@@ -68,8 +63,13 @@ class Survey:
         """This counts the captions that lack a trigger, by the trigger and whether it is put in front."""
         self.longest: list[tuple[int, str, str]] = []
         self.total = len(samples)
+        self.doubt_about_folders: str | None = None
+        self.doubt_about_syntax: str | None = None
+        self.doubt_about_trigger: str | None = None
+        self._images: Counter[tuple[int, str]] = Counter()
+        self._without_subject: Counter[tuple[int, str]] = Counter()
+        """These two count images by their part and their folder's prompt."""
         prompts: dict[str, None] = {}
-        named: dict[str, None] = {}
         firsts: dict[str, None] = {}
         triggers: dict[tuple[int, str], list[str]] = {}
         for part, (key, own, from_folder) in zip(samples.part_of.tolist(), samples.index.all_texts(), strict=True):
@@ -79,12 +79,12 @@ class Survey:
             if (part, from_folder) not in triggers:
                 prompt = samples.prompt(part, from_folder)
                 prompts[str(samples.compose(part, "", from_folder)) if prompt else ""] = None
-                named[samples.parts[part].trigger or str(samples.compose(part, "", from_folder))] = None
                 # What the user typed says more about the trigger than a folder's name does.
-                typed = PLACEHOLDER.sub("", samples.parts[part].prompt or prompt)
+                typed = PLACEHOLDER.sub("", samples.parts[part].prompt or prompt).replace(SUBJECT, "")
                 triggers[part, from_folder] = _likely_triggers(typed, samples.parts[part].class_prompt)
             self._look_at(part, key, own, from_folder)
             likely = triggers[part, from_folder]
+            self._images[part, from_folder] += 1
             if not own:
                 self.uncaptioned += 1
             if not text and len(self.wordless) < NAMES_IN_A_WARNING:
@@ -94,14 +94,51 @@ class Survey:
             if caption.prefix:
                 self._lacks(caption.prefix, added=True, key=key)
             elif own and likely and not samples.parts[part].trigger and not any(mentions(text, w) for w in likely):
-                self._lacks(" ".join(likely), added=False, key=key)
+                self._without_subject[part, from_folder] += 1
+                if samples.parts[part].trigger is None:
+                    self._lacks(" ".join(likely), added=False, key=key)
             if samples.lines == "random":
                 text = max(map(str, samples.variants(part, own, from_folder)), key=len)
             push = heapq.heappush if len(self.longest) < _LONGEST_KEPT else heapq.heappushpop
             push(self.longest, (len(text.encode()), key, text))
         self.prompts = (list(filter(None, prompts)) or list(filter(None, firsts)))[:_PROMPTS_KEPT]
-        self.triggers = list(filter(None, named))[:_TRIGGERS_KEPT]
-        """Each subject has its trigger, or else its prompt. A caption is never among them."""
+        self.triggers = self._triggers()
+        """Each subject has its trigger, or else its prompt. No caption is among them, nor words that never train."""
+        named = ((str(samples.compose(part, "", folder)), samples.parts[part].trigger) for part, folder in self._images)
+        self.subjects = list(dict.fromkeys(pair for pair in named if pair[0]))[:_PROMPTS_KEPT]
+        """These are the first subjects' prompts, each with its trigger."""
+        self._look_for_subjects(triggers)
+
+    def _triggers(self) -> list[str]:
+        samples = self._samples
+        named = (
+            samples.parts[part].trigger or str(samples.compose(part, "", from_folder))
+            for (part, from_folder), count in self._images.items()
+            if self._without_subject[part, from_folder] < count
+        )
+        return list(dict.fromkeys(filter(None, named)))[:_TRIGGERS_KEPT]
+
+    def _look_for_subjects(self, likely: dict[tuple[int, str], list[str]]) -> None:
+        for (number, from_folder), count in self._without_subject.items():
+            part = self._samples.parts[number]
+            total = self._images[number, from_folder]
+            if part.prompt and part.trigger is None and total - count < _LEAST_SHARE_WITH_SUBJECT * total:
+                words = " ".join(likely[number, from_folder])
+                self.doubt_about_trigger = (
+                    f"The prompt is {part.prompt!r}, but {count:,} of its {counted(total, 'image')} have captions "
+                    f"without {words!r}, and train on those alone. Set data.trigger to the subject's words, which "
+                    'puts them in front. Or set it to "" to train the captions as they are.'
+                )
+
+    def _look_at_folder(self, part: int, key: str, from_folder: str) -> None:
+        """kohya's reading is beyond doubt where the user's prompt holds the folder's words."""
+        typed = self._samples.parts[part].prompt
+        if typed and not all(mentions(typed, word) for word in from_folder.split()):
+            self.doubt_about_folders = (
+                f"{key} lies in a folder that is named as in kohya, but the prompt {typed!r} does not hold its words. "
+                f"Set data.kohya_folders to false if that is just a name. Or set it to true, and the folder's number "
+                f"repeats its images, and those with no caption train as {from_folder!r}."
+            )
 
     def _look_at(self, part: int, key: str, own: str, from_folder: str) -> None:
         """Notes where an image trains on other words than the user may expect."""
@@ -109,33 +146,45 @@ class Survey:
         typed = samples.parts[part].prompt
         prompt = samples.prompt(part, from_folder)
         written = own or prompt
+        if from_folder and not self.doubt_about_folders:
+            self._look_at_folder(part, key, from_folder)
         if typed and prompt != typed and not own:
             name = "class_prompt" if self._of_class else "instance_prompt"
             what = f"Folder names like 10_words give images their repeats, and their prompt in place of data.{name}"
             advice = "If they are not meant as in kohya, set data.kohya_folders to false."
-            self._remarks.add(f"{key} gets {prompt!r}", Remark(what, advice))
-        if "\n" in own and samples.caption_lines is None:
-            self._remarks.add(key, self._several_lines)
-        if "[" in written or "|" in written:  # Few captions hold either, and there may be millions.
-            self._look_at_syntax(part, key, written)
+            self.remarks.add(f"{key} gets {prompt!r}", Remark(what, advice))
+        if "\n" in own and samples.caption_lines is None and not (samples.is_strict and is_json(own)):
+            self.remarks.add(key, self._several_lines)
+        if "[" in written or "|" in written or SUBJECT in written:  # Few captions do, and there may be millions.
+            self._look_at_syntax(part, key, written, has_prompt=bool(own and prompt))
         if is_side_file(key.removeprefix(samples.parts[part].label)):
-            self._remarks.add(key, _SIDE_IMAGES)
+            self.remarks.add(key, SIDE_IMAGES)
 
-    def _look_at_syntax(self, part: int, key: str, written: str) -> None:
-        if PLACEHOLDER.search(written):
-            if not self._samples.fills_placeholders:
-                self._remarks.add(key, _PLACEHOLDER_KEPT)
-            elif not self._samples.parts[part].trigger and not self._of_class:
-                self._remarks.add(key, _NO_TRIGGER)
-        if _WILDCARD.search(written):
-            self._remarks.add(key, _WILDCARDS)
+    def _look_at_syntax(self, part: int, key: str, written: str, has_prompt: bool) -> None:
+        samples = self._samples
+        if PLACEHOLDER.search(written) or (samples.is_strict and SUBJECT in written):
+            if not samples.fills_placeholders:
+                self.remarks.add(key, PLACEHOLDER_KEPT)
+            elif samples.parts[part].trigger is None and not self._of_class:
+                self.remarks.add(key, _NO_TRIGGER)
+                if not has_prompt:
+                    self.doubt_about_trigger = (
+                        f"The caption of {key} has a placeholder for the subject, and nothing to put there. Set "
+                        'data.trigger to the subject\'s words, or to "" to leave the placeholder out.'
+                    )
+        if found := _WILDCARD.search(written):
+            self.remarks.add(key, _WILDCARDS)
+            self.doubt_about_syntax = (
+                f"The caption of {key} holds {found[0][:60]}, which has a meaning only in other trainers. "
+                f"{_WILDCARDS.advice} To train on it as it is written, set data.literal_captions to true."
+            )
 
     def _lacks(self, trigger: str, added: bool, key: str) -> None:
         count, first = self.lacking.get((trigger, added), (0, key))
         self.lacking[trigger, added] = count + 1, first
 
     def warnings(self, most_names: int = NAMES_IN_A_WARNING) -> list[str]:
-        found = self._remarks.warnings(most_names)
+        found = self.remarks.warnings(most_names)
         if self._of_class:
             return found
         return found + [

@@ -20,6 +20,7 @@ DORA_NOTE = (
     "`--format diffusers-lora`, and ComfyUI that of `--format comfyui`. A1111 gives another model from any of these "
     "files, so merge it for A1111 with `--format single-file`."
 )
+PEFT_NOTE = "To load it in diffusers, take peft 0.22 or later. With older ones, a text encoder's LoRA can be left out."
 SKIP_NOTE = "Sample it with clip skip {} in A1111 and ComfyUI, which is `clip_skip={}` in diffusers."
 
 
@@ -117,6 +118,7 @@ class Card:
             f"---\n{yaml.safe_dump(head, allow_unicode=True)}---\n",
             f"# {self._headline}\n",
             f"Trained for {self.step:,} steps with lit-dreambooth {__version__}. The base model's licence applies.\n",
+            *([f"{PEFT_NOTE}\n"] if self.is_lora and self.settings.get("model.train_text_encoder") else []),
             *([f"{DORA_NOTE}\n"] if self.is_dora else []),
             *([f"{SKIP_NOTE.format(self._clip_skip, self._clip_skip - 1)}\n"] if self._clip_skip > 1 else []),
             *(["## Trigger\n"] if self._triggers else []),

@@ -1,5 +1,6 @@
 """The Trainer that a run's callbacks and checks are given."""
 
+import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -14,7 +15,9 @@ from lit_dreambooth.data.ranks import OneRank
 from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.module import DreamBooth
 from lit_dreambooth.parallel.strategy import Parallel
+from lit_dreambooth.process import told
 from lit_dreambooth.run import Run
+from lit_dreambooth.run.checkpoint import Checkpoint
 from lit_dreambooth.settings import Settings
 from lit_dreambooth.sizing.planner import Sizing
 
@@ -48,6 +51,10 @@ class RunTrainer(Trainer):
         """Each is given every grid's kind, step and images."""
         self.origin: dict[str, Any] | None = None
         """This names the checkpoint that `start_from` gave the first weights from."""
+        self.source: Checkpoint | None = None
+        """That is this checkpoint, in the job that begins a fork."""
+        self.earlier_warnings: list[str] = []
+        """The run was given these before this job."""
 
     def attach(self, model: DreamBooth, data: DreamBoothDataModule) -> None:
         """Joins the three without starting any rank, so that they can be checked and sized."""
@@ -86,6 +93,14 @@ class RunTrainer(Trainer):
         needs = replace(self.module.data_needs(), ranks=OneRank())
         self.data.index(**vars(needs))
         self.module.settle_length(self.data)
+
+    def warnings(self) -> list[str]:
+        """Gives all of the run's warnings so far, as a report shows them."""
+        places = [place for _, place in self.module.locations() if os.path.exists(os.path.expanduser(place))]
+        for owner in (self.data, *(self.data.subjects or ())):
+            places += filter(None, (owner.instance_data, owner.class_data, owner.mask_data))
+        places += [self.run.name, *map(os.path.abspath, [*places, self.run.name])]
+        return list(dict.fromkeys([*self.earlier_warnings, *told.warnings(places)]))
 
     def spend(self, seconds: Mapping[str, float]) -> None:
         for activity, spent in seconds.items():

@@ -8,6 +8,7 @@ from typing import Any
 from PIL.Image import Image
 
 from lit_dreambooth.datamodule import DreamBoothDataModule
+from lit_dreambooth.errors import UserError
 from lit_dreambooth.fitting.base import RunTrainer
 from lit_dreambooth.quality import report, subjects
 from lit_dreambooth.quality.scoring import Scorer
@@ -19,7 +20,7 @@ from lit_dreambooth.training.network import Network
 SAMPLED_PROMPTS = 2
 """By default, this many of the instance prompts are sampled, and this many of the class prompts."""
 KEYS_OF_HELD_OUT_DATA = (
-    *("instance_prompt", "trigger", "caption_field", "caption_encoding", "caption_lines"),
+    *("instance_prompt", "caption_field", "caption_encoding", "caption_lines"),
     *("buckets", "bucket_step", "min_bucket_size", "max_bucket_size", "upscale", "background", "masks"),
     *("cache", "cache_dir", "cache_limit_gb"),
 )
@@ -29,9 +30,21 @@ def samples_in_force(trainer: RunTrainer) -> SampleSettings:
     """Gives the `samples` keys with values in place of null. The prompts are known once the data is indexed."""
     samples = trainer.module.resolved_samples(trainer.settings.samples)
     data = trainer.data
-    if samples.prompts is not None or not data.is_indexed:
+    if not data.is_indexed:
         return samples
-    return replace(samples, prompts=[*data.prompts[:SAMPLED_PROMPTS], *data.class_prompts[:SAMPLED_PROMPTS]])
+    if samples.prompts is None:
+        return replace(samples, prompts=[*data.prompts[:SAMPLED_PROMPTS], *data.class_prompts[:SAMPLED_PROMPTS]])
+    filled = [subjects.fill_prompts(samples.prompts, *words) for words in data.subject_words] or [samples.prompts]
+    return replace(samples, prompts=[one for same in zip(*filled, strict=True) for one in dict.fromkeys(same)])
+
+
+def check_placeholders(trainer: RunTrainer) -> None:
+    """Call once the data is indexed."""
+    if not trainer.data.subject_words and any(map(subjects.has_placeholder, trainer.settings.samples.prompts or ())):
+        raise UserError(
+            "samples.prompts hold {subject} or [trigger], but the images have only captions, so the subject's words "
+            "are unknown. Set data.trigger, or write the words out."
+        )
 
 
 def generate(
@@ -84,7 +97,8 @@ class Evaluation:
         """Gives the images of validation.data, read as the run's own are, but with no random changes."""
         trained_on = self.trainer.data
         shared = {key: getattr(trained_on, key) for key in KEYS_OF_HELD_OUT_DATA}
-        shared |= {"resolution": trained_on.largest_resolution, "kohya_folders": bool(trained_on.kohya_folders)}
+        shared |= {"resolution": trained_on.largest_resolution, "kohya_folders": trained_on.reads_folder_names}
+        shared |= {"trigger": trained_on.trigger or "", "literal_captions": True}
         data = DreamBoothDataModule(self.settings.data, global_batch_size=self.settings.loss_draws, **shared)
         data.keep_reading_of({"reading_version": trained_on.reading_version})
         return data
@@ -96,4 +110,6 @@ class Evaluation:
     def write_report_page(self, step: int | None = None) -> None:
         trainer = self.trainer
         step = trainer.global_step if step is None else step
-        trainer.run.write(REPORT_PAGE, report.build(trainer.run, step, self._photos, trainer.seconds))
+        trainer.run.write(
+            REPORT_PAGE, report.build(trainer.run, step, self._photos, trainer.seconds, trainer.warnings())
+        )

@@ -1,7 +1,13 @@
 """`start_from`: a new run whose first weights are those of another run's checkpoint."""
 
+import json
+import logging
 import shlex
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+from torch import Tensor
 
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.fitting import places
@@ -10,9 +16,14 @@ from lit_dreambooth.quality.choosing import open_checkpoint, split_choice
 from lit_dreambooth.run import Run, checkpoint, saved_config
 from lit_dreambooth.run.checkpoint import Checkpoint
 from lit_dreambooth.storage.tensorfile import Lazy
+from lit_dreambooth.training.rounding import rounded
+
+log = logging.getLogger(__name__)
 
 SHAPING_KEYS = ("adapter", "lora_rank", "lora_alpha", "lora_dora", "lora_conv_rank", "lora_conv_alpha", "lokr_factor")
 """With another value of one of these `model` keys, an adapter's weights would mean another model."""
+DEFINING_KEYS = ("prediction_type", "clip_skip", "max_caption_tokens", "guidance", "weights_dtype")
+"""With the base and the frozen LoRAs, these say what model the weights belong to."""
 
 
 def open_source(start_from: str) -> tuple[Checkpoint, dict[str, Lazy]]:
@@ -56,6 +67,34 @@ def _check_places(trainer: RunTrainer, source: Checkpoint, weights: Mapping[str,
             )
 
 
+def _first_value(trainer: RunTrainer, weight: Lazy, number: int) -> Tensor:
+    """Rounded to the nearest bf16, about half of what an fp32 run has learned would fall back to the base."""
+    model = trainer.module
+    return rounded(weight.load(), model.seed, number) if model.memory_plan.has_bf16_weights else weight.load()
+
+
+def say_changes(trainer: RunTrainer, base_digest: str) -> None:
+    """Says where a new fork is another model than its source. Call on all ranks, once the memory is planned."""
+    source = trainer.source
+    if source is None:
+        return
+    model = trainer.module
+    frozen = model.frozen_loras and trainer.parallel.ranks.first(model.frozen_loras.digest)
+    changes = []
+    if source.manifest["base"] != base_digest:
+        changes.append(f"model.base is {model.base}, which has other weights")
+    if source.manifest.get("frozen_lora") != frozen:
+        changes.append("model.frozen_lora has other LoRAs" if frozen else "it has no model.frozen_lora")
+    now = model.training_keys()
+    for name in DEFINING_KEYS:
+        key = f"model.{name}"
+        then = source.manifest["config"].get(key, model.parameters_of_keys()[name].default)
+        if now[key] != then:
+            changes.append(f"{key} is {json.dumps(now[key])}, not {json.dumps(then)}")
+    if changes:
+        log.warning(f"This fork takes the weights of {source.run.name} into another model: {'; '.join(changes)}.")
+
+
 def take_up(trainer: RunTrainer) -> None:
     """Gives the module its first weights. A run that has a checkpoint of its own no longer needs its source."""
     start_from = trainer.settings.start_from
@@ -76,5 +115,9 @@ def take_up(trainer: RunTrainer) -> None:
         model.take_up_lora(source)
     _check_method(trainer, source)
     _check_places(trainer, source, weights)
-    model.first_weights = weights
+    model.first_weights = {
+        name: replace(weights[name], load=partial(_first_value, trainer, weights[name], number))
+        for number, name in enumerate(sorted(weights))
+    }
+    trainer.source = source
     trainer.origin = {"run": source.run.location, "step": source.step, "has_own_layers": has_own_layers}

@@ -16,6 +16,7 @@ from lit_dreambooth.fitting.base import RunTrainer
 from lit_dreambooth.fitting.evaluation import Evaluation
 from lit_dreambooth.parallel import internals
 from lit_dreambooth.quality.scoring import SCORE
+from lit_dreambooth.run import checkpoint
 from lit_dreambooth.training import trainer_checks
 
 log = logging.getLogger(__name__)
@@ -88,9 +89,22 @@ def _check_saving(trainer: RunTrainer, saver: ModelCheckpoint) -> None:
         )
 
 
+def _check_direction(trainer: RunTrainer) -> None:
+    for monitor in _monitors(trainer):
+        if monitor.monitor in (f"val/{SCORE}", BEST_SCORE) and monitor.mode == "min":
+            problem = (
+                f"trainer.callbacks: {type(monitor).__name__} takes the lowest {monitor.monitor} for the best, but a "
+                "higher score is better. Give it mode: max."
+            )
+            if not checkpoint.steps(trainer.run):
+                raise UserError(problem)
+            log.warning(problem)
+
+
 def check(trainer: RunTrainer) -> None:
     trainer_checks.check_callbacks(trainer)
     _check_metrics(trainer)
+    _check_direction(trainer)
     for callback in trainer.users_callbacks:
         name = type(callback).__name__
         if isinstance(callback, OnExceptionCheckpoint) or getattr(callback, "save_on_exception", False):
@@ -110,11 +124,6 @@ def adapt(trainer: RunTrainer) -> None:
     for monitor in _monitors(trainer):
         if follows_validation(monitor.monitor):
             internals.act_after_validations(monitor)
-        if monitor.monitor in (f"val/{SCORE}", BEST_SCORE) and monitor.mode == "min":
-            log.warning(
-                f"trainer.callbacks: {type(monitor).__name__} takes the lowest {monitor.monitor} for the best, but a "
-                "higher score is better. Give it mode: max."
-            )
         if isinstance(monitor, ModelCheckpoint) and monitor.dirpath is None:
             run = trainer.run
             monitor.dirpath = f"{run.location if run.is_remote else run.root}/{FOLDER}"

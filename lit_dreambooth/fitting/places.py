@@ -31,6 +31,10 @@ def another_output_dir(run: Run) -> str:
     return shlex.quote(f"{name}-{number}")
 
 
+def fork_flags(run: Run) -> str:
+    return f"--start_from {shlex.quote(run.name)} --output_dir {another_output_dir(run)}"
+
+
 def fetch(trainer: RunTrainer) -> list[str]:
     """Downloads every model that the run needs, and gives their names."""
     module = trainer.module

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
+from lit_dreambooth.process import told
 from lit_dreambooth.storage import redact
 
 log = logging.getLogger("lit_dreambooth")
@@ -47,6 +48,7 @@ def start() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A caption must not crash a terminal that is not UTF-8.
     log.handlers = []
+    told.forget()
     speak_up()
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if debugging():
@@ -68,7 +70,8 @@ def only_errors() -> Iterator[None]:
 
 def speak_up() -> None:
     """Routes our log to standard error, unless the program has given it a handler of its own."""
-    if not log.handlers:
+    log.addHandler(told.KEEPER)
+    if log.handlers == [told.KEEPER]:
         log.addHandler(_Handler())
         log.propagate = False
         set_rank(int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or os.environ.get("LOCAL_RANK") or 0))

@@ -6,7 +6,8 @@ import math
 from collections.abc import Mapping, Sequence
 
 from PIL import Image, ImageDraw, ImageFont
-from PIL.PngImagePlugin import PngInfo
+
+from lit_dreambooth.data import marks
 
 SMALLEST_SIDE = 96
 GAP = 4
@@ -48,7 +49,7 @@ def _join_down(parts: Sequence[Image.Image]) -> Image.Image:
 
 
 def _png(image: Image.Image, **notes: str) -> bytes:
-    info = PngInfo()
+    info = marks.marked("sheet")
     for name, text in notes.items():
         info.add_text(name, text)
     png = io.BytesIO()

@@ -150,13 +150,20 @@ def _advice(run: Run, history: History, step: int) -> str:
     )
 
 
-def build(run: Run, step: int, photos: Sequence[tuple[str, Image.Image]], seconds: Mapping[str, float]) -> bytes:
+def build(
+    run: Run,
+    step: int,
+    photos: Sequence[tuple[str, Image.Image]],
+    seconds: Mapping[str, float],
+    warnings: Sequence[str] = (),
+) -> bytes:
     """Returns the page. `photos` come with their captions, and `seconds` are by activity."""
     history = History.read(run)
+    warnings = [*warnings, *history.warnings(run.name)]
     parts = [
         *page.opening(run.name),
         f"<h1>{escape(run.name.rpartition('/')[2])}, at step {step:,}</h1>",
-        *(f'<p class="warning">Warning: {escape(warning)}</p>' for warning in history.warnings(run.name)),
+        *(f'<p class="warning">Warning: {escape(warning)}</p>' for warning in warnings),
         f"<p>{_advice(run, history, step)}</p>",
         '<h2>Training photos</h2><div class="row">',
         *(page.figure(photo, caption) for caption, photo in photos),

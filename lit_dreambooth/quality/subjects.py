@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from lit_dreambooth.data.cache import Cache
+from lit_dreambooth.data.captions import PLACEHOLDER, SUBJECT
 from lit_dreambooth.data.limits import BadSample
 from lit_dreambooth.data.samples import Samples
 from lit_dreambooth.data.steps import Options, read_view
@@ -38,10 +39,17 @@ def prompts_of(subjects: Sequence[ScoredSubject]) -> list[str]:
     return [prompt for one in subjects for prompt in (*one.prompts, one.class_prompt) if prompt]
 
 
-def fill_prompts(templates: Sequence[str], subject_prompt: str) -> list[str]:
-    """`{subject}` becomes the subject's words: "sks dog" for the prompt "a photo of sks dog"."""
+def has_placeholder(prompt: str) -> bool:
+    return SUBJECT in prompt or bool(PLACEHOLDER.search(prompt))
+
+
+def fill_prompts(templates: Sequence[str], subject_prompt: str, trigger: str | None = None) -> list[str]:
+    """`{subject}` becomes the subject's words: "sks dog" for the prompt "a photo of sks dog".
+
+    `[trigger]` becomes the trigger, or else those words too.
+    """
     words = re.sub(r"^(an? )?((photo|photograph|picture|image) of (an? |the )?)?", "", subject_prompt, flags=re.I)
-    return [template.replace("{subject}", words) for template in templates]
+    return [PLACEHOLDER.sub(lambda _: trigger or words, template).replace(SUBJECT, words) for template in templates]
 
 
 def _spread(items: Sequence[int], most: int) -> list[int]:
@@ -81,12 +89,12 @@ def find(
         if not photos:
             continue
         if templates:
-            prompts = fill_prompts(templates, prompt or captions[0])
+            prompts = fill_prompts(templates, prompt or captions[0], samples.parts[part].trigger)
         elif prompt:
             prompts = [f"{prompt} {scene}" for scene in SCENES]
         else:
             prompts = list(dict.fromkeys(captions))[: len(SCENES)]
-        is_guessed = not prompt and any("{subject}" in template for template in templates or ())
+        is_guessed = not prompt and any(map(has_placeholder, templates or ()))
         its_class = class_prompt or samples.parts[part].class_prompt
         name = prompt or samples.parts[part].label.rstrip("/")
         if any(one.name == name for one in subjects):

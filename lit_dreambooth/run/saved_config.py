@@ -43,7 +43,7 @@ def as_yaml(values: Values) -> bytes:
 
 
 def _without_slurm_secrets(slurm: Values) -> Values:
-    setup = [line for line in slurm["setup"] if HARMLESS_SETUP.fullmatch(line)]
+    setup = [line for line in slurm["setup"] if line and HARMLESS_SETUP.fullmatch(line)]
     options = {  # sbatch's --export sets variables too.
         name: value for name, value in slurm["options"].items() if name.lstrip("-") != "export" or "=" not in str(value)
     }

@@ -30,6 +30,7 @@ class Subject:
         class_prompt: This describes its class, and turns prior preservation on for that class.
         class_data: These are images of that class. null keeps generated ones in the cache folder.
         num_class_images: That class has at least this many images. null takes data.num_class_images.
+        subfolders: The images in the subfolders of its two folders train too. null takes data.subfolders.
     """
 
     instance_data: str
@@ -40,6 +41,7 @@ class Subject:
     class_prompt: str | None = None
     class_data: str | None = None
     num_class_images: Annotated[int | None, Range(0, 10**6)] = None
+    subfolders: bool | None = None
 
 
 class DataKeys(Keys):
@@ -61,14 +63,16 @@ class DataKeys(Keys):
         micro_batch_size: A device takes at most this many images at once, class images included, and accumulates the
             gradients of the rest. null takes as many as fit.
         subjects: These are more subjects. Each has its instance_data and, as needed, instance_prompt, trigger, repeats,
-            mask_data, class_prompt, class_data and num_class_images.
+            mask_data, class_prompt, class_data, num_class_images and subfolders.
         repeats: Each image of instance_data comes this many times in an epoch. null takes the number in a kohya
             folder's name, or 1.
         kohya_folders: Repeats and a prompt are read from folder names like "10_sks dog". strict reads instance_data
-            exactly as kohya does: only the images directly in such folders, whatever their number.
+            exactly as kohya does: only the images directly in such folders, whatever their number. null is true, but
+            refuses a folder whose words a prompt of yours does not hold.
         caption_field: This file extension, JSON key or metadata column holds the captions. null takes .txt and .caption
             files, and fields named text, caption or prompt.
         trigger: These words are put in place of [trigger] in instance captions, and in front of those that lack them.
+            "" says that the captions are to train as they are, also where they lack the prompt's subject.
         caption_dropout: An instance image trains with an empty caption with this probability.
         shuffle_tags: The comma-separated tags of instance captions are shuffled in each step.
         tag_dropout: Each comma-separated tag of an instance caption is left out with this probability. The trigger
@@ -94,10 +98,13 @@ class DataKeys(Keys):
         cache_dir: This is the cache folder. null takes lit-dreambooth under XDG_CACHE_HOME or ~/.cache.
         cache_limit_gb: Latents, embeddings and downloaded shards take at most this many gigabytes in the cache folder.
         caption_encoding: Caption and metadata files that have no byte-order mark are in this encoding, such as gbk or
-            shift_jis. null takes Unicode, and a file that is not Unicode is then named, and read as Windows-1252.
+            shift_jis. null takes UTF-8.
         caption_lines: This says what the lines of a caption, or the items of a list, are. comma joins them as tags,
             space joins them as wrapped text, first keeps only the first, and random draws one for each step. null takes
             comma, with a warning.
+        subfolders: The images in the subfolders of instance_data and class_data train too.
+        literal_captions: Captions with {a|b}, ||| or [filewords] train as they are written. false refuses them, since
+            other trainers give these a meaning.
     """
 
     section = "data"
@@ -114,7 +121,7 @@ class DataKeys(Keys):
         micro_batch_size: Annotated[int | None, BATCH] = None,
         subjects: list[Subject] | None = None,
         repeats: Annotated[int | None, Range(1, MAX_REPEATS)] = None,
-        kohya_folders: bool | Literal["strict"] = True,
+        kohya_folders: bool | Literal["strict"] | None = None,
         caption_field: str | None = None,
         trigger: str | None = None,
         caption_dropout: Annotated[float, Range(0, 1)] = 0.0,
@@ -139,6 +146,8 @@ class DataKeys(Keys):
         resolutions: list[int] | None = None,
         tag_dropout: Annotated[float, Range(0, 1)] = 0.0,
         stratify_timesteps: bool = False,
+        subfolders: bool = True,
+        literal_captions: bool = False,
     ) -> None:
         super().__init__()
         self.instance_data = plain(instance_data)
@@ -176,4 +185,6 @@ class DataKeys(Keys):
         self.resolutions = resolutions
         self.tag_dropout = tag_dropout
         self.stratify_timesteps = stratify_timesteps
+        self.subfolders = subfolders
+        self.literal_captions = literal_captions
         self._finish_init(inspect.currentframe())

@@ -63,7 +63,9 @@ def speed_fixes(
         fixes.append(Fix(f"--model.lora_rank {LORA_RANK}", rate, exact=True, note=note))
     factor = _batch_factor(work, link)
     rate = factor * images / work.times(factor).step_seconds(exact, link)
-    flags = f"--data.global_batch_size {factor * batch} --trainer.max_steps {math.ceil(steps / factor)}"
+    flags = f"--data.global_batch_size {factor * batch}"
+    if steps > 0:  # A run that counts epochs sees as many images by itself.
+        flags += f" --trainer.max_steps {math.ceil(steps / factor)}"
     fixes.append(Fix(flags, rate, exact=True, note="; it sees as many images"))
     if nodes > 1:
         on_node = work.devices // nodes

@@ -20,6 +20,14 @@ def is_secret(name: str, value: Any) -> bool:
     return bool(SECRET_NAME.search(name) or HUB_TOKEN.search(value))
 
 
+def is_secret_line(line: str) -> bool:
+    """Says whether a shell line spells a secret out. One that reads it from a variable or a file does not."""
+    given = re.findall(r"""([\w-]+)=["']?([^\s"'$`]+)""", line) + re.findall(
+        r"""--([\w-]+) +["']?([^\s"'$`-]+)""", line
+    )
+    return any(is_secret(*pair) for pair in given) or bool(HUB_TOKEN.search(line)) or redact(line) != line
+
+
 def without_secrets(value: Any, name: str = "") -> Any:
     """Gives JSON's values with null in place of each secret, and with URLs that have no password or signature."""
     if isinstance(value, dict):

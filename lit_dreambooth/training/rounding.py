@@ -31,3 +31,10 @@ class StochasticRounding:
         shift = int(np.random.default_rng([self._seed, STREAM, step + 1, piece]).integers(DROPPED))
         noise = (self._table + shift).bitwise_and_(self._dropped_bits)
         values.view(torch.int32).view(-1, TABLE_SIZE).add_(noise).bitwise_and_(self._kept_bits)
+
+
+def rounded(weight: Tensor, seed: int, number: int) -> Tensor:
+    """Rounds a weight on the host before the first step. `number` tells it from the others."""
+    values = torch.nn.functional.pad(weight.float().flatten(), (0, -weight.numel() % TABLE_SIZE)).clone()
+    StochasticRounding(seed, values.device).round_(values, -1, number)
+    return values[: weight.numel()].view(weight.shape).to(weight.dtype)

@@ -178,12 +178,9 @@ def test_a_wrong_layout_is_refused_at_its_line(parse, text, line, words):
         ("keep_checkpoints", "", 2, "changes nothing"),
         ("data.buckets", "", True, "changes nothing"),
         ("data.background", "#808080", "white", "in quotes if it begins with #"),
-        ("data.trigger", "#sks", None, "is a comment"),
-        ("data.instance_prompt", "a #1 dog", "a", "is a comment"),
         ("data.trigger", "none", None, 'write "none"'),
         ("data.global_batch_size", "null", 1, "takes its default"),
-        ("data.instance_prompt", "\u201ca dog\u201d", "\u201ca dog\u201d", "curly quotes"),
-        ("data.instance_prompt", "$PROMPT", "$PROMPT", "only filled in in paths"),
+        ("data.instance_prompt", "'$PROMPT'", "$PROMPT", "only filled in in paths"),
         ("output_dir", "runs/ca$h", "runs/ca$h", "as it stands"),
     ],
 )
@@ -191,6 +188,21 @@ def test_a_doubtful_value_is_pointed_out(parse, said, key, typed, value, words):
     assert parse("--config", "sd15-lora", "--config", "my.yaml", file=under(key, typed))[key] == value
     assert len(said) == 1 and said[0].startswith("my.yaml, line 3: ")
     assert key in said[0] and words in said[0]
+
+
+@pytest.mark.parametrize(
+    ("key", "typed", "words"),
+    [
+        ("data.trigger", "#sks", "is a comment"),
+        ("data.instance_prompt", "a #1 dog", "is a comment"),
+        ("data.instance_prompt", "\u201ca dog\u201d", "curly quotes"),
+        ("data.instance_prompt", "a $NAME", "only filled in in paths"),
+    ],
+)
+def test_words_that_are_hardly_meant_are_refused_until_they_have_quotes(parse, key, typed, words):
+    with pytest.raises(UserError, match=rf"^my.yaml, line 3: .*{words}"):
+        parse(file=under(key, typed))
+    assert parse(file=under(key, f"'{typed}'"))[key] == typed
 
 
 def test_a_second_section_adds_to_the_first(parse, said):

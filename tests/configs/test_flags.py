@@ -125,10 +125,10 @@ def test_variables_come_before_configs_and_flags(parse, said, monkeypatch):
     assert not said
 
 
-def test_a_wrong_variable_is_named(parse, said, monkeypatch):
+def test_a_wrong_variable_is_named(parse, monkeypatch):
     monkeypatch.setenv("LIT_DREAMBOOTH_MODEL_LORA_RANK", "4")
-    parse()
-    assert len(said) == 1 and said[0].startswith("LIT_DREAMBOOTH_MODEL_LORA_RANK") and "model.lora_rank?" in said[0]
+    with pytest.raises(UserError, match=r"^LIT_DREAMBOOTH_MODEL_LORA_RANK.*model.lora_rank\?"):
+        parse()
     monkeypatch.setenv("LIT_DREAMBOOTH_MODEL__LORA_RANK", "many")
     with pytest.raises(UserError, match=r"^LIT_DREAMBOOTH_MODEL__LORA_RANK: model.lora_rank is 'many'"):
         parse()

@@ -49,6 +49,12 @@ def test_no_numeric_key_lacks_a_limit(shared_cli):
 def test_a_key_takes_its_limit_and_no_more(parse, key):
     allowed = limits.LIMITS[key]
     needed = ["--model.lora_rank=1", "--validation.every=1", *NEEDED_BY.get(key, [])]
+    needed += [
+        "--data.class_prompt=a",
+        "--model.train_text_encoder",
+        "--model.lr_schedule=linear",
+        "--model.loss=huber",
+    ]
     if kind := CLASS_OF.get(key.rpartition(".")[2]):
         needed.append(f"--trainer.strategy=lit_dreambooth.parallel.{kind}")
     most = 0.999 if allowed.excludes_high else allowed.high

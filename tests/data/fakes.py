@@ -134,7 +134,9 @@ def interrupted_pack(arguments):
 
 
 def indexed(source, ranks=None, seed=0, strict=True, **keys):
-    data = DreamBoothDataModule(**{"instance_data": source and str(source), "instance_prompt": "sks thing"} | keys)
+    """Captions train as they are, unless `trigger` is given."""
+    usual = {"instance_data": source and str(source), "instance_prompt": "sks thing", "trigger": ""}
+    data = DreamBoothDataModule(**usual | keys)
     data.check(need_captions=strict)
     data.index(resolution=32, size_multiple=4, seed=seed, ranks=ranks or OneRank(), strict=strict)
     return data

@@ -14,7 +14,18 @@ from PIL import Image
 from lit_dreambooth.data import encodings, files, filling
 from lit_dreambooth.data.ranks import OneRank
 from lit_dreambooth.errors import RunError, Stopped, UserError
-from tests.data.fakes import FakeBase, img2dataset, indexed, on_ranks, photos, picture, prepared, rows, run_of
+from tests.data.fakes import (
+    FakeBase,
+    img2dataset,
+    indexed,
+    on_ranks,
+    photos,
+    picture,
+    prepared,
+    rows,
+    run_of,
+    warning_with,
+)
 from tests.data.servers import http_server
 
 PRIOR = {"class_prompt": "a thing", "num_class_images": 40}
@@ -157,18 +168,42 @@ def test_a_damaged_class_image_in_the_cache_is_generated_again(folder, cache_fol
     assert base.seeds == [[1]]
 
 
-@pytest.mark.parametrize("keeps_prompt", [True, False], ids=["today's", "of release 0.1"])
-def test_class_images_of_another_prompt_are_said(folder, tmp_path, said, keeps_prompt):
-    keys = {"class_data": str(tmp_path / "class"), "num_class_images": 2, "instance_prompt": "picture"}
+def test_generated_class_images_serve_only_their_own_prompt(folder, tmp_path):
+    keys = {"class_data": str(tmp_path / "class"), "num_class_images": 2}
+    dogs = run_of(prepared(folder, class_prompt="a dog", **keys))
+    cats = prepared(folder, class_prompt="a cat", **keys)
+    assert run_of(cats) == run_of(prepared(folder, class_prompt="a cat", num_class_images=2))
+    assert "generated for 'a dog' are not used for 'a cat' (2)" in warning_with(cats, "rename them")
+    assert run_of(prepared(folder, base := FakeBase(), class_prompt="a dog", **keys)) == dogs and not base.seeds
+
+
+def test_class_images_that_keep_no_prompt_are_judged_by_their_names(folder, tmp_path, said):
+    keys = {"class_data": str(tmp_path / "class"), "num_class_images": 2}
     prepared(folder, class_prompt="a dog", **keys)
-    for path in [] if keeps_prompt else (tmp_path / "class").iterdir():
+    for path in (tmp_path / "class").iterdir():
         Image.open(path).save(path)
     prepared(folder, class_prompt="a dog", **keys)
     assert said == []
-    prepared(folder, class_prompt="a teapot", **keys)
-    (warning,) = said
-    assert f"2 class images generated for {repr('a dog') if keeps_prompt else 'another prompt'}" in warning
-    assert "now used for 'a teapot'. For another class, set data.class_data" in warning
+    with pytest.raises(UserError, match=r"made for another prompt.* data\.class_data"):
+        prepared(folder, class_prompt="a teapot", **keys)
+
+
+class BaseIn(FakeBase):
+    def __init__(self, dtype):
+        super().__init__()
+        self.dtype = dtype
+
+    def generate(self, prompt, seeds, size):
+        return super().generate(f"{prompt} in {self.dtype}", seeds, size)
+
+
+def test_class_images_of_another_precision_never_come_from_the_cache(folder, tmp_path):
+    keys = {"class_prompt": "a dog", "num_class_images": 2}
+    in_bf16 = prepared(folder, BaseIn("bf16"), **keys)
+    after = prepared(folder, BaseIn("fp32"), **keys)
+    alone = prepared(folder, BaseIn("fp32"), cache_dir=str(tmp_path / "empty"), **keys)
+    assert run_of(after) == run_of(alone) != run_of(in_bf16)
+    assert after.fingerprint == in_bf16.fingerprint  # So a run can go on in another precision.
 
 
 def test_several_jobs_fill_one_cache_at_once(folder, tmp_path):

@@ -10,7 +10,7 @@ import pytest
 from lit_dreambooth.data import shards
 from lit_dreambooth.datamodule import DreamBoothDataModule, Subject
 from lit_dreambooth.errors import UserError
-from tests.data.fakes import captions_of, encoded, folder_of, indexed, photos, picture, prepared
+from tests.data.fakes import captions_of, encoded, folder_of, indexed, photos, picture, prepared, warning_with
 
 TEXT = "café, a “small” dog"
 
@@ -41,7 +41,7 @@ def test_odd_names_and_litter(tmp_path):
     assert sorted(root.rglob("*")) == before
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_caption_encodings(tmp_path, encoding):
     folder_of(tmp_path / "set", {"a.png": None, "a.txt": f"{TEXT}\r\n\r\n".encode(encoding)})
     assert captions_of(indexed(tmp_path / "set")) == {"a.png": TEXT}
@@ -55,7 +55,7 @@ def test_caption_encodings(tmp_path, encoding):
         ("in/metadata.jsonl", json.dumps({"file_name": "a.png", "prompt": TEXT}, ensure_ascii=False)),
         ("metadata.csv", f'file_name,text\nin/a.png,"{TEXT}"\n'),
         ("metadata.csv", f'file_name, text\nin/a.png, "{TEXT}"\n'),
-        ("Metadata.CSV", f"File Name;Caption;;\r\nin/a.png;{TEXT};;\r\n;;;\r\n".encode("cp1252")),
+        ("Metadata.CSV", f"File Name;Caption;;\r\nin/a.png;{TEXT};;\r\n;;;\r\n".encode()),
         ("metadata.csv", f"sep=;\nMy dogs\n\nid;text;file_name\n1;{TEXT};in/a.png".encode("utf-8-sig")),
         ("metadata.csv", f"file_name\ttext\rin/a.png\t{TEXT}\r".encode("utf-16")),
         ("metadata.csv", 'file_name,text\nin/a.png,"café,\na “small” dog"\n'),
@@ -132,7 +132,9 @@ def test_kohya_folders_and_several_subjects(tmp_path):
         Subject(str(tmp_path / "5_zwx cat"), class_prompt="a cat", num_class_images=1),
         Subject(str(photos(tmp_path / "pot", 1)), "qq teapot", repeats=2, class_prompt="a dog"),
     ]
-    data = prepared(None, subjects=subjects, instance_prompt=None, num_class_images=4, global_batch_size=15)
+    data = prepared(
+        None, subjects=subjects, instance_prompt=None, kohya_folders=True, num_class_images=4, global_batch_size=15
+    )
     seen = Counter(caption for one in data.load_step(0).micro_batches for caption in one.captions)
     assert seen == {
         "sks dog": 3,
@@ -187,7 +189,7 @@ def test_check_names_the_cause(tmp_path, monkeypatch, keys, message):
 
 def test_only_the_changed_part_of_a_folder_is_packed_again(tmp_path, monkeypatch, cache_folder):
     root, read, original = photos(tmp_path / "set", 600), [], shards.read_entry
-    monkeypatch.setattr(shards, "read_entry", lambda entry, *rest: read.append(entry.key) or original(entry, *rest))
+    monkeypatch.setattr(shards, "read_entry", lambda entry, **rest: read.append(entry.key) or original(entry, **rest))
     assert len(indexed(root).instances) == len(read) == 600
     count = len(list(cache_folder.rglob("*.tar")))
     read.clear()
@@ -217,7 +219,7 @@ def test_trigger_shuffling_and_dropout(tmp_path, said):
     root = folder_of(
         tmp_path / "set", {"a.png": None, "a.txt": "one, two, three, tasks", "b.png": None, "b.txt": "SKS"}
     )
-    prepared(root, instance_prompt="a photo of sks dog")
+    prepared(root, instance_prompt="a photo of sks dog", trigger=None)
     assert said == ["The trigger 'sks' is missing from 1 caption (first a.png). Set data.trigger to put it in front."]
     keys = {"trigger": "sks", "shuffle_tags": True, "keep_tags": 1, "caption_dropout": 0.25}
     data = prepared(root, global_batch_size=400, class_prompt="x, y", num_class_images=1, **keys)
@@ -236,3 +238,15 @@ def test_truncation_and_stray_captions_are_said(tmp_path, said):
     assert "go with no image are not used (1): c.txt" in said[0]
     assert "1 caption will be truncated to 10 tokens (a.png has 11). Raise model.max_caption_tokens" in said[1]
     assert data.report()["truncated_captions"] == 1
+
+
+def test_subfolders_can_be_left_out_for_all_or_for_one_subject(tmp_path):
+    root = folder_of(tmp_path / "set", {"a.png": None, "rejects/b.png": None})
+    classes = folder_of(tmp_path / "class", {"c.png": None, "old/d.png": None})
+    data = indexed(root, subfolders=False, class_data=str(classes), class_prompt="a thing", num_class_images=0)
+    assert (list(captions_of(data)), len(data.classes)) == (["a.png"], 1)
+    assert "rejects/" in warning_with(data, "data.subfolders")
+    subjects = [Subject(str(root), subfolders=False), Subject(str(classes))]
+    assert len(indexed(None, subjects=subjects).instances) == 3
+    with pytest.raises(UserError, match=r"no image lies directly in .* data\.subfolders"):
+        indexed(folder_of(tmp_path / "nested", {"in/a.png": None}), subfolders=False)

@@ -78,8 +78,12 @@ def test_transparency_lands_on_the_background():
     pixels = seen(encoded(clear), background=(0, 0, 100))
     assert pixels[0, 0].tolist() == [100, 0, 50]
     assert pixels[4, 4].tolist() == [0, 0, 100]
-    for keyed in (Image.new("P", (8, 8), 0), Image.new("L", (8, 8), 0)):
-        assert (seen(encoded(keyed, transparency=0)) == 255).all()
+    for keyed in (Image.new("P", (8, 8), 0), Image.new("L", (8, 8), 0), Image.new("I;16", (8, 8), 0)):
+        with pytest.raises(BadSample, match="transparent all over"):
+            seen(encoded(keyed, transparency=0))
+        keyed.putpixel((0, 0), 1)
+        pixels = seen(encoded(keyed, transparency=0))
+        assert (pixels[1:] == 255).all() and (pixels[0, 0] <= 1).all()
 
 
 def test_colour_profiles_are_applied_and_broken_ones_ignored():

@@ -15,6 +15,7 @@ from lit_dreambooth.errors import UserError
 from lit_dreambooth.storage import filesystem
 from tests.data.fakes import (
     FakeBase,
+    captions_of,
     contents,
     encoded,
     indexed,
@@ -22,6 +23,7 @@ from tests.data.fakes import (
     photos,
     picture,
     prepared,
+    warning_with,
     write_tar,
 )
 from tests.data.servers import s3_server
@@ -158,4 +160,5 @@ def test_inspect_replaces_only_its_own_sheet(tmp_path, cache_folder, said):
     inspect.main([str(source), f"--data.cache_dir={source}/cache"])
     assert said == []
     inspect.main([str(source), "--sheet", str(source / "sheet.png")])
-    assert "`fit` would train on it" in said[0]
+    data = indexed(source)
+    assert "sheet.png" not in captions_of(data) and "sheet.png" in warning_with(data, "Contact sheets")

@@ -33,7 +33,7 @@ from tests.data.fakes import (
 
 @pytest.fixture
 def packed(tmp_path):
-    source = photos(tmp_path / "set" / "2_sks dog", 7, ((32, 32), (64, 40)), captions=True).parent
+    source = photos(tmp_path / "set" / "2_sks thing", 7, ((32, 32), (64, 40)), captions=True).parent
     for name in ("a.b.jpg", "a.c.png", "é" * 90 + ".png"):
         picture(len(name)).save(source / name)
     picture(0).convert("L").save(source / "a.b.mask.png")
@@ -47,7 +47,7 @@ def test_plain_webdataset_reads_a_pack(packed):
     urls = str(destination / "{000000..000002}.tar")
     found = {json.loads(one["json"])["file_name"]: one for one in webdataset.WebDataset(urls, shardshuffle=False)}
     assert len(found) == 10
-    assert found["2_sks dog/003.png"]["txt"] == b"picture 3"
+    assert found["2_sks thing/003.png"]["txt"] == b"picture 3"
     assert found["a.b.jpg"]["mask.png"] == (source / "a.b.mask.png").read_bytes()
     assert all(one[name[-3:]] == (source / name).read_bytes() for name, one in found.items())
 
@@ -66,7 +66,9 @@ def test_a_pack_trains_like_its_folder_with_or_without_its_index(packed, monkeyp
 
 
 def test_a_version_1_pack_stays_readable():
-    data = prepared(Path(__file__).parent / "pack-v1", cache="off", global_batch_size=4, buckets=False)
+    data = prepared(
+        Path(__file__).parent / "pack-v1", cache="off", kohya_folders=True, global_batch_size=4, buckets=False
+    )
     assert captions_of(data) == {"3_sks dog/red.png": "sks dog", "blue.png": "a blue square"}
     assert data.fingerprint == "9296d09e06e4acfee8bf9dd362127836"
     one = data.load_step(0).micro_batches[0]
@@ -122,7 +124,7 @@ def test_an_interrupted_pack_is_refused_and_then_finished(packed, tmp_path, caps
     assert "2 of them already there" in capsys.readouterr().out
     for path in whole.glob("*.tar"):
         assert (tmp_path / "again" / path.name).read_bytes() == path.read_bytes()
-    shutil.rmtree(source / "2_sks dog")
+    shutil.rmtree(source / "2_sks thing")
     pack.main(arguments)
     assert len(list((tmp_path / "again").glob("*.tar"))) == 1
     assert len(indexed(tmp_path / "again").instances) == 3
@@ -218,7 +220,7 @@ def test_a_huge_member_is_refused_from_its_header(tmp_path, kind):
 def test_damage_found_in_mid_run_stops_it_or_weighs_nothing(packed, cache):
     source, destination = packed
     expected = run_of(prepared(destination, cache="off", global_batch_size=3))
-    image = (source / "2_sks dog" / "001.png").read_bytes()
+    image = (source / "2_sks thing" / "001.png").read_bytes()
     path = next(one for one in destination.glob("*.tar") if image in one.read_bytes())
     path.write_bytes(path.read_bytes().replace(image, image[::-1]))
     with pytest.raises(UserError, match=r"001\.png: its bytes in 00000.\.tar are not those"):
@@ -227,5 +229,5 @@ def test_damage_found_in_mid_run_stops_it_or_weighs_nothing(packed, cache):
     data = prepared(destination, **keys)
     found = run_of(data)
     assert found == [[row for row in step if row[0] != "picture 1"] for step in expected] != expected
-    assert [skip["key"] for skip in data.report()["skipped"]] == ["2_sks dog/001.png"]
+    assert [skip["key"] for skip in data.report()["skipped"]] == ["2_sks thing/001.png"]
     assert rows(prepared(destination, steps=(5, 8), **keys).load_step(5)) == found[5]

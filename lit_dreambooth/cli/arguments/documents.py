@@ -10,8 +10,8 @@ from yaml.reader import Reader
 
 from lit_dreambooth.cli.arguments import sizes
 from lit_dreambooth.cli.arguments.sizes import MAX_BYTES, ConfigTooLarge
-from lit_dreambooth.data import captions
 from lit_dreambooth.data.limits import BadSample
+from lit_dreambooth.data.text import decode
 from lit_dreambooth.errors import UserError
 
 LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -61,7 +61,7 @@ def read_text(path: str) -> str:
     if len(data) > MAX_BYTES:
         raise UserError(f"The config {path} is above the limit of {MAX_BYTES // 2**20} MiB. Check that it is a config.")
     try:
-        return captions.decode(data, path)
+        return decode(data, path)
     except BadSample:
         raise UserError(f"The config {path} is not in UTF-8. Save it as UTF-8.") from None
 

@@ -2,9 +2,22 @@
 
 import argparse
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from lit_dreambooth.errors import UserError
+
+
+class _Once(argparse.Action):
+    """Stores a flag's value. argparse's own action drops all but the last in silence."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, flag: str | None = None) -> None:
+        if vars(namespace).setdefault("given", {}).setdefault(self.dest, values) != values:
+            parser.error(f"{flag} is given twice, and takes one value. Run the command once for each")
+        setattr(namespace, self.dest, values)
+
+
+def refuse_repeats(parser: argparse.ArgumentParser) -> None:
+    parser.register("action", None, _Once)
 
 
 class OwnFlags(argparse.ArgumentParser):
@@ -14,6 +27,7 @@ class OwnFlags(argparse.ArgumentParser):
         if takes_config:
             description += " It also takes the arguments of `fit`: [--config FILE]... [--key value]..."
         super().__init__(prog=f"lit-dreambooth {command}", description=description, allow_abbrev=False)
+        refuse_repeats(self)
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")

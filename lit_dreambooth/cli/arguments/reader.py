@@ -15,7 +15,7 @@ from lit_dreambooth.cli.arguments import documents, nodes, scalars
 from lit_dreambooth.cli.arguments.layers import SECTIONS
 from lit_dreambooth.cli.arguments.parser import Parser
 from lit_dreambooth.cli.arguments.scalars import Allowed
-from lit_dreambooth.cli.arguments.sources import Setting, SourceEntry
+from lit_dreambooth.cli.arguments.sources import Notice, Setting, SourceEntry
 from lit_dreambooth.cli.arguments.values import Places, Values, note_repeat
 from lit_dreambooth.errors import UserError
 
@@ -58,6 +58,7 @@ class Reader:
         self.defaults = parser.get_defaults()
         self.settings: list[Setting] = []
         """All that were given, in order. Of those for one key, the last holds."""
+        self.notices: list[Notice] = []
         self._last: dict[str, Setting] = {}
         self._places: Places = {}
         self._values: dict[str, Any] = {}
@@ -145,7 +146,8 @@ class Reader:
         """Some variables with our prefix are no keys, so only one that looks like a key is pointed out."""
         if "." in entry.key or entry.key.startswith(SECTIONS):
             unknown = self.parser.unknown_key(entry.key)
-            entry.source.warn(entry.name, f"{unknown} The variable is ignored. In its name, a dot is written as __.")
+            fix = "In a variable's name, a dot is written as __."
+            self.notices.append(entry.source.doubt(entry.name, f"{unknown} {fix}"))
 
     def _note(self, entry: SourceEntry, value: Any) -> None:
         setting = Setting(entry.key, value, entry.name, entry.source)
@@ -169,7 +171,7 @@ class Reader:
             return
         if not entry.source.is_file:
             node = _unquoted(node)
-        value = Values(entry.source, self._places).read(key, node, self.hints[key])
+        value = Values(entry.source, self._places, self.notices).read(key, node, self.hints[key])
         if value is None and not allowed.takes_null:
             value = self._in_place_of_null(key, entry, allowed)
         self._note(entry, value)
@@ -205,7 +207,7 @@ class Reader:
     def _set_inside(self, owner: str, entry: SourceEntry, node: yaml.Node) -> None:
         """Sets a key such as model.optimizer_args.eps. In a list of subjects, that is a key of the last one."""
         allowed = Allowed.of(self.hints[owner])
-        values = Values(entry.source, self._places)
+        values = Values(entry.source, self._places, self.notices)
         if not (allowed.takes_objects or allowed.has_records):
             entry.source.refuse(entry.name, self.parser.unknown_key(entry.key))
         name = yaml.ScalarNode(entry.name.tag, entry.key[len(owner) + 1 :], entry.name.start_mark)

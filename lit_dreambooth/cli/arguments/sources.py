@@ -3,13 +3,19 @@
 import logging
 import os
 from dataclasses import dataclass, field
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import yaml
 
 from lit_dreambooth.errors import UserError
 
 log = logging.getLogger(__name__)
+
+
+class Notice(NamedTuple):
+    text: str
+    is_doubt: bool = False
+    """This is true where the run would hardly train what the user meant, so that a new one is refused."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +54,9 @@ class ConfigSource:
 
     def warn(self, node: yaml.Node, message: str) -> None:
         log.warning(self.says(node, message))
+
+    def doubt(self, node: yaml.Node, message: str) -> Notice:
+        return Notice(self.says(node, message), is_doubt=True)
 
 
 COMMAND_LINE = ConfigSource("flag", "the command line")

@@ -2,27 +2,39 @@
 
 import os
 import re
+from collections.abc import Iterator
 
 import yaml
 
-from lit_dreambooth.cli.arguments.sources import ConfigSource
+from lit_dreambooth.cli.arguments.sources import ConfigSource, Notice
+from lit_dreambooth.storage.secrecy import is_secret
 
 PATH_KEY = re.compile(
     r"(_dir|_data|\.data|\.base|\.base_config|\.vae|\.lora_init|_encoder|\.(text_encoders|frozen_lora)\[\d+\])$"
 )
 WORDS_KEY = re.compile(r"(prompt|prompts\[\d+\]|trigger|background)$")
 VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([^}]*)\}|(\([^)]*\)))", re.ASCII)
+SHELL_VARIABLE = re.compile(r"\$\{?[A-Z][A-Z_]+\b\}?")
 CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
 
 
-def note_comment(key: str, node: yaml.ScalarNode, source: ConfigSource) -> None:
-    """`a #1 dog` ends at the #, which a person who wrote no space after it hardly meant as a comment."""
-    if node.style or not WORDS_KEY.search(key):
+def doubts(key: str, node: yaml.ScalarNode, source: ConfigSource) -> Iterator[Notice]:
+    """Finds what would put other words into a prompt than were meant. Straight quotes in a file settle each."""
+    if node.style or source.kind == "saved":
         return
-    line = "".join(source.lines[node.end_mark.line : node.end_mark.line + 1])
-    comment = line[node.end_mark.column :].strip()
+    text = node.value
+    if len(text) > 1 and text[0] in CURLY_QUOTES and text[-1] in CURLY_QUOTES:
+        yield source.doubt(node, f"The curly quotes around {key} are part of its value. Use straight ones.")
+    if not WORDS_KEY.search(key):
+        return
+    # `a #1 dog` ends at the #, which a person who wrote no space after it hardly meant as a comment.
+    comment = "".join(source.lines[node.end_mark.line : node.end_mark.line + 1])[node.end_mark.column :].strip()
     if re.match(r"#\w", comment):
-        source.warn(node, f"`{comment[:40]}` is a comment, and no part of {key}. To keep it, put quotes around all.")
+        fix = "To keep it, put quotes around all. For a comment, put a space after the #."
+        yield source.doubt(node, f"`{comment[:40]}` is a comment, and no part of {key}. {fix}")
+    if source.is_file and (variable := SHELL_VARIABLE.search(text)):
+        fix = "Write the words out, or put quotes around all to keep it."
+        yield source.doubt(node, f"{key} holds {variable[0]}, but variables are only filled in in paths. {fix}")
 
 
 def _exists(path: str) -> bool:
@@ -65,11 +77,9 @@ def meant(key: str, node: yaml.Node, source: ConfigSource) -> str:
     text: str = node.value
     if source.kind == "saved" and not text.startswith("$"):
         return text
-    if len(text) > 1 and text[0] in CURLY_QUOTES and text[-1] in CURLY_QUOTES and not getattr(node, "style", None):
-        source.warn(node, f"The curly quotes around {key} are part of its value. Use straight ones.")
     if PATH_KEY.search(key):
         return _path(key, node, source)
-    variable = re.search(r"\$\{?[A-Z][A-Z_]+\b\}?", text)
-    if variable and not key.startswith("slurm.setup"):  # A shell runs those lines.
+    variable = SHELL_VARIABLE.search(text)
+    if variable and not key.startswith("slurm.setup") and not is_secret(key, text):  # A shell runs those lines.
         source.warn(node, f"{key} keeps {variable[0]} as it stands: variables are only filled in in paths.")
     return text

@@ -10,7 +10,7 @@ import yaml
 
 from lit_dreambooth.cli.arguments import documents, layers, nodes, scalars, texts
 from lit_dreambooth.cli.arguments.scalars import Allowed
-from lit_dreambooth.cli.arguments.sources import ConfigSource
+from lit_dreambooth.cli.arguments.sources import ConfigSource, Notice
 
 PRECISIONS = {
     "32-true": ("fp32", "float32", "float", "no"),
@@ -41,9 +41,10 @@ def _is_one_text(node: yaml.Node, allowed: Allowed) -> bool:
 class Values:
     """Reads the nodes of one source, and notes in `places` where each value stands."""
 
-    def __init__(self, source: ConfigSource, places: Places) -> None:
+    def __init__(self, source: ConfigSource, places: Places, notices: list[Notice]) -> None:
         self.source = source
         self.places = places
+        self.notices = notices
 
     def read(self, key: str, node: yaml.Node, hint: Any) -> Any:
         """Gives None for a word for null, whether or not the key admits it."""
@@ -54,7 +55,7 @@ class Values:
         if hint is not Any and not allowed.is_text:
             if self._names_a_file(node, allowed):
                 root, source = layers.open_file(self.source.beside(node.value))
-                return Values(source, self.places)._by_shape(key, root, hint)
+                return Values(source, self.places, self.notices)._by_shape(key, root, hint)
             if not _is_one_text(node, allowed):
                 node = nodes.unfolded(key, node, self.source)
         return self._by_shape(key, node, hint)
@@ -121,7 +122,7 @@ class Values:
             return scalars.quoted_argument(text)
         if Any in allowed.types:
             return text if node.style else scalars.untyped(text)
-        texts.note_comment(key, node, self.source)
+        self.notices += texts.doubts(key, node, self.source)
         if documents.is_blank(node) and self.source.is_file:
             return None
         if key == "trainer.precision":

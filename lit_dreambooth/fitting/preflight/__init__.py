@@ -31,14 +31,13 @@ def check_validation(trainer: RunTrainer) -> None:
                 raise UserError(str(error).replace("data.instance_data", "validation.data")) from error
 
 
-def check(trainer: RunTrainer, devices: int, nodes: int, with_data: bool = True) -> None:
-    if with_data:
-        trainer.data.check()
+def check(trainer: RunTrainer, devices: int, nodes: int) -> None:
     check_output(trainer)
+    trainer.data.check()
     check_model(trainer)
     check_strategy(trainer, devices // nodes)
     check_validation(trainer)
     monitors.check(trainer)
     # A run that goes on keeps its batch, and idle devices do no harm.
-    if with_data and not checkpoint.steps(trainer.run):
+    if not checkpoint.steps(trainer.run):
         check_batch(trainer, devices, nodes)

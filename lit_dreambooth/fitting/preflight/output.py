@@ -68,6 +68,8 @@ def _take_up_lora(trainer: RunTrainer) -> None:
 def check_output(trainer: RunTrainer) -> None:
     trainer.run.check_writable()
     _check_inputs(trainer)
+    if saved := next(checkpoint.readable(trainer.run), None):
+        trainer.data.keep_reading_of(saved.manifest)  # The checks of the data come next.
     _take_up_lora(trainer)
     fork.take_up(trainer)
     _check_names(trainer)

@@ -1,0 +1,39 @@
+"""What a stored run of reading versions 1 to 3 goes on misreading, and a new run would not."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from lit_dreambooth.data import images
+from lit_dreambooth.data.cache import Cache
+from lit_dreambooth.data.captions import is_json
+from lit_dreambooth.data.limits import BadSample
+from lit_dreambooth.data.samples import Samples
+from lit_dreambooth.data.steps import Options
+
+MOST_LOOKED_AT = 200
+"""Each image is decoded twice, so only so many are."""
+_SMALL = images.View((16, 16), 0, 0, (16, 16), False)
+_ROUNDING = 2
+
+
+def _fault(samples: Samples, sample: int, cache: Cache, options: Options) -> str | None:
+    own = samples.index.texts(sample)[1]
+    if "\n" in own and is_json(own) and samples.lines != "space":
+        return "its JSON caption is taken apart at its lines"
+    try:
+        data = samples.read(sample, cache)
+        then, now = (images.render(data, _SMALL, options.background, strict) for strict in (False, True))
+        if options.masks == "files" and samples.member(sample, mask=True).length:
+            images.examine_mask(samples.read(sample, cache, mask=True), must_count=True)
+    except BadSample as error:
+        return str(error).partition(";")[0]
+    return (
+        "it trains in other colours than a viewer shows" if np.abs(then.astype(int) - now).max() > _ROUNDING else None
+    )
+
+
+def find(samples: Samples, cache: Cache, options: Options) -> Iterator[str]:
+    for sample in range(min(len(samples), MOST_LOOKED_AT)):
+        if fault := _fault(samples, sample, cache, options):
+            yield f"{samples.key(sample)}: {fault}."
