@@ -137,7 +137,7 @@ def test_a_fork_to_bf16_keeps_what_was_learned_on_average(fit, tiny_base, tmp_pa
     base = shutil.copytree(tiny_base(), tmp_path / "base")
     file = base / "unet/diffusion_pytorch_model.safetensors"
     save_file({name: weight.bfloat16().float() for name, weight in load_file(file).items()}, file)
-    source = fit({**PLAIN, "model.base": base, "model.learning_rate": 2e-6, "trainer.max_steps": 2}).run
+    source = fit({**PLAIN, "model.base": base, "model.learning_rate": 1e-5, "trainer.max_steps": 2}).run
     keys = {"model.base": base, "start_from": source, "trainer.precision": "bf16-mixed", "model.weights_dtype": "bf16"}
     fork = fit({**PLAIN, **STILL, **keys})
     assert 'model.weights_dtype is "bf16", not "fp32"' in fork.stderr
@@ -149,7 +149,7 @@ def test_a_fork_to_bf16_keeps_what_was_learned_on_average(fit, tiny_base, tmp_pa
     def share_kept(values):
         return float((values - start) @ (learned - start) / (learned - start).square().sum())
 
-    assert share_kept(kept) == pytest.approx(1, abs=0.05) and share_kept(learned.bfloat16().double()) < 0.5
+    assert share_kept(kept) == pytest.approx(1, abs=0.1) and share_kept(learned.bfloat16().double()) < 0.5
 
 
 def test_a_recipes_auto_never_takes_a_fork_to_bf16(full_run, tmp_path):

@@ -15,12 +15,12 @@ from lit_dreambooth.settings import Settings
 from tests import hooks
 from tests.running import contents, flags
 
-SAVED = ("run/config.yaml", "run/wandb/*", "logs/*")
+SAVED = ("run/config.yaml", "run/wandb/*", "wandb-data/*", "logs/*")
 """The saved config, W&B's record of it, and a logger's."""
 OWN = (*SAVED, "run/checkpoints/*", "run/.lit-dreambooth-files.json", "run/validation.json", "cache/*")
 PAGE = ("run/report.html", "run/report.json", "run/samples/*")
 JOBS = ("script", "spec")
-SHARED = ("run/model/*", "run/loras/*", "exported/*", "wandb-data/*")
+SHARED = ("run/model/*", "run/loras/*", "exported/*")
 MAY_HOLD = {
     "secret": (),
     "exif": ("cache/packs-v1/*",),
@@ -143,9 +143,7 @@ def test_each_marker_is_only_where_the_manual_says(command, usual, tiny_base, va
         for key in ("output_dir", "model.base", "data.instance_data", "data.class_data")
     }
     jobs = {"script": run("sbatch", "--dry_run", *flags(settings | secrets | {"output_dir": out / "queued"}))}
-    jobs["spec"] = run(
-        "vertex", *flags(settings | in_bucket | {"model.base": "someone/base"}), "--trainer.accelerator=auto"
-    )
+    jobs["spec"] = run("vertex", *flags(settings | in_bucket), "--trainer.accelerator=auto")
 
     written = contents(out) | jobs
     found = {

@@ -1,6 +1,7 @@
 """What can be checked of the `data` keys before any image is read."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -58,6 +59,16 @@ class CheckedKeys(declared.DataKeys):
             kohya_folders.read(self.instance_data, "data.instance_data") if is_strict and self.instance_data else None
         )
 
+    @cached_property
+    def _passed_over_by_kohya(self) -> list[str]:
+        """kohya reads a folder of class images by the same rules, where it has such folders."""
+        folders = list(self._kohya_layout.passed_over) if self._kohya_layout else []
+        if self.kohya_folders == "strict" and self.class_data and self.reads_strictly:
+            with suppress(UserError):  # It may be yet to be made.
+                classes = kohya_folders.read(self.class_data, "data.class_data")
+                folders += classes.passed_over if classes.used else []
+        return folders
+
     def _kohya_subjects(self, whole: Subject) -> dict[str, Subject]:
         if not (self._kohya_layout and self._kohya_layout.used):
             raise UserError(
@@ -73,7 +84,7 @@ class CheckedKeys(declared.DataKeys):
 
     def _kohya_warnings(self) -> list[str]:
         layout = self._kohya_layout
-        names = [files.split(folder)[1] for folder in layout.passed_over] if layout else []
+        names = [files.split(folder)[1] for folder in self._passed_over_by_kohya]
         names += ["the images that lie in no folder"] if layout and layout.has_loose_images else []
         return [f"As in kohya, these are not used (data.kohya_folders is strict): {', '.join(names)}."] if names else []
 
@@ -122,7 +133,7 @@ class CheckedKeys(declared.DataKeys):
         subject = subject or Subject("")
         others = [one.class_data for one in self._class_owners()]
         others += [place for one in self._subjects().values() for place in (one.mask_data, one.instance_data)]
-        others += self._kohya_layout.passed_over if self._kohya_layout else []
+        others += self._passed_over_by_kohya
         cache = Cache(cache_root(self.cache_dir), 0)
         others += map(str, (cache.root, cache.packs, cache.scans, cache.downloads, cache.encodings, cache.class_images))
         leave_out = frozenset(files.normalize(place) for place in others if place)

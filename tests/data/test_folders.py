@@ -250,3 +250,10 @@ def test_subfolders_can_be_left_out_for_all_or_for_one_subject(tmp_path):
     assert len(indexed(None, subjects=subjects).instances) == 3
     with pytest.raises(UserError, match=r"no image lies directly in .* data\.subfolders"):
         indexed(folder_of(tmp_path / "nested", {"in/a.png": None}), subfolders=False)
+
+
+def test_kohyas_strict_reading_also_holds_for_its_class_folders(tmp_path):
+    root = folder_of(tmp_path / "img", {"2_sks dog/a.png": None})
+    classes = folder_of(tmp_path / "reg", {"1_dog/a.png": None, "1_dog/old/b.png": None, "rejects/c.png": None})
+    data = indexed(root, kohya_folders="strict", class_data=str(classes), class_prompt="dog", num_class_images=0)
+    assert len(data.classes) == 1 and "old, rejects" in warning_with(data, "As in kohya")
