@@ -14,9 +14,8 @@ from lit_dreambooth.errors import UserError
 from lit_dreambooth.settings.data import DataKeys
 from lit_dreambooth.settings.model import ModelKeys
 from lit_dreambooth.storage import redact
-from lit_dreambooth.storage.secrecy import HUB_TOKEN
+from lit_dreambooth.storage.secrecy import HUB_TOKEN, is_secret
 
-SECRET = re.compile(r"(^|_)(token|key|secret|password)$", re.I)
 ORDER = ("", "model", "data", "samples", "wandb", "trainer")
 DIFFERS = "This does not train quite the same thing. Not supported:"
 OUR_DEFAULTS = {
@@ -73,7 +72,7 @@ class Draft:
     def warnings(self) -> list[str]:
         """Gives the lines that the user must not miss."""
         lines = [DIFFERS, *(f"  {line}" for line in _listed(self.not_supported))] if self.not_supported else []
-        return [_without_secrets(line) for line in (*lines, *(f"To run it: {task}" for task in self.to_do))]
+        return [without_secrets(line) for line in (*lines, *(f"To run it: {task}" for task in self.to_do))]
 
     def _key_lines(self, key: str) -> list[str]:
         section, _, name = key.rpartition(".")
@@ -95,14 +94,14 @@ class Draft:
                 lines += self._key_lines(key)
         if self.not_needed:
             lines += ["", "# Not needed:", *(line for one in _listed(self.not_needed) for line in _comment(one, "  "))]
-        return _without_secrets("\n".join(lines)) + "\n"
+        return without_secrets("\n".join(lines)) + "\n"
 
 
 def _listed(skipped: Mapping[str, list[str]]) -> list[str]:
     return [f"{', '.join(dict.fromkeys(options))}: {reason}" for reason, options in skipped.items()]
 
 
-def _without_secrets(text: str) -> str:
+def without_secrets(text: str) -> str:
     return HUB_TOKEN.sub("TOKEN", redact(text))
 
 
@@ -224,7 +223,7 @@ class ForeignOptions:
             option = self.prefix + name
             why_not_needed = _reason(name, not_needed)
             why_not_supported = _reason(name, not_supported)
-            if SECRET.search(name):
+            if is_secret(name, str(value)):
                 self.draft.skip(option, "a secret is never copied. Use HF_TOKEN or WANDB_API_KEY")
             elif why_not_needed:
                 self.draft.skip(option, why_not_needed)

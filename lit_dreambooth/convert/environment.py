@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 from lit_dreambooth.convert import diffusers_scripts
-from lit_dreambooth.convert.draft import SECRET, Draft
+from lit_dreambooth.convert.draft import Draft
+from lit_dreambooth.storage.secrecy import is_secret
 
 OPTIONS = {
     "MODEL_NAME": "pretrained_model_name_or_path",
@@ -16,7 +17,7 @@ OPTIONS = {
 
 
 def convert(variables: Mapping[str, str], draft: Draft, processes: int) -> None:
-    names = {OPTIONS.get(name, name.lower()): name for name in variables if not SECRET.search(name)}
+    names = {OPTIONS.get(name, name.lower()): name for name, value in variables.items() if not is_secret(name, value)}
     settings: dict[str, object] = {option: variables[name] for option, name in names.items()}
     if "class_prompt" in settings:
         settings.setdefault("with_prior_preservation", True)

@@ -1,15 +1,11 @@
 """Tells the given files apart by their content, follows their references, and joins them into one config."""
 
-import json
 import os
 import re
 import sys
-import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Any
-
-import yaml
 
 from lit_dreambooth.convert import (
     ai_toolkit,
@@ -22,6 +18,7 @@ from lit_dreambooth.convert import (
     one_trainer,
     shell,
     simple_tuner,
+    syntax,
 )
 from lit_dreambooth.convert.draft import Draft
 from lit_dreambooth.data import captions
@@ -70,6 +67,8 @@ class Sources:
     lycoris: dict[str, Any] | None = None
     references: list[tuple[str, str, Path]] = field(default_factory=list)
     """A reference is the attribute that a named file would fill, its name, and the folder of the file that names it."""
+    written: dict[str, str] = field(default_factory=dict)
+    """These are the texts of the files that a given script writes, by their paths."""
 
     def _once(self, attribute: str, value: Any, name: str) -> None:
         if getattr(self, attribute):
@@ -83,21 +82,16 @@ class Sources:
             self.draft.skip(option, "it names another file of settings")
 
     def read(self, name: str) -> None:
-        text = _text(name)
-        suffix = Path(name).suffix.lower()
-        try:
-            if suffix == ".json" or re.match(r"\s*(\{|\[\s*\{)", text):
-                self._read_mapping(json.loads(text), name)
-            elif suffix in (".yaml", ".yml") or re.search(r"(?m)^(compute_environment|distributed_type|job):", text):
-                self._read_mapping(yaml.safe_load(text), name)
-            elif suffix == ".toml" or re.search(r"(?m)^(\[\[?[\w.]+\]|pretrained_model_name_or_path =)", text):
-                self._read_toml(tomllib.loads(text), name)
-            else:
-                self._read_shell(shell.ShellScript.read(text, name), name)
-        except (yaml.YAMLError, tomllib.TOMLDecodeError, json.JSONDecodeError, RecursionError) as error:
-            line = re.search(r"line \d+", str(error))  # The message may quote a line with a token in it.
-            where = f" at {line[0]}" if line else ""
-            raise UserError(f"{name} has a syntax error{where}. Check its quotes and brackets.") from None
+        self._read_text(syntax.without_fence(_text(name)), name, name)
+
+    def _read_text(self, text: str, name: str, title: str) -> None:
+        form = syntax.format_of(text, name)
+        if form == "shell":
+            self._read_shell(shell.ShellScript.read(text, name), name)
+        elif form == "TOML":
+            self._read_toml(syntax.parse(text, form, title), name)
+        else:
+            self._read_mapping(syntax.parse(text, form, title), name)
 
     def _read_mapping(self, settings: Any, name: str) -> None:
         if isinstance(settings, list):
@@ -163,6 +157,18 @@ class Sources:
             unknown = [f"--{key}" for key, value in self.options.items() if re.search(shell.EXPANSION, str(value))]
             if unknown:
                 self.draft.to_do.append(f"fill in what only the shell knows: the values of {', '.join(unknown)}.")
+        self.written |= script.written
+        configs = [path for path in script.written if Path(path).suffix.lower() in syntax.FORMATS]
+        if configs and not self.script:  # ai-toolkit, OneTrainer and SimpleTuner have all their settings in files.
+            for path in configs:
+                self._read_written(path)
+            if self.job or self.one_trainer or self.simple_tuner or not others:
+                return
+        for path in configs:
+            # accelerate reads this one where its command names no other.
+            is_default = path.endswith("accelerate/default_config.yaml")
+            if is_default and not any(attribute == "accelerate" for attribute, _, _ in self.references):
+                self.references.append(("accelerate", path, Path(name).parent))
         if script.variables.keys() & {"MODEL_FAMILY", "DATALOADER_CONFIG"} and not self.script:
             raise UserError(f"{name} is SimpleTuner's older config.env, which is not read. Give its config.json.")
         if script.variables.keys() & {"MODEL_NAME", "INSTANCE_PROMPT"} and not others and not self.script:
@@ -171,11 +177,25 @@ class Sources:
             problem = f"calls {others[0]}, which is not known here" if others else "holds no training command"
             raise UserError(f"{name} {problem}. The known scripts are {', '.join(known)}.")
 
+    def _read_written(self, path: str) -> None:
+        text = self.written.pop(path)  # It is read once, even if it names itself.
+        self._read_text(text, path, f"the here-document for {path}")
+        unknown = dict.fromkeys(re.findall(shell.EXPANSION, re.sub(r"(?m)^\s*#.*", "", text)))
+        if unknown:
+            self.draft.to_do.append(f"fill in what only the shell knows: {', '.join(unknown)} in {path}.")
+
     def _follow_references(self) -> None:
         for attribute, target, folder in self.references:  # Reading one may add another.
             if getattr(self, attribute) is not None:
                 continue
             file_name = PureWindowsPath(target).name
+            # The script may have changed its folder between writing a file and naming it.
+            written = [
+                path for path in (target, *self.written) if path in self.written and Path(path).name == file_name
+            ]
+            if written:
+                self._read_written(written[0])
+                continue
             candidates = [Path(target).expanduser(), folder / file_name]
             candidates = [
                 folder / target,

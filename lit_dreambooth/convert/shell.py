@@ -15,12 +15,25 @@ PIECE = re.compile(
 )
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.S)
 TYPOGRAPHY = str.maketrans({"\u201c": '"', "\u201d": '"', "\u00a0": " "})
+LAUNCH = re.compile(
+    r"(?m)^[ \t]*[!$]?[ \t]*(?:\w+=\S+ +|nohup |srun )*(?:accelerate launch|torchrun|python[\d.]*) +[^\s=]"
+)
+_HERE_DOCUMENT = re.compile(
+    r"""^(?P<before>[^#\n]*?)(?<!<)<<(?P<dash>-?)[ \t]*(?P<quote>['"\\]?)(?P<word>\w+)['"]?(?P<after>.*)\n"""
+    r"(?P<body>(?:.*\n)*?)[ \t]*(?P=word)[ \t]*$",
+    re.M,
+)
+_BODY_MARK = "\0"
+"""A word that starts with this stands for a here-document, by its number."""
 
 
 @dataclass
 class ShellScript:
     variables: dict[str, str] = field(default_factory=dict)
     commands: list[list[str]] = field(default_factory=list)
+    written: dict[str, str] = field(default_factory=dict)
+    """These are the texts of the files that the script's here-documents write, by their paths."""
+    _here_documents: list[re.Match[str]] = field(default_factory=list)
 
     def _expand(self, piece: re.Match[str]) -> str:
         """Expands one escape or variable. What only a shell could know stays as it is written.
@@ -66,7 +79,38 @@ class ShellScript:
                 yield words
                 words = []
 
+    def _without_here_documents(self, text: str) -> str:
+        place = 0
+        while found := _HERE_DOCUMENT.search(text, place):
+            if LAUNCH.search(found["body"]):  # This one is a script itself, such as a job for sbatch.
+                place = found.start("body")
+                continue
+            line = f"{found['before']} {_BODY_MARK}{len(self._here_documents)} {found['after']}"
+            self._here_documents.append(found)
+            text = text[: found.start()] + line + text[found.end() :]
+            place = found.start() + len(line)
+        return text
+
+    def _write(self, words: list[str], document: re.Match[str]) -> None:
+        """Follows `cat > FILE`, `cat >> FILE` and `tee FILE`."""
+        body = document["body"]
+        if document["dash"]:
+            body = re.sub(r"(?m)^\t+", "", body)
+        if not document["quote"]:
+            body = re.sub(rf"\\[$`\\]|{EXPANSION}", self._expand, body.replace("\\\n", ""))
+        target = re.match(r"(?:cat\0?>(>?)\0?|tee\0(-a\0)?)([^\0]+)", "\0".join(words))
+        if target:
+            appends = target[1] or target[2]
+            earlier = self.written.get(target[3], "") if appends else ""
+            self.written[target[3]] = earlier + body
+
     def _add_line(self, words: list[str]) -> None:
+        marks = [word for word in words if re.fullmatch(rf"{_BODY_MARK}\d+", word)]
+        if marks:
+            words = [word for word in words if word not in marks]
+            self._write(words, self._here_documents[int(marks[0][1:])])
+        if not words:
+            return
         if words[0].startswith("--") and self.commands:  # A line whose backslash was forgotten.
             self.commands[-1] += words
             return
@@ -83,7 +127,8 @@ class ShellScript:
     @classmethod
     def read(cls, text: str, name: str) -> "ShellScript":
         script = cls()
-        text = "\n".join(text.translate(TYPOGRAPHY).splitlines())
+        text = "\n".join(text.replace(_BODY_MARK, "").splitlines())
+        text = script._without_here_documents(text).translate(TYPOGRAPHY)
         # Commands are pasted from Markdown, notebooks and terminals, with their fences, magics and prompts.
         text = re.sub(r"(?m)^```.*$|^[!$] ?(?=accelerate|python|torchrun)|^%env ", "", text)
         # People comment out a line in the middle of a command, and Windows joins lines with ^ or `.
