@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lit_dreambooth.convert import kinds, shared
-from lit_dreambooth.convert.draft import Draft, ForeignOptions, flattened, number, switch, whole
+from lit_dreambooth.convert.draft import Draft, ForeignOptions, flattened, number, switch, unless_zero, whole
 from lit_dreambooth.convert.kinds import Kind
 from lit_dreambooth.errors import UserError
 
@@ -14,8 +14,22 @@ _ARCHITECTURES = {
     **dict.fromkeys(("sd1", "sd15", "sd2"), kinds.SD),
     **dict.fromkeys(("flux2", "flux2_klein_4b", "flux2_klein_9b"), kinds.FLUX2),
     **{"sdxl": kinds.SDXL, "sd3": kinds.SD3, "flux": kinds.FLUX, "qwen_image": kinds.QWEN_IMAGE},
-    **{"zimage": kinds.Z_IMAGE, "krea2": kinds.KREA2},
+    **{"zimage": kinds.Z_IMAGE, "krea2": kinds.KREA2, "flux3": kinds.FLUX3, "qwen_image_2": kinds.QWEN_IMAGE_21},
 }
+_REPACKS = {
+    "Comfy-Org/Qwen-Image-2.1": kinds.QWEN_IMAGE_21.base,
+    "black-forest-labs/flux-3-image-klein-comfy": kinds.FLUX3.base,
+}
+"""These repositories hold single files of the same models, and no pipeline."""
+_LAYERS = {kinds.KREA2: ["*blocks.*"]}
+"""ai-toolkit takes every layer with "blocks" in its name, and so those that fuse Krea 2's text too."""
+_COUNTS_GUIDANCE_FROM_1 = (kinds.Z_IMAGE, kinds.KREA2)
+"""Their pipelines take 0 for no guidance, and ai-toolkit subtracts 1 for them."""
+_TEXTS = frozenset(
+    {"name", "trigger_word", "default_caption", "prompt", "prompts", "diff_output_preservation_class"}
+    | {"folder_path", "dataset_path", "mask_path", "training_folder", "name_or_path"}
+)
+_KEEPS_ALL = 1_000_000
 _FLAGS = {"is_v2": "sd2", "is_xl": "sdxl", "is_v3": "sd3", "is_flux": "flux"}
 _FLAGS |= {f"is_{name}": name for name in ("pixart", "pixart_sigma", "auraflow", "lumina2", "ssd", "vega")}
 _EPSILON = {"eps": 1e-6}
@@ -40,8 +54,15 @@ DEFAULTS = {
     **{"train.timestep_type": "sigmoid", "train.content_or_style": "balanced", "train.loss_type": "mse"},
     **{"train.ema_config.ema_decay": 0.999, "train.reg_weight": 1, "train.diff_output_preservation_multiplier": 1},
     **{"train.max_denoising_steps": 999, "train.switch_boundary_every": 1, "train.cfg_scale": 1},
-    **{"network.type": "lora", "network.alpha": 1, "network.lokr_full_rank": True, "network.lokr_factor": -1},
+    **{
+        "network.type": "lora",
+        "network.linear": 4,
+        "network.alpha": 1,
+        "network.lokr_full_rank": True,
+        "network.lokr_factor": -1,
+    },
     **{"network.transformer_only": True, "model.qtype": "qfloat8", "save.save_every": 1000, "sample.sample_every": 100},
+    **{"sample.guidance_scale": 7, "sample.sample_steps": 20},
 }
 DATA_DEFAULTS = {"resolution": 512, "num_repeats": 1, "caption_ext": "txt", "buckets": True, "network_weight": 1}
 DATA_DEFAULTS |= {"num_frames": 1, "shrink_video_to_frames": True, "loss_multiplier": 1, "scale": 1}
@@ -50,8 +71,9 @@ NOT_NEEDED = {
     "save.dtype save.save_format": "see `lit-dreambooth export`",
     "save.push_to_hub save.hf_*": "upload the run's model folder with `hf upload`",
     "sample.* train.skip_first_sample train.force_first_sample": "grids are square, from fixed seeds; see `generate`",
+    "train.unet_lr train.text_encoder_lr": "ai-toolkit does not use it, and trains all parts at train.lr",
     "train.noise_scheduler model.dtype": "it is read from the base",
-    "train.xformers train.sdp train.attention_backend train.unload_text_encoder train.cache_text_embeddings "
+    "train.xformers train.sdp train.attention_backend "
     "model.quantize_te model.qtype* model.low_vram model.layer_offloading_* model.te_* model.vae_d* model.compile_* "
     "cache_* num_workers": "the tuned path does this by itself",
     "mask_min_value do_i2v fps train.diff_output_* train.ema_config.ema_decay": "it has no effect with these settings",
@@ -67,12 +89,27 @@ def is_job(settings: Any) -> bool:
     return isinstance(settings, dict) and "job" in settings and isinstance(settings.get("config"), dict)
 
 
-def _process(job: Mapping[str, Any]) -> dict[str, Any]:
-    processes = job["config"].get("process")
+def _as_loaded(value: Any, key: str, job_name: str) -> Any:
+    """ai-toolkit puts the job's name in place of [name], and stops at a number or a date where it needs a text."""
+    if isinstance(value, dict):
+        return {name: _as_loaded(inner, str(name), job_name) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_as_loaded(inner, key, job_name) for inner in value]
+    if isinstance(value, str):
+        return value.replace("[name]", job_name)
+    if value is not None and key in _TEXTS:
+        raise UserError(
+            f"{key} is read as {value}, which is no text, and ai-toolkit stops at it too. Put the value in quotes."
+        )
+    return value
+
+
+def _process(config: Mapping[str, Any], job: str) -> dict[str, Any]:
+    processes = config.get("process")
     if not (isinstance(processes, list) and len(processes) == 1 and isinstance(processes[0], dict)):
         raise UserError("An ai-toolkit job needs one entry under config.process. Convert one run at a time.")
     if processes[0].get("type") not in _TRAINERS:
-        raise kinds.not_trained_here(f"ai-toolkit's {job['job']} process {processes[0].get('type')}")
+        raise kinds.not_trained_here(f"ai-toolkit's {job} process {processes[0].get('type')}")
     return dict(processes[0])
 
 
@@ -88,8 +125,12 @@ def _network(given: ForeignOptions, draft: Draft, kind: Kind) -> None:
     algorithm = given.get("network.type").lower()
     if algorithm not in ("lora", "locon", "dora", "lokr"):
         given.refuse("network.type", "a plain LoRA is trained in its place")
-    rank = given.get("network.rank", whole) or given.get("network.linear", whole) or 4
-    alpha = given.get("network.linear_alpha", number) or given.get("network.alpha", number)
+    rank = given.get("network.rank", whole)
+    if rank is None:
+        rank = given.get("network.linear", whole)
+    alpha = given.get("network.linear_alpha", number)
+    if alpha is None:
+        alpha = given.get("network.alpha", number)
     is_lokr = algorithm == "lokr"
     conv_rank = given.get("network.conv", whole)
     if is_lokr and given.get("network.lokr_full_rank", switch):
@@ -98,16 +139,16 @@ def _network(given: ForeignOptions, draft: Draft, kind: Kind) -> None:
     shared.adapter(
         draft,
         rank,
-        rank if kind.is_flow else alpha,
+        rank if kind.is_flow or alpha == 0 else alpha,
         source + "; for a transformer alpha is the rank" * kind.is_flow,
         is_lokr,
     )
     if is_lokr:
-        given.copy("model.lokr_factor", "network.lokr_factor", lambda factor: max(whole(factor), 0))
+        given.copy("model.lokr_factor", "network.lokr_factor", shared.lokr_factor)
     else:
         given.copy("model.lora_init", "network.pretrained_lora_path")
         draft.set("model.lora_dora", algorithm == "dora" or None, "network.type")
-    layers = list(kind.block_layers)
+    layers = list(_LAYERS.get(kind, kind.block_layers))
     if only := given.get("network.network_kwargs.only_if_contains", list):
         layers = [
             f"*{part.removeprefix('transformer.').removeprefix('unet.').rstrip('.')}{'.' * part.endswith('.')}*"
@@ -130,10 +171,9 @@ def _optimizer(given: ForeignOptions, draft: Draft) -> None:
         typed = {key: number(value) if isinstance(value, str) else value for key, value in arguments.items()}
         shared.optimizer(draft, ours, usual | typed, given.source("train.optimizer"))
     rate = given.get("train.lr", number)
-    rates = [given.get(f"train.{part}_lr", number) or rate for part in ("unet", "text_encoder")]
-    if shared.finds_its_rate(draft):
-        rates = [one if one >= _LOWEST_MULTIPLIER else 1.0 for one in rates]
-    shared.rates(draft, rates[0], rates[1], given.source("train.lr", "train.unet_lr"), "train.text_encoder_lr")
+    if shared.finds_its_rate(draft) and rate < _LOWEST_MULTIPLIER:
+        rate = 1.0
+    shared.rates(draft, rate, rate, given.source("train.lr"), given.source("train.lr"))
     if name not in _OPTIMIZERS:
         shared.stand_in_optimizer(draft, f"train.optimizer {name}")
     given.copy("model.max_grad_norm", "train.max_grad_norm", lambda norm: None if name == "adafactor" else number(norm))
@@ -158,9 +198,11 @@ def _schedule(given: ForeignOptions, draft: Draft, steps: int) -> None:
 def _loss(given: ForeignOptions, draft: Draft, kind: Kind) -> None:
     given.copy("model.noise_offset", "train.noise_offset", number)
     if not kind.is_flow:
-        given.copy("model.min_snr_gamma", "train.min_snr_gamma", number)
+        given.copy("model.min_snr_gamma", "train.min_snr_gamma", unless_zero(number))
         given.ignore("train.timestep_type")
         return
+    if kind.has_guidance:
+        given.copy("model.guidance", "train.cfg_scale", number)
     sampling = given.get("train.timestep_type")
     weighs = [name for name in ("train.linear_timesteps", "train.linear_timesteps2") if given.get(name, switch)]
     source = given.source("train.timestep_type")
@@ -172,7 +214,7 @@ def _loss(given: ForeignOptions, draft: Draft, kind: Kind) -> None:
         given.refuse(weighs[0] if weighs else "train.timestep_type", "timesteps are uniform here, and weigh the same")
 
 
-def _data(datasets: Any, trigger: str | None, draft: Draft, kind: Kind) -> bool:
+def _data(given: ForeignOptions, datasets: Any, trigger: str | None, draft: Draft, kind: Kind) -> bool:
     """Says whether there are class images."""
     if not (isinstance(datasets, list) and all(isinstance(one, dict) for one in datasets)):
         raise UserError("An ai-toolkit job needs a list under datasets. Give each folder as `- folder_path: ...`.")
@@ -181,18 +223,32 @@ def _data(datasets: Any, trigger: str | None, draft: Draft, kind: Kind) -> bool:
         raise kinds.not_trained_here("a model with control images")
     classes = [one for one in every if one.get("is_reg", switch)]
     own = [one for one in every if one not in classes]
+    caches_text = given.get("train.cache_text_embeddings", switch)
+    caches_text = caches_text or any(one.get("cache_text_embeddings", switch) for one in every)
+    # With no text encoder and no cache, every image trains with the job's trigger word alone.
+    reads_captions = not given.get("train.unload_text_encoder", switch) or caches_text
     found = [
         {
             "instance_data": one.get("folder_path") or one.get("dataset_path"),
             "instance_prompt": one.get("default_caption"),
             "trigger": one.get("trigger_word") or trigger,
-            "repeats": one.get("num_repeats", whole),
+            "repeats": max(one.get("num_repeats", whole), 1),
             "mask_data": one.get("mask_path"),
         }
         for one in own
     ]
-    shared.subjects(draft, found, "datasets, trigger_word")
-    draft.set("data.kohya_folders", False, "ai-toolkit reads nothing in a folder's name")
+    if not reads_captions:
+        found = [subject | {"instance_prompt": trigger, "trigger": trigger} for subject in found]
+    class_keys = [
+        {
+            "class_data": one.get("folder_path") or one.get("dataset_path"),
+            "class_prompt": one.get("default_caption") or "a photo",
+        }
+        for one in classes
+    ]
+    shared.subjects(draft, found, "datasets, trigger_word", class_keys[1:])
+    shared.plain_folders(draft, "ai-toolkit", subfolders=True)
+    shared.captions_as_they_are(draft)
 
     def common(name: str, read: Any) -> Any:
         return shared.one_value(draft, name, [one.get(name, read) for one in own])
@@ -206,16 +262,28 @@ def _data(datasets: Any, trigger: str | None, draft: Draft, kind: Kind) -> bool:
     copied |= {"shuffle_tags": ("shuffle_tokens", switch), "keep_tags": ("keep_tokens", whole)}
     copied |= {"random_flip": ("flip_x", switch), "random_crop": ("random_crop", switch)}
     for key, (name, read) in copied.items():
-        draft.set(f"data.{key}", common(name, read) or None, name)
+        value = common(name, read)
+        is_unused = (key == "tag_dropout" and caches_text) or (key == "caption_dropout" and not reads_captions)
+        if value and not is_unused:
+            draft.set(f"data.{key}", value, name)
+    if draft.get("data.caption_dropout") and any(subject["trigger"] for subject in found):
+        draft.differs("caption_dropout_rate", "there a dropped caption keeps the trigger word, and here it is empty")
+    if common("alpha_mask", switch):
+        draft.set("data.masks", "alpha", "alpha_mask")
+    if any(
+        one.get("mask_min_value", number) and (one.get("mask_path") or one.get("alpha_mask", switch)) for one in own
+    ):
+        draft.differs("mask_min_value", "a mask's black counts for nothing here")
     suffix = common("caption_ext", lambda name: str(name).lstrip("."))
-    draft.set("data.caption_field", None if suffix in (None, "txt") else suffix, "caption_ext")
-    for one in classes[:1]:
-        draft.set("data.class_data", one.get("folder_path"), "is_reg")
-        draft.set("data.class_prompt", one.get("default_caption") or "a photo", "for class images that have no caption")
+    if reads_captions:
+        draft.set("data.caption_field", suffix, "caption_ext: only these files are captions")
+    else:
+        shared.prompt_alone(draft, "train.unload_text_encoder")
+    if classes:
+        draft.set("data.class_data", class_keys[0]["class_data"], "is_reg")
+        draft.set("data.class_prompt", class_keys[0]["class_prompt"], "for class images that have no caption")
         draft.set("data.num_class_images", 0, "ai-toolkit generates none")
         draft.differs("is_reg", "there class images have every second step. Here each step has both, in half the steps")
-    if len(classes) > 1:
-        draft.differs("is_reg", "only the first folder of class images is used")
     for one in own:
         one.finish(NOT_NEEDED, NOT_SUPPORTED)
     return bool(classes)
@@ -246,7 +314,7 @@ def _memory(given: ForeignOptions, draft: Draft) -> None:
     draft.set("trainer.precision", precision, given.source("train.dtype"))
 
 
-def _samples(given: ForeignOptions, draft: Draft, trigger: str | None) -> None:
+def _samples(given: ForeignOptions, draft: Draft, kind: Kind, trigger: str | None) -> None:
     listed = given.get("sample.samples", lambda samples: [str(one["prompt"]) for one in samples])
     prompts = listed or given.get("sample.prompts", lambda prompts: list(map(str, prompts))) or []
     prompts = [prompt.partition(" --")[0].replace("[trigger]", trigger or "").strip() for prompt in prompts]
@@ -255,23 +323,31 @@ def _samples(given: ForeignOptions, draft: Draft, trigger: str | None) -> None:
     elif prompts:
         draft.set("samples.prompts", prompts, "sample.prompts")
         draft.set("samples.images_per_prompt", 1, "as there")
-        given.copy("samples.every", "sample.sample_every", whole)
+        given.copy("samples.every", "sample.sample_every", unless_zero(whole))
         given.copy("samples.steps", "sample.sample_steps", whole)
-        given.copy("samples.guidance_scale", "sample.guidance_scale", number)
+        guidance = given.get("sample.guidance_scale", number)
+        source = given.source("sample.guidance_scale")
+        if kind in _COUNTS_GUIDANCE_FROM_1:
+            guidance = max(guidance - 1, 0.0)
+            source += ", less 1 as in ai-toolkit"
+        draft.set("samples.guidance_scale", guidance, source)
 
 
 def convert(job: Mapping[str, Any], draft: Draft) -> None:
-    process = _process(job)
+    name = str(job["config"].get("name") or "run")
+    process = _process(_as_loaded(job["config"], "config", name), job["job"])
     datasets = process.pop("datasets", [])
     given = ForeignOptions(draft, flattened(process, whole=("optimizer_params", "lr_scheduler_params")), DEFAULTS)
     given.ignore("type")
     kind = _kind(given)
     if not given.get("train.train_unet", switch):
         raise UserError("train.train_unet is false, and here the denoiser always trains. Set it to true.")
-    name = str(job["config"].get("name") or "run")
     draft.set("output_dir", posixpath.join(given.get("training_folder") or "output", name), "training_folder, name")
     given.copy("seed_everything", "training_seed", whole)
-    shared.base(draft, kind, given.get("model.name_or_path"), "model.name_or_path")
+    base = given.get("model.name_or_path")
+    shared.base(draft, kind, _REPACKS.get(base, base), "model.name_or_path")
+    if str(base).endswith(".safetensors") and given.given.get("model.extras_name_or_path") != base:
+        given.copy("model.base_config", "model.extras_name_or_path")
     given.copy("model.vae", "model.vae_path")
     given.copy("model.prediction_type", "model.is_v_pred", lambda value: "v_prediction" if switch(value) else None)
     if assistant := given.get("model.assistant_lora_path"):
@@ -282,14 +358,16 @@ def convert(job: Mapping[str, Any], draft: Draft) -> None:
     if process.get("network"):
         _network(given, draft, kind)
     trigger = given.get("trigger_word")
-    has_class_images = _data(datasets, trigger, draft, kind)
+    has_class_images = _data(given, datasets, trigger, draft, kind)
     if has_class_images:
         given.copy("model.prior_loss_weight", "train.reg_weight", number)
     _prediction_prior(given, draft)
     accumulation = max(given.get("train.gradient_accumulation_steps", whole), 1)
     batch = given.get("train.batch_size", whole) * given.get("train.gradient_accumulation", whole) * accumulation
     draft.set("data.global_batch_size", batch, "train.batch_size x both kinds of accumulation")
-    steps = max(given.get("train.steps", whole) // accumulation // (2 if has_class_images else 1), 1)
+    steps = given.get("train.steps", whole)
+    if steps:
+        steps = max(steps // accumulation // (2 if has_class_images else 1), 1)
     draft.set("trainer.max_steps", steps, given.source("train.steps"))
     _optimizer(given, draft)
     _schedule(given, draft, steps)
@@ -297,7 +375,7 @@ def convert(job: Mapping[str, Any], draft: Draft) -> None:
     if given.get("train.ema_config.use_ema", switch):
         shared.moving_average(draft, given.get("train.ema_config.ema_decay", number), "train.ema_config")
     _memory(given, draft)
-    given.copy("checkpoint_every", "save.save_every", whole)
-    given.copy("keep_checkpoints", "save.max_step_saves_to_keep", whole)
-    _samples(given, draft, trigger)
+    shared.checkpoints(given, draft, "save.save_every")
+    given.copy("keep_checkpoints", "save.max_step_saves_to_keep", lambda count: whole(count) or _KEEPS_ALL)
+    _samples(given, draft, kind, trigger)
     given.finish(NOT_NEEDED, NOT_SUPPORTED)

@@ -1,10 +1,11 @@
 """diffusers' train_dreambooth*.py and train_text_to_image*.py."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
 from lit_dreambooth.convert import kinds, launcher, shared
-from lit_dreambooth.convert.draft import Draft, ForeignOptions, is_off, number, switch, text, whole
+from lit_dreambooth.convert.draft import Draft, ForeignOptions, is_off, number, switch, text, unless_zero, whole
 from lit_dreambooth.settings.model import SCHEDULES
 
 COMMON = {
@@ -23,6 +24,8 @@ COMMON = {
     "adam_weight_decay": 1e-2,
     "adam_epsilon": 1e-8,
     "max_grad_norm": 1.0,
+    "logit_mean": 0.0,
+    "logit_std": 1.0,
 }
 LATER = {
     "learning_rate": 1e-4,
@@ -53,11 +56,20 @@ _FINE_TUNING = {
 }
 _FINE_TUNING_LORA = {**_FINE_TUNING, "output_dir": "sd-model-finetuned-lora", "rank": 4}
 _ADVANCED = {**LATER, "adam_weight_decay_text_encoder": None, "output_dir": "lora-dreambooth-model", "rank": 4}
+_FRACTIONS = {"train_text_encoder_frac": 1, "train_transformer_frac": 1}
+_TEXT_OUT_LAYERS = {
+    "train_dreambooth_lora_flux2.py": [10, 20, 30],
+    "train_dreambooth_lora_flux2_klein.py": [9, 18, 27],
+    "train_dreambooth_lora_flux3_klein.py": list(range(4, 33, 4)),
+}
+"""The models' pipelines read the text at these layers."""
 LAYERS = {
     **dict.fromkeys(("train_dreambooth_lora_flux.py", "train_dreambooth_lora_flux_advanced.py"), _FLUX_LAYERS),
     **dict.fromkeys(("train_dreambooth_lora_flux2.py", "train_dreambooth_lora_flux2_klein.py"), _FLUX2_LAYERS),
     **dict.fromkeys(("train_dreambooth_lora_z_image.py", "train_dreambooth_lora_qwen_image.py"), kinds.ATTENTION),
     "train_dreambooth_lora_krea2.py": _KREA2_LAYERS,
+    "train_dreambooth_lora_flux3_klein.py": [*kinds.ATTENTION, "ff.linear_in", "ff.linear_out"],
+    "train_dreambooth_lora_qwenimage21.py": kinds.ATTENTION,
 }
 """These scripts adapt other layers than we do by default."""
 DEFAULTS: dict[str, dict[str, Any]] = {
@@ -70,13 +82,16 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "train_dreambooth_lora_flux.py": _FLUX_LORA,
     "train_dreambooth_lora_flux2.py": _FLUX2_LORA,
     "train_dreambooth_lora_flux2_klein.py": _FLUX2_LORA,
+    "train_dreambooth_lora_flux3_klein.py": {**_FLUX_LORA, "guidance_scale": None},
+    "train_dreambooth_lora_qwenimage21.py": _FLUX_LORA
+    | {"output_dir": "hidream-dreambooth-lora", "rank": 16, "lora_alpha": 16, "max_sequence_length": None},
     "train_dreambooth_lora_z_image.py": {**_FLUX_LORA, "output_dir": "z-image-dreambooth-lora"},
     "train_dreambooth_lora_qwen_image.py": {**_FLUX_LORA, "output_dir": "qwen-image-dreambooth-lora"},
     "train_dreambooth_lora_krea2.py": _FLUX_LORA
     | {"output_dir": "krea2-dreambooth-lora", "rank": 32, "lora_alpha": 32, "learning_rate": 3e-4},
-    "train_dreambooth_lora_sd15_advanced.py": _ADVANCED,
-    "train_dreambooth_lora_sdxl_advanced.py": {**_ADVANCED, "resolution": 1024},
-    "train_dreambooth_lora_flux_advanced.py": _FLUX_LORA,
+    "train_dreambooth_lora_sd15_advanced.py": _ADVANCED | _FRACTIONS,
+    "train_dreambooth_lora_sdxl_advanced.py": {**_ADVANCED, **_FRACTIONS, "resolution": 1024},
+    "train_dreambooth_lora_flux_advanced.py": _FLUX_LORA | _FRACTIONS,
     "train_text_to_image.py": _FINE_TUNING,
     "train_text_to_image_sdxl.py": {**_FINE_TUNING, "output_dir": "sdxl-model-finetuned", "resolution": 1024},
     "train_text_to_image_lora.py": _FINE_TUNING_LORA,
@@ -119,24 +134,39 @@ NOT_SUPPORTED = {
     "do_fp8_training bnb_quantization_config_path": "the base is not quantized. model.quantize takes int8, fp8 and nf4",
     "aspect_ratio_buckets": "the buckets follow from data.resolution",
     "revision variant non_ema_revision tokenizer_name": "download that version, and give its folder as model.base",
-    "lora_blocks lora_unet_blocks use_blora": "name the layers in model.lora_targets",
+    "lora_unet_blocks use_blora": "name the layers in model.lora_targets",
     "do_edm_style_training dream_training dream_detail_preservation input_perturbation": "that loss is not implemented",
     "text_encoder_use_attention_mask tokenizer_max_length class_labels_conditioning "
     "validation_images": "it is for DeepFloyd IF",
 }
 
 
-def _data(given: ForeignOptions, draft: Draft, processes: int) -> None:
-    draft.set(
-        "data.instance_data",
-        given.get("instance_data_dir") or given.get("train_data_dir"),
-        given.source("instance_data_dir", "train_data_dir"),
-    )
+def _images(given: ForeignOptions, draft: Draft, script: str) -> None:
+    """--instance_data_dir is a flat folder of images alone. The datasets library reads the others, with captions."""
+    folder = given.get("instance_data_dir") or given.get("train_data_dir")
+    data_set = str(given.given.get("dataset_name") or "")
+    if not folder and (data_set.startswith((".", "/", "~")) or os.path.isdir(data_set)):
+        folder = given.get("dataset_name")
+    draft.set("data.instance_data", folder, given.source("instance_data_dir", "train_data_dir", "dataset_name"))
     given.copy("data.instance_prompt", "instance_prompt")
-    given.copy("data.caption_field", "caption_column", lambda name: None if name == "text" else str(name))
+    is_dreambooth = "dreambooth" in script
+    is_flat = is_dreambooth and not data_set
+    shared.plain_folders(draft, "that script", subfolders=not is_flat)
+    column = given.get("caption_column")
+    if is_flat:
+        return
+    if column is None and is_dreambooth and "flux3" not in script:
+        shared.prompt_alone(draft, "no --caption_column is given")
+        return
+    # A data set from the hub is yet to be saved, and its captions may then be in .txt files.
+    if folder or column not in (None, "text"):
+        draft.set("data.caption_field", column or "text", given.source("caption_column"))
+    shared.captions_as_they_are(draft)
+
+
+def _data(given: ForeignOptions, draft: Draft, processes: int) -> None:
     given.copy("data.caption_dropout", "caption_dropout", number)
     given.copy("data.caption_dropout", "proportion_empty_prompts", number)
-    draft.set("data.kohya_folders", False, "that script reads nothing in a folder's name")
     given.copy("data.repeats", "repeats", whole)
     has_prior = given.get("with_prior_preservation", switch)
     if has_prior:
@@ -161,7 +191,17 @@ def _data(given: ForeignOptions, draft: Draft, processes: int) -> None:
     draft.set("data.micro_batch_size", micro_batch, "as many in a pass as there; it never changes the result")
 
 
-def _optimizer(given: ForeignOptions, draft: Draft) -> None:
+def _trains_text(given: ForeignOptions, script: str) -> bool:
+    if not given.get("train_text_encoder", switch):
+        return False
+    if given.given.get("train_text_encoder_frac") in ("0", "0.0"):
+        given.ignore("train_text_encoder_frac")
+        return False
+    # The other scripts take the denoiser's rate in place of a 0.
+    return not (script.endswith("flux_advanced.py") and given.get("text_encoder_lr", number) == 0)
+
+
+def _optimizer(given: ForeignOptions, draft: Draft, script: str) -> None:
     is_prodigy = str(given.get("optimizer")).lower() == "prodigy"
     if is_prodigy:
         name = "prodigy"
@@ -185,8 +225,11 @@ def _optimizer(given: ForeignOptions, draft: Draft) -> None:
     draft.set("model.optimizer_args", arguments, given.source(*names))
     factor = draft.get("data.global_batch_size") if given.get("scale_lr", switch) else 1
     rate = factor * given.get("learning_rate", number)
+    if given.get("learning_rate", number) == 0:
+        raise shared.frozen_denoiser("--learning_rate")
     draft.set("model.learning_rate", rate, given.source("learning_rate", "scale_lr"))
-    if given.copy("model.train_text_encoder", "train_text_encoder", switch):
+    if _trains_text(given, script):
+        draft.set("model.train_text_encoder", True, "--train_text_encoder")
         own = None if is_prodigy else given.get("text_encoder_lr", number)
         draft.set("model.text_encoder_learning_rate", own or rate, given.source("text_encoder_lr"))
         decay = given.get("adam_weight_decay_text_encoder", number)
@@ -208,34 +251,34 @@ def _optimizer(given: ForeignOptions, draft: Draft) -> None:
 
 def _flow(given: ForeignOptions, draft: Draft, script: str) -> None:
     scheme = given.get("weighting_scheme")
-    draft.set(
-        "model.timestep_sampling",
-        "logit_normal" if scheme == "logit_normal" else "uniform",
-        given.source("weighting_scheme"),
-    )
+    # A script applies its scheduler's shift only where that is one number for all sizes.
+    has_one_shift = any(name in script for name in ("sd3", "z_image", "flux3"))
+    shift = None if has_one_shift else 1.0
     if scheme == "logit_normal":
-        mean = given.get("logit_mean", number)
-        draft.set("model.logit_mean", mean and -mean, "--logit_mean, which counts from the noisy end")
-        given.copy("model.logit_std", "logit_std", number)
-    elif scheme != "none":
+        mean = given.get("logit_mean", number)  # The scripts count from the noisy end.
+        source = given.source("weighting_scheme", "logit_mean", "logit_std")
+        shared.timesteps(draft, source, shift, -mean, given.get("logit_std", number))
+    else:
+        shared.timesteps(draft, given.source("weighting_scheme"), shift)
+    if scheme not in ("logit_normal", "none"):
         given.refuse("weighting_scheme", "timesteps are uniform or logit-normal, and weigh the same")
+    if not has_one_shift:
+        draft.set("model.timestep_shift", 1.0, "that script shifts no timesteps; null shifts by the image's size")
+    if given.get("precondition_outputs", whole):
+        draft.set("model.flow_target", "image", given.source("precondition_outputs"))
     given.copy("model.max_caption_tokens", "max_sequence_length", whole)
     if "flux" in script:
         given.copy("model.guidance", "guidance_scale", number)
     layers = given.get("text_encoder_out_layers", lambda numbers: list(map(whole, numbers)))
-    if layers and layers != ([9, 18, 27] if "klein" in script else [10, 20, 30]):
+    if layers and layers != _TEXT_OUT_LAYERS.get(script):
         given.refuse("text_encoder_out_layers", "the text is read at the layers that the model's pipeline reads")
-    if "sd3" not in script and "z_image" not in script:  # These two have one shift for all sizes, which it applies.
-        draft.set("model.timestep_shift", 1.0, "that script shifts no timesteps; null shifts by the image's size")
-    elif given.get("precondition_outputs", whole):
-        draft.set("model.flow_target", "image", given.source("precondition_outputs"))
 
 
 def convert(script: str, settings: Mapping[str, Any], draft: Draft, processes: int) -> None:
     given = ForeignOptions(draft, settings, COMMON | DEFAULTS[script], "--")
     given.copy("seed_everything", "seed", whole)
     given.copy("output_dir", "output_dir")
-    given.copy("checkpoint_every", "checkpointing_steps", whole)
+    shared.checkpoints(given, draft, "checkpointing_steps")
     given.copy("keep_checkpoints", "checkpoints_total_limit", whole)
     given.copy("model.base", "pretrained_model_name_or_path")
     given.copy("model.prediction_type", "prediction_type")
@@ -250,8 +293,13 @@ def convert(script: str, settings: Mapping[str, Any], draft: Draft, processes: i
         given.copy("model.lora_dora", "use_dora", switch)
         draft.set("model.lora_targets", LAYERS.get(script), "the layers that this script adapts")
         given.copy("model.lora_targets", "lora_layers", lambda names: [name.strip() for name in names.split(",")])
+        if blocks := given.get("lora_blocks", lambda numbers: [whole(block) for block in numbers.split(",")]):
+            layers = draft.get("model.lora_targets") or _JOINT
+            chosen = [f"transformer_blocks.{block}.{layer}" for block in blocks for layer in layers]
+            draft.set("model.lora_targets", chosen, given.source("lora_blocks", "lora_layers"))
+    _images(given, draft, script)
     _data(given, draft, processes)
-    _optimizer(given, draft)
+    _optimizer(given, draft, script)
     if "weighting_scheme" in given.defaults:
         _flow(given, draft, script)
     if given.copy("model.min_snr_gamma", "snr_gamma", number) and draft.get("data.class_prompt"):
@@ -267,8 +315,8 @@ def convert(script: str, settings: Mapping[str, Any], draft: Draft, processes: i
         "validation_prompts",
         lambda prompts: [prompts] if isinstance(prompts, str) else list(prompts),
     )
-    given.copy("samples.images_per_prompt", "num_validation_images", whole)
-    given.copy("samples.every", "validation_steps", whole)
+    given.copy("samples.images_per_prompt", "num_validation_images", unless_zero(whole))
+    given.copy("samples.every", "validation_steps", unless_zero(whole))
     if given.get("report_to") in ("wandb", "all"):
         draft.set(
             "wandb.project",
@@ -278,7 +326,7 @@ def convert(script: str, settings: Mapping[str, Any], draft: Draft, processes: i
     elif "report_to" in settings:
         draft.skip("--report_to", "metrics.csv and report.html are always written; trainer.logger adds others")
     launcher.precision(given, draft)
-    if not given.copy("trainer.max_steps", "max_train_steps", whole):
+    if given.copy("trainer.max_steps", "max_train_steps", whole) is None:
         given.copy("trainer.max_epochs", "num_train_epochs", whole)
         if draft.get("data.class_prompt"):
             draft.differs(

@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import wraps
 from typing import Any
 
 from lit_dreambooth.convert.shell import EXPANSION
@@ -146,6 +147,16 @@ def whole(value: Any) -> int:
     return int(found)
 
 
+def unless_zero(kind: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Reads an option that the other trainer takes as not given where it is 0."""
+
+    @wraps(kind)
+    def read(value: Any) -> Any:
+        return kind(value) or None
+
+    return read
+
+
 def text(value: Any) -> str:
     if isinstance(value, bool):
         raise ValueError
@@ -185,7 +196,7 @@ class ForeignOptions:
                 del self.given[name]
                 return self.get(name, kind)
             kinds: dict[Any, str] = {switch: "true or false", number: "a number", whole: "a whole number"}
-            wanted = kinds.get(kind, "a value")
+            wanted = kinds.get(getattr(kind, "__wrapped__", kind), "a value")
             found = "has no value" if value is True else f"is {value!r}"
             raise UserError(f"{self.prefix}{name} {found}, but takes {wanted}. Write it out in the file.") from None
 
@@ -194,10 +205,14 @@ class ForeignOptions:
         return ", ".join(given) or "that trainer's default"
 
     def copy(self, key: str, name: str, kind: Callable[[Any], Any] = text) -> Any:
-        """Sets our `key` to the value of their option `name`, and returns that value."""
+        """Sets our `key` to the value of their option `name`, and returns that value. A 0 is a value."""
         value = self.get(name, kind)
-        is_quiet = not value and key not in _NULL_MEANS_SOMETHING and not OUR_DEFAULTS.get(key)
-        if not is_quiet:
+        is_zero = value == 0 and not isinstance(value, bool)
+        if is_zero:
+            says_something = OUR_DEFAULTS.get(key) != 0
+        else:
+            says_something = bool(value or OUR_DEFAULTS.get(key)) or key in _NULL_MEANS_SOMETHING
+        if says_something:
             self.draft.set(key, value, self.source(name))
         return value
 

@@ -16,6 +16,7 @@ from lit_dreambooth.convert import (
     kohya_gui,
     launcher,
     one_trainer,
+    shared,
     shell,
     simple_tuner,
     syntax,
@@ -243,5 +244,6 @@ class Sources:
         sends_all_gradients = draft.get("trainer.num_nodes") and not draft.get("model.lora_rank")
         if suits_pipeline and sends_all_gradients and draft.get("trainer.strategy") != "pipeline":
             draft.notes.append(launcher.OFFER_PIPELINE)
+        shared.distilled_base(draft)
         checking.check(draft)
         return draft.text()

@@ -25,21 +25,33 @@ class Kind:
     is_flow: bool = True
     trains_text: bool = False
     has_guidance: bool = False
-
-    @property
-    def size_multiple(self) -> int:
-        return 16 if self.is_flow else 8
+    size_multiple: int = 16
 
 
-SD = Kind("SD 1.x and 2.x", "stable-diffusion-v1-5/stable-diffusion-v1-5", UNET_LAYERS, is_flow=False, trains_text=True)
-SDXL = Kind("SDXL", "stabilityai/stable-diffusion-xl-base-1.0", UNET_LAYERS, is_flow=False, trains_text=True)
+SD = Kind(
+    "SD 1.x and 2.x",
+    "stable-diffusion-v1-5/stable-diffusion-v1-5",
+    UNET_LAYERS,
+    is_flow=False,
+    trains_text=True,
+    size_multiple=8,
+)
+SDXL = Kind(
+    "SDXL", "stabilityai/stable-diffusion-xl-base-1.0", UNET_LAYERS, is_flow=False, trains_text=True, size_multiple=8
+)
 SD3 = Kind("SD 3", "stabilityai/stable-diffusion-3.5-medium", _BLOCKS, trains_text=True)
 FLUX = Kind("FLUX.1", "black-forest-labs/FLUX.1-dev", _BOTH_BLOCKS, trains_text=True, has_guidance=True)
 FLUX2 = Kind("FLUX.2", "black-forest-labs/FLUX.2-dev", _BOTH_BLOCKS, has_guidance=True)
+FLUX3 = Kind(
+    "FLUX.3",
+    "black-forest-labs/flux-3-image-klein-base",
+    ["mode_blocks.image.*", "txt_mode_blocks.*", "single_transformer_blocks.*"],
+)
 QWEN_IMAGE = Kind("Qwen-Image", "Qwen/Qwen-Image", _BLOCKS)
+QWEN_IMAGE_21 = Kind("Qwen-Image 2.1", "Qwen/Qwen-Image-2.1", _BLOCKS, size_multiple=32)
 Z_IMAGE = Kind("Z-Image", "Tongyi-MAI/Z-Image", ["layers.*"])
 KREA2 = Kind("Krea 2", "krea/Krea-2-Raw", _BLOCKS)
-ALL = (SD, SDXL, SD3, FLUX, FLUX2, QWEN_IMAGE, Z_IMAGE, KREA2)
+ALL = (SD, SDXL, SD3, FLUX, FLUX2, FLUX3, QWEN_IMAGE, QWEN_IMAGE_21, Z_IMAGE, KREA2)
 
 
 def not_trained_here(what: str) -> UserError:

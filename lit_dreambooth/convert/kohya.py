@@ -1,11 +1,12 @@
 """kohya's sd-scripts and musubi-tuner: a training TOML, or the same options on a command line."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from lit_dreambooth.convert import kinds, kohya_data, kohya_loss, kohya_network, kohya_optimizer, launcher, shared
-from lit_dreambooth.convert.draft import Draft, ForeignOptions, switch, whole
+from lit_dreambooth.convert.draft import Draft, ForeignOptions, switch, unless_zero, whole
 from lit_dreambooth.convert.kinds import TEXT_LAYERS as TEXT_LAYERS
 from lit_dreambooth.convert.kinds import UNET_LAYERS as UNET_LAYERS
 from lit_dreambooth.convert.kinds import Kind
@@ -65,7 +66,7 @@ NOT_NEEDED = {
 NOT_SUPPORTED = {
     "block_lr num_last_block_to_freeze": "there is one rate for the denoiser, and one for the text encoders",
     "train_t5xxl learning_rate_te3": "that encoder never trains here",
-    "base_weights*": "merge those LoRAs into the base, or give them as model.frozen_lora",
+    "base_weights*": "a frozen LoRA acts at full strength here. Merge these into the base",
     "apply_*_attn_mask": "the padding is attended to, as in diffusers' pipelines",
     "*_dropout_rate": "data.caption_dropout drops a caption for all text encoders together",
     "*_timestep preserve_distribution_shape": "all timesteps train",
@@ -125,7 +126,20 @@ def _base(given: ForeignOptions, draft: Draft, kind: Kind) -> None:
     elif (given.get("clip_skip", whole) or 1) > 1:
         draft.skip("clip_skip", "kohya does not use it for this model")
     given.ignore("max_token_length")
-    given.copy("model.max_caption_tokens", "t5xxl_max_token_length" if kind.is_flow else "max_token_length", whole)
+    given.copy(
+        "model.max_caption_tokens", "t5xxl_max_token_length" if kind.is_flow else "max_token_length", unless_zero(whole)
+    )
+
+
+def _base_weights(given: ForeignOptions, draft: Draft) -> None:
+    strengths = given.given.get("base_weights_multiplier", [])
+    if given.given.get("base_weights") and all(str(strength) in ("1", "1.0") for strength in _listed(strengths)):
+        given.ignore("base_weights_multiplier")
+        given.copy("model.frozen_lora", "base_weights", _listed)
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _trains_text(given: ForeignOptions, draft: Draft, kind: Kind, script: str | None) -> None:
@@ -142,10 +156,12 @@ def _trains_text(given: ForeignOptions, draft: Draft, kind: Kind, script: str | 
             given.refuse("stop_text_encoder_training", "the text encoder trains for all steps, or for none")
     else:
         trains = bool(given.get("train_text_encoder", switch)) and kind is not kinds.FLUX
-    rates = kohya_optimizer.text_rates(given)[: 1 if kind in (kinds.SD, kinds.FLUX) else 2]
-    trains = trains and kind.trains_text and (not rates or any(rates))
+    rates = kohya_optimizer.text_rates(given, kind)
+    trains = trains and kind.trains_text and any(rates)
+    if trains and not all(rates):
+        raise shared.one_frozen_encoder(given.source("text_encoder_lr", "learning_rate_te1", "learning_rate_te2"))
     if trains and len(set(rates)) > 1:
-        draft.differs("the text encoders' rates", "all text encoders train, at the first rate that is not 0")
+        draft.differs("the text encoders' rates", "all text encoders have the first one's rate")
     names = ("network_train_unet_only", "train_text_encoder", "stop_text_encoder_training", "text_encoder_lr")
     if kind.trains_text:
         draft.set("model.train_text_encoder", trains, given.source(*names))
@@ -170,8 +186,8 @@ def _memory(given: ForeignOptions, draft: Draft) -> None:
 
 
 def _logging(given: ForeignOptions, draft: Draft, kind: Kind) -> None:
-    given.copy("checkpoint_every", "save_every_n_steps", whole)
-    given.copy("samples.every", "sample_every_n_steps", whole)
+    shared.checkpoints(given, draft, "save_every_n_steps")
+    given.copy("samples.every", "sample_every_n_steps", unless_zero(whole))
     if not kind.is_flow and "sample_sampler" in given.given:
         given.copy("samples.sampler", "sample_sampler", shared.SAMPLERS.get)
     if given.given.get("log_with") in ("wandb", "all") and given.get("log_with"):
@@ -191,15 +207,17 @@ def convert(
     given.defaults = MUSUBI_DEFAULTS if is_musubi else DEFAULTS
     given.copy("seed_everything", "seed", whole)
     given.copy("output_dir", "output_dir")
-    given.copy("timeout", "ddp_timeout", lambda minutes: 60 * whole(minutes))
+    given.copy("timeout", "ddp_timeout", lambda minutes: 60 * whole(minutes) or None)
     _base(given, draft, kind)
     stretch = kohya_data.convert(given, subsets, draft, processes, kind, is_musubi)
-    if not given.copy("trainer.max_epochs", "max_train_epochs", whole):
-        given.copy("trainer.max_steps", "max_train_steps", lambda count: max(round(whole(count) * stretch), 1))
+    if given.copy("trainer.max_epochs", "max_train_epochs", whole) is None:
+        given.copy("trainer.max_steps", "max_train_steps", lambda count: math.ceil(whole(count) * stretch))
+    rate = kohya_optimizer.denoiser_rate(given)
     _trains_text(given, draft, kind, script)
     if given.get("network_module"):
         kohya_network.convert(given, draft, kind)
-    kohya_optimizer.convert(given, draft, processes)
+        _base_weights(given, draft)
+    kohya_optimizer.convert(given, draft, processes, kind, rate)
     if shared.finds_its_rate(draft) and "model.lora_plus_ratio" in draft.values:
         del draft.values["model.lora_plus_ratio"]
         draft.differs("network_args loraplus", "this optimizer takes one rate for all weights")

@@ -12,6 +12,7 @@ from lit_dreambooth.errors import UserError
 
 DEFAULTS = {
     **{"min_bucket_reso": 256, "max_bucket_reso": 1024, "bucket_reso_steps": 64, "train_batch_size": 1},
+    "gradient_accumulation_steps": 1,
     **{"caption_extension": ".caption", "caption_separator": ",", "token_warmup_min": 1, "dataset_repeats": 1},
 }
 OF_A_SUBSET: dict[str, Any] = {
@@ -42,6 +43,7 @@ NOT_SUPPORTED = {
     "image_jsonl_file": "write the captions as .txt files or metadata.jsonl, beside the images",
     "validation_split validation_seed": "put held-out images in a folder, and set validation.data",
 }
+_NO_METADATA = "all of the folder's images train, with captions from .txt files or a metadata.json beside them"
 _OTHER_DATA = {
     "video_directory": "on videos",
     "video_jsonl_file": "on videos",
@@ -119,37 +121,44 @@ def _from_options(given: ForeignOptions, draft: Draft) -> None:
     folder = given.copy("data.instance_data", "train_data_dir")
     given.copy("data.mask_data", "conditioning_data_dir")
     if given.get("in_json"):
-        given.refuse("in_json", "captions come from .txt files or metadata.jsonl beside the images")
+        given.refuse("in_json", _NO_METADATA)
         given.copy("data.repeats", "dataset_repeats", whole)
         draft.set("data.kohya_folders", False, "in_json")
     elif folder:
         draft.set("data.kohya_folders", "strict", "the folders' names give the repeats, as in kohya")
+    if class_folder := given.get("reg_data_dir"):
+        _class_images(given, draft, class_folder, "a photo", "reg_data_dir")
 
 
-def _instances(given: ForeignOptions, subsets: list[dict[str, Any]], draft: Draft) -> None:
-    own = [subset for subset in subsets if not subset.get("is_reg") and subset.get("num_repeats", 1) > 0]
-    if not subsets:
-        _from_options(given, draft)
-        return
+def _from_subsets(given: ForeignOptions, subsets: list[dict[str, Any]], draft: Draft, is_musubi: bool) -> None:
     repeats = given.get("dataset_repeats", whole)
-    found = [{ours: {"num_repeats": repeats, **one}.get(name) for name, ours in _SUBJECT_KEYS.items()} for one in own]
-    shared.subjects(draft, found, "the subsets' image_dir, class_tokens and num_repeats")
-    draft.set("data.kohya_folders", False, "beside a data set TOML, kohya reads nothing in a folder's name")
-    if any(subset.get("metadata_file") for subset in own):
-        draft.differs("metadata_file", "captions come from .txt files or metadata.jsonl beside the images")
+    subsets = [{"num_repeats": repeats, **subset} for subset in subsets]
+    used = [subset for subset in subsets if subset["num_repeats"] > 0]
+    own = [subset for subset in used if not subset.get("is_reg")]
+    classes = [
+        {"class_data": subset["image_dir"], "class_prompt": subset.get("class_tokens") or "a photo"}
+        for subset in used
+        if subset.get("is_reg") and subset.get("image_dir")
+    ]
+    found = [{ours: subset.get(name) for name, ours in _SUBJECT_KEYS.items()} for subset in own]
+    shared.subjects(draft, found, "the subsets' image_dir, class_tokens and num_repeats", classes[1:])
+    # A metadata file lists its images, by paths that may lead into subfolders.
+    has_metadata = any(subset.get("metadata_file") for subset in own)
+    shared.plain_folders(draft, "with a data set TOML, that trainer", subfolders=has_metadata)
+    if has_metadata:
+        draft.differs("metadata_file", _NO_METADATA)
+    if is_musubi:
+        folders = [subset.get("image_dir") for subset in own]
+        shared.refuse_uncaptioned(draft, "musubi-tuner", folders, _caption_suffix(given))
+    if classes:
+        _class_images(given, draft, classes[0]["class_data"], classes[0]["class_prompt"], "is_reg, image_dir")
 
 
-def _class_images(given: ForeignOptions, subsets: list[dict[str, Any]], draft: Draft) -> None:
-    folder = None if subsets else given.get("reg_data_dir")
-    first, *others = [subset for subset in subsets if subset.get("is_reg")] or [{"image_dir": folder}]
-    if first["image_dir"]:
-        draft.set("data.class_data", first["image_dir"], "reg_data_dir" if folder else "is_reg, image_dir")
-        why = "class_tokens" if "class_tokens" in first else "for class images that have no caption or folder name"
-        draft.set("data.class_prompt", first.get("class_tokens", "a photo"), why)
-        draft.set("data.num_class_images", 0, "kohya generates none")
-        given.copy("model.prior_loss_weight", "prior_loss_weight", number)
-    for other in others:
-        draft.differs(f"is_reg {other.get('image_dir')}", "give each subject its class_data in data.subjects")
+def _class_images(given: ForeignOptions, draft: Draft, folder: str, prompt: str, source: str) -> None:
+    draft.set("data.class_data", folder, source)
+    draft.set("data.class_prompt", prompt, "for class images that have no caption of their own")
+    draft.set("data.num_class_images", 0, "kohya generates none")
+    given.copy("model.prior_loss_weight", "prior_loss_weight", number)
 
 
 def _buckets(given: ForeignOptions, draft: Draft, kind: Kind, is_musubi: bool) -> None:
@@ -172,7 +181,11 @@ def _buckets(given: ForeignOptions, draft: Draft, kind: Kind, is_musubi: bool) -
         given.copy("data.max_bucket_size", "max_bucket_reso", lambda most: max(whole(most), sides[-1]))
 
 
-def _captions(given: ForeignOptions, draft: Draft, is_musubi: bool) -> None:
+def _caption_suffix(given: ForeignOptions) -> str:
+    return str(given.get("caption_extention") or given.get("caption_extension") or ".caption").lstrip(".")
+
+
+def _captions(given: ForeignOptions, draft: Draft, is_musubi: bool, has_metadata: bool) -> None:
     given.copy("data.shuffle_tags", "shuffle_caption", switch)
     given.copy("data.tag_dropout", "caption_tag_dropout_rate", number)
     if draft.get("data.shuffle_tags") or draft.get("data.tag_dropout"):
@@ -180,17 +193,16 @@ def _captions(given: ForeignOptions, draft: Draft, is_musubi: bool) -> None:
     given.ignore("keep_tokens")
     given.copy("data.caption_dropout", "caption_dropout_rate", number)
     given.copy("data.trigger", "caption_prefix", lambda prefix: str(prefix).strip(" ,"))
+    shared.captions_as_they_are(draft)
     draws_a_line = given.get("enable_wildcard", switch)
     lines = "space" if is_musubi else "random" if draws_a_line else "first"
     draft.set("data.caption_lines", lines, given.source("enable_wildcard"))
     if draws_a_line:
         draft.differs("enable_wildcard", "a line is drawn for each step, but {a|b} stays as it is written")
-    suffix = (given.get("caption_extention") or given.get("caption_extension") or ".caption").lstrip(".")
-    source = given.source("caption_extension", "caption_extention")
-    if draft.get("data.kohya_folders") == "strict" or suffix not in ("txt", "caption"):
+    suffix = _caption_suffix(given)
+    if not has_metadata:
+        source = given.source("caption_extension", "caption_extention")
         draft.set("data.caption_field", suffix, f"{source}: only these files are captions")
-    elif suffix == "caption":
-        draft.notes.append("Here .txt files are captions too. With these settings, kohya reads only .caption files.")
 
 
 def convert(
@@ -203,24 +215,27 @@ def convert(
 ) -> float:
     """Gives how many of our steps stand for one of kohya's."""
     subsets = _resolutions(given, subsets, draft, kind)
-    _instances(given, subsets, draft)
-    _class_images(given, subsets, draft)
+    if subsets:
+        _from_subsets(given, subsets, draft, is_musubi)
+    else:
+        _from_options(given, draft)
     _buckets(given, draft, kind, is_musubi)
-    _captions(given, draft, is_musubi)
+    has_metadata = bool(given.given.get("in_json")) or any(subset.get("metadata_file") for subset in subsets)
+    _captions(given, draft, is_musubi, has_metadata)
     given.copy("data.random_flip", "flip_aug", switch)
     given.copy("data.random_crop", "random_crop", switch)
     given.copy("data.masks", "alpha_mask", lambda value: "alpha" if switch(value) else None)
 
     batch = given.get("train_batch_size", whole)
-    accumulation = given.get("gradient_accumulation_steps", whole) or 1
-    images = batch * accumulation * processes
+    accumulation = given.get("gradient_accumulation_steps", whole)
+    in_a_step = batch * accumulation * processes
     source = f"batch_size {batch} x gradient_accumulation_steps {accumulation} x {processes} processes"
-    instances = images / 2 if draft.get("data.class_data") else images
-    if instances < images:
+    instances = in_a_step / 2 if draft.get("data.class_data") else in_a_step
+    if instances < in_a_step:
         source += ", half of which are class images in kohya"
         draft.notes.append("kohya's loss with class images is half of ours. Adam's steps do not depend on that scale.")
-    global_batch = max(round(instances), 1)
+    global_batch = max(round(instances), 1) if instances else 0
     draft.set("data.global_batch_size", global_batch, source)
     if global_batch != instances:
-        draft.differs(f"a batch of {images}", "here a step has as many class images as instance images")
-    return instances / global_batch
+        draft.differs(f"a batch of {in_a_step}", "here a step has as many class images as instance images")
+    return instances / global_batch if global_batch else 1.0

@@ -32,6 +32,16 @@ _ONLY_FLUX = (
 )
 _ONLY_SD3 = "clip_g weighting_scheme logit_mean logit_std clip_g_dropout_rate pos_emb_random_crop_rate"
 _ONLY_TRANSFORMERS = "clip_l t5xxl t5xxl_max_token_length apply_t5_attn_mask blocks_to_swap"
+_KEPT_AT_ZERO = (
+    "max_grad_norm",
+    "prior_loss_weight",
+    "guidance_scale",
+    "learning_rate",
+    "learning_rate_te",
+    "learning_rate_te1",
+    "learning_rate_te2",
+)
+"""The LoRA tab drops every 0, so that kohya's default holds. The other tabs pass these on."""
 _NEVER_PASSED = re.compile(
     r"(flux1?|sd3|sdxl|anima|lumina|hunyuan\w*|ggpo)_\w+|sdxl|model_list|lowvram|use_wandb|save_as_bool|epoch|unit|factor|"
     r"constrain|rescaled|decompose_both|use_cp|bypass_mode|train_on_input|rank_dropout_scale|conv_(dim|alpha)s|t5xxl_lr|"
@@ -57,6 +67,16 @@ def _prefix(given: ForeignOptions) -> str:
     return next((prefix for name, prefix in ticked.items() if given.given.get(name)), "")
 
 
+def _is_passed(name: str, value: Any) -> bool:
+    """A 0 is passed on where it says which layers train."""
+    if value in (None, "", "all"):
+        return False
+    if name in ("conv_dim", "conv_alpha"):
+        return True
+    is_typed_choice = isinstance(value, str) and name.endswith(("_dim", "_indices", "_lr_weight"))
+    return is_typed_choice or not is_off(value)
+
+
 def _network(settings: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     kind = str(settings["LoRA_type"])
     names = _FOR_ANY_NETWORK.split()
@@ -74,9 +94,7 @@ def _network(settings: Mapping[str, Any], prefix: str) -> dict[str, Any]:
         module = _MODULES.get(kind, "networks.lora_sd3" if prefix == "sd3_" else "networks.lora")
         names += _FOR_BLOCKS.split() + (["conv_dim", "conv_alpha"] if kind.startswith("Kohya") else [])
         names += ["factor"] if kind == "Kohya LoKr" else []
-    arguments = [
-        f"{name}={settings[name]}" for name in names if not is_off(settings.get(name)) and settings[name] != "all"
-    ]
+    arguments = [f"{name}={settings[name]}" for name in names if _is_passed(name, settings.get(name))]
     return {"network_module": module, "network_args": fixed + arguments}
 
 
@@ -123,12 +141,12 @@ def _words(settings: Mapping[str, Any], name: str) -> list[str]:
 def command(settings: Mapping[str, Any], draft: Draft) -> Command:
     given = ForeignOptions(draft, settings, {})
     prefix = _prefix(given)
-    keeps_zero = ("max_grad_norm", "learning_rate_te", "learning_rate_te1", "learning_rate_te2")
+    keeps_zero = () if "LoRA_type" in settings else _KEPT_AT_ZERO
     options = {
         _RENAMED.get(name, name): value
         for name, value in settings.items()
         if (name in _RENAMED or not _NEVER_PASSED.fullmatch(name))
-        and (not is_off(value) or (name in keeps_zero and value != ""))
+        and (not is_off(value) or (name in keeps_zero and value not in ("", None)))
     }
     if "optimizer" not in settings and settings.get("use_8bit_adam"):
         options["optimizer_type"] = "AdamW8bit"

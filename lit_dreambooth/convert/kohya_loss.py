@@ -1,7 +1,7 @@
 """The timesteps and the loss of kohya's sd-scripts and of musubi-tuner."""
 
 from lit_dreambooth.convert import kinds, shared
-from lit_dreambooth.convert.draft import Draft, ForeignOptions, number, switch, whole
+from lit_dreambooth.convert.draft import Draft, ForeignOptions, number, switch, unless_zero, whole
 from lit_dreambooth.convert.kinds import Kind
 
 _OWN_SHIFTS = {
@@ -70,7 +70,7 @@ def convert(given: ForeignOptions, draft: Draft, kind: Kind, is_musubi: bool) ->
         _flow(given, draft, kind, is_musubi)
     else:
         given.copy("model.noise_offset", "noise_offset", number)
-        given.copy("model.min_snr_gamma", "min_snr_gamma", number)
+        given.copy("model.min_snr_gamma", "min_snr_gamma", unless_zero(number))
         given.copy(
             "model.prediction_type", "v_parameterization", lambda value: "v_prediction" if switch(value) else None
         )

@@ -3,8 +3,9 @@
 import ast
 from typing import Any
 
-from lit_dreambooth.convert import shared
-from lit_dreambooth.convert.draft import Draft, ForeignOptions, number, switch, whole
+from lit_dreambooth.convert import kinds, shared
+from lit_dreambooth.convert.draft import Draft, ForeignOptions, number, switch, unless_zero, whole
+from lit_dreambooth.convert.kinds import Kind
 from lit_dreambooth.settings.model import SCHEDULES
 
 _8BIT = "bitsandbytes.optim"
@@ -43,11 +44,27 @@ def _numbers(value: Any) -> list[float]:
     return [number(one) for one in (value if isinstance(value, list) else [value])]
 
 
-def text_rates(given: ForeignOptions) -> list[float]:
-    """kohya takes a rate for each text encoder. One that is 0 keeps its encoder frozen."""
-    found = [rate for name in _TEXT_RATES for rate in given.get(name, _numbers) or ()]
-    second = given.get("learning_rate_te2", _numbers) or []
-    return (found or ([given.get("learning_rate", number)] if second else [])) + second
+def denoiser_rate(given: ForeignOptions) -> float:
+    name = "learning_rate" if given.get("unet_lr", number) is None else "unet_lr"
+    rate: float = given.get(name, number)
+    if rate == 0:
+        raise shared.frozen_denoiser(name)
+    return rate
+
+
+def text_rates(given: ForeignOptions, kind: Kind) -> list[float]:
+    """Gives the rate of each text encoder that can train here. One that is 0 keeps its encoder frozen."""
+    usual = given.get("learning_rate", number)
+    listed = [rate for name in _TEXT_RATES for rate in given.get(name, _numbers) or ()]
+    second = given.get("learning_rate_te2", number)
+    first = listed[0] if listed else usual
+    if kind not in (kinds.SDXL, kinds.SD3):
+        return [first]
+    if not given.get("network_module"):
+        return [first, usual if second is None else second]
+    if kind is kinds.SD3 and len(listed) > 1:  # An SDXL network reads only the first of the list.
+        return listed[:2]
+    return [first, first]
 
 
 def _class_and_arguments(given: ForeignOptions) -> tuple[str, dict[str, Any]]:
@@ -94,23 +111,21 @@ def _schedule(given: ForeignOptions, draft: Draft, processes: int) -> None:
         given.copy("model.lr_power", "lr_scheduler_power", number)
 
 
-def convert(given: ForeignOptions, draft: Draft, processes: int) -> None:
+def convert(given: ForeignOptions, draft: Draft, processes: int, kind: Kind, rate: float) -> None:
     """Call it once model.train_text_encoder is set."""
     name, arguments = _class_and_arguments(given)
     shared.optimizer(draft, name, arguments, given.source("optimizer_type", "use_8bit_adam", "use_lion_optimizer"))
-    given.copy("model.max_grad_norm", "max_grad_norm", lambda norm: number(norm) or None)
-    rate = given.get("learning_rate", number)
-    of_text = [one for one in text_rates(given) if one]
+    given.copy("model.max_grad_norm", "max_grad_norm", unless_zero(number))
     if name == "adafactor" and arguments.get("relative_step", True):
         draft.notes.append(
             "With relative steps Adafactor sets its own rate, so no rate or schedule is given, as in kohya."
         )
-        given.ignore("unet_lr lr_*")
+        given.ignore("lr_*")
         return
     shared.rates(
         draft,
-        given.get("unet_lr", number) or rate,
-        of_text[0] if of_text else rate or None,
+        rate,
+        text_rates(given, kind)[0],
         given.source("learning_rate", "unet_lr"),
         given.source(*_TEXT_RATES, "learning_rate_te2"),
     )

@@ -1,7 +1,10 @@
 """OneTrainer: a config's or a preset's JSON, and its concepts."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from lit_dreambooth.convert import kinds, one_trainer_optimizer, shared
@@ -47,7 +50,7 @@ DEFAULTS = {
 CONCEPT_DEFAULTS = {
     **{"enabled": True, "type": "STANDARD", "balancing": 1, "balancing_strategy": "REPEATS", "loss_weight": 1},
     **{"image.enable_crop_jitter": True, "text.prompt_source": "sample", "text.tag_delimiter": ","},
-    **{"text.keep_tags_count": 1, "text.tag_dropout_mode": "FULL"},
+    **{"text.keep_tags_count": 1, "text.tag_dropout_mode": "FULL", "include_subdirectories": False},
 }
 _UNUSED = (
     "__version debug_* tensorboard* cloud.* secrets.* optimizer_defaults* prior.* decoder* effnet_encoder.* embedding* "
@@ -77,12 +80,25 @@ def _denoiser(kind: Kind) -> str:
     return "transformer" if kind.is_flow else "unet"
 
 
+def _rate(given: ForeignOptions, part: str) -> float:
+    own = given.get(f"{part}.learning_rate", number)
+    return float(given.get("learning_rate", number) if own is None else own)
+
+
+def _encoder_trains(given: ForeignOptions, part: str) -> bool:
+    unit = given.get(f"{part}.stop_training_after_unit")
+    stops_at_once = unit == "ALWAYS" or (unit != "NEVER" and given.get(f"{part}.stop_training_after", number) == 0)
+    return bool(given.get(f"{part}.train", switch)) and not stops_at_once and _rate(given, part) != 0
+
+
 def _text_encoders(given: ForeignOptions, draft: Draft, kind: Kind) -> float | None:
     """Gives their learning rate."""
     count, trainable = _ENCODER_COUNTS.get(kind, (1, 0))
     parts = _ENCODERS[:count]
-    training = [part for part in parts if given.get(f"{part}.train", switch)]
+    training = [part for part in parts if _encoder_trains(given, part)]
     trains = bool(set(training) & set(parts[:trainable]))
+    if trains and not set(parts[:trainable]) <= set(training):
+        raise shared.one_frozen_encoder("the settings of text_encoder and text_encoder_2")
     draft.set("model.train_text_encoder", trains or None, given.source(*(f"{part}.train" for part in parts)))
     if training and training != list(parts[:trainable]):
         trained_here = f"the first {trainable} train" if trains else "none trains"
@@ -92,12 +108,12 @@ def _text_encoders(given: ForeignOptions, draft: Draft, kind: Kind) -> float | N
         after = given.get(f"{part}.stop_training_after", number)
         if unit != "NEVER" and not (unit == "EPOCH" and after >= given.get("epochs", whole)):
             given.refuse(f"{part}.stop_training_after", "a text encoder trains for all steps, or for none")
-    rates = [given.get(f"{part}.learning_rate", number) for part in training]
+    rates = [_rate(given, part) for part in training]
     if len(set(rates)) > 1:
         draft.differs("text_encoder.learning_rate", "all text encoders have the first one's rate")
     given.copy("data.caption_dropout", "text_encoder.dropout_probability", number)
     if kind is kinds.SD:
-        given.copy("model.clip_skip", "text_encoder_layer_skip", lambda skip: whole(skip) and whole(skip) + 1)
+        given.copy("model.clip_skip", "text_encoder_layer_skip", lambda skip: whole(skip) + 1 if whole(skip) else None)
     elif given.get("text_encoder_layer_skip", whole):
         given.refuse("text_encoder_layer_skip", "this model's text is read at set layers")
     given.ignore("text_encoder*.stop_* text_encoder*.train text_encoder*.learning_rate")
@@ -129,7 +145,7 @@ def _adapter(given: ForeignOptions, draft: Draft, kind: Kind) -> None:
     if algorithm == "LOKR":
         rank = shared.HIGHEST_RANK + 1 if given.get("lokr_full_matrix", switch) else given.get("lokr_dim", whole)
         shared.adapter(draft, rank, alpha, given.source("lokr_dim", "lora_alpha"), is_lokr=True)
-        given.copy("model.lokr_factor", "lokr_decompose_factor", lambda factor: max(whole(factor), 0))
+        given.copy("model.lokr_factor", "lokr_decompose_factor", shared.lokr_factor)
         for name in ("lokr_decompose_both", "lokr_use_tucker", "lokr_weight_decompose"):
             if given.get(name, switch):
                 given.refuse(name, "a plain LoKr is trained")
@@ -175,26 +191,58 @@ def _loss(given: ForeignOptions, draft: Draft, kind: Kind) -> None:
         )
 
 
+def _one_prompt(concept: ForeignOptions) -> str | None:
+    """Gives the prompt of a concept that takes it from one file, if that file is here and has one line."""
+    path = Path(concept.get("text.prompt_path") or "")
+    if concept.get("text.prompt_source") == "concept" and os.path.isfile(path):
+        with suppress(OSError, ValueError):
+            lines = path.read_text(encoding="utf-8-sig").strip().splitlines()
+            return lines[0] if len(lines) == 1 else None
+    return None
+
+
+def _subjects(own: Sequence[ForeignOptions], draft: Draft) -> None:
+    prompts = [_one_prompt(concept) for concept in own]
+    has_only_prompts = bool(own) and all(prompts)
+    reads_subfolders = [concept.get("include_subdirectories", switch) for concept in own]
+    are_alike = len(set(reads_subfolders)) <= 1
+    found = []
+    for concept, prompt, subfolders in zip(own, prompts, reads_subfolders, strict=True):
+        balancing = concept.get("balancing", number)
+        counts_repeats = concept.get("balancing_strategy") == "REPEATS"
+        if not counts_repeats or not balancing.is_integer():
+            concept.refuse("balancing", "an image has a whole number of repeats here")
+        if concept.get("text.prompt_source") != "sample" and not has_only_prompts:
+            concept.refuse("text.prompt_source", "captions come from .txt files, or from data.instance_prompt")
+        found.append(
+            {
+                "instance_data": concept.get("path"),
+                "instance_prompt": prompt,
+                "repeats": math.ceil(balancing) if counts_repeats else 1,
+                "subfolders": None if are_alike else subfolders,
+            }
+        )
+    shared.subjects(draft, found, "the concepts' path and balancing")
+    shared.plain_folders(draft, "OneTrainer", subfolders=None)
+    if are_alike and own:
+        draft.set("data.subfolders", reads_subfolders[0], "include_subdirectories")
+    if has_only_prompts:
+        shared.prompt_alone(draft, "text.prompt_path")
+    else:
+        draft.set("data.caption_field", "txt", "OneTrainer reads only these files as captions")
+    shared.captions_as_they_are(draft)
+
+
 def _concepts(concepts: Sequence[Any], draft: Draft) -> None:
     if not all(isinstance(one, dict) for one in concepts):
         raise UserError("OneTrainer's concepts must be a list of objects. Give the file that it saved.")
     every = [ForeignOptions(draft, flattened(one, ["concept_stats"]), CONCEPT_DEFAULTS, "concept ") for one in concepts]
-    enabled = [one for one in every if one.get("enabled", switch)]
+    enabled = [one for one in every if one.get("enabled", switch) and one.get("balancing", number) != 0]
     own = [one for one in enabled if one.get("type") == "STANDARD"]
     for one in enabled:
         if one not in own and one.get("type") != "VALIDATION":
             one.refuse("type", "this concept is left out. model.prior: prediction is the nearest")
-    for one in own:
-        if one.get("balancing_strategy") != "REPEATS" or not one.get("balancing", number).is_integer():
-            one.refuse("balancing", "an image has a whole number of repeats here")
-        if one.get("text.prompt_source") != "sample":
-            one.refuse("text.prompt_source", "captions come from .txt files, or from data.instance_prompt")
-    repeats = [
-        math.ceil(one.get("balancing", number)) if one.get("balancing_strategy") == "REPEATS" else 1 for one in own
-    ]
-    found = [{"instance_data": one.get("path"), "repeats": count} for one, count in zip(own, repeats, strict=True)]
-    shared.subjects(draft, found, "the concepts' path and balancing")
-    draft.set("data.kohya_folders", False, "OneTrainer reads nothing in a folder's name")
+    _subjects(own, draft)
     draft.set("data.caption_lines", "random", "OneTrainer draws one of a caption's lines")
 
     def common(name: str, read: Any = switch) -> Any:
@@ -214,7 +262,7 @@ def _concepts(concepts: Sequence[Any], draft: Draft) -> None:
     if draft.get("data.shuffle_tags") or draft.get("data.tag_dropout"):
         draft.set("data.keep_tags", common("text.keep_tags_count", whole), "text.keep_tags_count")
     for one in own:
-        one.ignore("__version *.__version name seed *_variations concept_stats include_subdirectories text.prompt_path")
+        one.ignore("__version *.__version name seed *_variations concept_stats")
         one.ignore("text.tag_dropout_* text.keep_tags_count text.caps_randomize_[mpl]*")
         one.ignore("image.random_* image.resolution_override")
         one.finish({}, NOT_SUPPORTED)
@@ -276,7 +324,11 @@ def convert(settings: Mapping[str, Any], concepts: Sequence[Any] | None, draft: 
     given.copy("output_dir", "workspace_dir")
     shared.base(draft, kind, given.get("base_model_name"), "base_model_name")
     given.copy("model.vae", "vae.model_name")
-    if given.get(f"{part}.model_name"):
+    denoiser_file = given.get(f"{part}.model_name") or ""
+    if denoiser_file.endswith(".safetensors") and not str(draft.get("model.base")).endswith(".safetensors"):
+        draft.set("model.base_config", draft.get("model.base"), "base_model_name")
+        draft.set("model.base", denoiser_file, f"{part}.model_name")
+    elif denoiser_file:
         given.refuse(f"{part}.model_name", "the base's own is trained. Give that file as model.base")
     text_rate = _text_encoders(given, draft, kind)
     if method == "LORA":
@@ -285,7 +337,7 @@ def convert(settings: Mapping[str, Any], concepts: Sequence[Any] | None, draft: 
         given.refuse("layer_filter", "all weights train")
     _concepts(settings.get("concepts") or concepts or [], draft)
     _batch_and_length(given, draft, kind)
-    one_trainer_optimizer.convert(given, draft, given.get(f"{part}.learning_rate", number), text_rate)
+    one_trainer_optimizer.convert(given, draft, _rate(given, part), text_rate)
     _loss(given, draft, kind)
     if given.get("ema") != "OFF":  # It is updated only every so many steps.
         decay = given.get("ema_decay", number) ** (1 / given.get("ema_update_step_interval", whole))

@@ -63,7 +63,7 @@ def _schedule(given: ForeignOptions, draft: Draft, is_schedule_free: bool) -> No
         draft.set("model.warmup_share", warmup, source)
 
 
-def convert(given: ForeignOptions, draft: Draft, rate: float | None, text_rate: float | None) -> None:
+def convert(given: ForeignOptions, draft: Draft, rate: float, text_rate: float | None) -> None:
     name = given.get("optimizer.optimizer")
     if name in _OPTIMIZERS:
         ours, usual = _OPTIMIZERS[name]
@@ -77,14 +77,11 @@ def convert(given: ForeignOptions, draft: Draft, rate: float | None, text_rate: 
     scale = math.sqrt(
         math.prod(value for part, value in factors.items() if scaler.removeprefix("GLOBAL_") in (part, "BOTH"))
     )
-    usual_rate = given.get("learning_rate", number)
-    source = given.source("learning_rate", "learning_rate_scaler")
-    shared.rates(
-        draft, scale * (rate or usual_rate), scale * (text_rate or usual_rate), source, "text_encoder.learning_rate"
-    )
+    source = given.source("learning_rate", "unet.learning_rate", "transformer.learning_rate", "learning_rate_scaler")
+    shared.rates(draft, scale * rate, text_rate and scale * text_rate, source, "text_encoder.learning_rate")
     if name not in _OPTIMIZERS:
         shared.stand_in_optimizer(draft, f"optimizer {name}")
     is_unclipped = "clip_grad_norm" in given.given and given.given["clip_grad_norm"] is None
-    given.copy("model.max_grad_norm", "clip_grad_norm", lambda norm: None if is_unclipped else number(norm) or None)
+    given.copy("model.max_grad_norm", "clip_grad_norm", lambda norm: None if is_unclipped else number(norm))
     _schedule(given, draft, is_schedule_free=name.startswith("SCHEDULE_FREE"))
     given.ignore("optimizer.* learning_rate_* scheduler_params custom_learning_rate_scheduler")

@@ -1,10 +1,15 @@
 """Sets the keys whose rules are the same for every other trainer."""
 
+import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lit_dreambooth.convert.draft import Draft
+from lit_dreambooth.convert.draft import Draft, ForeignOptions, whole
 from lit_dreambooth.convert.kinds import Kind
+from lit_dreambooth.data import images
+from lit_dreambooth.data.names import is_litter, is_side_file, masked_stem, split_suffix
+from lit_dreambooth.errors import UserError
 from lit_dreambooth.settings.data import MAX_REPEATS
 
 HIGHEST_RANK = 8192
@@ -25,12 +30,41 @@ SAMPLERS = {
     **{name: name for name in ("ddim", "euler", "euler_a")},
     **{"k_euler": "euler", "k_euler_a": "euler_a", "dpmsolver++": "dpmpp_2m"},
 }
+_DISTILLED = re.compile(r"turbo|schnell|klein(?!.*base)", re.I)
 
 
 def base(draft: Draft, kind: Kind, name: str | None, source: str) -> None:
     draft.set(
         "model.base", name or kind.base, source if name else f"no base is named; this is the usual one of {kind.title}"
     )
+
+
+def distilled_base(draft: Draft) -> None:
+    """The other trainers train a step-distilled base as it is. Only its name can tell one here."""
+    name = re.split(r"[/\\]", str(draft.get("model.base")).rstrip("/\\"))[-1]
+    if _DISTILLED.search(name) and not draft.get("model.frozen_lora"):
+        why = "that trainer trains a distilled base as it is, which wears its few steps away"
+        draft.set("model.train_distilled", True, why)
+
+
+def frozen_denoiser(source: str) -> UserError:
+    return UserError(
+        f"{source} is 0, which leaves the denoiser frozen there, and here the denoiser always trains. "
+        "Give it a rate above 0."
+    )
+
+
+def one_frozen_encoder(source: str) -> UserError:
+    return UserError(
+        f"With {source}, one text encoder trains and the other is frozen. Here both train, or neither. "
+        "Set the two alike."
+    )
+
+
+def checkpoints(given: ForeignOptions, draft: Draft, name: str) -> None:
+    steps = given.get(name, whole)
+    if steps is not None:
+        draft.values["checkpoint_every"] = steps or None, given.source(name)
 
 
 def optimizer(draft: Draft, name: str, arguments: Mapping[str, Any], source: str) -> None:
@@ -52,6 +86,8 @@ def stand_in_optimizer(draft: Draft, option: str) -> None:
 
 def rates(draft: Draft, rate: float, text_rate: float | None, source: str, text_source: str) -> None:
     """Call it once the optimizer and model.train_text_encoder are set."""
+    if rate == 0:
+        raise frozen_denoiser(f"The learning rate ({source})")
     draft.set("model.learning_rate", rate, source)
     if not draft.get("model.train_text_encoder"):
         return
@@ -69,12 +105,17 @@ def finds_its_rate(draft: Draft) -> bool:
 def adapter(draft: Draft, rank: int, alpha: float | None, source: str, is_lokr: bool = False) -> None:
     """A rank beyond ours only asks a LoKr for whole matrices, on which alpha does not act."""
     draft.set("model.lora_rank", min(rank, HIGHEST_RANK) if is_lokr else rank, source)
-    if alpha and rank <= HIGHEST_RANK:
+    if alpha is not None and rank <= HIGHEST_RANK:
         draft.set("model.lora_alpha", float(alpha), source)
     if is_lokr:
         draft.set("model.adapter", "lokr", source)
     else:
         draft.set("model.lora_start", "uniform", "as that trainer starts a LoRA")
+
+
+def lokr_factor(factor: Any) -> int | None:
+    """The other trainers write -1 for the fewest parameters, which is null here."""
+    return whole(factor) if whole(factor) > 0 else None
 
 
 def convolutions(draft: Draft, rank: int, alpha: float | None, source: str) -> None:
@@ -93,15 +134,71 @@ def resolutions(draft: Draft, kind: Kind, sides: Sequence[int], source: str) -> 
         draft.set("data.resolutions", rounded, source)
 
 
-def subjects(draft: Draft, found: Sequence[Mapping[str, Any]], source: str) -> None:
-    """Each subject has our keys. One alone needs no list."""
-    kept = [{key: value for key, value in one.items() if value and (key, value) != ("repeats", 1)} for one in found]
-    kept = [one | ({"repeats": min(one["repeats"], MAX_REPEATS)} if "repeats" in one else {}) for one in kept]
-    kept = [one for one in kept if "instance_data" in one]
-    if len(kept) > 1:
+def subjects(
+    draft: Draft, found: Sequence[Mapping[str, Any]], source: str, classes: Sequence[Mapping[str, Any]] = ()
+) -> None:
+    """Each subject has our keys. One alone needs no list.
+
+    `classes` are folders of class images beside data.class_data. Each needs a subject to hold it.
+    """
+    kept = []
+    for subject in found:
+        if not subject.get("instance_data") or subject.get("repeats") == 0:
+            continue
+        keys = {key: value for key, value in subject.items() if value not in (None, "")}
+        if keys.get("repeats", 1) > 1:
+            keys["repeats"] = min(keys["repeats"], MAX_REPEATS)
+        else:
+            keys.pop("repeats", None)
+        kept.append(keys)
+    for keys, class_keys in zip(kept, classes, strict=False):
+        keys.update(class_keys)
+    for class_keys in classes[len(kept) :]:
+        draft.differs(f"is_reg {class_keys['class_data']}", "it is left out. Move its images to data.class_data")
+    if len(kept) > 1 or (kept and classes):
         draft.set("data.subjects", kept, source)
-    for key, value in kept[0].items() if len(kept) == 1 else ():
-        draft.set(f"data.{key}", value, source)
+    elif kept:
+        for key, value in kept[0].items():
+            draft.set(f"data.{key}", value, source)
+
+
+def plain_folders(draft: Draft, trainer: str, subfolders: bool | None) -> None:
+    """`subfolders` is None where the subjects say it."""
+    draft.set("data.kohya_folders", False, f"{trainer} reads nothing in a folder's name")
+    draft.set("data.subfolders", subfolders, f"{trainer} reads {'the' if subfolders else 'no'} subfolders")
+
+
+def refuse_uncaptioned(draft: Draft, trainer: str, folders: Sequence[str | None], suffix: str) -> None:
+    """Some trainers leave out an image that has no caption file, and no key here does. Set data.subfolders first."""
+    named = [folder for folder in folders if folder]
+    if not all(map(os.path.isdir, named)):
+        draft.notes.append(f"{trainer} leaves out images that have no .{suffix} file. Here they train: move them out.")
+    for folder in filter(os.path.isdir, named):
+        for place, inner, names in os.walk(folder):
+            inner[:] = [name for name in inner if draft.get("data.subfolders") and not is_litter(name)]
+            present = set(names)
+            for name in sorted(names):
+                path = os.path.join(place, name)
+                stem, ending = split_suffix(name)
+                is_image = ending in images.SUFFIXES and not (
+                    is_litter(name) or is_side_file(path) or masked_stem(stem)
+                )
+                if is_image and f"{stem}.{suffix}" not in present:
+                    raise UserError(
+                        f"{path} has no .{suffix} file. {trainer} leaves such images out, and here they would train. "
+                        "Give each a caption, or move it out of the folder."
+                    )
+
+
+def captions_as_they_are(draft: Draft) -> None:
+    """Call it once any trigger is set. The other trainers use a prompt only for an image that has no caption."""
+    if not draft.get("data.trigger"):
+        draft.set("data.trigger", "", "that trainer adds no words to a caption")
+
+
+def prompt_alone(draft: Draft, source: str) -> None:
+    """No caption file has this ending, and no column this name."""
+    draft.set("data.caption_field", "none", f"{source}: every image trains with the prompt, and no caption is read")
 
 
 def one_value(draft: Draft, option: str, values: Sequence[Any]) -> Any:
@@ -115,10 +212,11 @@ def timesteps(
     draft: Draft, source: str, shift: float | None, mean: float = 0.0, deviation: float | None = None
 ) -> None:
     """They are logit-normal with a `deviation`, and else uniform. With no `shift`, they shift as the base samples."""
-    draft.set("model.timestep_sampling", "logit_normal" if deviation else "uniform", source)
-    if deviation and mean:
-        draft.set("model.logit_mean", mean, source)
-    if deviation and deviation != 1:
+    if deviation is None:
+        draft.set("model.timestep_sampling", "uniform", source)
+    else:
+        draft.set("model.timestep_sampling", "logit_normal", source)
+        draft.set("model.logit_mean", mean + 0.0, source)  # The sum turns -0.0 into 0.0.
         draft.set("model.logit_std", deviation, source)
     draft.set("model.timestep_shift", shift, source if shift else f"{source}: as the base's sampler shifts them")
 

@@ -1,10 +1,11 @@
 """SimpleTuner: config.json, its data backends' JSON, and its LyCORIS JSON."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lit_dreambooth.convert import kinds, launcher, shared
-from lit_dreambooth.convert.draft import Draft, ForeignOptions, number, switch, whole
+from lit_dreambooth.convert.draft import Draft, ForeignOptions, number, switch, unless_zero, whole
 from lit_dreambooth.convert.kinds import Kind
 from lit_dreambooth.convert.kohya_optimizer import pairs
 
@@ -73,6 +74,15 @@ DEFAULTS = {
     **{"loss_type": "l2", "huber_schedule": "snr", "huber_c": 0.1, "noise_offset": 0.1, "lr_num_cycles": 1},
     **{"resolution": 1024, "resolution_type": "pixel_area", "caption_strategy": "filename"},
 }
+_INHERITED = (
+    "resolution",
+    "resolution_type",
+    "caption_strategy",
+    "instance_prompt",
+    "prepend_instance_prompt",
+    "only_instance_prompt",
+)
+"""A data set takes these from the main config, where it does not have them."""
 NOT_NEEDED = {
     "push_* hub_model_id model_card_*": "upload the run's model folder with `hf upload`",
     "resume_from_checkpoint": "the same command resumes",
@@ -124,7 +134,11 @@ def _lycoris(settings: Mapping[str, Any], draft: Draft, kind: Kind) -> None:
         given.refuse("algo", "a plain LoRA is trained in its place")
     rank = shared.HIGHEST_RANK + 1 if given.get("full_matrix", switch) else given.get("linear_dim", whole)
     shared.adapter(
-        draft, rank, given.get("linear_alpha", number), "lycoris linear_dim, linear_alpha", algorithm == "lokr"
+        draft,
+        rank,
+        given.get("linear_alpha", unless_zero(number)),
+        "lycoris linear_dim, linear_alpha",
+        algorithm == "lokr",
     )
     preset = given.get("apply_preset", dict) or {}
     modules = preset.get("target_module") or ["Attention"]
@@ -170,6 +184,10 @@ def _lora(given: ForeignOptions, draft: Draft, kind: Kind) -> None:
 
 
 def _optimizer(given: ForeignOptions, draft: Draft) -> None:
+    """Call it once data.global_batch_size is set."""
+    scale = draft.get("data.global_batch_size") if given.get("lr_scale", switch) else 1
+    if given.get("lr_scale_sqrt", switch):
+        scale = math.sqrt(scale)
     name = given.get("optimizer")
     if name in _OPTIMIZERS:
         ours, usual = _OPTIMIZERS[name]
@@ -177,9 +195,9 @@ def _optimizer(given: ForeignOptions, draft: Draft) -> None:
         shared.optimizer(draft, ours, usual | arguments, given.source("optimizer", "optimizer_config"))
     shared.rates(
         draft,
-        given.get("learning_rate", number),
+        scale * given.get("learning_rate", number),
         given.get("text_encoder_lr", number),
-        given.source("learning_rate"),
+        given.source("learning_rate", "lr_scale", "lr_scale_sqrt"),
         "text_encoder_lr",
     )
     if name not in _OPTIMIZERS:
@@ -217,17 +235,14 @@ def _loss(given: ForeignOptions, draft: Draft, kind: Kind) -> None:
             draft, given.source("flow_schedule_shift"), None if follows_size else shift or 1.0, 0.0, deviation
         )
     else:
-        given.copy("model.min_snr_gamma", "snr_gamma", number)
+        given.copy("model.min_snr_gamma", "snr_gamma", unless_zero(number))
     if kind.has_guidance:
         given.copy("model.guidance", "flux_guidance_value", number)
     given.ignore("huber_* noise_offset* flow_schedule_* snr_gamma")
 
 
 def _data(given: ForeignOptions, backends: Sequence[Any], draft: Draft, kind: Kind) -> None:
-    inherited = {
-        name: given.get(name, lambda value: value)
-        for name in ("resolution", "resolution_type", "caption_strategy", "instance_prompt")
-    }
+    inherited = {name: given.get(name, lambda value: value) for name in _INHERITED}
     every = [
         ForeignOptions(draft, one, inherited | {"probability": 1}, "data set ")
         for one in backends
@@ -236,7 +251,7 @@ def _data(given: ForeignOptions, backends: Sequence[Any], draft: Draft, kind: Ki
     types = {one: one.get("dataset_type") or "image" for one in every if not one.get("disabled", switch)}
     if {"conditioning", "video", "audio"} & set(types.values()):
         raise kinds.not_trained_here("a model on video, audio or control images")
-    own = [one for one, name in types.items() if name == "image"]
+    own = [one for one, name in types.items() if name == "image" and one.get("probability", number) != 0]
     for one in list(own):
         if one.get("is_regularisation_data", switch) or one.get("is_regularization_data", switch):
             draft.differs("is_regularisation_data", "that data set is left out. model.prior: prediction is the nearest")
@@ -247,6 +262,7 @@ def _data(given: ForeignOptions, backends: Sequence[Any], draft: Draft, kind: Ki
         {
             "instance_data": one.get("instance_data_dir"),
             "instance_prompt": one.get("instance_prompt"),
+            "trigger": one.get("instance_prompt") if one.get("prepend_instance_prompt", switch) else None,
             "repeats": (one.get("repeats", whole) or 0) + 1,
         }
         for one in own
@@ -264,7 +280,7 @@ def _data(given: ForeignOptions, backends: Sequence[Any], draft: Draft, kind: Ki
         draft.set("data.instance_prompt", found[0]["instance_prompt"], "instance_prompt")
     _treatment(own, draft)
     for one in own:
-        one.ignore("id dataset_name split *_column streaming crop_* huggingface")
+        one.ignore("caption_strategy id dataset_name split *_column streaming crop_* huggingface")
         one.finish(NOT_NEEDED, NOT_SUPPORTED)
 
 
@@ -280,12 +296,27 @@ def _treatment(own: Sequence[ForeignOptions], draft: Draft) -> None:
     def common(name: str, read: Any = str) -> Any:
         return shared.one_value(draft, f"data set {name}", [one.get(name, read) for one in own])
 
-    draft.set("data.kohya_folders", False, "SimpleTuner reads nothing in a folder's name")
-    strategy = common("caption_strategy")
+    shared.plain_folders(draft, "SimpleTuner", subfolders=True)
+    shared.captions_as_they_are(draft)
+    strategies = [
+        "instanceprompt" if one.get("only_instance_prompt", switch) else one.get("caption_strategy") for one in own
+    ]
+    if "instanceprompt" in strategies and "textfile" in strategies:
+        # Reading the files serves both, unless the folder that is meant for its prompt has captions too.
+        draft.differs("data set caption_strategy", "an image that has a .txt file trains with that, in every data set")
+        strategy = "textfile"
+    else:
+        strategy = shared.one_value(draft, "data set caption_strategy", strategies)
     if strategy == "textfile":
-        draft.set("data.caption_lines", "random", "each line of a file is a caption of its own")
+        draft.set("data.caption_field", "txt", "caption_strategy: only these files are captions")
+        captioned = [one for one, its in zip(own, strategies, strict=True) if its == "textfile"]
+        shared.refuse_uncaptioned(draft, "SimpleTuner", [one.get("instance_data_dir") for one in captioned], "txt")
+        if common("disable_multiline_split", switch):
+            draft.set("data.caption_lines", "space", "disable_multiline_split")
+        else:
+            draft.set("data.caption_lines", "random", "each line of a file is a caption of its own")
     elif strategy == "instanceprompt":
-        draft.notes.append("An image that has a caption file trains with that here, and not with the instance prompt.")
+        shared.prompt_alone(draft, "caption_strategy")
     elif strategy:
         draft.differs(
             f"caption_strategy {strategy}", "captions come from .txt files or metadata.jsonl beside the images"
@@ -304,9 +335,11 @@ def convert(
 ) -> None:
     given = ForeignOptions(draft, settings, DEFAULTS)
     kind = _kind_and_base(given, draft)
-    given.copy("seed_everything", "seed", whole)
+    given.copy("seed_everything", "seed", lambda seed: whole(seed) if whole(seed) > 0 else None)  # 0 and -1 draw one.
     given.copy("output_dir", "output_dir")
-    if kind.trains_text:
+    if kind.trains_text and given.get("text_encoder_lr", number) == 0:
+        given.ignore("train_text_encoder")
+    elif kind.trains_text:
         given.copy("model.train_text_encoder", "train_text_encoder", switch)
     is_lycoris = given.get("lora_type").lower() == "lycoris"
     if given.get("model_type") == "lora" and is_lycoris:
@@ -322,7 +355,7 @@ def convert(
     )
     batch = given.get("train_batch_size", whole) * given.get("gradient_accumulation_steps", whole) * processes
     draft.set("data.global_batch_size", batch, f"train_batch_size x accumulation x {processes} processes")
-    if not given.copy("trainer.max_steps", "max_train_steps", whole):
+    if not given.copy("trainer.max_steps", "max_train_steps", unless_zero(whole)):
         given.copy("trainer.max_epochs", "num_train_epochs", whole)
     _optimizer(given, draft)
     _loss(given, draft, kind)
@@ -334,17 +367,15 @@ def convert(
         shared.quantize(
             draft, "fp8" if "fp8" in precision else "int8" if "int8" in precision else "nf4", "base_model_precision"
         )
-    given.copy(
-        "checkpoint_every",
-        "checkpointing_steps" if "checkpointing_steps" in settings else "checkpoint_step_interval",
-        whole,
+    shared.checkpoints(
+        given, draft, "checkpointing_steps" if "checkpointing_steps" in settings else "checkpoint_step_interval"
     )
-    given.copy("keep_checkpoints", "checkpoints_total_limit", whole)
+    given.copy("keep_checkpoints", "checkpoints_total_limit", unless_zero(whole))
     given.copy("samples.prompts", "validation_prompt", lambda prompt: [str(prompt)])
     given.copy(
         "samples.every",
         "validation_step_interval" if "validation_step_interval" in settings else "validation_steps",
-        whole,
+        unless_zero(whole),
     )
     launcher.precision(given, draft)
     given.ignore("num_train_epochs ema_*")

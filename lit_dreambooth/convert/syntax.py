@@ -50,7 +50,7 @@ def _place_and_reason(error: Exception) -> tuple[int | None, str]:
     if isinstance(error, json.JSONDecodeError):
         return error.lineno, error.msg
     if isinstance(error, yaml.MarkedYAMLError):  # Its whole message quotes the line, which may hold a token.
-        return error.problem_mark and error.problem_mark.line + 1, str(error.problem)
+        return error.problem_mark.line + 1 if error.problem_mark else None, str(error.problem)
     if isinstance(error, RecursionError):
         return None, "it is nested too deeply"
     number = re.search(r"at line (\d+)", str(error))

@@ -71,6 +71,6 @@ def train(found, text, family, tiny_base, photos, folder):
         "trainer.precision": "32-true",
     }
     if family in pipelines.CLASSES:
-        small["model.max_caption_tokens"] = pipelines.TOKENS
+        small |= pipelines.keys(tiny_base, family)
     lightning_cli.fit([f"--config={folder}/converted.yaml", *flags(small)])
     assert report(folder / "run")["steps"] == 2

@@ -84,7 +84,7 @@ config:
       trigger_word: ohwx
       network: {type: lora, linear: 16, linear_alpha: 4, conv: 16}
       datasets:
-        - {folder_path: img, caption_dropout_rate: 0.05, resolution: [512, 768], shuffle_tokens: false}
+        - {folder_path: img, token_dropout_rate: 0.05, resolution: [512, 768], shuffle_tokens: false}
       train:
         steps: 2000
         gradient_accumulation_steps: 2
@@ -263,6 +263,7 @@ def test_a_trainers_settings_keep_their_meaning_and_train(tiny_base, mixed_photo
         ({"a_json": KOHYA_SS | {"noise_offset_type": "Multires"}}, "multires_noise_iterations 8"),
         ({"a_yaml": AI_TOOLKIT.replace("optimizer: adamw", "optimizer: automagic")}, "AdamW stands in"),
         ({"a_yaml": AI_TOOLKIT.replace("steps: 2000", "do_cfg: true")}, "train.do_cfg: it has no counterpart"),
+        ({"a_yaml": AI_TOOLKIT.replace("token_dropout", "caption_dropout")}, "a dropped caption keeps the trigger"),
         ({"a_json": ONE_TRAINER | {"epochs": 40}}, "text_encoder.stop_training_after 30"),
         ({"a_json": ONE_TRAINER | {"max_noising_strength": 0.8}}, "all timesteps train"),
         (
