@@ -349,7 +349,10 @@ def convert(job: Mapping[str, Any], draft: Draft) -> None:
     if str(base).endswith(".safetensors") and given.given.get("model.extras_name_or_path") != base:
         given.copy("model.base_config", "model.extras_name_or_path")
     given.copy("model.vae", "model.vae_path")
-    given.copy("model.prediction_type", "model.is_v_pred", lambda value: "v_prediction" if switch(value) else None)
+    if given.get("model.is_v_pred", switch):
+        draft.set("model.prediction_type", "v_prediction", "model.is_v_pred")
+    elif given.get("model.is_v2", switch) or given.get("model.arch") == "sd2":
+        draft.set("model.prediction_type", "epsilon", "SD 2, with no model.is_v_pred")
     if assistant := given.get("model.assistant_lora_path"):
         file = assistant if assistant.endswith(".safetensors") else f"{assistant}/pytorch_lora_weights.safetensors"
         draft.set("model.frozen_lora", [file], "model.assistant_lora_path")

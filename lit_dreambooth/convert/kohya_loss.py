@@ -71,9 +71,10 @@ def convert(given: ForeignOptions, draft: Draft, kind: Kind, is_musubi: bool) ->
     else:
         given.copy("model.noise_offset", "noise_offset", number)
         given.copy("model.min_snr_gamma", "min_snr_gamma", unless_zero(number))
-        given.copy(
-            "model.prediction_type", "v_parameterization", lambda value: "v_prediction" if switch(value) else None
-        )
+        if given.get("v_parameterization", switch):
+            draft.set("model.prediction_type", "v_prediction", "v_parameterization")
+        elif given.get("v2", switch):  # A single file of SD 2 does not say what it predicts.
+            draft.set("model.prediction_type", "epsilon", "v2, with no v_parameterization")
     if kind is kinds.FLUX:
         given.copy("model.guidance", "guidance_scale", number)
     given.ignore("logit_* mode_scale weighting_scheme discrete_flow_shift guidance_scale sigmoid_scale")

@@ -323,6 +323,8 @@ def convert(settings: Mapping[str, Any], concepts: Sequence[Any] | None, draft: 
         raise UserError(f"{part}.train is false, and here the denoiser always trains. Set it to true.")
     given.copy("output_dir", "workspace_dir")
     shared.base(draft, kind, given.get("base_model_name"), "base_model_name")
+    if model_type.startswith("STABLE_DIFFUSION_2") and draft.get("model.base").endswith(".safetensors"):
+        draft.set("model.prediction_type", "epsilon" if model_type.endswith("BASE") else "v_prediction", "model_type")
     given.copy("model.vae", "vae.model_name")
     denoiser_file = given.get(f"{part}.model_name") or ""
     if denoiser_file.endswith(".safetensors") and not str(draft.get("model.base")).endswith(".safetensors"):

@@ -172,6 +172,13 @@ VALUES = [
     ({"a": f"train_dreambooth.py {DREAMBOOTH} --seed 0"}, {"seed_everything": 0, "data.subfolders": False}),
     ({"a": "train_text_to_image.py --train_data_dir img"}, {"data.subfolders": True, "data.caption_field": "text"}),
     ({"a": f"{NETWORK} --seed 0 --min_snr_gamma 0"}, {"seed_everything": 0, "model.min_snr_gamma": ABSENT}),
+    (ai_toolkit("sd2"), {"model.prediction_type": "epsilon"}),
+    ({"a": f"{NETWORK} --v2"}, {"model.prediction_type": "epsilon"}),
+    ({"a": f"{NETWORK} --v2 --v_parameterization"}, {"model.prediction_type": "v_prediction"}),
+    (
+        one_trainer(model_type="STABLE_DIFFUSION_21", base_model_name="m.safetensors"),
+        {"model.prediction_type": "v_prediction"},
+    ),
     ({"a": f"{NETWORK} --learning_rate 0 --unet_lr 1e-4"}, {TEXT: False, "model.learning_rate": 1e-4}),
     ({"a": f"{NETWORK} --text_encoder_lr 0"}, {TEXT: False, "model.lora_targets": kinds.UNET_LAYERS}),
     ({"a": f"sdxl_{NETWORK} --text_encoder_lr 1e-5 0"}, {TEXT: True, "model.text_encoder_learning_rate": 1e-5}),
