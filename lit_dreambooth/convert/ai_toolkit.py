@@ -4,7 +4,7 @@ import posixpath
 from collections.abc import Mapping
 from typing import Any
 
-from lit_dreambooth.convert import kinds, shared
+from lit_dreambooth.convert import caption_files, kinds, shared
 from lit_dreambooth.convert.draft import Draft, ForeignOptions, flattened, number, switch, unless_zero, whole
 from lit_dreambooth.convert.kinds import Kind
 from lit_dreambooth.errors import UserError
@@ -276,9 +276,9 @@ def _data(given: ForeignOptions, datasets: Any, trigger: str | None, draft: Draf
         draft.differs("mask_min_value", "a mask's black counts for nothing here")
     suffix = common("caption_ext", lambda name: str(name).lstrip("."))
     if reads_captions:
-        draft.set("data.caption_field", suffix, "caption_ext: only these files are captions")
+        caption_files.read_only(draft, suffix or "txt", "caption_ext")
     else:
-        shared.prompt_alone(draft, "train.unload_text_encoder")
+        caption_files.read_none(draft, "train.unload_text_encoder is set, with no cache of the text")
     if classes:
         draft.set("data.class_data", class_keys[0]["class_data"], "is_reg")
         draft.set("data.class_prompt", class_keys[0]["class_prompt"], "for class images that have no caption")

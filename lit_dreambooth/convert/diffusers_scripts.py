@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from lit_dreambooth.convert import kinds, launcher, shared
+from lit_dreambooth.convert import caption_files, kinds, launcher, shared
 from lit_dreambooth.convert.draft import Draft, ForeignOptions, is_off, number, switch, text, unless_zero, whole
 from lit_dreambooth.settings.model import SCHEDULES
 
@@ -156,7 +156,7 @@ def _images(given: ForeignOptions, draft: Draft, script: str) -> None:
     if is_flat:
         return
     if column is None and is_dreambooth and "flux3" not in script:
-        shared.prompt_alone(draft, "no --caption_column is given")
+        caption_files.read_none(draft, "No --caption_column is given")
         return
     # A data set from the hub is yet to be saved, and its captions may then be in .txt files.
     if folder or column not in (None, "text"):

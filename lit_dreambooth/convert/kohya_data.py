@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lit_dreambooth.convert import kinds, shared
+from lit_dreambooth.convert import caption_files, kinds, shared
 from lit_dreambooth.convert.draft import Draft, ForeignOptions, number, switch, text, whole
 from lit_dreambooth.convert.kinds import Kind
 from lit_dreambooth.errors import UserError
@@ -149,7 +149,7 @@ def _from_subsets(given: ForeignOptions, subsets: list[dict[str, Any]], draft: D
         draft.differs("metadata_file", _NO_METADATA)
     if is_musubi:
         folders = [subset.get("image_dir") for subset in own]
-        shared.refuse_uncaptioned(draft, "musubi-tuner", folders, _caption_suffix(given))
+        caption_files.refuse_uncaptioned(draft, "musubi-tuner", _caption_suffix(given), folders)
     if classes:
         _class_images(given, draft, classes[0]["class_data"], classes[0]["class_prompt"], "is_reg, image_dir")
 
@@ -200,9 +200,11 @@ def _captions(given: ForeignOptions, draft: Draft, is_musubi: bool, has_metadata
     if draws_a_line:
         draft.differs("enable_wildcard", "a line is drawn for each step, but {a|b} stays as it is written")
     suffix = _caption_suffix(given)
-    if not has_metadata:
+    if draft.get("data.kohya_folders") == "strict":
         source = given.source("caption_extension", "caption_extention")
         draft.set("data.caption_field", suffix, f"{source}: only these files are captions")
+    elif not has_metadata:
+        caption_files.read_only(draft, suffix, "caption_extension")
 
 
 def convert(

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lit_dreambooth.convert import kinds, one_trainer_optimizer, shared
+from lit_dreambooth.convert import caption_files, kinds, one_trainer_optimizer, shared
 from lit_dreambooth.convert.draft import Draft, ForeignOptions, flattened, number, switch, whole
 from lit_dreambooth.convert.kinds import Kind
 from lit_dreambooth.errors import UserError
@@ -227,9 +227,9 @@ def _subjects(own: Sequence[ForeignOptions], draft: Draft) -> None:
     if are_alike and own:
         draft.set("data.subfolders", reads_subfolders[0], "include_subdirectories")
     if has_only_prompts:
-        shared.prompt_alone(draft, "text.prompt_path")
+        caption_files.read_none(draft, "text.prompt_source is concept")
     else:
-        draft.set("data.caption_field", "txt", "OneTrainer reads only these files as captions")
+        caption_files.read_only(draft, "txt", "The ending of OneTrainer's captions")
     shared.captions_as_they_are(draft)
 
 

@@ -1,14 +1,11 @@
 """Sets the keys whose rules are the same for every other trainer."""
 
-import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lit_dreambooth.convert.draft import Draft, ForeignOptions, whole
 from lit_dreambooth.convert.kinds import Kind
-from lit_dreambooth.data import images
-from lit_dreambooth.data.names import is_litter, is_side_file, masked_stem, split_suffix
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.settings.data import MAX_REPEATS
 
@@ -168,37 +165,10 @@ def plain_folders(draft: Draft, trainer: str, subfolders: bool | None) -> None:
     draft.set("data.subfolders", subfolders, f"{trainer} reads {'the' if subfolders else 'no'} subfolders")
 
 
-def refuse_uncaptioned(draft: Draft, trainer: str, folders: Sequence[str | None], suffix: str) -> None:
-    """Some trainers leave out an image that has no caption file, and no key here does. Set data.subfolders first."""
-    named = [folder for folder in folders if folder]
-    if not all(map(os.path.isdir, named)):
-        draft.notes.append(f"{trainer} leaves out images that have no .{suffix} file. Here they train: move them out.")
-    for folder in filter(os.path.isdir, named):
-        for place, inner, names in os.walk(folder):
-            inner[:] = [name for name in inner if draft.get("data.subfolders") and not is_litter(name)]
-            present = set(names)
-            for name in sorted(names):
-                path = os.path.join(place, name)
-                stem, ending = split_suffix(name)
-                is_image = ending in images.SUFFIXES and not (
-                    is_litter(name) or is_side_file(path) or masked_stem(stem)
-                )
-                if is_image and f"{stem}.{suffix}" not in present:
-                    raise UserError(
-                        f"{path} has no .{suffix} file. {trainer} leaves such images out, and here they would train. "
-                        "Give each a caption, or move it out of the folder."
-                    )
-
-
 def captions_as_they_are(draft: Draft) -> None:
     """Call it once any trigger is set. The other trainers use a prompt only for an image that has no caption."""
     if not draft.get("data.trigger"):
         draft.set("data.trigger", "", "that trainer adds no words to a caption")
-
-
-def prompt_alone(draft: Draft, source: str) -> None:
-    """No caption file has this ending, and no column this name."""
-    draft.set("data.caption_field", "none", f"{source}: every image trains with the prompt, and no caption is read")
 
 
 def one_value(draft: Draft, option: str, values: Sequence[Any]) -> Any:

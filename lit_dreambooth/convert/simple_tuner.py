@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lit_dreambooth.convert import kinds, launcher, shared
+from lit_dreambooth.convert import caption_files, kinds, launcher, shared
 from lit_dreambooth.convert.draft import Draft, ForeignOptions, number, switch, unless_zero, whole
 from lit_dreambooth.convert.kinds import Kind
 from lit_dreambooth.convert.kohya_optimizer import pairs
@@ -308,15 +308,17 @@ def _treatment(own: Sequence[ForeignOptions], draft: Draft) -> None:
     else:
         strategy = shared.one_value(draft, "data set caption_strategy", strategies)
     if strategy == "textfile":
-        draft.set("data.caption_field", "txt", "caption_strategy: only these files are captions")
         captioned = [one for one, its in zip(own, strategies, strict=True) if its == "textfile"]
-        shared.refuse_uncaptioned(draft, "SimpleTuner", [one.get("instance_data_dir") for one in captioned], "txt")
+        caption_files.refuse_uncaptioned(
+            draft, "SimpleTuner", "txt", [one.get("instance_data_dir") for one in captioned]
+        )
+        draft.set("data.caption_field", "txt", "caption_strategy: only these files are captions")
         if common("disable_multiline_split", switch):
             draft.set("data.caption_lines", "space", "disable_multiline_split")
         else:
             draft.set("data.caption_lines", "random", "each line of a file is a caption of its own")
     elif strategy == "instanceprompt":
-        shared.prompt_alone(draft, "caption_strategy")
+        caption_files.read_none(draft, "caption_strategy is instanceprompt, or only_instance_prompt is set")
     elif strategy:
         draft.differs(
             f"caption_strategy {strategy}", "captions come from .txt files or metadata.jsonl beside the images"

@@ -67,6 +67,8 @@ def folders(tmp_path, monkeypatch):
         Image.new("RGB", (32, 32), (number, 0, 0)).save(path)
         path.with_suffix(".txt").write_text(path.stem)
         path.with_suffix(".caption").write_text("from another tool")
+    Path("bare").mkdir()
+    Image.new("RGB", (32, 32)).save("bare/a.png")
     Path("prompt.txt").write_text("sks dog\n")
 
 
@@ -106,27 +108,35 @@ EPOCHS = {
     ),
     "OneTrainer, balanced to 0": (one_trainer({"path": "img"}, {"path": "more", "balancing": 0}), TOP),
     "OneTrainer, one prompt": (
-        one_trainer({"path": "img", "text": {"prompt_source": "concept", "prompt_path": "prompt.txt"}}),
+        one_trainer({"path": "bare", "text": {"prompt_source": "concept", "prompt_path": "prompt.txt"}}),
         ["sks dog"],
     ),
     "ai-toolkit": (ai_toolkit(datasets=[{"folder_path": "img", "default_caption": "sks dog", "num_repeats": 0}]), ALL),
-    "ai-toolkit, no text encoder": (ai_toolkit(trigger_word="sks", train={"unload_text_encoder": True}), ["sks"] * 3),
+    "ai-toolkit, no text encoder": (
+        ai_toolkit(
+            datasets=[{"folder_path": "bare", "default_caption": "a dog"}],
+            trigger_word="sks",
+            train={"unload_text_encoder": True},
+        ),
+        ["sks"],
+    ),
+    "ai-toolkit, no captions": (ai_toolkit(datasets=[{"folder_path": "bare"}], trigger_word="sks"), ["sks"]),
+    "kohya, no captions": (kohya({"image_dir": "bare", "class_tokens": "sks dog"}), ["sks dog"]),
     "ai-toolkit, cached text": (ai_toolkit(train={"unload_text_encoder": True, "cache_text_embeddings": True}), ALL),
     "ai-toolkit, a quoted number": (typed_trigger('"0123"'), [f"0123, {name}" for name in ALL]),
     "ai-toolkit, its name": (typed_trigger('"[name]"'), [f"mine, {name}" for name in ALL]),
     "SimpleTuner": (simple_tuner({"instance_prompt": "sks dog"}, {"instance_data_dir": "more", "probability": 0}), ALL),
     "SimpleTuner, its prompt": (
-        simple_tuner({"caption_strategy": "instanceprompt", "instance_prompt": "sks"}),
-        ["sks"] * 3,
+        simple_tuner({"caption_strategy": "instanceprompt", "instance_prompt": "sks", "instance_data_dir": "bare"}),
+        ["sks"],
     ),
-    "SimpleTuner, only its prompt": (simple_tuner(only_instance_prompt=True, instance_prompt="sks"), ["sks"] * 3),
     "SimpleTuner, prepended": (
         simple_tuner({"prepend_instance_prompt": True, "instance_prompt": "sks"}),
         [f"sks, {name}" for name in ALL],
     ),
     "diffusers, a data set": (
-        {"a": "train_dreambooth_lora_sdxl.py --dataset_name ./img --instance_prompt sks"},
-        ["sks"] * 3,
+        {"a": "train_dreambooth_lora_sdxl.py --dataset_name ./bare --instance_prompt sks"},
+        ["sks"],
     ),
     "diffusers, a column": (
         {"a": "train_dreambooth_lora_sdxl.py --dataset_name img --instance_prompt 'sks dog' --caption_column txt"},
@@ -154,6 +164,25 @@ def test_an_image_that_is_left_out_for_its_missing_caption_is_refused(folders, t
     Path(f"{missing}.txt").unlink(missing_ok=True)
     with pytest.raises(UserError, match=f"{missing}.png has no .txt file"):
         convert(tmp_path, **files)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        one_trainer({"path": "img", "text": {"prompt_source": "concept", "prompt_path": "prompt.txt"}}),
+        ai_toolkit(trigger_word="sks", train={"unload_text_encoder": True}),
+        simple_tuner({"caption_strategy": "instanceprompt", "instance_prompt": "sks"}),
+        simple_tuner(only_instance_prompt=True, instance_prompt="sks"),
+        {"a": "train_dreambooth_lora_sdxl.py --dataset_name ./img --instance_prompt sks"},
+        {"a": NETWORK, "b_toml": '[[datasets]]\nsubsets = [{image_dir = "img", class_tokens = "sks"}]'},
+    ],
+)
+def test_a_caption_that_the_other_trainer_does_not_read_is_refused(folders, tmp_path, files):
+    Path("img/kept.caption").unlink()
+    with pytest.raises(UserError, match=r"does not read (\./)?img/kept\.txt"):
+        convert(tmp_path, **files)
+    Path("img").rename("elsewhere")
+    assert "reads no other captions" in " ".join(convert(tmp_path, **files)[1].replace("#", "").split())
 
 
 def test_musubi_tuners_subfolders_need_no_captions(folders, tmp_path):
