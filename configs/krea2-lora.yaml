@@ -1,5 +1,6 @@
 # Krea 2, a LoRA that trains on Raw and is sampled on Turbo.
 # Licence: the Krea 2 Community License, which limits commercial use by larger companies.
+# Both models are gated: accept the terms of each, and set HF_TOKEN.
 # Add your own: --data.instance_data photos/dog --data.instance_prompt "a photo of sks dog"
 output_dir: runs/krea2-lora
 model:

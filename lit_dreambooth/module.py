@@ -50,7 +50,7 @@ from lit_dreambooth.training.schedules import RateSchedule
 log = logging.getLogger(__name__)
 
 NOT_TRAINING_KEYS = frozenset(
-    {"base", "base_config", "vae", "text_encoders", "lora_init", "frozen_lora"}
+    {"base", "base_config", "vae", "text_encoders", "lora_init", "frozen_lora", "train_distilled"}
     | {"gradient_checkpointing", "offload_blocks", "step_in_backward", "compile", "channels_last", "cuda_graphs"}
 )
 """Keys that a resume may alter. The base and the LoRAs are compared by their content."""
@@ -433,6 +433,8 @@ class DreamBooth(Model):
             trainer_checks.check(self.trainer)
             checks.check_keys(self)
             checks.check_layout(self)
+            if stage == "fit" and not self.trained_with and not internals.is_given_checkpoint(self.trainer):
+                checks.refuse(checks.doubts_of(self))
             self.parallel.take_over_precision()
         elif stage != "fit" and self.parallel.shards_optimizer:
             raise UserError(
@@ -562,16 +564,33 @@ class DreamBooth(Model):
         if "state_dict" in checkpoint:
             lightning_checkpoint.store(checkpoint, self.network, self.parallel, self.facts())
 
+    def _keep_layers_of(self, checkpoint: dict[str, Any]) -> None:
+        """Lightning reads a checkpoint only after the network is built, so one with other layers is built again."""
+        prefix = lightning_checkpoint.PREFIX
+        card = checkpoint.get(lightning_checkpoint.KEY, {}).get("card")
+        names = {name.removeprefix(prefix) for name in checkpoint["state_dict"] if name.startswith(prefix)}
+        if not (card and self.lora) or names == self.network.trained().keys():
+            return
+        self.keep_layers(card["settings"], names)
+        if names == self.empty_network(torch.float32).trained().keys():
+            del self.network
+            self._loaded_by = None
+            self.configure_model()
+
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._monitored = list(checkpoint.get(MONITORED, []))
         if "state_dict" not in checkpoint:
             return
+        self._keep_layers_of(checkpoint)
         ours = lightning_checkpoint.read(checkpoint, self.network)
-        has_other_seed = ours["seed"] != self.seed
+        encoded_with = (self.seed, self._class_steps, self._class_guidance)
         self.take_up_facts(ours)
         if self._trainer and self.trainer.state.fn == "fit" and self.data:
-            memory_plan.check_resume(self, ours["card"]["settings"])
+            self.trained_with = ours["card"]["settings"]
+            memory_plan.check_resume(self, self.trained_with)
+            self.objective = self.family.objective(self.timestep_settings, self.parallel.root_device)
+            checks.warn_stored_run(self, "To start from these weights, fit what load_from_checkpoint gives.")
             self._saved_optimizer = ours if "optimizer" in ours else None
-            if has_other_seed:
+            if encoded_with != (self.seed, self._class_steps, self._class_guidance):
                 self.data.setup("fit")
                 self._encode_for("fit", self.data, checkpoint["global_step"])

@@ -70,6 +70,8 @@ def match_checkpoint(model: DreamBooth, saved: Checkpoint, is_other_base: bool =
     """Gives the module the checkpoint's LoRA layers. It refuses another base unless that is meant, and they fit it."""
     if model.lora_init or is_other_base or saved_config.began_from_lora(saved):
         model.take_up_lora(saved)
+    else:
+        model.keep_layers(saved.manifest["config"], saved.section("weights"))
     if is_other_base:
         _check_other_base(model, saved)
     elif model.family.source.digest(*model.family.models) != saved.manifest["base"]:

@@ -15,6 +15,7 @@ from lit_dreambooth.module import DreamBooth
 from lit_dreambooth.parallel import link
 from lit_dreambooth.parallel.cost import Link
 from lit_dreambooth.run import Run, checkpoint
+from lit_dreambooth.training import checks
 from lit_dreambooth.training.network import Network
 from lit_dreambooth.training.optimizer_trial import Trial
 from lit_dreambooth.training.optimizers import OptimizerSpec
@@ -241,11 +242,14 @@ def test_all_that_is_sampled_scored_or_exported_has_the_eval_weights(
     assert_same(weights(run / "model-ema"), average)
 
 
+def allow_any_rate():
+    checks.LOWEST_USUAL_MULTIPLIER = 0
+
+
 def test_a_run_of_the_first_release_goes_on_with_its_rate(fit):
     """That release took Adam's rate for any class, and saved a group's tensors as numbers and no eval weights."""
     settings = {"model.optimizer": PRODIGY_PLUS, **LORA, "model.learning_rate": 1e-4}
-    first = fit({**settings, "trainer.max_steps": 2})
-    assert "It will learn next to nothing. Set model.learning_rate to 1." in first.stderr
+    first = fit({**settings, "trainer.max_steps": 2}, before=allow_any_rate)
     saved = checkpoint.newest(Run(str(first.run)))
     facts = {key: value for key, value in saved.manifest.items() if key not in ("version", "step", "files", "crc32")}
     del facts["optimizer"]["extras"]
@@ -253,6 +257,10 @@ def test_a_run_of_the_first_release_goes_on_with_its_rate(fit):
         group |= {"running_d_numerator": 0.0, "running_d_denom": 0.0}
     checkpoint.commit(saved.run, 2, saved.manifest["files"], facts)
 
-    fit({**settings, "model.learning_rate": None, "output_dir": first.run})
+    assert (
+        "It will learn next to nothing"
+        in fit({**settings, "model.learning_rate": None, "output_dir": first.run}).stderr
+    )
+    whole = fit(settings, before=allow_any_rate)
     last = "checkpoints/step-00000004/weights.safetensors"
-    torch.testing.assert_close(load_file(first.run / last), load_file(fit(settings).run / last), rtol=0, atol=0)
+    torch.testing.assert_close(load_file(first.run / last), load_file(whole.run / last), rtol=0, atol=0)

@@ -175,6 +175,7 @@ def test_no_secret_of_slurm_is_saved(whole):
 FREE = {
     "model.gradient_checkpointing": True,
     "model.channels_last": True,
+    "model.train_distilled": True,
     "data.micro_batch_size": 1,
     "data.max_skipped_share": 0.5,
     "data.cache": "off",

@@ -65,11 +65,12 @@ def flow_loss(pipeline, passes, settings):
                 posterior.mean + posterior.std * row["latent_draw"] - config.shift_factor
             ).detach() * config.scaling_factor
             sigma = row["time_draw"]
-            if "model.timestep_sampling" not in settings:
-                sigma = torch.distributions.Normal(0, 1).icdf(sigma).sigmoid()
             is_flux = isinstance(pipeline, FluxPipeline)
+            if settings.get("model.timestep_sampling", "uniform" if is_flux else "logit_normal") == "logit_normal":
+                sigma = torch.distributions.Normal(0, 1).icdf(sigma).sigmoid()
             mu = calculate_shift(latents[0, 0].numel() // 4) if is_flux else math.log(pipeline.scheduler.config.shift)
-            sigma = pipeline.scheduler.time_shift(mu, 1.0, sigma)
+            if not is_flux or "model.timestep_sampling" in settings:
+                sigma = pipeline.scheduler.time_shift(mu, 1.0, sigma)
             noisy = (1 - sigma) * latents + sigma * row["noise"]
             predicted, target = (
                 velocity(pipeline, noisy, sigma, caption, settings.get("model.guidance", 1.0)),
@@ -97,7 +98,10 @@ def with_weights(base, values):
     [
         ("sd3", {"model.train_text_encoder": True, "model.text_encoder_learning_rate": 1.0}),
         ("sd3", {**LORA, "model.timestep_sampling": "uniform", "model.flow_target": "image"}),
-        ("flux", {"model.guidance": 3.5, "model.gradient_checkpointing": True}),
+        (
+            "flux",
+            {"model.guidance": 3.5, "model.gradient_checkpointing": True, "model.timestep_sampling": "logit_normal"},
+        ),
         ("flux", {**LORA, "model.train_text_encoder": True, "model.text_encoder_learning_rate": 1.0}),
     ],
 )

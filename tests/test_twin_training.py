@@ -50,7 +50,7 @@ def stand_ins(recipe, tiny_base):
     """Returns the settings that put small models in the place of the recipe's."""
     family = family_of(recipe)
     pipelines.need(family)
-    settings = {"model.base": tiny_base(family), "model.frozen_lora": None}
+    settings = {"model.base": tiny_base(family), "model.frozen_lora": None, "model.train_distilled": True}
     if CONFIGS[recipe].get("samples", {}).get("base"):
         settings["samples.base"] = tiny_base(f"{family}-distilled")
     return settings

@@ -23,6 +23,8 @@ GATED = [
     "black-forest-labs/FLUX.1-dev",
     "black-forest-labs/FLUX.2-dev",
     "black-forest-labs/flux-3-image-klein-base",
+    "krea/Krea-2-Raw",
+    "krea/Krea-2-Turbo",
     "stabilityai/stable-diffusion-3.5-medium",
 ]
 

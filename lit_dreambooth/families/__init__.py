@@ -40,10 +40,8 @@ def open_family(
     """
     is_outline = may_outline and not vae and not text_encoders and outlines.can_stand_in(base)
     source = outlines.Outline(base) if is_outline else _open_source(base, base_config, vae, text_encoders)
-    if isinstance(source, SingleFile) and prediction_type is None:
-        source.warn_of_a_guessed_prediction()
     family = family_of(source)(source, prediction_type, caption_tokens)
-    if clip_skip and clip_skip > 1:
+    if clip_skip:
         family.skip_layers(clip_skip - 1)
     return family
 

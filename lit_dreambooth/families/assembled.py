@@ -11,6 +11,7 @@ import torch
 
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.families import detection, parts
+from lit_dreambooth.families.doubts import Doubt
 from lit_dreambooth.families.original_names import count_blocks
 from lit_dreambooth.families.parts import ModelPart
 from lit_dreambooth.families.published import Config, PublishedLayout
@@ -118,10 +119,9 @@ class Assembled(ModelSource):
             raise UserError(f"{vae.origin} is an {own_class}, but {self.layout.name} has an {usual_class}. Give one.")
         own, usual = (config.get("scaling_factor", USUAL_SCALE) for config in (vae.config, expected))
         if own != usual:
-            log.warning(
-                f"{vae.origin} scales its latents by {own}, and the base's VAE by {usual}. It was probably made for "
-                f"another family than {self.layout.name}, which cannot read its latents."
-            )
+            cause = f"{vae.origin} scales its latents by {own}, but {self.layout.name} reads them scaled by {usual}."
+            fix = "Set model.vae to a VAE of that family. If it is one, give its .safetensors file, and not its config."
+            self.doubts += (Doubt(cause, fix),)
 
     def _describe(self, component: str) -> str:
         if self._kind(component) == "language model":

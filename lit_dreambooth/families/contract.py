@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.families.clip import CLIP_BLOCKS, ClipAndT5Encoding, ClipEncoding
+from lit_dreambooth.families.doubts import Doubt
 from lit_dreambooth.families.objectives import Diffusion, FlowMatching, TimestepSettings
 from lit_dreambooth.families.original_format import LdmFormat, ModelSpec, OriginalFormat
 from lit_dreambooth.families.source import ModelSource
@@ -18,6 +19,7 @@ from lit_dreambooth.families.tensor_plan import TensorPlan
 from lit_dreambooth.families.text import Text as Text
 from lit_dreambooth.families.text import TextEncoding
 from lit_dreambooth.families.vae import USUAL_CHANNELS, USUAL_SCALE, ScaledVae, Vae
+from lit_dreambooth.settings import USUAL_SAMPLING_STEPS
 from lit_dreambooth.storage.tensorfile import Lazy
 
 log = logging.getLogger(__name__)
@@ -62,6 +64,10 @@ class Family(FamilySpec):
 
     overflows_fp16: ClassVar[bool] = False
     """If this holds, the published denoiser's activations are known to exceed fp16's range."""
+    sampling_steps: ClassVar[int] = USUAL_SAMPLING_STEPS
+    """A model that is not distilled is sampled in so many steps, but on a CPU."""
+    class_image_steps: ClassVar[int | None] = None
+    """None takes `sampling_steps`."""
     distilled_steps: ClassVar[int] = 4
     no_guidance: ClassVar[float] = 1.0
     """At this guidance scale, the family's pipeline takes the prompt's prediction as it is."""
@@ -74,6 +80,9 @@ class Family(FamilySpec):
     kohya_prefixes: ClassVar[dict[str, str]] = {"unet": "lora_unet", "text_encoder": "lora_te"}
     kohya_uses_original_names: ClassVar[bool] = True
 
+    fixed_clip_skip: ClassVar[int] = 1
+    """A family whose `embed` does not follow `model.clip_skip` reads its text as with this value."""
+
     skipped_layers = 0
     """The text is read so many layers before its encoder's end."""
 
@@ -81,6 +90,7 @@ class Family(FamilySpec):
         self, source: ModelSource, prediction_type: str | None = None, caption_tokens: int | None = None
     ) -> None:
         self.source = source
+        self.doubts = list(source.doubts)
         self.t5_length = caption_tokens or self.t5_tokens
         self.text = self.make_text()
         self.text_encoders = {
@@ -100,6 +110,14 @@ class Family(FamilySpec):
             self.scheduler_config["prediction_type"] = self.prediction_type
         self._check_prediction()
         self._check_widths()
+        if not prediction_type and source.prediction_is_guessed:
+            self.doubts.append(
+                Doubt(
+                    f"{source.name} is an SD 2 model that does not say what it predicts.",
+                    "Set model.prediction_type to v_prediction for the 768 px kind. For the 512 px kind, set it to "
+                    "epsilon, and data.resolution to 512.",
+                )
+            )
 
     # ---- Defaults that a family may override ----
 
@@ -126,6 +144,11 @@ class Family(FamilySpec):
         """Gives what `predict` is told of each image. `geometry` has its original size, crop corner and final size."""
         return geometry
 
+    @property
+    def usual_timesteps(self) -> TimestepSettings:
+        """Timesteps are drawn like this where the keys leave it open."""
+        return TimestepSettings()
+
     def objective(self, settings: TimestepSettings, device: torch.device) -> Diffusion | FlowMatching:
         return Diffusion(self.scheduler_config, settings.min_snr_gamma, device)
 
@@ -144,7 +167,9 @@ class Family(FamilySpec):
 
     def skip_layers(self, count: int) -> None:
         """Sets `skipped_layers`, in a family whose `embed` follows it."""
-        log.warning(f"model.clip_skip has no effect on {self.name}, which reads its text at set layers.")
+        if count + 1 != self.fixed_clip_skip:
+            cause = f"model.clip_skip is {count + 1}, which has no effect: {self.name} reads its text at set layers."
+            self.doubts.append(Doubt(cause, "Remove it.", needs_new_run=False))
 
     def unused(self, component: str) -> tuple[str, ...]:
         """Gives the prefixes of the component's parameters that get no gradient."""

@@ -17,6 +17,7 @@ from lit_dreambooth.errors import UserError
 from lit_dreambooth.families import lora_refusals
 from lit_dreambooth.families.components import stored_name
 from lit_dreambooth.families.contract import Family
+from lit_dreambooth.families.doubts import Doubt
 from lit_dreambooth.families.fused_format import swap_halves
 from lit_dreambooth.families.lora_files import DIFFUSERS_FILE, DORA_NORM, DOWN, MAGNITUDE, UP, Layer
 from lit_dreambooth.families.lora_names import ALPHA, Target, split_key, targets_by_stem
@@ -87,6 +88,7 @@ class ExistingLora:
         """For each adapted layer, the keys of its parts."""
         self.divides_by_base_norm = False
         """Whether its magnitudes are divided by the base's norms, as ComfyUI does, and not by the adapted weights'."""
+        self.doubts: list[Doubt] = []
         self._shares: dict[Layer, _Share] = {}
         self._peft_settings: dict[Layer, dict[str, Any]] = {}
 
@@ -155,6 +157,11 @@ class ExistingLora:
             log.warning(
                 f"{file} is a peft adapter with no {PEFT_CONFIG} beside it, so its alpha is taken to equal its rank."
             )
+            # peft writes both files, so one was lost. A file of another name is loaded like this by every program.
+            if file.stem == "adapter_model":
+                cause = f"{self._key}: {self._location} lacks the {PEFT_CONFIG} that tells its strength."
+                fix = f'Set {self._key} to a folder that holds both files. A config of {{"lora_alpha": N}} is enough.'
+                self.doubts.append(Doubt(cause, fix))
         components = {target.layers[0].component for target in found}
         by_component = {component: self._settings_for(component, settings) for component in components}
         for target, parts in found.items():

@@ -53,6 +53,15 @@ class FlowFamily(Family):
 
     # ---- Noise levels ----
 
+    timestep_sampling: ClassVar[str] = "logit_normal"
+    """The family's training script draws from this distribution."""
+
+    @property
+    def usual_timesteps(self) -> TimestepSettings:
+        """diffusers' scripts that draw uniformly apply the scheduler's shift only where it is one for all sizes."""
+        is_unshifted = self.timestep_sampling == "uniform" and self.scheduler_config.get("use_dynamic_shifting")
+        return TimestepSettings(timestep_sampling=self.timestep_sampling, timestep_shift=1.0 if is_unshifted else None)
+
     def shift(self, cells: int) -> float:
         """Says how far the base's sampler moves its timesteps toward noise, for a latent of so many cells."""
         config = SHIFT_DEFAULTS | self.scheduler_config

@@ -29,6 +29,9 @@ class Flux(FlowFamily):
     kohya_prefixes: ClassVar = {"transformer": "lora_unet", "text_encoder": "lora_te1"}
     guidance_scale = 3.5
     guides_itself = True
+    sampling_steps = 28
+    timestep_sampling = "uniform"
+    lora_targets = (*FlowFamily.lora_targets, "ff.net.0.proj", "ff.net.2", "ff_context.net.0.proj", "ff_context.net.2")
     packing = 4
     repeated_blocks = ("FluxTransformerBlock", "FluxSingleTransformerBlock")
     sharded_blocks = (*repeated_blocks, *CLIP_BLOCKS, "T5Block")
@@ -43,7 +46,7 @@ class Flux(FlowFamily):
     @property
     def is_distilled(self) -> bool:
         """FLUX.1 [schnell] is the one that is not told its guidance."""
-        return not self.configs["transformer"].get("guidance_embeds")
+        return bool(self.source.index.get("is_distilled", not self.configs["transformer"].get("guidance_embeds")))
 
     def text_widths(self) -> list[tuple[int | None, int | None]]:
         pooled = self.configs["text_encoder"]["hidden_size"]

@@ -66,6 +66,9 @@ def single_file_width(tensors: Mapping[str, Lazy]) -> int | None:
 class Flux2Latents(LanguageFlowFamily):
     """FLUX.2 and FLUX.3 share a VAE, and give a position four axes: the frame, the row, the column and the word."""
 
+    sampling_steps = 50
+    timestep_sampling = "uniform"
+
     def make_vae(self) -> BatchNormVae:
         return BatchNormVae(self, samples=False)
 
@@ -88,7 +91,7 @@ class Flux2Klein(Flux2Latents):
     text_layers = (9, 18, 27)
     guidance_scale = 4.0
     repeated_blocks = ("Flux2TransformerBlock", "Flux2SingleTransformerBlock")
-    lora_targets = (*LanguageFlowFamily.lora_targets, "attn.to_qkv_mlp_proj", "attn.to_out")
+    lora_targets = ("to_q", "to_k", "to_v", "to_out.0", "attn.to_qkv_mlp_proj", "attn.to_out")
     # A layer that holds an MLP's gate beside its input cannot leave its outputs split.
     tensor_plan = replace(JOINT_ATTENTION, gathered=("linear_in", "linear_out"))
 

@@ -63,6 +63,7 @@ class Flux3Klein(Flux2Latents):
     guidance_scale = 3.5
     distilled_steps = 16
     repeated_blocks = ("Flux3ModeTransformerBlock", "Flux3SingleTransformerBlock")
+    lora_targets = ("to_q", "to_k", "to_v", "to_out.0", "ff.linear_in", "ff.linear_out")
     tensor_plan = TensorPlan(
         split_output=("to_q", "to_k", "to_v"),
         split_input=("to_out.0",),

@@ -54,9 +54,14 @@ class Krea2(LanguageFlowFamily):
     text_layers = tuple(range(2, 36, 3))
     guidance_scale = 4.5
     no_guidance = 0.0
+    sampling_steps = 28
     distilled_steps = 8
+    timestep_sampling = "uniform"
     repeated_blocks = ("Krea2TransformerBlock",)
-    lora_targets = ("to_q", "to_k", "to_v", "to_gate", "to_out.0")
+    lora_targets = (
+        *("to_q", "to_k", "to_v", "to_gate", "to_out.0", "ff.up", "ff.down", "img_in", "final_layer.linear"),
+        *("text_fusion.projector", "txt_in.linear_*", "time_embed.linear_*", "time_mod_proj"),
+    )
     same_input = (("to_q", "to_k", "to_v", "to_gate"), ("gate", "up"))
     tensor_plan = TensorPlan(
         split_output=("to_q", "to_k", "to_v", "to_gate", "ff.gate", "ff.up"),

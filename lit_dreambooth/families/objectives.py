@@ -1,6 +1,8 @@
 """What the denoiser is given, and what it is asked to predict."""
 
+import math
 from collections.abc import Callable
+from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import torch
@@ -67,6 +69,14 @@ class FlowMatching:
     def __init__(self, settings: TimestepSettings, usual_shift: Callable[[int], float]) -> None:
         self.settings = settings
         self.usual_shift = usual_shift
+
+    def share_below_half_noise(self, cells: int) -> float:
+        """Gives the share of steps in which the image outweighs the noise. Detail is learned in these."""
+        settings = self.settings
+        shift = settings.timestep_shift or self.usual_shift(cells)
+        if settings.timestep_sampling == "uniform":
+            return 1 / (1 + shift)
+        return NormalDist(settings.logit_mean, settings.logit_std).cdf(-math.log(shift))
 
     def progress(self, timesteps: Tensor) -> Tensor:
         return timesteps / FLOW_TIMESTEPS

@@ -39,8 +39,11 @@ class QwenImage(LanguageFlowFamily):
     prompt = Prompt(512, template=f"{BEFORE_CAPTION}{{}}{AFTER_CAPTION}", dropped=TOKENS_BEFORE_CAPTION)
     text_layers = (-1,)
     guidance_scale = 4.0
+    sampling_steps = 50
+    timestep_sampling = "uniform"
     overflows_fp16 = True
     repeated_blocks = ("QwenImageTransformerBlock",)
+    lora_targets = ("to_q", "to_k", "to_v", "to_out.0")
     tensor_plan = replace(JOINT_ATTENTION, gathered=("img_mod.1", "txt_mod.1"), head_counts=("heads", "inner_dim"))
 
     def make_vae(self) -> VideoVae:

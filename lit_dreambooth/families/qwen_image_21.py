@@ -60,6 +60,8 @@ class QwenImage21(LanguageFlowFamily):
     prompt = Prompt(8192, template=f"{SYSTEM}<|im_start|>user\n{{}}{AFTER_CAPTION}", dropped=SYSTEM, blank=" ")
     text_layers = (-1,)
     guidance_scale = 1.0
+    sampling_steps = 40
+    timestep_sampling = "uniform"
     patch = 1
     packing = 1
     repeated_blocks = ("QwenImage21TransformerBlock",)

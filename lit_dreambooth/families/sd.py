@@ -21,6 +21,7 @@ class StableDiffusion(Family):
     kohya_uses_original_names = False
     full_learning_rate = 2e-6
     guidance_scale = 7.5
+    class_image_steps = 30
 
     @property
     def name(self) -> str:

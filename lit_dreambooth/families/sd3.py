@@ -29,6 +29,8 @@ class StableDiffusion3(FlowFamily):
     t5_tokens = 256
     kohya_prefixes: ClassVar = {"transformer": "lora_unet", "text_encoder": "lora_te1", "text_encoder_2": "lora_te2"}
     guidance_scale = 4.5
+    sampling_steps = 28
+    fixed_clip_skip = 2
     repeated_blocks = ("JointTransformerBlock",)
     sharded_blocks = (*repeated_blocks, *CLIP_BLOCKS, "T5Block")
     tensor_plan = JOINT_ATTENTION

@@ -20,6 +20,8 @@ class StableDiffusionXL(Family):
     kohya_uses_original_names = True
     full_learning_rate = 5e-6
     guidance_scale = 5.0
+    class_image_steps = 30
+    fixed_clip_skip = 2
     model_spec = ModelSpec("stable-diffusion-xl-v1-base", "sdxl_base_v1-0", STABILITY)
 
     @property

@@ -1,13 +1,16 @@
 """A base model in one .safetensors file, as ComfyUI, A1111 and kohya's scripts take it."""
 
 import logging
+import re
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.families import detection, original_names, parts, published
 from lit_dreambooth.families.assembled import SD2_TEXT_LAYERS, Assembled
+from lit_dreambooth.families.doubts import Doubt
 from lit_dreambooth.families.registry import known_families
 from lit_dreambooth.families.source import KINDS, ModelSource
 from lit_dreambooth.storage import shipped
@@ -19,6 +22,15 @@ EDM_MARKERS = {"edm_mean": "Playground 2.5", "edm_vpred.sigma_max": "CosXL"}
 PREDICTIONS = {"v": "v_prediction", "epsilon": "epsilon"}
 SD2_BASE_CELLS = 64
 """The kind of SD 2 that predicts the noise was trained at 512 px."""
+DE_DISTILLED = re.compile(r"(?<![a-z])(de|un|non)[-_ .]?(turbo|distill)|deturbo|dedistill")
+EDIT_MODELS = {
+    "FluxPipeline": ("FLUX.1 Kontext", re.compile("kontext")),
+    "QwenImagePipeline": ("Qwen-Image-Edit", re.compile("(?<!cr)edit(?!ion|ed)")),
+}
+"""Each has the tensors of that pipeline's model, and is known by a word."""
+EDITS = "which edits images and cannot be trained here."
+EDIT_MARKER = "__index_timestep_zero__"
+"""ComfyUI's files of Qwen-Image-Edit 2511 have this tensor."""
 
 
 def _default_base_config(denoiser: parts.ModelPart, file_name: str) -> str | None:
@@ -46,6 +58,7 @@ class SingleFile(Assembled):
         found = parts.in_file(name, "model.base", self.tensors)
         denoiser = next((part for part in found if part.kind == "denoiser"), None)
         candidate = denoiser or parts.denoiser_in(name, "model.base", self.tensors)
+        self._goes_by_name = not base_config
         base_config = base_config or _default_base_config(candidate, self.path.name)
         pipeline = ModelSource(base_config, "model.base_config") if base_config else None
         if pipeline and not found and not _has_published_layout(pipeline):
@@ -61,6 +74,8 @@ class SingleFile(Assembled):
                     f"model.base: {name} is {model} or made from it. It was trained on EDM's noise levels, which are "
                     f"not SDXL's, and cannot be trained here. {detection.SUPPORTED}"
                 )
+        if EDIT_MARKER in denoiser.weights():
+            raise UserError(f"model.base: {name} is Qwen-Image-Edit, {EDITS} {detection.SUPPORTED}")
         super().__init__(name, self._layout(denoiser, pipeline), pipeline)
 
         self.parts["unet" if "unet" in self.layout.configs else "transformer"] = denoiser
@@ -68,6 +83,28 @@ class SingleFile(Assembled):
         self.place_text_encoders([part for part in found if part.kind in parts.TEXT_KINDS])
         self.replace(vae, text_encoders)
         self.check_whole()
+        self._look_for_edit_model()
+
+    def _look_for_edit_model(self) -> None:
+        if self.layout.pipeline not in EDIT_MODELS:
+            return
+        model, word = EDIT_MODELS[self.layout.pipeline]
+        names = f"{self.path.name} {self.metadata.get('modelspec.title', '')}".lower()
+        if EDIT_MARKER in self.tensors or word.search(self.metadata.get("modelspec.architecture", "").lower()):
+            self.doubts += (Doubt(f"{self.name} says that it is {model}, {EDITS}", detection.SUPPORTED),)
+        elif self._goes_by_name and word.search(names):
+            fix = f"If it is {self.layout.name} after all, set model.base_config to a pipeline of that."
+            self.doubts += (Doubt(f"By its name or title, {self.name} is {model}, {EDITS}", fix),)
+        elif self._goes_by_name:
+            log.info(f"Taking {self.path.name} for {self.layout.name}, and not for {model}, which has its tensors.")
+
+    @cached_property
+    def index(self) -> dict[str, Any]:
+        """A de-distilled model has the configs of the distilled one that it was made from, and samples as a base."""
+        if self._goes_by_name and "transformer" in self.parts and DE_DISTILLED.search(self.path.name.lower()):
+            log.info(f"By its name, {self.path.name} is de-distilled. If it is not, set model.base_config.")
+            return super().index | {"is_distilled": False}
+        return super().index
 
     @staticmethod
     def _layout(denoiser: parts.ModelPart, pipeline: ModelSource | None) -> published.PublishedLayout:
@@ -97,12 +134,9 @@ class SingleFile(Assembled):
         stated = "v" if "v_pred" in self.tensors else self.metadata.get("modelspec.prediction_type", "")
         return PREDICTIONS.get(stated)
 
-    def warn_of_a_guessed_prediction(self) -> None:
-        if self.pipeline is None and self.layout is published.SD2 and self.stated_prediction is None:
-            log.warning(
-                f"{self.path.name} is an SD 2 model that does not say what it predicts. Taking it for the 768 px "
-                "v-prediction kind; for the 512 px kind set model.prediction_type: epsilon and data.resolution: 512."
-            )
+    @property
+    def prediction_is_guessed(self) -> bool:
+        return self.pipeline is None and self.layout is published.SD2 and self.stated_prediction is None
 
     def config(self, component: str) -> dict[str, Any]:
         config = super().config(component)

@@ -16,6 +16,7 @@ import torch
 from lit_dreambooth import storage
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.families import fp8
+from lit_dreambooth.families.doubts import Doubt
 from lit_dreambooth.families.hub import Repository, Unreachable
 from lit_dreambooth.storage import shipped, tensorfile
 from lit_dreambooth.storage.tensorfile import Lazy
@@ -123,6 +124,7 @@ class ModelSource:
     A component is a subfolder. The component "" is the folder itself, for one that holds a single model.
     """
 
+    doubts: tuple[Doubt, ...] = ()
     _places: Mapping[str, Mapping[str, Any]] = MappingProxyType({})
     """A modular pipeline's index says where each component lies, which may be another's folder or repository."""
 
@@ -201,6 +203,10 @@ class ModelSource:
     @property
     def is_pipeline(self) -> bool:
         return bool(self.find(INDEX) or self.find(MODULAR_INDEX))
+
+    @property
+    def prediction_is_guessed(self) -> bool:
+        return False
 
     def is_processor(self, component: str) -> bool:
         """Says whether a tokenizer's folder holds a processor, which also reads images."""

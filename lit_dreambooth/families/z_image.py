@@ -44,7 +44,9 @@ class ZImage(LanguageFlowFamily):
     text_layers = (-2,)
     guidance_scale = 5.0
     no_guidance = 0.0
+    sampling_steps = 50
     distilled_steps = 8
+    timestep_sampling = "uniform"
     overflows_fp16 = True
     packing = 1
     repeated_blocks = ("ZImageTransformerBlock",)

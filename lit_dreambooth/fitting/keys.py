@@ -49,6 +49,8 @@ def chosen(trainer: RunTrainer) -> dict[str, Any]:
     for section, owner in _owners(trainer).items():
         given = owner.given()
         values |= {f"{section}.{name}": value for name, value in owner.resolved().items() if given[name] is None}
+    if trainer.module.family.prediction_type != "flow":  # Its loss reads no such key.
+        values.pop("model.timestep_sampling", None)
     if trainer.asked_for("max_steps") in (None, -1) and trainer.asked_for("max_epochs") in (None, -1):
         values["trainer.max_steps"] = DEFAULT_STEPS
     if trainer.data.micro_batch_size is None and trainer.data.images_at_once:

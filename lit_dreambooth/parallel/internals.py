@@ -1,5 +1,6 @@
 """Every use of Lightning's and torch's private attributes. pyproject.toml pins Lightning's minor version for this."""
 
+import traceback
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
@@ -35,6 +36,12 @@ def set_place_in_epochs(trainer: Trainer, step: int, steps_per_epoch: int) -> No
     for tracker, count in counts:
         vars(tracker).update(ready=count, started=count, processed=count, completed=count)
     trainer.fit_loop.epoch_loop.restarting = True
+
+
+def is_given_checkpoint(trainer: Trainer) -> bool:
+    """Says in `setup` whether a checkpoint is about to be read. Until then, only Lightning's own call knows."""
+    calls = (frame.f_locals for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "_run")
+    return any(call.get("self") is trainer and call.get("ckpt_path") for call in calls)
 
 
 def batches_read(trainer: Trainer) -> int:

@@ -19,6 +19,8 @@ from lit_dreambooth.settings.ranges import (
 CONFIG_VERSION = 1
 DEFAULT_STEPS = 800
 POWERSGD_RANK = 16
+USUAL_SAMPLING_STEPS = 25
+SAMPLING_STEPS_ON_CPU = 10
 
 Mode = Literal["exact", "bf16", "powersgd", "local", "sparse", "auto"]
 Method = Literal["euler", "euler_a", "ddim", "dpmpp_2m", "dpmpp_2m_karras", "dpmpp_2m_sde", "unipc"]
@@ -32,8 +34,8 @@ class SampleSettings:
         prompts: These prompts are sampled. null takes the instance prompts or the first captions, and the class
             prompts. [] makes no grids.
         images_per_prompt: Each prompt gets this many images. null takes 4, or 1 on the CPU.
-        steps: The sampler makes this many steps for an image. null takes the few of a distilled model, or else 25,
-            or 10 on the CPU.
+        steps: The sampler makes this many steps for an image. null takes the few of a distilled model, or else 10 on
+            the CPU, and the family's 25 to 50 elsewhere.
         guidance_scale: Images are sampled with this guidance scale, as the family's pipeline in diffusers counts it.
             null takes the usual one of the model.
         every: A grid is also made every so many optimizer steps.
@@ -56,12 +58,18 @@ class SampleSettings:
         self.base = self.base and os.fspath(self.base)
         self.base_config = self.base_config and os.fspath(self.base_config)
 
-    def resolved(self, usual_guidance: float, on_cpu: bool, usual_steps: int | None = None) -> Self:
-        """Gives these settings with the usual values in place of the null ones. The prompts depend on the data."""
+    def resolved(
+        self,
+        usual_guidance: float,
+        on_cpu: bool,
+        usual_steps: int | None = None,
+        sampling_steps: int = USUAL_SAMPLING_STEPS,
+    ) -> Self:
+        """Gives these settings with the family's values in place of the null ones. The prompts depend on the data."""
         return replace(
             self,
             images_per_prompt=self.images_per_prompt or (1 if on_cpu else 4),
-            steps=self.steps or usual_steps or (10 if on_cpu else 25),
+            steps=self.steps or usual_steps or (SAMPLING_STEPS_ON_CPU if on_cpu else sampling_steps),
             guidance_scale=usual_guidance if self.guidance_scale is None else self.guidance_scale,
         )
 

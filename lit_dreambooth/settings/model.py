@@ -36,12 +36,13 @@ class ModelKeys(Keys):
         vae: This VAE is used in place of the base's own. It is a .safetensors file, a folder or a hub name.
         text_encoders: These text encoders are used in place of the base's own, and may come in any order. Each is a
             .safetensors file, a folder or a hub name.
-        prediction_type: This says what the base predicts. null believes its config, or a single file's marker.
+        prediction_type: This says what the base predicts. null believes its config, or a single file's marker. An SD 2
+            file that has no marker needs it.
         train_text_encoder: The text encoders are trained too.
         lora_rank: A LoRA of this rank is trained. null trains all weights, or takes the rank of lora_init.
         lora_alpha: The LoRA acts with the strength alpha / rank. null takes the rank.
         lora_targets: The LoRA adapts the layers whose names end in one of these, in which * stands for anything. null
-            takes the attention projections.
+            takes those of the family's training script in diffusers.
         lora_dropout: This share of a LoRA's inputs is dropped. With it, the result depends on the devices and the
             micro-batches.
         lora_dora: Each output's magnitude is trained too, which makes the LoRA a DoRA.
@@ -49,6 +50,8 @@ class ModelKeys(Keys):
             OneTrainer or ai-toolkit wrote.
         frozen_lora: These LoRAs act in training, and are not trained, sampled with or exported. A de-distilling adapter
             is one. Each is what lora_init takes, or a file on the hub as owner/name/file.safetensors.
+        train_distilled: A step-distilled base trains although it has no frozen_lora. It then needs more sampling steps,
+            or its images blur.
         adapter: This kind of adapter is trained where lora_rank is set. A lokr is a Kronecker product, which has far
             fewer weights than a lora. It takes the same rank, alpha and targets.
         lokr_factor: A LoKr's smaller matrix has at most so many rows and columns. A lower number gives it more weights.
@@ -73,11 +76,12 @@ class ModelKeys(Keys):
         max_caption_tokens: Captions are read up to this many tokens, such as 150 or 225. null takes the usual length of
             the base's text encoders.
         timestep_sampling: A flow-matching model's timesteps, such as SD 3's and FLUX's, are drawn from this
-            distribution.
+            distribution. null draws them as the family's training script in diffusers does, or from logit_normal where
+            logit_mean or logit_std is set.
         logit_mean: This is the mean of timestep_sampling: logit_normal. A value above 0 favours noisier timesteps.
         logit_std: This is the standard deviation of timestep_sampling: logit_normal.
         timestep_shift: This factor moves a flow-matching model's timesteps toward noise, and 1 leaves them. null shifts
-            them as the base's sampler does.
+            them as the base's sampler does, or as that script does where it also gives the distribution.
         flow_target: A flow-matching model is trained on the error of this quantity.
         guidance: A model that is told the guidance scale, such as FLUX, is told this one in training.
         quantize: A LoRA's frozen base is kept in this format. int8 and fp8 halve its memory, and nf4 leaves 28% of it.
@@ -115,8 +119,8 @@ class ModelKeys(Keys):
         cuda_graphs: Steps are recorded as CUDA graphs and replayed, so that a fast GPU does not wait for its host. null
             does so where they work and pay. The result is the same.
         channels_last: Convolutions use the channels-last memory format. null takes it where it is the faster one.
-        class_image_steps: A class image is generated in this many sampling steps. null takes 30, or the few of a
-            distilled base.
+        class_image_steps: A class image is generated in this many sampling steps. null takes the family's 28 to 50, or
+            the few of a distilled base.
         class_image_guidance_scale: Class images are generated with this guidance scale. null takes the usual one of the
             base.
     """
@@ -155,7 +159,7 @@ class ModelKeys(Keys):
         channels_last: bool | None = None,
         class_image_steps: Annotated[int | None, SAMPLING_STEPS] = None,
         class_image_guidance_scale: Annotated[float | None, GUIDANCE] = None,
-        timestep_sampling: Literal["logit_normal", "uniform"] = "logit_normal",
+        timestep_sampling: Literal["logit_normal", "uniform"] | None = None,
         logit_mean: Annotated[float, Range(-100, 100)] = 0.0,
         logit_std: Annotated[float, Range(0, 100, excludes_low=True)] = 1.0,
         timestep_shift: Annotated[float | None, Range(0, 1000, excludes_low=True)] = None,
@@ -182,6 +186,7 @@ class ModelKeys(Keys):
         clip_skip: Annotated[int | None, Range(1, 100)] = None,
         lora_start: Literal["gaussian", "uniform"] = "gaussian",
         warmup_share: Annotated[float | None, Range(0, 1)] = None,
+        train_distilled: bool = False,
     ) -> None:
         super().__init__()
         self.base = plain(base)
@@ -240,6 +245,7 @@ class ModelKeys(Keys):
         self.clip_skip = clip_skip
         self.lora_start = lora_start
         self.warmup_share = warmup_share
+        self.train_distilled = train_distilled
         self._finish_init(inspect.currentframe())
 
     def check_keys(self) -> None:

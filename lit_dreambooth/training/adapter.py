@@ -46,6 +46,8 @@ class Adapter(ABC):
     _: KW_ONLY
     conv_rank: int | None = None
     conv_alpha: float | None = None
+    stored_layers: frozenset[Layer] = frozenset()
+    """A stored run adapts these, which take the place of the family's default targets."""
 
     @property
     @abstractmethod
@@ -87,6 +89,7 @@ class Adapter(ABC):
         is_denoiser = component == family.denoiser
         chosen = _named(layers, self.targets or ())
         chosen |= {layer for layer in layers if self.existing and layer in self.existing.keys}
+        chosen = chosen or set(layers) & self.stored_layers
         chosen = chosen or _named(layers, family.lora_targets if is_denoiser else family.text_lora_targets)
         if self.conv_rank and is_denoiser:
             named = _named(layers, family.conv_lora_targets)

@@ -6,9 +6,11 @@ import math
 import torch
 
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.families import components
+from lit_dreambooth.families import components, parts
+from lit_dreambooth.families.doubts import Doubt
 from lit_dreambooth.families.existing_lora import ExistingLora
 from lit_dreambooth.families.lora_files import DOWN
+from lit_dreambooth.families.objectives import FlowMatching, TimestepSettings
 from lit_dreambooth.training import memory_plan
 from lit_dreambooth.training.model import Model
 from lit_dreambooth.training.optimizers import UP_GROUP
@@ -16,6 +18,7 @@ from lit_dreambooth.training.optimizers import UP_GROUP
 log = logging.getLogger(__name__)
 
 LOWEST_USUAL_MULTIPLIER = 0.1
+TOO_FEW_BELOW_HALF_NOISE = 0.05
 
 
 def check_keys(model: Model) -> None:
@@ -29,18 +32,12 @@ def check_keys(model: Model) -> None:
     if model.train_text_encoder:
         family.check_text_training()
     _check_lora(model)
-    _check_distillation(model)
     _check_rates(model)
     model.optimizer_choice.load_class()
     model.schedule_choice.check(model.optimizer_choice, list(model.rates().values()), total=1)
 
 
 def check_layout(model: Model) -> None:
-    if model.family.overflows_fp16 and model.parallel.mixed.dtype == torch.float16:
-        log.warning(
-            f"{model.family.name} is known to overflow fp16, and its loss may be NaN. Set trainer.precision to "
-            "bf16-mixed, or to 32-true on a card that has no bf16."
-        )
     memory_plan.check(model, model.trainer.world_size)
     if model.cuda_graphs and not model.suits_cuda_graphs:
         raise UserError(
@@ -75,15 +72,6 @@ def _check_lora(model: Model) -> None:
         model.empty_network(torch.float32)
 
 
-def _check_distillation(model: Model) -> None:
-    if not model.frozen_lora and model.family.is_distilled:
-        log.warning(
-            f"model.base is distilled to sample in {model.family.usual_steps} steps, and training wears that away, so "
-            "its images blur. Train on the model that it was distilled from, with this one as samples.base. Or give a "
-            "de-distilling adapter as model.frozen_lora."
-        )
-
-
 def _check_rates(model: Model) -> None:
     choice = model.optimizer_choice
     rates = model.rates().values()
@@ -91,8 +79,67 @@ def _check_rates(model: Model) -> None:
         raise UserError(f"{choice.name} finds one rate for all weights. Set model.lora_plus_ratio to 1.")
     if choice.is_named and choice.kind.finds_rate and len(set(rates)) > 1:
         raise UserError("prodigy takes one rate for all weights. Set model.text_encoder_learning_rate to null.")
-    if choice.kind.finds_rate and max(rates) < LOWEST_USUAL_MULTIPLIER:
-        log.warning(
-            f"{choice.name} finds its own rate, and multiplies it by model.learning_rate, which is {max(rates):g}. "
-            "It will learn next to nothing. Set model.learning_rate to 1."
+
+
+def doubts_of(model: Model) -> list[Doubt]:
+    """Finds what would train, but not what the user can have meant."""
+    family = model.family
+    doubts = [*family.doubts, *model.precision_doubts()]
+    if family.is_distilled and not model.frozen_lora and not model.train_distilled:
+        cause = (
+            f"model.base is distilled to sample in {family.usual_steps} steps, and training wears that away, so its "
+            "images blur."
         )
+        fix = (
+            "Train on the model that it was distilled from, with this one as samples.base. Or give a de-distilling "
+            "adapter as model.frozen_lora. To train it all the same, set model.train_distilled to true."
+        )
+        if parts.is_file(model.base) and not model.base_config:
+            fix += " If the file is no distilled model, set model.base_config to its pipeline."
+        doubts.append(Doubt(cause, fix))
+
+    choice = model.optimizer_choice
+    rate = max(model.rates().values())
+    if choice.kind.finds_rate and 0 < rate < LOWEST_USUAL_MULTIPLIER:
+        cause = f"{choice.name} finds its own rate, and multiplies it by model.learning_rate, which is {rate:g}."
+        doubts.append(Doubt(f"{cause} It will learn next to nothing.", "Set model.learning_rate to 1."))
+
+    if model.lora and model.lora.existing:
+        doubts += model.lora.existing.doubts
+    # A frozen LoRA may need a download, which a run that is refused anyway is spared.
+    if not doubts and model.frozen_loras:
+        doubts += model.frozen_loras.doubts
+    return doubts
+
+
+def refuse(doubts: list[Doubt]) -> None:
+    if doubts:
+        raise UserError("\n".join(map(str, doubts)))
+
+
+def warn_stored_run(model: Model, how_to_fork: str) -> None:
+    """Says where a run that goes on repeats what a new run would refuse, or would do otherwise."""
+    for doubt in (*doubts_of(model), *_timestep_doubts(model)):
+        if doubt.needs_new_run:
+            log.warning(f"{doubt.cause} This run goes on as it began. For a new run: {doubt.fix} {how_to_fork}")
+        else:
+            log.warning(str(doubt))
+
+
+def _timestep_doubts(model: Model) -> list[Doubt]:
+    family = model.family
+    settings = model.timestep_settings._replace(flow_target=family.usual_timesteps.flow_target)
+    own, usual = (family.objective(some, torch.device("cpu")) for some in (settings, family.usual_timesteps))
+    is_plain_logit_normal = settings == TimestepSettings()
+    if not (isinstance(own, FlowMatching) and isinstance(usual, FlowMatching) and is_plain_logit_normal):
+        return []
+    cells = (model.square[0] // family.downscale) ** 2
+    share, usual_share = own.share_below_half_noise(cells), usual.share_below_half_noise(cells)
+    # A saved config names the distribution just as a user who chose it does, so there only the harm tells.
+    if settings == family.usual_timesteps or (model.timestep_sampling and share >= TOO_FEW_BELOW_HALF_NOISE):
+        return []
+    cause = (
+        f"With logit_normal timesteps, {share:.1%} of the steps lie below half noise, where detail is learned. "
+        f"{family.name}'s default has {usual_share:.1%}."
+    )
+    return [Doubt(cause, "Leave model.timestep_sampling null.")]

@@ -39,6 +39,7 @@ class FrozenLoras:
         models = {name: build_empty(family, name) for name in (family.denoiser, *family.trainable_encoders)}
         self._locations = [_on_disk(location) for location in locations]
         self._loras = [ExistingLora(location, family, models, KEY) for location in self._locations]
+        self.doubts = [doubt for lora in self._loras for doubt in lora.doubts]
         for location, lora in zip(locations, self._loras, strict=True):
             others = [
                 layer

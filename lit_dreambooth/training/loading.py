@@ -2,10 +2,11 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
 from functools import cached_property
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -40,13 +41,13 @@ from lit_dreambooth.training.network import Network
 from lit_dreambooth.training.optimizers import UP_GROUP, OptimizerSpec, is_well_known
 from lit_dreambooth.training.schedules import ScheduleSpec
 
-CLASS_IMAGE_STEPS = 30
-
 
 class LoadingModel(ModelKeys, LightningModule):
     network: Network
     resumes: Checkpoint | None = None
     """The run's checkpoint that training goes on from."""
+    trained_with: Mapping[str, Any] = MappingProxyType({})
+    """These are the keys of the stored run that goes on. A null key keeps its value there, whatever the default is."""
     first_weights: Mapping[str, Lazy] | None = None
     """A run that starts from another's checkpoint takes these in place of the usual first values."""
     may_outline = False
@@ -59,6 +60,7 @@ class LoadingModel(ModelKeys, LightningModule):
     _frozen: FrozenBase | None = None
     _precision_alone = "32-true"
     _planned: MemoryPlan | None = None
+    _stored_layers: frozenset[Layer] = frozenset()
 
     # ---- What follows from the keys. None of it loads weights. ----
 
@@ -88,7 +90,17 @@ class LoadingModel(ModelKeys, LightningModule):
 
     @property
     def timestep_settings(self) -> TimestepSettings:
-        return TimestepSettings(**{name: getattr(self, name) for name in TimestepSettings._fields})
+        settings = TimestepSettings(**{name: getattr(self, name) for name in TimestepSettings._fields})
+        if self.timestep_sampling:
+            return settings
+        usual = self.family.usual_timesteps
+        if stored := self.trained_with.get("model.timestep_sampling"):
+            sampling, shift = stored, self.trained_with.get("model.timestep_shift")
+        elif (self.logit_mean, self.logit_std) != (usual.logit_mean, usual.logit_std):
+            sampling, shift = "logit_normal", None
+        else:
+            sampling, shift = usual.timestep_sampling, usual.timestep_shift
+        return settings._replace(timestep_sampling=sampling, timestep_shift=self.timestep_shift or shift)
 
     @cached_property
     def optimizer_choice(self) -> OptimizerSpec:
@@ -100,6 +112,7 @@ class LoadingModel(ModelKeys, LightningModule):
 
     def _adapter_of(self, rank: int, dora: bool, **chosen: Any) -> Adapter:
         shared: dict[str, Any] = {"conv_rank": self.lora_conv_rank, "conv_alpha": self.lora_conv_alpha, **chosen}
+        shared["stored_layers"] = self._stored_layers
         if self.adapter == "lokr":
             return Lokr(rank, self.lora_alpha or rank, factor=self.lokr_factor, **shared)
         shared |= {"dropout": self.lora_dropout, "dora": self.lora_dora or dora}
@@ -149,9 +162,18 @@ class LoadingModel(ModelKeys, LightningModule):
             rank = self.lora_rank or trained_with["model.lora_rank"]
             self.lora = self._adapter_of(rank, trained_with["model.lora_dora"], layers=layers)
 
+    def keep_layers(self, trained_with: Mapping[str, Any], names: Iterable[str]) -> None:
+        """Adapts the layers of a stored adapter's weights, where the keys leave them to the family's default."""
+        if not trained_with["model.lora_rank"] or trained_with.get("model.lora_targets") != self.lora_targets:
+            return
+        self._stored_layers = frozenset(Layer.of(name)[0] for name in names)
+        if made := vars(self).get("lora"):
+            self.lora = replace(made, stored_layers=self._stored_layers)
+
     def resume_from(self, saved: Checkpoint | None) -> None:
         """Has `configure_model` load that checkpoint's weights."""
         self.resumes = saved
+        self.trained_with = saved.manifest["config"] if saved else {}
         if saved:
             self._loaded_by = None
 
@@ -198,8 +220,11 @@ class LoadingModel(ModelKeys, LightningModule):
             "learning_rate": rate,
             "class_image_steps": self._class_steps,
             "class_image_guidance_scale": self._class_guidance,
+            "timestep_sampling": self.timestep_settings.timestep_sampling,
         }
         values |= {key: getattr(self.memory_plan, key) for key in LOSSY_KEYS if getattr(self, key) == AUTO}
+        if shift := self.timestep_settings.timestep_shift:
+            values["timestep_shift"] = shift
         if self.train_text_encoder:
             usual = rate if math.isclose(kind.rate(0.0), 1.0) else rate / 2
             given = self._given_rate("text_encoder_learning_rate")
@@ -212,14 +237,16 @@ class LoadingModel(ModelKeys, LightningModule):
 
     @property
     def _class_guidance(self) -> float:
-        given = self.class_image_guidance_scale
-        return self.family.usual_guidance if given is None else given
+        stored = self.trained_with.get("model.class_image_guidance_scale")
+        scales = (self.class_image_guidance_scale, stored, self.family.usual_guidance)
+        return next(scale for scale in scales if scale is not None)
 
     @property
     def _class_steps(self) -> int:
         """A run that resumes keeps the number that its class images were made with."""
-        earlier = self.resumes.manifest["config"].get("model.class_image_steps") if self.resumes else None
-        return self.class_image_steps or earlier or self.family.usual_steps or CLASS_IMAGE_STEPS
+        family = self.family
+        usual = family.usual_steps or family.class_image_steps or family.sampling_steps
+        return self.class_image_steps or self.trained_with.get("model.class_image_steps") or usual
 
     def _given_rate(self, key: str) -> float | None:
         """A class's default rate is not ours to keep fixed, so a run that resumes keeps the rate that it had."""
@@ -395,7 +422,8 @@ class LoadingModel(ModelKeys, LightningModule):
 
     def stand_alone(self, device: torch.device, precision: str, card: Card, seed: int) -> None:
         """Says where a model with no Trainer computes, and what it was trained on."""
-        self._precision_alone = precision
+        overflows = self.family.overflows_fp16 and precision == "16-mixed"
+        self._precision_alone = "32-true" if overflows else precision
         self._card = card
         self._seed = seed
         self.to(device)

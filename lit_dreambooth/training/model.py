@@ -1,5 +1,6 @@
 """The model that the `model` keys describe, as it is sampled from and exported. It knows no loss."""
 
+import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -7,12 +8,14 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from PIL.Image import Image
 
 from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.export.card import Card
 from lit_dreambooth.families.contract import Family
+from lit_dreambooth.families.doubts import Doubt
 from lit_dreambooth.parallel import internals, stock
 from lit_dreambooth.parallel.strategy import Parallel, SingleDevice
 from lit_dreambooth.quality import methods
@@ -27,8 +30,13 @@ from lit_dreambooth.training.loading import LoadingModel
 from lit_dreambooth.training.network import Network
 from lit_dreambooth.training.strength import at_strength
 
+log = logging.getLogger(__name__)
+
 
 class Model(LoadingModel):
+    scored_with: Sequence[Any] = ()
+    """The stored run's scores were sampled with these steps, guidance scale, and any base and sampler."""
+
     def embed_prompts(self, prompts: Sequence[str]) -> None:
         """Call before the denoiser loads, since a large text encoder may not fit beside it."""
         if prompts and not self.train_text_encoder:
@@ -41,9 +49,17 @@ class Model(LoadingModel):
         """Loads a network that cannot train, and so takes less memory. `samples` may name another base for it."""
         if samples:
             self.check_sample_base(samples)
+        for doubt in (*self.family.doubts, *self.precision_doubts()):
+            log.warning(str(doubt))
         self.embed_prompts(prompts)
         self.release_frozen()
         self.network = self.network_with(weights, self.sampled_family(samples) if samples else None)
+
+    def precision_doubts(self) -> list[Doubt]:
+        if not (self.family.overflows_fp16 and self.parallel.mixed.dtype == torch.float16):
+            return []
+        fix = "Set trainer.precision to bf16-mixed, or to 32-true on a GPU that has no bf16."
+        return [Doubt(f"{self.family.name} overflows fp16, which gives NaN.", fix, needs_new_run=False)]
 
     def check_strength(self, lora_scale: float) -> None:
         if lora_scale != 1 and not self.lora:
@@ -52,7 +68,10 @@ class Model(LoadingModel):
     def check_sample_base(self, samples: SampleSettings) -> None:
         methods.check(self.family, samples.sampler)
         if samples.base:
-            sample_base.check(self.sampled_family(samples), self.family, self.lora, self.train_text_encoder)
+            sampled = self.sampled_family(samples)
+            sample_base.check(sampled, self.family, self.lora, self.train_text_encoder)
+            for doubt in sampled.doubts:
+                log.warning(f"samples.base: {doubt.cause}")
 
     def _forget_addresses(self) -> None:
         """It is called before the frozen weights move."""
@@ -88,7 +107,10 @@ class Model(LoadingModel):
     def resolved_samples(self, samples: SampleSettings, family: Family | None = None) -> SampleSettings:
         """Gives the settings with the sampled model's usual values in place of null."""
         family = family or self.sampled_family(samples)
-        return samples.resolved(family.usual_guidance, self.is_on_cpu, family.usual_steps)
+        guidance, steps = family.usual_guidance, family.usual_steps
+        if self.scored_with and list(self.scored_with[2:]) == [*filter(None, [samples.base, samples.sampler])]:
+            steps, guidance = self.scored_with[:2]  # Later scores must be comparable with those.
+        return samples.resolved(guidance, self.is_on_cpu, steps, family.sampling_steps)
 
     def sampler(self, samples: SampleSettings, family: Family | None = None) -> Sampler:
         samples = self.resolved_samples(samples, family)

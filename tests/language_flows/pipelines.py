@@ -89,6 +89,12 @@ class Pipeline:
     def noise_level(self, time_draw, latents):
         scheduler = self.pipeline.scheduler
         config = scheduler.config
+        if type(self.pipeline).__name__ in CLASSES.values():  # Their scripts take any of a new scheduler's levels.
+            return (
+                time_draw
+                if config.use_dynamic_shifting
+                else scheduler.time_shift(math.log(config.shift), 1.0, time_draw)
+            )
         ends = (config.base_image_seq_len, config.max_image_seq_len, config.base_shift, config.max_shift)
         mu = calculate_shift(self.tokens(latents), *ends) if config.use_dynamic_shifting else math.log(config.shift)
         return scheduler.time_shift(mu, 1.0, torch.distributions.Normal(0, 1).icdf(time_draw).sigmoid())

@@ -96,20 +96,16 @@ def test_a_twin_that_cannot_take_the_weights_is_refused(fit_here, keys_of, tiny_
         fit_here({**keys_of("z-image"), **settings, "samples.base": tiny_base(other) if other else "/nowhere"})
 
 
-def test_a_distilled_base_samples_in_its_own_way_and_is_warned_of(fit, keys_of, tiny_base, adapter):
+def test_a_distilled_base_samples_in_its_own_way(fit_here, keys_of, adapter):
     settings = {**keys_of("z-image-distilled"), **LORA, "model.class_image_steps": None, "trainer.max_steps": 1}
-    bare = fit(settings)
-    assert "model.base is distilled to sample in 8 steps" in bare.stderr
-    saved = config(bare.run)
+    saved = config(fit_here({**settings, "model.frozen_lora": adapter}))
     assert (saved["model"]["class_image_steps"], saved["model"]["class_image_guidance_scale"]) == (8, 0)
     assert (saved["samples"]["steps"], saved["samples"]["guidance_scale"]) == (8, 0)
-    for others in ({"model.frozen_lora": adapter}, {"model.base": tiny_base("z-image"), "model.class_image_steps": 1}):
-        assert "is distilled" not in fit({**settings, **others}).stderr
 
 
 def test_a_run_that_goes_on_keeps_its_class_images_steps(fit_here, keys_of, usual):
     """Release 0.1 made FLUX.1 [schnell]'s in 30 steps, as it did any model's."""
-    settings = {**keys_of("z-image-distilled"), **LORA, "model.class_image_steps": 3, "trainer.max_steps": 1}
+    settings = {**keys_of("z-image"), **LORA, "model.class_image_steps": 3, "trainer.max_steps": 1}
     run = fit_here(settings)
     train_run({**usual, **settings, "model.class_image_steps": None, "trainer.max_steps": 2}, run)
     assert config(run)["model"]["class_image_steps"] == 3

@@ -39,6 +39,7 @@ def test_the_turbo_recipes_adapter_comes_from_the_hub(hub, hub_root, publish, fi
     settings = {
         **pipelines.keys(tiny_base, "z-image"),
         "model.base": "Tongyi-MAI/Z-Image-Turbo",
+        "model.train_distilled": True,
         "trainer.max_steps": 1,
     }
     by_name, by_path, without = (

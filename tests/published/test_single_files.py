@@ -206,16 +206,6 @@ def test_a_tensor_type_that_is_unknown_is_named(tmp_path):
         open_family(str(tmp_path / "f4.safetensors"))
 
 
-def test_an_sd2_file_says_what_it_predicts_or_the_guess_is_told(changed, caplog):
-    assert open_family(**changed("sd21", dict)).prediction_type == "v_prediction"
-    assert "does not say" not in caplog.text
-    unmarked = changed("sd21", without("v_pred"))
-    assert open_family(**unmarked, prediction_type="epsilon").prediction_type == "epsilon"
-    assert "does not say" not in caplog.text
-    assert open_family(**unmarked).prediction_type == "v_prediction"
-    assert "does not say what it predicts" in caplog.text
-
-
 def test_a_transformer_in_diffusers_names_takes_its_config_from_base_config(published, tmp_path):
     file = save(joined_shards(published("sd35") / "transformer"), tmp_path / "transformer.safetensors")
     with pytest.raises(UserError, match=r"diffusers' names.*model.base_config"):

@@ -1,7 +1,10 @@
 """Checks of the base, the LoRA and the optimizer."""
 
+import shlex
+
 import torch
 
+from lit_dreambooth.fitting import places
 from lit_dreambooth.fitting.base import RunTrainer
 from lit_dreambooth.process import gpu
 from lit_dreambooth.run import checkpoint
@@ -13,6 +16,18 @@ def check_model(trainer: RunTrainer) -> None:
     checks.check_keys(trainer.module)
     trainer.module.check_sample_base(trainer.settings.samples)
     _try_optimizer(trainer)
+
+
+def check_intent(trainer: RunTrainer) -> None:
+    """Refuses a new run that would train what the user cannot have meant. One that has begun is only warned."""
+    model = trainer.module
+    run = trainer.run
+    doubts = checks.doubts_of(model)
+    if model.trained_with or (doubts and checkpoint.steps(run)):
+        fork = f"--start_from {shlex.quote(run.name)} --output_dir {places.another_output_dir(run)}"
+        checks.warn_stored_run(model, f"To start from these weights, add {fork}.")
+    else:
+        checks.refuse(doubts)
 
 
 def _try_optimizer(trainer: RunTrainer) -> None:

@@ -1,13 +1,15 @@
 """Checks that the run's folder can be written, and that nothing of the user's is in the way."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from lit_dreambooth import storage
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.fitting import fork, places
 from lit_dreambooth.fitting.base import RunTrainer
-from lit_dreambooth.run import checkpoint, names, saved_config
+from lit_dreambooth.quality.choosing import split_choice
+from lit_dreambooth.run import Run, checkpoint, names, saved_config
 from lit_dreambooth.run.lease import LOCK
 from lit_dreambooth.run.record import RECORD
 from lit_dreambooth.storage import shipped
@@ -54,15 +56,33 @@ def _check_names(trainer: RunTrainer) -> None:
             )
 
 
-def _take_up_lora(trainer: RunTrainer) -> None:
-    """Comes before any check of the model, which would open a model.lora_init that may be gone."""
+def _take_up_stored_run(trainer: RunTrainer) -> None:
+    """Comes before any check of the model, which would take today's defaults, and a lora_init that may be gone."""
+    model = trainer.module
+    model.trained_with = {}
+    model.scored_with = ()
     for saved in checkpoint.readable(trainer.run):
-        if not (trainer.module.lora_init or saved_config.began_from_lora(saved)):
-            return
+        model.trained_with = saved.manifest["config"]
+        model.scored_with = saved.manifest.get("validation", {}).get("protocol", {}).get("sampling", ())
         try:
-            return trainer.module.take_up_lora(saved)
+            if model.lora_init or saved_config.began_from_lora(saved):
+                model.take_up_lora(saved)
+            else:
+                _keep_layers(trainer, saved)
+            return
         except (ValueError, FileNotFoundError):
             continue  # The run names a damaged checkpoint, and falls back to the one before.
+    if trainer.settings.start_from and not model.trained_with and not model.lora_init:
+        source = Run(split_choice(trainer.settings.start_from)[0], "start_from")
+        for saved in checkpoint.readable(source):  # All of them have the same layers.
+            with suppress(ValueError, FileNotFoundError):
+                return _keep_layers(trainer, saved)
+
+
+def _keep_layers(trainer: RunTrainer, saved: checkpoint.Checkpoint) -> None:
+    if saved.manifest["config"]["model.lora_rank"]:  # Else its weights are large, and in a bucket a download.
+        saved.verify("weights")
+        trainer.module.keep_layers(saved.manifest["config"], saved.section("weights"))
 
 
 def check_output(trainer: RunTrainer) -> None:
@@ -70,6 +90,6 @@ def check_output(trainer: RunTrainer) -> None:
     _check_inputs(trainer)
     if saved := next(checkpoint.readable(trainer.run), None):
         trainer.data.keep_reading_of(saved.manifest)  # The checks of the data come next.
-    _take_up_lora(trainer)
+    _take_up_stored_run(trainer)
     fork.take_up(trainer)
     _check_names(trainer)

@@ -7,10 +7,12 @@ import torch
 from lit_dreambooth.errors import Fixable, UserError
 from lit_dreambooth.families.components import build_empty
 from lit_dreambooth.fitting.base import RunTrainer
+from lit_dreambooth.fitting.preflight.model import check_intent
 from lit_dreambooth.parallel.cost import Sync
 from lit_dreambooth.parallel.ddp import DDP
 from lit_dreambooth.parallel.deepspeed import DeepSpeed
 from lit_dreambooth.parallel.pipeline import Pipeline
+from lit_dreambooth.run import checkpoint
 from lit_dreambooth.sizing import advice
 from lit_dreambooth.training import checks
 
@@ -38,13 +40,17 @@ def check_tensor_parallel(trainer: RunTrainer, on_node: int) -> None:
 
 def _check_precision(trainer: RunTrainer) -> None:
     family = trainer.module.family
-    if family.overflows_fp16 and trainer.parallel.mixed.dtype == torch.float16 and not trainer.asked_for("precision"):
-        fix = "--trainer.precision 32-true"
-        raise Fixable(
-            f"{family.name} overflows fp16, and this GPU has no bf16. Add {fix}, which is several times slower. Or "
-            "use an RTX 30 series, an A10, an L4 or any later GPU.",
-            fix,
-        )
+    if not trainer.module.precision_doubts() or trainer.asked_for("precision"):
+        return
+    saved = next(checkpoint.readable(trainer.run), None) if trainer.module.trained_with else None
+    if saved and saved.manifest.get("adjustable", {}).get("trainer.precision") == trainer.precision:
+        return  # It goes on as it began, with a warning.
+    fix = "--trainer.precision 32-true"
+    raise Fixable(
+        f"{family.name} overflows fp16, and this GPU has no bf16. Add {fix}, which is several times slower. Or "
+        "use an RTX 30 series, an A10, an L4 or any later GPU.",
+        fix,
+    )
 
 
 def check_strategy(trainer: RunTrainer, on_node: int) -> None:
@@ -84,6 +90,7 @@ def check_strategy(trainer: RunTrainer, on_node: int) -> None:
             "overflows. Set trainer.precision to bf16-mixed, or trainer.strategy to fsdp, which keeps it in bf16."
         )
     checks.check_layout(model)
+    check_intent(trainer)  # What cannot run at all is named first.
 
 
 def _check_stages(trainer: RunTrainer, stages: int, devices: int) -> None:
