@@ -433,8 +433,8 @@ class DreamBooth(Model):
             trainer_checks.check(self.trainer)
             checks.check_keys(self)
             checks.check_layout(self)
-            if stage == "fit" and not self.trained_with and not internals.is_given_checkpoint(self.trainer):
-                checks.refuse(checks.doubts_of(self))
+            if stage == "fit":
+                self._begin_or_go_on()
             self.parallel.take_over_precision()
         elif stage != "fit" and self.parallel.shards_optimizer:
             raise UserError(
@@ -453,6 +453,17 @@ class DreamBooth(Model):
         if stage == "fit":
             self.settle_length(self.data)
         self._encode_for(stage, self.data, self.trainer.global_step)
+
+    def _begin_or_go_on(self) -> None:
+        """A checkpoint's keys must be known before its run's class images are made, and before any refusal."""
+        checkpoint = internals.checkpoint_to_come(self.trainer)
+        if lightning_checkpoint.KEY in checkpoint:
+            self.trained_with = checkpoint[lightning_checkpoint.KEY]["card"]["settings"]
+            self._keep_layers_of(checkpoint)
+        if self.trained_with:
+            checks.warn_stored_run(self, "To start from these weights, fit what load_from_checkpoint gives.")
+        else:
+            checks.refuse(checks.doubts_of(self))
 
     def _encode_for(self, stage: str, data: DreamBoothDataModule, first_step: int) -> None:
         if stage == "fit":
@@ -565,32 +576,30 @@ class DreamBooth(Model):
             lightning_checkpoint.store(checkpoint, self.network, self.parallel, self.facts())
 
     def _keep_layers_of(self, checkpoint: dict[str, Any]) -> None:
-        """Lightning reads a checkpoint only after the network is built, so one with other layers is built again."""
-        prefix = lightning_checkpoint.PREFIX
-        card = checkpoint.get(lightning_checkpoint.KEY, {}).get("card")
-        names = {name.removeprefix(prefix) for name in checkpoint["state_dict"] if name.startswith(prefix)}
-        if not (card and self.lora) or names == self.network.trained().keys():
+        """`load_from_checkpoint` builds the network before it shows the checkpoint, so that may be built again."""
+        if not self.lora or lightning_checkpoint.KEY not in checkpoint:
             return
-        self.keep_layers(card["settings"], names)
-        if names == self.empty_network(torch.float32).trained().keys():
+        prefix = lightning_checkpoint.PREFIX
+        names = {name.removeprefix(prefix) for name in checkpoint["state_dict"] if name.startswith(prefix)}
+        self.keep_layers(checkpoint[lightning_checkpoint.KEY]["card"]["settings"], names)
+        has_other_layers = self._loaded_by is not None and names != self.network.trained().keys()
+        if has_other_layers and names == self.empty_network(torch.float32).trained().keys():
             del self.network
             self._loaded_by = None
-            self.configure_model()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._monitored = list(checkpoint.get(MONITORED, []))
         if "state_dict" not in checkpoint:
             return
         self._keep_layers_of(checkpoint)
+        if self._loaded_by is None:
+            self.configure_model()
         ours = lightning_checkpoint.read(checkpoint, self.network)
-        encoded_with = (self.seed, self._class_steps, self._class_guidance)
+        has_other_seed = ours["seed"] != self.seed
         self.take_up_facts(ours)
         if self._trainer and self.trainer.state.fn == "fit" and self.data:
-            self.trained_with = ours["card"]["settings"]
-            memory_plan.check_resume(self, self.trained_with)
-            self.objective = self.family.objective(self.timestep_settings, self.parallel.root_device)
-            checks.warn_stored_run(self, "To start from these weights, fit what load_from_checkpoint gives.")
+            memory_plan.check_resume(self, ours["card"]["settings"])
             self._saved_optimizer = ours if "optimizer" in ours else None
-            if encoded_with != (self.seed, self._class_steps, self._class_guidance):
+            if has_other_seed:
                 self.data.setup("fit")
                 self._encode_for("fit", self.data, checkpoint["global_step"])

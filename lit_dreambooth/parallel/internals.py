@@ -38,10 +38,13 @@ def set_place_in_epochs(trainer: Trainer, step: int, steps_per_epoch: int) -> No
     trainer.fit_loop.epoch_loop.restarting = True
 
 
-def is_given_checkpoint(trainer: Trainer) -> bool:
-    """Says in `setup` whether a checkpoint is about to be read. Until then, only Lightning's own call knows."""
-    calls = (frame.f_locals for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "_run")
-    return any(call.get("self") is trainer and call.get("ckpt_path") for call in calls)
+def checkpoint_to_come(trainer: Trainer) -> dict[str, Any]:
+    """Reads in `setup` the checkpoint that Lightning restores after it. Until then only its own call has the path."""
+    for frame, _ in traceback.walk_stack(None):
+        call = frame.f_locals if frame.f_code.co_name == "_run" else {}
+        if call.get("self") is trainer and call.get("ckpt_path"):
+            return trainer.strategy.load_checkpoint(call["ckpt_path"], weights_only=call["weights_only"])
+    return {}
 
 
 def batches_read(trainer: Trainer) -> int:

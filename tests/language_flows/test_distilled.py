@@ -98,7 +98,7 @@ def test_a_twin_that_cannot_take_the_weights_is_refused(fit_here, keys_of, tiny_
 
 def test_a_distilled_base_samples_in_its_own_way(fit_here, keys_of, adapter):
     settings = {**keys_of("z-image-distilled"), **LORA, "model.class_image_steps": None, "trainer.max_steps": 1}
-    saved = config(fit_here({**settings, "model.frozen_lora": adapter}))
+    saved = config(fit_here({**settings, "model.frozen_lora": [adapter]}))
     assert (saved["model"]["class_image_steps"], saved["model"]["class_image_guidance_scale"]) == (8, 0)
     assert (saved["samples"]["steps"], saved["samples"]["guidance_scale"]) == (8, 0)
 

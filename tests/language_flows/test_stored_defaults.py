@@ -1,5 +1,6 @@
 """A stored run goes on with the defaults that it began with, and no refusal of a new run stops it."""
 
+import logging
 from contextlib import contextmanager
 
 import pytest
@@ -34,6 +35,15 @@ def earlier_defaults():
                 patch.setattr(family, "lora_targets", FlowFamily.lora_targets)
         patch.setattr(checks, "doubts_of", lambda model: [])
         yield
+
+
+@pytest.fixture
+def caplog(caplog):
+    """A trainer keeps the package's lines from the root logger."""
+    logger = logging.getLogger("lit_dreambooth")
+    logger.addHandler(caplog.handler)
+    yield caplog
+    logger.removeHandler(caplog.handler)
 
 
 @pytest.fixture
