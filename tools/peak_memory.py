@@ -52,6 +52,7 @@ SHORTENED = (
     "--model.class_image_steps=1",
     "--samples.steps=1",
     "--model.frozen_lora=null",  # Only its file has its shapes.
+    "--model.train_distilled=true",
 )
 """These keep every stage, and all that decides a stage's memory."""
 
