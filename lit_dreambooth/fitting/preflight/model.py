@@ -1,7 +1,5 @@
 """Checks of the base, the LoRA and the optimizer."""
 
-import shlex
-
 import torch
 
 from lit_dreambooth.fitting import places
@@ -24,8 +22,7 @@ def check_intent(trainer: RunTrainer) -> None:
     run = trainer.run
     doubts = checks.doubts_of(model)
     if model.trained_with or (doubts and checkpoint.steps(run)):
-        fork = f"--start_from {shlex.quote(run.name)} --output_dir {places.another_output_dir(run)}"
-        checks.warn_stored_run(model, f"To start from these weights, add {fork}.")
+        checks.warn_stored_run(model, f"To start from these weights, add {places.fork_flags(run)}.")
     else:
         checks.refuse(doubts)
 
