@@ -250,8 +250,8 @@ class LoadingModel(ModelKeys, LightningModule):
 
     def _given_rate(self, key: str) -> float | None:
         """A class's default rate is not ours to keep fixed, so a run that resumes keeps the rate that it had."""
-        if getattr(self, key) is None and self.resumes and not self.optimizer_choice.is_named:
-            return self.resumes.manifest["config"].get(f"model.{key}")
+        if getattr(self, key) is None and not self.optimizer_choice.is_named:
+            return self.trained_with.get(f"model.{key}")
         return getattr(self, key)
 
     def rates(self) -> dict[str, float]:
