@@ -58,13 +58,14 @@ log = logging.getLogger(__name__)
 
 NOT_TRAINING_KEYS = frozenset(
     {"instance_data", "class_data", "mask_data", "subjects"}
-    | {"caption_field", "caption_encoding", "caption_lines", "subfolders", "literal_captions"}
+    | {"caption_field", "caption_encoding", "caption_lines"}
     | {"micro_batch_size", "max_skipped_share", "cache", "cache_dir", "cache_limit_gb"}
 )
 """Keys that a resume may alter. Where they change the samples, the fingerprint changes."""
 VALIDATION_IMAGES = 32
 WAIT_FOR_RANKS = timedelta(minutes=30)
 _SKIPS_IN_REPORT = 1000
+_FAULTS_SHOWN = 8
 
 
 def _encode(images: MicroBatch, base: Base) -> None:
@@ -241,17 +242,20 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
             doubts.append(None if self.literal_captions else survey.doubt_about_syntax)
         return list(filter(None, [*doubts, self._survey.doubt_about_trigger]))
 
-    def repeated_faults(self) -> list[str]:
-        """What a stored run's own reading gets wrong. Call it once the data is prepared."""
-        if self.reads_strictly:
-            return []
+    def say_repeated_faults(self, how_to_fork: str) -> None:
+        """Says what a stored run's own reading gets wrong. Call it once the data is prepared."""
+        if self.reads_strictly or not log.isEnabledFor(logging.WARNING):
+            return
         noted = {remark.what for remark in (*self.remarks.counts, *self._survey.remarks.counts)}
         found = [f"{remark.what}." for remark in STORED_FAULTS if remark.what in noted]
         found += [warning for group in self._classes for warning in group.warnings()]
         found += self._doubts()
         for samples in (self.instances, self.classes):
             found += stored_faults.find(samples, self.store, self.options)
-        return found
+        if found:
+            more = [f"And {len(found) - _FAULTS_SHOWN:,} more."] if len(found) > _FAULTS_SHOWN else []
+            said = ["This run goes on reading its data as it began, with these faults:", *found[:_FAULTS_SHOWN]]
+            log.warning("\n  ".join([*said, *more, f"A new run does not. {how_to_fork}"]))
 
     def warnings(self, most_names: int = NAMES_IN_A_WARNING) -> list[str]:
         """What does not stop a run, but may not be meant. A warning about files names up to `most_names` of them."""

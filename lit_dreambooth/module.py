@@ -32,6 +32,7 @@ from lit_dreambooth.sizing.choosing import Choice
 from lit_dreambooth.sizing.compiling import blocks_that_repay, seconds_per_byte
 from lit_dreambooth.sizing.planner import Sizing
 from lit_dreambooth.sizing.step_down import StepDown
+from lit_dreambooth.storage.secrecy import without_secrets
 from lit_dreambooth.storage.tensorfile import Lazy
 from lit_dreambooth.training import checks, lightning_checkpoint, memory_plan, trainer_checks
 from lit_dreambooth.training.compile_trial import CompileTrial
@@ -57,6 +58,7 @@ NOT_TRAINING_KEYS = frozenset(
 OPTIMIZER_STREAM = 2**31
 """Keeps the optimizer's random numbers apart from the dropout's, which are keyed by the rank."""
 MONITORED = "lr_monitored"
+HOW_TO_FORK = "To start from these weights, fit what load_from_checkpoint gives."
 
 
 def _seed_torch(*key: int) -> None:
@@ -425,6 +427,8 @@ class DreamBooth(Model):
     def configure_callbacks(self) -> Sequence[Callback] | Callback:
         """This is Lightning's first hook, so a Trainer is refused here before Lightning fails on it."""
         trainer_checks.check(self.trainer)
+        if self.trainer.state.fn == "fit":
+            self._look_ahead_at_checkpoint()
         return []
 
     def setup(self, stage: str) -> None:
@@ -453,15 +457,21 @@ class DreamBooth(Model):
         if stage == "fit":
             self.settle_length(self.data)
         self._encode_for(stage, self.data, self.trainer.global_step)
+        if stage == "fit" and isinstance(self.parallel, StockAdapter):
+            self.data.say_repeated_faults(HOW_TO_FORK)
+
+    def _look_ahead_at_checkpoint(self) -> None:
+        """A checkpoint's keys must be known before its run's data is read, and before any refusal."""
+        checkpoint = internals.checkpoint_to_come(self.trainer)
+        if ours := checkpoint.get(lightning_checkpoint.KEY):
+            self.trained_with = ours["card"]["settings"]
+            self._keep_layers_of(checkpoint)
+            if self.data:
+                self.data.keep_reading_of({"reading_version": lightning_checkpoint.FIRST_READING_VERSION, **ours})
 
     def _begin_or_go_on(self) -> None:
-        """A checkpoint's keys must be known before its run's class images are made, and before any refusal."""
-        checkpoint = internals.checkpoint_to_come(self.trainer)
-        if lightning_checkpoint.KEY in checkpoint:
-            self.trained_with = checkpoint[lightning_checkpoint.KEY]["card"]["settings"]
-            self._keep_layers_of(checkpoint)
         if self.trained_with:
-            checks.warn_stored_run(self, "To start from these weights, fit what load_from_checkpoint gives.")
+            checks.warn_stored_run(self, HOW_TO_FORK)
         else:
             checks.refuse(checks.doubts_of(self))
 
@@ -573,7 +583,11 @@ class DreamBooth(Model):
         if self._monitored:
             checkpoint[MONITORED] = list(self._monitored)
         if "state_dict" in checkpoint:
-            lightning_checkpoint.store(checkpoint, self.network, self.parallel, self.facts())
+            facts = self.facts() | ({"reading_version": self.data.reading_version} if self.data else {})
+            lightning_checkpoint.store(checkpoint, self.network, self.parallel, without_secrets(facts))
+            for name in (self.CHECKPOINT_HYPER_PARAMS_KEY, DreamBoothDataModule.CHECKPOINT_HYPER_PARAMS_KEY):
+                if name in checkpoint:
+                    checkpoint[name] = without_secrets(checkpoint[name])
 
     def _keep_layers_of(self, checkpoint: dict[str, Any]) -> None:
         """`load_from_checkpoint` builds the network before it shows the checkpoint, so that may be built again."""

@@ -95,7 +95,8 @@ class TrainedRun:
         """Samples images. It takes the options of `DreamBooth.generate`."""
         prompts = [prompt] if isinstance(prompt, str) else list(prompt)
         if not hasattr(self.model, "network"):
-            self.model.load_for_sampling(self.weights, [*prompts, options.get("negative_prompt", "")], self.samples)
+            wanted = self.model.with_subject([*prompts, options.get("negative_prompt", "")])
+            self.model.load_for_sampling(self.weights, wanted, self.samples)
         defaults: dict[str, Any] = {
             name: getattr(self.samples, name) for name in ("steps", "guidance_scale", "sampler")
         }

@@ -17,7 +17,7 @@ from tests.running import contents, flags
 
 SAVED = ("run/config.yaml", "run/wandb/*", "wandb-data/*", "logs/*")
 """The saved config, W&B's record of it, and a logger's."""
-OWN = (*SAVED, "run/checkpoints/*", "run/.lit-dreambooth-files.json", "run/validation.json", "cache/*")
+OWN = (*SAVED, "run/*checkpoints/*", "run/.lit-dreambooth-files.json", "run/validation.json", "cache/*")
 PAGE = ("run/report.html", "run/report.json", "run/samples/*")
 JOBS = ("script", "spec")
 SHARED = ("run/model/*", "run/loras/*", "exported/*")
@@ -96,7 +96,9 @@ def test_each_marker_is_only_where_the_manual_says(command, usual, tiny_base, va
     photos = write_photos(inputs / "photos", mark)
     clip = shutil.copytree(validating["validation.image_encoder"], inputs / "clip")
     logger = {"save_dir": str(out / "logs"), "api_key": mark("secret", "a logger's key")}
+    saver = {"class_path": "lightning.pytorch.callbacks.ModelCheckpoint", "init_args": {"every_n_train_steps": 2}}
     secrets = {
+        "trainer.callbacks": [saver],
         "model.hf_token": mark("secret", "a subclass's token"),
         "model.teacher_dir": f"https://me:{mark('secret', 'a password')}@127.0.0.1/?s={mark('secret', 'signature')}",
         "trainer.logger": {"class_path": "tests.test_leaks.KeyedLogger", "init_args": logger},
@@ -149,6 +151,7 @@ def test_each_marker_is_only_where_the_manual_says(command, usual, tiny_base, va
     found = {
         marker: {name for name, content in written.items() if marker.encode() in content} for marker in mark.planted
     }
+    assert any(name.endswith(".ckpt") for name in written)
     strays = {
         mark.planted[marker]: sorted(
             name for name in names if not any(fnmatchcase(name, one) for one in MAY_HOLD[mark.planted[marker][0]])

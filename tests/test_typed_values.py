@@ -7,6 +7,7 @@ import pytest
 import yaml
 from PIL import Image
 
+from lit_dreambooth import load_run
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
 from lit_dreambooth.commands import export, generate
 from lit_dreambooth.errors import UserError
@@ -27,6 +28,11 @@ def run(fit, mixed_photos, tmp_path_factory):
 
 def test_both_placeholders_work_in_the_sample_prompts(run):
     assert list(grid.strips((run / "samples/step-00000001.png").read_bytes())) == ["sks at sea", "a sks thing at night"]
+
+
+def test_both_placeholders_work_from_python(run):
+    filled, written_out = load_run(run).generate(["[trigger], a {subject}", "sks, a sks thing"], steps=1)
+    assert filled.tobytes() == written_out.tobytes()
 
 
 def test_sample_prompts_with_no_subject_to_name_are_refused(fit):

@@ -16,6 +16,7 @@ from lit_dreambooth.quality.choosing import split_choice
 from lit_dreambooth.run import Run, config_paths, saved_config
 from lit_dreambooth.run.checkpoint import Checkpoint
 from lit_dreambooth.run.record import UNKNOWN
+from lit_dreambooth.storage.secrecy import without_secrets
 from lit_dreambooth.training.memory_plan import AUTO
 
 log = logging.getLogger(__name__)
@@ -131,7 +132,7 @@ class Comparison:
         chosen = keys.chosen(trainer)
         for key, now in self.facts["config"].items():
             if key in trained_with:
-                then = trained_with[key]
+                then = without_secrets(trained_with[key], key)
                 if then is None and now is not None:
                     then = keys.in_place_of_null(trainer, key)
             elif key.startswith("data.subjects[") and "lora_init" not in self.saved.manifest:
@@ -206,16 +207,6 @@ class Comparison:
                 "The class images were generated anew and differ a little, as they do on other hardware. "
                 "Set data.class_data to keep them with the run."
             )
-
-    def repeated_faults(self) -> None:
-        """Call once the data is prepared."""
-        trainer = self.trainer
-        faults = trainer.parallel.ranks.first(trainer.data.repeated_faults)
-        if faults:
-            more = [f"And {len(faults) - CHANGES_SHOWN:,} more."] if len(faults) > CHANGES_SHOWN else []
-            fix = f"For a run without these, fork it: {places.fork_flags(trainer.run)}"
-            said = ["This run goes on reading its data as it began, with these faults:", *faults[:CHANGES_SHOWN]]
-            log.warning("\n  ".join([*said, *more, fix]))
 
     def inputs_digest(self) -> str:
         """Identifies the files that are trained on. Call after `base`."""

@@ -80,7 +80,8 @@ class Setup(RunCallback):
             ranks.first(self._take_over)
         module.prepare(data, first_step)
         self._comparison.all_class_images()
-        self._comparison.repeated_faults()
+        if not data.reads_strictly:
+            data.say_repeated_faults(f"To start from these weights, add {places.fork_flags(self.trainer.run)}.")
         if saved:
             ranks.first(self._take_over)
 

@@ -30,7 +30,9 @@ def seconds_by_activity(
     class_passes = _class_images(trainer) * maker.steps * (1 + model.family.needs_negative(maker.guidance_scale))
 
     sampled = model.sampled_family(trainer.settings.samples)
-    samples = trainer.settings.samples.resolved(sampled.usual_guidance, not on_gpu, sampled.usual_steps)
+    samples = trainer.settings.samples.resolved(
+        sampled.usual_guidance, not on_gpu, sampled.usual_steps, sampled.sampling_steps
+    )
     assert samples.steps and samples.images_per_prompt and samples.guidance_scale is not None
     sample_seconds = forward_seconds * samples.steps * (1 + sampled.needs_negative(samples.guidance_scale))
     prompts = samples_in_force(trainer).prompts

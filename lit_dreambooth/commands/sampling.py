@@ -12,7 +12,7 @@ from lit_dreambooth.cli.opening import Opened
 from lit_dreambooth.data.limits import BadSample
 from lit_dreambooth.data.text import decode
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.quality.subjects import fill_prompts, has_placeholder
+from lit_dreambooth.quality.subjects import name_subject
 from lit_dreambooth.settings import SampleSettings
 from lit_dreambooth.training.strength import at_strength
 
@@ -40,18 +40,9 @@ def asked_prompts(own: argparse.Namespace) -> list[str]:
 
 def with_subject(templates: Sequence[str], opened: Opened) -> list[str]:
     """Puts the run's trigger or instance prompt in the place of {subject} and [trigger]."""
-    if not any(map(has_placeholder, templates)):
-        return list(templates)
     data = opened.trainer.data
     known = (opened.saved and opened.saved.manifest.get("triggers")) or opened.prompts
-    prompt = data.instance_prompt and fill_prompts([data.instance_prompt], data.trigger or "")[0]
-    words = prompt or data.trigger or (known[0] if len(known) == 1 else None)
-    if not words:
-        raise UserError(
-            "The prompts hold {subject} or [trigger], but this model has no one instance prompt or trigger. Give the "
-            "subject's words, as in --data.instance_prompt 'sks dog'."
-        )
-    return fill_prompts(templates, words, data.trigger)
+    return name_subject(templates, data.instance_prompt, data.trigger, known)
 
 
 def settings_for(own: argparse.Namespace, opened: Opened) -> SampleSettings:

@@ -18,8 +18,11 @@ PAPER = (238, 238, 238)
 """A contact sheet has this grid and this colour."""
 
 
-def marked(kind: Kind) -> PngInfo:
+def marked(kind: Kind, **texts: str) -> PngInfo:
+    """The other texts come first, since a grid is known by its first one."""
     notes = PngInfo()
+    for name, text in texts.items():
+        notes.add_text(name, text)
     notes.add_text(FIELD, kind)
     return notes
 

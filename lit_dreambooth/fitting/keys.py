@@ -12,7 +12,7 @@ from lit_dreambooth.run import saved_config
 from lit_dreambooth.settings import DEFAULT_STEPS
 from lit_dreambooth.settings.data import Subject
 from lit_dreambooth.settings.keys import Keys, plain
-from lit_dreambooth.storage.secrecy import is_secret
+from lit_dreambooth.storage.secrecy import is_secret, without_secrets
 
 FREE_KEYS = frozenset(
     {"output_dir", "timeout", "checkpoint_every", "checkpoint_every_minutes", "keep_checkpoints", "config_version"}
@@ -33,7 +33,7 @@ def identity(trainer: RunTrainer) -> dict[str, Any]:
     for name, value in dataclasses.asdict(trainer.settings).items():
         if name not in (*FREE_KEYS, *ADJUSTABLE_KEYS):
             values[name] = value
-    return {key: value for key, value in values.items() if not is_secret(key, value)}
+    return without_secrets({key: value for key, value in values.items() if not is_secret(key, value)})
 
 
 def adjustable(trainer: RunTrainer) -> dict[str, Any]:

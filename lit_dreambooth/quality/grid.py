@@ -49,11 +49,8 @@ def _join_down(parts: Sequence[Image.Image]) -> Image.Image:
 
 
 def _png(image: Image.Image, **notes: str) -> bytes:
-    info = marks.marked("sheet")
-    for name, text in notes.items():
-        info.add_text(name, text)
     png = io.BytesIO()
-    image.save(png, "PNG", pnginfo=info)
+    image.save(png, "PNG", pnginfo=marks.marked("sheet", **notes))
     return png.getvalue()
 
 

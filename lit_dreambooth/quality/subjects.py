@@ -13,6 +13,7 @@ from lit_dreambooth.data.captions import PLACEHOLDER, SUBJECT
 from lit_dreambooth.data.limits import BadSample
 from lit_dreambooth.data.samples import Samples
 from lit_dreambooth.data.steps import Options, read_view
+from lit_dreambooth.errors import UserError
 
 SCENES = ("in the snow", "on the beach", "in the jungle", "with a city in the background")
 MOST_SUBJECTS = 4
@@ -50,6 +51,22 @@ def fill_prompts(templates: Sequence[str], subject_prompt: str, trigger: str | N
     """
     words = re.sub(r"^(an? )?((photo|photograph|picture|image) of (an? |the )?)?", "", subject_prompt, flags=re.I)
     return [PLACEHOLDER.sub(lambda _: trigger or words, template).replace(SUBJECT, words) for template in templates]
+
+
+def name_subject(
+    templates: Sequence[str], prompt: str | None, trigger: str | None, known: Sequence[str] | None
+) -> list[str]:
+    """Fills prompts in for a trained model. With no prompt and no trigger, it must have one `known` subject."""
+    if not any(map(has_placeholder, templates)):
+        return list(templates)
+    words = prompt and fill_prompts([prompt], trigger or "")[0]
+    words = words or trigger or (known[0] if known and len(known) == 1 else None)
+    if not words:
+        raise UserError(
+            "The prompts hold {subject} or [trigger], but this model has no one instance prompt or trigger. Write the "
+            "subject's words out, or give a command --data.instance_prompt 'sks dog'."
+        )
+    return fill_prompts(templates, words, trigger)
 
 
 def _spread(items: Sequence[int], most: int) -> list[int]:

@@ -32,7 +32,7 @@ class SampleSettings:
 
     Args:
         prompts: These prompts are sampled. null takes the instance prompts or the first captions, and the class
-            prompts. [] makes no grids.
+            prompts. [] makes no grids. {subject} and [trigger] stand for the subject.
         images_per_prompt: Each prompt gets this many images. null takes 4, or 1 on the CPU.
         steps: The sampler makes this many steps for an image. null takes the few of a distilled model, or else 10 on
             the CPU, and the family's 25 to 50 elsewhere.

@@ -9,7 +9,7 @@ SECRET_NAME = re.compile(
     r"(^|[_.-])((api|access|secret|private)_?key|token|password|passwd|secret|credentials?)$", re.I
 )
 HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{16,}")
-WORDS = ("prompt", "prompts", "trigger")
+WORDS = ("prompt", "prompts", "trigger", "triggers")
 """The ends of the keys that hold words for the model. A URL in them is no secret, and must stay as it was typed."""
 
 

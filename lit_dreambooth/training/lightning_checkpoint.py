@@ -17,6 +17,8 @@ from lit_dreambooth.training.network import Network
 
 VERSION = 1
 KEY = "lit_dreambooth"
+FIRST_READING_VERSION = 3
+"""The run of a checkpoint that notes none read its data by this version."""
 PREFIX = "network."
 
 

@@ -20,6 +20,7 @@ from lit_dreambooth.parallel import internals, stock
 from lit_dreambooth.parallel.strategy import Parallel, SingleDevice
 from lit_dreambooth.quality import methods
 from lit_dreambooth.quality.sampling import Sampler
+from lit_dreambooth.quality.subjects import name_subject
 from lit_dreambooth.settings import Method, SampleSettings
 from lit_dreambooth.storage import shipped
 from lit_dreambooth.storage.tensorfile import Lazy
@@ -133,6 +134,13 @@ class Model(LoadingModel):
             internals.move_optimizers(parallel.optimizers, parallel.root_device)
         return parallel
 
+    def with_subject(self, templates: Sequence[str]) -> list[str]:
+        """Puts the words that the model was trained with in the place of {subject} and [trigger]."""
+        settings = self.card.settings
+        return name_subject(
+            templates, settings.get("data.instance_prompt"), settings.get("data.trigger"), self.card.triggers
+        )
+
     def generate(
         self,
         prompt: str | Sequence[str],
@@ -151,7 +159,9 @@ class Model(LoadingModel):
         `size` is the width and the height, and `lora_scale` the adapter's strength. What is None takes the default of
         the `samples` keys.
         """
-        prompts = [prompt] if isinstance(prompt, str) else list(prompt)
+        negative_prompt, *prompts = self.with_subject(
+            [negative_prompt, *([prompt] if isinstance(prompt, str) else prompt)]
+        )
         if any(side % self.family.size_multiple for side in size or ()):
             raise UserError(f"size is {size}, but its sides must be multiples of {self.family.size_multiple}.")
         if count < 1:

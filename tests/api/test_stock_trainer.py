@@ -1,6 +1,7 @@
 """The module and the datamodule under Lightning's own Trainer."""
 
 import csv
+import shutil
 from functools import partial
 
 import lightning
@@ -13,6 +14,7 @@ from lightning.pytorch.trainer.connectors.accelerator_connector import _Accelera
 
 import twin
 from lit_dreambooth import DreamBooth, DreamBoothDataModule, load_run
+from lit_dreambooth.data.reading import READING_VERSION
 from lit_dreambooth.errors import UserError
 from tests.in_process import SGD, parts, stock_trainer, train
 from tests.running import contents, disagreement, metrics, weights
@@ -233,3 +235,16 @@ def test_a_loader_in_place_of_the_datamodule_is_refused(usual):
     model, _ = parts(usual)
     with pytest.raises(UserError, match="DreamBoothDataModule"):
         stock_trainer(usual).fit(model, torch.utils.data.DataLoader([0]))
+
+
+def test_a_checkpoint_keeps_its_reading_of_the_data(usual, mixed_photos, tmp_path):
+    photos = shutil.copytree(mixed_photos, tmp_path / "photos")
+    settings = usual | {"data.instance_data": photos, "model.lora_rank": 2, "trainer.max_steps": 2}
+    train(settings, **every_step(tmp_path))
+    saved = torch.load(tmp_path / "step=1.ckpt")
+    assert saved["lit_dreambooth"].pop("reading_version") == READING_VERSION
+    torch.save(saved, tmp_path / "of-release-0.2.ckpt")
+    (photos / "0.txt").write_bytes("a sks café".encode("cp1252"))
+    assert train(settings, ckpt_path=tmp_path / "of-release-0.2.ckpt").datamodule.reading_version == 3
+    with pytest.raises(UserError, match="is not UTF-8"):
+        train(settings, ckpt_path=tmp_path / "step=1.ckpt")

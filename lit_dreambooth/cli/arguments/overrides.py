@@ -61,7 +61,7 @@ NEEDS = [
     Need(
         ("model.logit_mean", "model.logit_std"),
         "model.timestep_sampling is logit_normal",
-        lambda config: config.model.timestep_sampling == "logit_normal",
+        lambda config: config.model.timestep_sampling != "uniform",
     ),
     Need(
         ("model.text_encoder_learning_rate",),
