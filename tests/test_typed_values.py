@@ -9,11 +9,11 @@ from PIL import Image
 
 from lit_dreambooth import load_run
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
-from lit_dreambooth.commands import export, generate
+from lit_dreambooth.commands import evaluate, export, generate
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.quality import grid
 from tests import hooks
-from tests.running import report
+from tests.running import flags, report
 
 NAMED = {"data.class_prompt": None, "data.instance_prompt": "a photo of sks thing", "data.trigger": "sks"}
 QUICK = {"model.lora_rank": 2, "trainer.max_steps": 1, "samples.steps": 1}
@@ -56,6 +56,7 @@ def test_generate_fills_them_in_and_its_pictures_never_train(fit, run):
         (export.main, ["--config=my.yaml"], "my.yaml, line 1: `export` does not use model.lora_rank"),
         (export.main, ["--dtype=fp16", "--dtype=bf16"], "--dtype is given twice"),
         (generate.main, ["--lora_scale=0.5", "--lora_scale=1"], "--lora_scale is given twice"),
+        (generate.main, ["--base=a/b", "--model.base=a/c"], "--base and --model.base both"),
         (generate.main, ["--trainer.devices=2"], "`generate` does not use trainer.devices"),
         (generate.main, ["--seed_everything=5"], "`generate` does not use seed_everything"),
     ],
@@ -73,6 +74,20 @@ def test_the_config_that_a_run_was_trained_with_may_be_given_again(run, tmp_path
     (tmp_path / "my.yaml").write_text(json.dumps({"model": {"lora_rank": 2}, "data": {"instance_data": "photos"}}))
     export.main([str(run), "--format=kohya", f"--out={tmp_path}/out", f"--config={tmp_path}/my.yaml"])
     assert (tmp_path / "out").is_file()
+
+
+def test_a_negative_prompt_that_sampling_would_not_read_is_refused(fit, tiny_base, tmp_path):
+    run = fit({**NAMED, **QUICK, "model.base": tiny_base("flux")}).run
+    with pytest.raises(UserError, match="reads no negative prompt"):
+        generate.main([str(run), "--prompt=a", "--negative_prompt=b", f"--out={tmp_path}"])
+    with pytest.raises(UserError, match="reads no negative prompt"):
+        load_run(run).generate("a", negative_prompt="b")
+
+
+def test_evaluate_refuses_a_subject_for_images_that_have_a_prompt(run, validating):
+    encoders = flags({key: value for key, value in validating.items() if key.endswith("encoder")})
+    with pytest.raises(UserError, match="--subject is for images that have only captions"):
+        evaluate.main([str(run), "--subject=zwx cat", *encoders])
 
 
 class Dies(hooks.Callback):

@@ -125,11 +125,15 @@ def _base_flags(base: str | None) -> list[str]:
 
 def open_model(own: argparse.Namespace, rest: Sequence[str], command: str, foreign: bool = False) -> Opened:
     """`own` holds the flags of `add_run_flags`, and perhaps `base`. `rest` overrides the run's config."""
+    base = getattr(own, "base", None)
+    if base and any(word.partition("=")[0] == "--model.base" for word in rest):
+        raise UserError(
+            "--base and --model.base both name the model. Keep --base to try another, or --model.base if it has moved."
+        )
     run = Run(own.run)
     if foreign and not run.is_run:
         return _open_foreign(own, rest, command)
     saved, weights = trained.open_checkpoint(run, own.checkpoint, own.ema)
-    base = getattr(own, "base", None)
     values = trained.config_of(saved)
     parsed = _parse_over(values, [*_base_flags(base), *rest], command)
     unused.check(parsed, rest, values)

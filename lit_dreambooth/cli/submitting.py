@@ -15,6 +15,10 @@ from lit_dreambooth.sizing.cards import Card
 log = logging.getLogger(__name__)
 
 
+class TooLarge(UserError):
+    """The job does not fit into the GPU's memory."""
+
+
 def hardware_of(card: Card | None, on_node: int, nodes: int, host_memory: int | None, on_gpus: bool) -> Hardware:
     """The GPU and the host's RAM are None where they are not known."""
     return Hardware(
@@ -47,5 +51,5 @@ def check(trainer: RunTrainer, meant: Hardware, looks_at: Collection[str]) -> Fi
         needed = memory_size(memory["peak_bytes"])
         cause = f"The job needs about {needed} of each GPU, which has {memory_size(meant.memory)}."
         fixes = [(fix["settings"], fix["peak_bytes"]) for fix in memory["fixes"]]
-        raise UserError("\n  ".join([cause, *advice.memory_lines(fixes)]))
+        raise TooLarge("\n  ".join([cause, *advice.memory_lines(fixes)]))
     return found

@@ -143,6 +143,11 @@ def main(argv: list[str]) -> None:
             "The prompts hold {subject} or [trigger], but these images have captions and no trigger or instance "
             "prompt, so the subject's words are unknown. Give them, as in --subject 'sks dog'."
         )
+    if own.subject and all(subject.name != own.subject for subject in subjects):
+        raise UserError(
+            f"--subject is for images that have only captions, and these have the prompt {subjects[0].name!r}. "
+            "Leave it out, or give other words as --data.instance_prompt."
+        )
     history, images = _measure(opened, evaluation, subjects)
     values = history.steps[1] | ({"pres_of_base": history.steps[0]["pres"]} if 0 in history.steps else {})
     each = history.subjects.get(1, {})

@@ -16,6 +16,7 @@ from lit_dreambooth.data.remarks import NAMES_KEPT
 from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.process.console import printable
+from lit_dreambooth.run import Run, checkpoint
 from lit_dreambooth.storage import cache_root, redact, shipped, write_atomic
 
 GEOMETRY_WITHOUT_MODEL = (512, 8)
@@ -99,6 +100,8 @@ def main(argv: list[str]) -> None:
     data = parsed.build_data()
     model = parsed.config.model
     data.prior = model.prior
+    if saved := next(checkpoint.readable(Run(parsed.config.output_dir)), None):
+        data.keep_reading_of(saved.manifest)
     data.check(need_captions=False)
     wants_sheet = own.sheet_images and (own.sheet or not own.json)
     sheet = files.normalize(own.sheet or str(cache_root(data.cache_dir) / "contact-sheet.png"))

@@ -63,6 +63,7 @@ def sample(own: argparse.Namespace, opened: Opened, prompts: Sequence[str]) -> d
     model.check_strength(own.lora_scale)
     sampler = model.sampler(settings_for(own, opened))
     (negative,) = with_subject([own.negative_prompt], opened)
+    sampler.check_negative(negative)
     opened.load([negative, *prompts])
     wanted = dict.fromkeys(prompts, seeds_of(own))
     with at_strength(model.network, own.lora_scale):

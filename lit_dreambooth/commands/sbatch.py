@@ -15,6 +15,7 @@ from lit_dreambooth.commands import parsers
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.fitting import places
 from lit_dreambooth.fitting.base import RunTrainer
+from lit_dreambooth.process.console import memory_size
 from lit_dreambooth.sizing import cards, choosing
 from lit_dreambooth.training.memory_plan import why_not
 
@@ -36,6 +37,12 @@ def _ram_bytes(trainer: RunTrainer, meant: Hardware, planned_bytes: int) -> floa
     return max(planned_bytes, meant.devices // meant.nodes * _LEAST_RAM_BYTES) / choosing.HOST_SHARE
 
 
+def _built(parsed: DreamBoothCLI, meant: Hardware, is_dry: bool) -> RunTrainer:
+    trainer = build_for(parsed, meant)
+    trainer.module.may_outline = is_dry
+    return trainer
+
+
 def main(argv: list[str]) -> None:
     own, rest = parsers.sbatch().parse_known_args(argv)
     if own.count is not None and not own.sweep:
@@ -47,10 +54,9 @@ def main(argv: list[str]) -> None:
     on_node = hardware.count(asked.devices)
     on_gpus = asked.accelerator != "cpu"
     slurm = parsed.config.slurm
-    card = cards.find(slurm.gpu_type) if on_gpus and slurm.gpu_type else None
-    meant = submitting.hardware_of(card, on_node, nodes, memory_bytes(slurm.memory), on_gpus)
-    trainer = build_for(parsed, meant)
-    trainer.module.may_outline = own.dry_run
+    sizes = cards.sizes_of(slurm.gpu_type) if on_gpus and slurm.gpu_type else []
+    meant = submitting.hardware_of(next(iter(sizes), None), on_node, nodes, memory_bytes(slurm.memory), on_gpus)
+    trainer = _built(parsed, meant, own.dry_run)
     if own.sweep and trainer.settings.slurm.array:
         raise UserError("--sweep makes an array of its own. Set slurm.array to null.")
 
@@ -58,7 +64,16 @@ def main(argv: list[str]) -> None:
     ram_bytes = None
     if not own.dry_run or submitting.can_see_base(trainer):
         # A sweep may give the data and the batch.
-        found = submitting.check(trainer, meant, ["output"] if own.sweep else ["output", "data", "batch"])
+        looks_at = ["output"] if own.sweep else ["output", "data", "batch"]
+        try:
+            found = submitting.check(trainer, meant, looks_at)
+        except submitting.TooLarge:
+            if len(sizes) < 2:  # Clusters call both sizes of a model by one name.
+                raise
+            meant = replace(meant, card=sizes[-1], memory=sizes[-1].memory)
+            trainer = _built(parsed, meant, own.dry_run)
+            found = submitting.check(trainer, meant, looks_at)
+            log.warning(f"The job fits only the larger {slurm.gpu_type}, which has {memory_size(sizes[-1].memory)}.")
         checkpoint_bytes = trainer.sizing.checkpoint_bytes()
         ram_bytes = _ram_bytes(trainer, meant, found["memory"]["host_bytes"]) if on_gpus else None
 

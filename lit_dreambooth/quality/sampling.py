@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lit_dreambooth.errors import RunError
+from lit_dreambooth.errors import RunError, UserError
 from lit_dreambooth.families.contract import Family, Text
 from lit_dreambooth.quality import methods
 
@@ -31,6 +31,15 @@ class Sampler:
 
     def __post_init__(self) -> None:
         methods.check(self.family, self.method)
+
+    def check_negative(self, prompt: str) -> None:
+        """Refuses a negative prompt that sampling would not read."""
+        if prompt and not self.family.needs_negative(self.guidance_scale):
+            fix = ", or raise guidance_scale" if self.family.needs_negative(self.guidance_scale + 2) else ""
+            raise UserError(
+                f"{self.family.name} reads no negative prompt at a guidance scale of {self.guidance_scale:g}. "
+                f"Leave negative_prompt out{fix}."
+            )
 
     @torch.no_grad()
     def sample(

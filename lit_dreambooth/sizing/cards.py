@@ -123,14 +123,19 @@ def _is_sold_with(card: Card, size: int) -> bool:
     return 0.9 * size <= card.gib <= size
 
 
-def find(name: str) -> Card | None:
-    """Takes `4090`, `rtx 4060 ti 16gb` and the names that nvidia-smi and the clouds give.
+def sizes_of(name: str) -> list[Card]:
+    """Gives each GPU that the name may mean, the smallest first.
 
-    A model that comes in two sizes is the smaller one, unless the name has the size.
+    It takes `4090`, `rtx 4060 ti 16gb` and the names that nvidia-smi and the clouds give.
     """
     model, size = _model_and_size(name)
     for wanted in (model, model.removesuffix("pcie")):
-        for known, card in CARDS.items():
-            if _model_and_size(known)[0] == wanted and (size is None or _is_sold_with(card, size)):
-                return card
-    return None
+        of_model = [card for known, card in CARDS.items() if _model_and_size(known)[0] == wanted]
+        if found := [card for card in of_model if size is None or _is_sold_with(card, size)]:
+            return found
+    return []
+
+
+def find(name: str) -> Card | None:
+    """A model that comes in two sizes is the smaller one, unless the name has the size."""
+    return next(iter(sizes_of(name)), None)

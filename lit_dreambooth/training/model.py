@@ -174,11 +174,11 @@ class Model(LoadingModel):
             strategy.optimizers = optimizers
         generator = ImageGenerator(self.network, self.frozen, strategy, self.release_frozen)
         samples = SampleSettings(steps=steps, guidance_scale=guidance_scale, sampler=sampler)
+        method = self.sampler(samples, self.network.family)
+        method.check_negative(negative_prompt)
         wanted = dict.fromkeys(prompts, range(seed, seed + count))
         with at_strength(self.network, lora_scale):
-            images = generator.generate(
-                wanted, self.sampler(samples, self.network.family), size or self.square, negative_prompt
-            )
+            images = generator.generate(wanted, method, size or self.square, negative_prompt)
         return [image for prompt in prompts for image in images[prompt]]
 
     @property

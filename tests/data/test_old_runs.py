@@ -67,6 +67,7 @@ def test_a_run_of_reading_version_3_goes_on_with_its_faults_and_names_them(comma
         assert words in faults
     assert "--start_from" in faults
     assert any("these faults" in warning for warning in report("run")["warnings"])
+    assert "would stop" not in command("inspect", "--config=run/config.yaml").wait().succeeded().stdout
     fork = command("fit", "--config=run/config.yaml", "--start_from=run", "--output_dir=fork").wait()
     assert fork.status == 2 and "moving.gif: it is an animation" in fork.stderr
 
