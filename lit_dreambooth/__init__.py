@@ -3,12 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lit_dreambooth import _moved
-
 if TYPE_CHECKING:
     from lit_dreambooth.datamodule import DreamBoothDataModule
-    from lit_dreambooth.families import register_family
     from lit_dreambooth.families.contract import Family
+    from lit_dreambooth.families.registry import register_family
     from lit_dreambooth.module import DreamBooth
     from lit_dreambooth.trained import load_run
     from lit_dreambooth.trainer import make_trainer
@@ -22,7 +20,7 @@ _HOMES = {
     "Family": "families.contract",
     "load_run": "trained",
     "make_trainer": "trainer",
-    "register_family": "families",
+    "register_family": "families.registry",
 }
 
 
@@ -31,6 +29,3 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-
-
-_moved.install()

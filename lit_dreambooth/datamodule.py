@@ -51,7 +51,6 @@ from lit_dreambooth.errors import UserError
 from lit_dreambooth.parallel import internals
 from lit_dreambooth.parallel.ranks import Ranks
 from lit_dreambooth.process.console import gigabytes
-from lit_dreambooth.settings.data import Subject as Subject
 from lit_dreambooth.storage import cache_root, redact
 
 log = logging.getLogger(__name__)

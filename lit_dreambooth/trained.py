@@ -15,7 +15,7 @@ from lit_dreambooth.errors import UserError
 from lit_dreambooth.export.card import Card
 from lit_dreambooth.module import DreamBooth
 from lit_dreambooth.process import gpu
-from lit_dreambooth.quality.choosing import open_checkpoint as open_checkpoint
+from lit_dreambooth.quality.choosing import open_checkpoint
 from lit_dreambooth.run import Run, saved_config
 from lit_dreambooth.run.checkpoint import Checkpoint
 from lit_dreambooth.settings import SampleSettings, Settings

@@ -10,7 +10,8 @@ import pytest
 import true_size
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
 from lit_dreambooth.clusters import hardware
-from lit_dreambooth.families import open_family, outlines
+from lit_dreambooth.families import outlines
+from lit_dreambooth.families.opening import open_family
 from lit_dreambooth.fitting import preflight
 from lit_dreambooth.sizing import cards
 from lit_dreambooth.sizing.choosing import Chooser, Room

@@ -14,9 +14,9 @@ import true_size
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.export import lora, merge
 from lit_dreambooth.export.card import Card
-from lit_dreambooth.families import open_family
 from lit_dreambooth.families.components import build_empty
 from lit_dreambooth.families.existing_lora import ExistingLora
+from lit_dreambooth.families.opening import open_family
 from lit_dreambooth.module import DreamBooth
 from lit_dreambooth.run import Run
 from lit_dreambooth.storage.tensorfile import Lazy

@@ -12,11 +12,11 @@ import torch
 from PIL import Image
 from safetensors.torch import load, save
 
-from lit_dreambooth import cli
+from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
 from lit_dreambooth.commands import evaluate, export, generate
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.export import pipeline
-from lit_dreambooth.families import open_family
+from lit_dreambooth.families.opening import open_family
 from lit_dreambooth.fitting.preflight import check_output
 from lit_dreambooth.run import Run
 from lit_dreambooth.run.names import model_files
@@ -128,7 +128,7 @@ def test_fit_changes_no_foreign_byte(fit, usual, kinds, finished, tmp_path, kind
     planted = set()
     for steps in (4, 6):
         settings = {**kinds[kind], "output_dir": folder, "trainer.max_steps": steps}
-        trainer = cli.DreamBoothCLI(flags({**usual, **settings})).build(joins_cluster=False)
+        trainer = DreamBoothCLI(flags({**usual, **settings})).build(joins_cluster=False)
 
         def check(trainer=trainer):
             trainer.run = Run(str(folder))
@@ -216,7 +216,7 @@ def test_a_config_copied_from_a_run_is_the_users(command, finished, tmp_path):
     result = command("fit", "--config", copied, "--output_dir", tmp_path, "--trainer.max_steps=1").wait().succeeded()
     assert contents(tmp_path)["config.yaml"] == (finished["full"] / "config.yaml").read_bytes()
     assert "saved as config.resolved.yaml" in result.stderr
-    assert cli.parse_config([f"--config={tmp_path}/config.resolved.yaml"]).trainer.max_steps == 1
+    assert DreamBoothCLI([f"--config={tmp_path}/config.resolved.yaml"]).config.trainer.max_steps == 1
 
 
 def test_what_the_user_changed_in_a_run_is_kept(fit, kinds, finished, tmp_path):

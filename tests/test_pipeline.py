@@ -10,7 +10,7 @@ from PIL import Image, ImageChops
 import true_size
 import twin
 from lit_dreambooth import DreamBooth
-from lit_dreambooth.families import open_family
+from lit_dreambooth.families.opening import open_family
 from lit_dreambooth.parallel import stages
 from tests import hooks
 from tests.running import disagreement, metrics, report, weights

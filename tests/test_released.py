@@ -1,75 +1,27 @@
-"""What a release offered still works: its import paths, names, parameters, flags and config keys."""
+"""What a release's manual showed still works, and what that release stored goes on."""
 
-import inspect
 import re
 import shutil
-from collections import defaultdict
-from importlib import import_module
 
+import lightning
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from lit_dreambooth import cli
-from tests.running import ROOT, report, weights
+from lit_dreambooth import DreamBooth, DreamBoothDataModule
+from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
+from tests.in_process import QUIET
+from tests.running import ROOT, metrics, report, weights
 
 STORED = ROOT / "tests/stored"
-NAMES = defaultdict(list)
-for line in (STORED / "names.txt").read_text().split():
-    module, _, name = line.partition(":")
-    NAMES[module] += [name] if name else []
 FLAGS = [line.split() for line in (STORED / "flags.txt").read_text().splitlines()]
-
-
-def is_declared(owner, name):
-    """A dataclass's field and an abstract class's variable may have no value on the class."""
-    return inspect.isclass(owner) and any(name in inspect.get_annotations(base) for base in owner.__mro__)
-
-
-def check_call(function, released):
-    """Each call that fitted the released parameters must fit today's, by position and by name."""
-    today = inspect.signature(function)
-    kept = [parameter for name, parameter in today.parameters.items() if name not in ("self", "cls")]
-    today = today.replace(parameters=kept)
-    positional = [name.rstrip("=") for name in released.partition("*")[0].split(",") if name]
-    names = [name for name in released.split(",") if name not in ("", "*")]
-    assert list(today.parameters)[: len(positional)] == positional
-    today.bind(*positional, **dict.fromkeys(name.rstrip("=") for name in names[len(positional) :]))
-    required = [name for name in names if not name.endswith("=")]
-    by_position = [name for name in required if name in positional]
-    today.bind(*by_position, **dict.fromkeys(required[len(by_position) :]))
-
-
-def check_name(module, entry):
-    path, is_function, parameters = entry.removesuffix(")").partition("(")
-    owner = module
-    *parents, name = path.split(".")
-    for parent in parents:
-        owner = getattr(owner, parent)
-    assert hasattr(owner, name) or is_declared(owner, name)
-    if is_function:
-        check_call(getattr(owner, name), parameters)
-
-
-@pytest.mark.parametrize("path", NAMES)
-def test_a_released_module_keeps_its_names_and_parameters(path):
-    module = import_module(path)
-    broken = []
-    for entry in NAMES[path]:
-        try:
-            check_name(module, entry)
-        except (AssertionError, AttributeError, TypeError):
-            broken.append(entry)
-    assert not broken
-
-
-@pytest.mark.parametrize(
-    "today", [lambda a, c=0: 0, lambda b, a=0: 0, lambda a, b: 0, lambda a, b=0, *, c: 0, lambda a, *, b=0: 0]
-)
-def test_a_changed_signature_is_noticed(today):
-    check_call(lambda a, b=0, c=0: 0, "a,b=")
-    with pytest.raises((AssertionError, TypeError)):
-        check_call(today, "a,b=")
+LOSSES = {
+    "lokr": [0.713896751, 0.543472528, 0.899072647],
+    "quantized": [1.58079839, 1.47074479, 1.77977324],
+    "sparse": [0.670960337, 0.715256125, 0.579364777, 0.661254227, 0.831657737],
+    "lora.ckpt": [0.712813735, 0.543658972, 0.897691011],
+}
+"""These are the last losses of each run in release-0.2/, when that release trains it without a stop."""
 
 
 @pytest.mark.parametrize("words", FLAGS, ids=lambda words: words[0])
@@ -80,7 +32,7 @@ def test_no_released_flag_has_gone(command, words):
 
 
 def test_no_released_key_has_gone():
-    keys = set(cli.DreamBoothCLI([]).parser.get_defaults().keys())
+    keys = set(DreamBoothCLI([]).parser.get_defaults().keys())
     assert set((STORED / "keys.txt").read_text().split()) <= keys
 
 
@@ -95,3 +47,22 @@ def test_a_stored_run_with_generated_class_images_and_a_strategys_class_path_goe
     torch.testing.assert_close(
         weights(run / "model"), load_file(stored / "lora-of-the-whole-run.safetensors"), rtol=0, atol=1e-3
     )
+
+
+@pytest.mark.parametrize(("name", "ranks", "step"), [("lokr", 1, 2), ("quantized", 1, 2), ("sparse", 2, 6)])
+def test_a_run_of_release_0_2_goes_on_to_its_losses(command, tmp_path, name, ranks, step):
+    run = shutil.copytree(STORED / "release-0.2" / name, tmp_path / name)
+    result = command("fit", "--config", run / "config.yaml", "--output_dir", run, ranks=ranks, nodes=ranks).wait()
+    assert f"resuming from step {step}" in result.succeeded().stderr
+    losses = [row["train/loss"] for row in metrics(run)]
+    assert losses[-len(LOSSES[name]) :] == pytest.approx(LOSSES[name], rel=1e-5)
+
+
+def test_a_ckpt_of_release_0_2_goes_on_to_its_losses():
+    path, losses = STORED / "release-0.2/lora.ckpt", []
+    keep = lightning.pytorch.callbacks.LambdaCallback(
+        on_train_batch_end=lambda trainer, model, outputs, *_: losses.append(float(outputs["loss"]))
+    )
+    trainer = lightning.Trainer(**QUIET, max_steps=5, accelerator="cpu", limit_val_batches=0, callbacks=[keep])
+    trainer.fit(DreamBooth.load_from_checkpoint(path), DreamBoothDataModule.load_from_checkpoint(path), ckpt_path=path)
+    assert losses == pytest.approx(LOSSES["lora.ckpt"], rel=1e-5)

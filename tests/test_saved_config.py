@@ -14,9 +14,9 @@ import pytest
 import yaml
 from jsonargparse import Namespace
 
-from lit_dreambooth import cli
 from lit_dreambooth.callbacks.comparison import Comparison
 from lit_dreambooth.cli import checks, inheritance, lightning_cli
+from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
 from lit_dreambooth.commands import export
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.fitting import keys, options
@@ -36,7 +36,7 @@ PATHS = [*config_paths.PLACES.split(), *config_paths.MODELS.split(), *config_pat
 @pytest.fixture(scope="module")
 def hints():
     """The type of every config key that the parser knows."""
-    parser = cli.DreamBoothCLI([]).parser
+    parser = DreamBoothCLI([]).parser
     keys = set(parser.get_defaults().keys()) - {"config", "config_version"}
     found = {key: hint for key, hint in parser.hints().items() if key in keys}
     assert found.keys() == keys and len(keys) > 100
@@ -104,7 +104,7 @@ def test_every_value_of_every_key_is_read_back_as_it_was_saved(hints, tmp_path, 
     rng = random.Random(seed)
     choices = {key: NARROWER.get(key) or values_for(key, hint, rng) for key, hint in hints.items()}
     assert all(choices.values())
-    parsed = cli.DreamBoothCLI([])
+    parsed = DreamBoothCLI([])
     files = []
     for number in range(max(map(len, choices.values()))):
         wanted = {key: values[number % len(values)] for key, values in choices.items()}
@@ -113,7 +113,7 @@ def test_every_value_of_every_key_is_read_back_as_it_was_saved(hints, tmp_path, 
         dumped = json.loads(parsed.parser.dump(parsed.config, format="json", skip_unset=False))
         files.append(tmp_path / f"{number}.yaml")
         files[-1].write_bytes(saved_config.as_yaml(saved_config.for_saving(dumped)))
-        loaded = cli.parse_config([f"--config={file}" for file in files[-2:]])
+        loaded = DreamBoothCLI([f"--config={file}" for file in files[-2:]]).config
         for key, value in wanted.items():
             assert plain(loaded[key]) == value, key
 
@@ -242,7 +242,7 @@ USERS_CODE = ["trainer.callbacks", "trainer.plugins"]
 
 @pytest.fixture(scope="module")
 def trainer(usual, unusual, half):
-    trainer = cli.DreamBoothCLI(flags({**usual, **unusual, "output_dir": half})).build(joins_cluster=False)
+    trainer = DreamBoothCLI(flags({**usual, **unusual, "output_dir": half})).build(joins_cluster=False)
     trainer.index_alone()
     return trainer
 

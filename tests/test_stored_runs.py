@@ -9,8 +9,8 @@ import shutil
 import pytest
 import yaml
 
-from lit_dreambooth import cli
 from lit_dreambooth.callbacks.comparison import Comparison
+from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
 from lit_dreambooth.commands import export
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.run import Run, checkpoint, saved_config
@@ -32,16 +32,16 @@ def test_every_file_counts_as_ours(run):
 
 
 def test_the_config_gets_back_its_nulls_its_prompt_and_its_place(run):
-    config = cli.parse_config([f"--config={run}/config.yaml"])
+    config = DreamBoothCLI([f"--config={run}/config.yaml"]).config
     assert (config.model.max_grad_norm, config.checkpoint_every) == (None, None)
     assert (config.data.trigger, config.output_dir) == ("https://x/y?id=7", str(run))
-    assert cli.parse_config([f"--config={run}/config.yaml", "--model.max_grad_norm=2"]).model.max_grad_norm == 2
+    assert DreamBoothCLI([f"--config={run}/config.yaml", "--model.max_grad_norm=2"]).config.model.max_grad_norm == 2
 
 
 def test_an_output_dir_that_the_user_wrote_into_the_config_holds(run, tmp_path):
     values = yaml.safe_load((run / "config.yaml").read_text())
     (run / "config.yaml").write_text(yaml.safe_dump(values | {"output_dir": f"{tmp_path}/next"}))
-    assert cli.parse_config([f"--config={run}/config.yaml"]).output_dir == f"{tmp_path}/next"
+    assert DreamBoothCLI([f"--config={run}/config.yaml"]).config.output_dir == f"{tmp_path}/next"
 
 
 def test_it_is_finished_trains_on_and_keeps_what_the_user_added(command, run, validating):
@@ -60,7 +60,7 @@ def test_it_is_finished_trains_on_and_keeps_what_the_user_added(command, run, va
 
 
 def test_a_null_in_a_key_that_takes_none_equals_what_it_acted_as(run):
-    trainer = cli.DreamBoothCLI([f"--config={run}/config.yaml"]).build(joins_cluster=False)
+    trainer = DreamBoothCLI([f"--config={run}/config.yaml"]).build(joins_cluster=False)
     trainer.index_alone()
     saved = checkpoint.newest(trainer.run)
     saved.manifest["config"] |= {"model.noise_offset": None, "data.random_flip": None}
@@ -101,5 +101,5 @@ def test_it_keeps_the_numbers_that_its_recipe_had(run, began_with, argv, expecte
     keys = ("data.num_class_images", "trainer.max_steps")
     values = saved_config.updated(saved_config.read(Run(str(run))), dict(zip(keys, began_with, strict=True)))
     (run / "config.yaml").write_bytes(saved_config.as_yaml(values))
-    config = cli.DreamBoothCLI([*argv, "--output_dir", str(run)]).config
+    config = DreamBoothCLI([*argv, "--output_dir", str(run)]).config
     assert tuple(config[key] for key in keys) == expected

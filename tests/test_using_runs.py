@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 import true_size
 from lit_dreambooth.convert import kohya
 from lit_dreambooth.export import lora, single_file
-from lit_dreambooth.families import open_family
+from lit_dreambooth.families.opening import open_family
 from lit_dreambooth.quality.choosing import open_checkpoint
 from lit_dreambooth.quality.scoring import score
 from lit_dreambooth.run import Run
@@ -193,7 +193,7 @@ def test_evaluate_scores_a_run_and_other_trainers_files_alike(command, export, l
 
 
 def test_the_papers_prompt_file_is_read(real_photos):
-    from lit_dreambooth.commands.evaluate import read_prompts
+    from lit_dreambooth.commands.sampling import read_prompts
 
     prompts = read_prompts(real_photos / "prompts_and_classes.txt")
     assert len(prompts) == 35 and prompts[0] == "a {subject} in the jungle"

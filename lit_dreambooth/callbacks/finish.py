@@ -9,7 +9,7 @@ from lit_dreambooth import __version__
 from lit_dreambooth.callbacks.base import RunCallback
 from lit_dreambooth.callbacks.checkpoints import Checkpoints
 from lit_dreambooth.callbacks.progress import ProgressBar
-from lit_dreambooth.callbacks.samples import COMPARISON, SampleGrids
+from lit_dreambooth.callbacks.samples import SampleGrids
 from lit_dreambooth.callbacks.throughput import Throughput
 from lit_dreambooth.callbacks.users_parts import STOPPED_BY
 from lit_dreambooth.callbacks.validation import Validation
@@ -18,6 +18,7 @@ from lit_dreambooth.fitting import monitors
 from lit_dreambooth.fitting.base import RunTrainer
 from lit_dreambooth.run import EMA_MODEL, MODEL, REPORT, REPORT_PAGE
 from lit_dreambooth.run.checkpoint import Checkpoint
+from lit_dreambooth.run.names import COMPARISON
 from lit_dreambooth.sizing.memory import peak_so_far
 from lit_dreambooth.training.writing import write_model
 

@@ -18,8 +18,7 @@ from lit_dreambooth.fitting.evaluation import Evaluation, generate, samples_in_f
 from lit_dreambooth.parallel.strategy import SingleDevice
 from lit_dreambooth.quality import grid
 from lit_dreambooth.run.checkpoint import Checkpoint
-from lit_dreambooth.run.names import COMPARISON as COMPARISON
-from lit_dreambooth.run.names import grid_file, grid_of
+from lit_dreambooth.run.names import COMPARISON, grid_file, grid_of
 from lit_dreambooth.storage.tensorfile import Lazy
 from lit_dreambooth.training.generation import seeds_for
 

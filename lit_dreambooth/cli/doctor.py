@@ -8,9 +8,7 @@ from importlib.util import find_spec
 import torch.distributed as dist
 
 from lit_dreambooth.cli import doctor_time
-from lit_dreambooth.cli.doctor_speed import Findings as Findings
-from lit_dreambooth.cli.doctor_speed import Hardware as Hardware
-from lit_dreambooth.cli.doctor_speed import Speed
+from lit_dreambooth.cli.doctor_speed import Findings, Hardware, Speed
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
 from lit_dreambooth.clusters import hardware
 from lit_dreambooth.errors import Fixable, UserError

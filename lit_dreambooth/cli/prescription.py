@@ -5,7 +5,8 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from lit_dreambooth.cli.doctor import Doctor, Findings, Hardware, build_for
+from lit_dreambooth.cli.doctor import Doctor, build_for
+from lit_dreambooth.cli.doctor_speed import Findings, Hardware
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.parallel.cost import Link

@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Collection
 
-from lit_dreambooth.cli.doctor import Doctor, Findings, Hardware
+from lit_dreambooth.cli.doctor import Doctor
+from lit_dreambooth.cli.doctor_speed import Findings, Hardware
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.families.hub import Unreachable
 from lit_dreambooth.fitting.base import RunTrainer

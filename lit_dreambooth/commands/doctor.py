@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import torch.distributed as dist
 
-from lit_dreambooth.cli.doctor import Doctor, Findings, Hardware, build_for
+from lit_dreambooth.cli.doctor import Doctor, build_for
+from lit_dreambooth.cli.doctor_speed import Findings, Hardware
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
 from lit_dreambooth.cli.prescription import Prescriber
 from lit_dreambooth.clusters import hardware, launch
 from lit_dreambooth.commands import parsers
-from lit_dreambooth.commands.parsers import PREFIXES as PREFIXES
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.fitting.base import RunTrainer
 from lit_dreambooth.parallel import children

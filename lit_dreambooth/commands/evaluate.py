@@ -12,8 +12,8 @@ from lit_dreambooth.callbacks.side_files import read_report
 from lit_dreambooth.cli import opening
 from lit_dreambooth.cli.opening import Opened
 from lit_dreambooth.commands import parsers
-from lit_dreambooth.commands.parsers import IMAGES_PER_PROMPT as IMAGES_PER_PROMPT
-from lit_dreambooth.commands.sampling import read_prompts as read_prompts
+from lit_dreambooth.commands.parsers import IMAGES_PER_PROMPT
+from lit_dreambooth.commands.sampling import read_prompts
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.fitting.evaluation import Evaluation, generate
 from lit_dreambooth.quality import grid

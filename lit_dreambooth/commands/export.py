@@ -11,7 +11,6 @@ import torch
 from lit_dreambooth import storage
 from lit_dreambooth.cli import opening
 from lit_dreambooth.commands import parsers
-from lit_dreambooth.commands.parsers import FORMATS as FORMATS
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.export import pipeline, single_file
 from lit_dreambooth.export.card import DORA_NOTE

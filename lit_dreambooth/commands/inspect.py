@@ -6,7 +6,6 @@ import json
 import os
 import sys
 
-from lit_dreambooth import families
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
 from lit_dreambooth.commands import parsers
 from lit_dreambooth.data import files, marks, preview
@@ -15,6 +14,7 @@ from lit_dreambooth.data.ranks import OneRank
 from lit_dreambooth.data.remarks import NAMES_KEPT
 from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.families.opening import native_geometry
 from lit_dreambooth.process.console import printable
 from lit_dreambooth.run import Run, checkpoint
 from lit_dreambooth.storage import cache_root, redact, shipped, write_atomic
@@ -109,7 +109,7 @@ def main(argv: list[str]) -> None:
         _check_sheet(sheet)
     resolution, multiple = GEOMETRY_WITHOUT_MODEL
     if data.largest_resolution is None or os.path.isdir(shipped.resolve(model.base)):
-        resolution, multiple = families.native_geometry(model.base, model.base_config, model.vae, model.text_encoders)
+        resolution, multiple = native_geometry(model.base, model.base_config, model.vae, model.text_encoders)
     data.index(resolution=resolution, size_multiple=multiple, seed=0, ranks=OneRank(), strict=False, prior=model.prior)
     (_print_json if own.json else _print_text)(data)
     if len(data.instances) and wants_sheet:

@@ -7,7 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from lit_dreambooth.cli import portable, submitting
-from lit_dreambooth.cli.doctor import Hardware, build_for
+from lit_dreambooth.cli.doctor import build_for
+from lit_dreambooth.cli.doctor_speed import Hardware
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
 from lit_dreambooth.clusters import hardware, job_secrets
 from lit_dreambooth.clusters.sbatch import Script, memory_bytes, notice_seconds

@@ -7,11 +7,7 @@ from typing import Any
 
 from lit_dreambooth.convert import kinds, kohya_data, kohya_loss, kohya_network, kohya_optimizer, launcher, shared
 from lit_dreambooth.convert.draft import Draft, ForeignOptions, switch, unless_zero, whole
-from lit_dreambooth.convert.kinds import TEXT_LAYERS as TEXT_LAYERS
-from lit_dreambooth.convert.kinds import UNET_LAYERS as UNET_LAYERS
 from lit_dreambooth.convert.kinds import Kind
-from lit_dreambooth.convert.kohya_optimizer import OPTIMIZERS as OPTIMIZERS
-from lit_dreambooth.settings.model import SCHEDULES as SCHEDULES
 
 _KINDS = {
     **dict.fromkeys(("train_db.py", "train_network.py", "fine_tune.py"), kinds.SD),
@@ -39,7 +35,6 @@ DEFAULTS = {
     **kohya_data.DEFAULTS,
 }
 MUSUBI_DEFAULTS = {**DEFAULTS, "discrete_flow_shift": 1, "resolution": [960, 544], "bucket_reso_steps": 16}
-CONVOLUTIONS = ["conv1", "conv2", "conv_shortcut", "time_emb_proj", "conv"]
 NOT_NEEDED = {
     "cache_latents* cache_text_encoder_outputs* sdpa xformers mem_eff_* diffusers_xformers *_batch_size *_attn flash3 "
     "max_data_loader_n_workers persistent_data_loader_workers lowram highvram skip_*_check ddp_* disable_*map* cuda_* "

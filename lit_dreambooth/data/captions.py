@@ -12,8 +12,8 @@ from lit_dreambooth.data.metadata import caption_in
 from lit_dreambooth.data.reading import Reading
 from lit_dreambooth.data.remarks import Remark
 from lit_dreambooth.data.stored_text import read_text
-from lit_dreambooth.data.text import decode as decode
-from lit_dreambooth.settings.data import Lines as Lines
+from lit_dreambooth.data.text import decode
+from lit_dreambooth.settings.data import Lines
 
 TEXT_SUFFIXES = ("txt", "caption")
 PLACEHOLDER = re.compile(r"\[(?:trigger|name)\]")

@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 from lit_dreambooth.data import captions, files, images, metadata, remarks
 from lit_dreambooth.data.files import Info, Listing
 from lit_dreambooth.data.index import Skip
-from lit_dreambooth.data.names import MASK_ENDINGS as MASK_ENDINGS
-from lit_dreambooth.data.names import SHARD_SUFFIXES as SHARD_SUFFIXES
 from lit_dreambooth.data.names import (
     innermost_kohya_name,
     is_litter,
@@ -19,7 +17,6 @@ from lit_dreambooth.data.names import (
     printable,
     split_suffix,
 )
-from lit_dreambooth.data.names import kohya_name as kohya_name
 from lit_dreambooth.data.reading import Reading
 from lit_dreambooth.data.remarks import Remark, Remarks
 from lit_dreambooth.errors import UserError
@@ -152,11 +149,6 @@ class ImageFolder:
         self._masks: dict[str, File] = {}
         self._unmatched_masks: dict[str, str] = {}
         """This holds the keys of the mask folder's images that no image has taken, by location."""
-
-    @property
-    def stray(self) -> list[str]:
-        """Returns the files that are not used."""
-        return [name for name, _ in self.remarks.unused()]
 
     def __iter__(self) -> Iterator[Entry]:
         self._read_mask_folder()

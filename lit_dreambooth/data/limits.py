@@ -1,7 +1,5 @@
 """The most that the data may hold, and the error for a sample that cannot be used."""
 
-from lit_dreambooth.settings.data import MAX_REPEATS as MAX_REPEATS
-
 MAX_PIXELS = 268_435_456
 """This is 16,384 squared. The largest phone sensors give 200 million."""
 MAX_FILE_BYTES = 512 * 2**20

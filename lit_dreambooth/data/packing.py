@@ -12,8 +12,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from lit_dreambooth.data import files, shards
 from lit_dreambooth.data.cache import Cache
-from lit_dreambooth.data.destination import PARTS_FOLDER as PARTS_FOLDER
-from lit_dreambooth.data.destination import UNFINISHED_NAME as UNFINISHED_NAME
 from lit_dreambooth.data.destination import Destination
 from lit_dreambooth.data.folders import Entry, File, ImageFolder
 from lit_dreambooth.data.index import VERSION, Index, name_of, read_cached_index

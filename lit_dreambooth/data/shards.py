@@ -14,14 +14,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, cast
 from lit_dreambooth.data import captions, files, images, metadata, remarks
 from lit_dreambooth.data.folders import Entry, File
 from lit_dreambooth.data.index import VERSION, Index, Member, Record, Skip
-from lit_dreambooth.data.limits import (
-    MAX_FILE_BYTES,
-    MAX_REPEATS,
-    MAX_SHARD_TEXT_BYTES,
-    MAX_SIDECAR_BYTES,
-    BadSample,
-    check_size,
-)
+from lit_dreambooth.data.limits import MAX_FILE_BYTES, MAX_SHARD_TEXT_BYTES, MAX_SIDECAR_BYTES, BadSample, check_size
 from lit_dreambooth.data.names import (
     innermost_kohya_name,
     is_litter,
@@ -34,6 +27,7 @@ from lit_dreambooth.data.reading import Reading
 from lit_dreambooth.data.remarks import Remark, Remarks
 from lit_dreambooth.data.stripping import stripped
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.settings.data import MAX_REPEATS
 
 if TYPE_CHECKING:
     from webdataset import TarWriter

@@ -16,7 +16,6 @@ from lit_dreambooth.families.original_format import LdmFormat, ModelSpec, Origin
 from lit_dreambooth.families.source import ModelSource
 from lit_dreambooth.families.spec import FamilySpec
 from lit_dreambooth.families.tensor_plan import TensorPlan
-from lit_dreambooth.families.text import Text as Text
 from lit_dreambooth.families.text import TextEncoding
 from lit_dreambooth.families.vae import USUAL_CHANNELS, USUAL_SCALE, ScaledVae, Vae
 from lit_dreambooth.settings import USUAL_SAMPLING_STEPS

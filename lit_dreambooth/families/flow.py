@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from lit_dreambooth.families.attention import kept_fused
-from lit_dreambooth.families.contract import Family, Text
+from lit_dreambooth.families.contract import Family
 from lit_dreambooth.families.fused_format import FusedFormat
 from lit_dreambooth.families.objectives import FlowMatching, TimestepSettings
-from lit_dreambooth.families.original_format import Fused as Fused
-from lit_dreambooth.families.original_format import OriginalFormat
+from lit_dreambooth.families.original_format import Fused, OriginalFormat
+from lit_dreambooth.families.text import Text
 
 T5_XXL_WIDTH = 4096
 SHIFT_DEFAULTS = {"base_image_seq_len": 256, "max_image_seq_len": 4096, "base_shift": 0.5, "max_shift": 1.15}

@@ -10,11 +10,11 @@ from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from lit_dreambooth.families.clip import CLIP_BLOCKS
 from lit_dreambooth.families.constants import computed_once
-from lit_dreambooth.families.contract import Text
-from lit_dreambooth.families.flow import FlowFamily, Fused, joint_attention
+from lit_dreambooth.families.flow import FlowFamily, joint_attention
 from lit_dreambooth.families.objectives import FLOW_TIMESTEPS
-from lit_dreambooth.families.original_format import ModelSpec
+from lit_dreambooth.families.original_format import Fused, ModelSpec
 from lit_dreambooth.families.tensor_plan import JOINT_ATTENTION
+from lit_dreambooth.families.text import Text
 
 BLACK_FOREST_LABS = "https://github.com/black-forest-labs/flux"
 RESOLUTION = 1024

@@ -1,6 +1,5 @@
 """The names that LoRA weights have in diffusers' files and in kohya's."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from lit_dreambooth.families import original_names
@@ -49,17 +48,3 @@ class Layer:
         if self.component == "unet" and (family.kohya_uses_original_names if original is None else original):
             path = original_names.rename(path, original_names.unet_pairs(family.configs[self.component])) or path
         return f"{family.kohya_prefixes[self.component]}_{path.replace('.', '_')}"
-
-    def keys_in(self, family: Family, file: Mapping[str, object]) -> dict[str, str]:
-        """Gives the file's key for each of its parts and for "alpha", in the namings with no fused layers.
-
-        `lora_names` knows all namings.
-        """
-        namings = [(self.diffusers_name, parts) for parts in (DIFFUSERS_PARTS, *OLDER_PARTS)]
-        namings += [(self.kohya_name(family, original), KOHYA_PARTS) for original in (False, True)]
-        keys = {}
-        for name, parts in namings:
-            for part, suffix in {**parts, "alpha": "alpha"}.items():
-                if f"{name}.{suffix}" in file:
-                    keys[part] = f"{name}.{suffix}"
-        return keys

@@ -168,17 +168,6 @@ def clip_from_original(tensors: Mapping[str, Lazy]) -> dict[str, Lazy]:
     return weights
 
 
-def from_original(component: str, config: Mapping[str, Any], tensors: Mapping[str, Lazy]) -> dict[str, Lazy]:
-    """A component of a whole SD or SDXL checkpoint, by diffusers' names."""
-    if component == "unet":
-        return unet_from_original(config, under(UNET, tensors))
-    if component == "vae":
-        return vae_from_original(under(VAE, tensors))
-    if component == "text_encoder_2":
-        return clip_from_original(under(SDXL_TEXT_2, tensors))
-    return clip_from_original(under(SD1_TEXT, tensors) or under(SDXL_TEXT, tensors) or under(SD2_TEXT, tensors))
-
-
 def _to_open_clip(weights: Mapping[str, Lazy], config: Mapping[str, Any], skips_last: bool) -> dict[str, Lazy]:
     pairs = open_clip_pairs(config)
     layers = config["num_hidden_layers"]

@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 
-from lit_dreambooth.families.contract import Family, Text
+from lit_dreambooth.families.contract import Family
 from lit_dreambooth.families.source import INDEX, MODULAR_INDEX, ModelSource
+from lit_dreambooth.families.text import Text
 from lit_dreambooth.families.tokens import Tokenizers
 
 FILE = Path(__file__).with_suffix(".json")

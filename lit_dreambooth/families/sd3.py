@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from lit_dreambooth.families.clip import CLIP_BLOCKS
-from lit_dreambooth.families.contract import Text
-from lit_dreambooth.families.flow import FlowFamily, Fused, joint_attention
-from lit_dreambooth.families.original_format import STABILITY, ModelSpec
+from lit_dreambooth.families.flow import FlowFamily, joint_attention
+from lit_dreambooth.families.original_format import STABILITY, Fused, ModelSpec
 from lit_dreambooth.families.tensor_plan import JOINT_ATTENTION
+from lit_dreambooth.families.text import Text
 
 USUAL_PROJECTION = 512
 """transformers takes this where a CLIP's config has no `projection_dim`."""

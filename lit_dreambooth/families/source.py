@@ -259,11 +259,6 @@ class ModelSource:
         """The key and the place that the component comes from, to begin a message with."""
         return f"{self.key}: {self.name}"
 
-    def check_weights(self, components: tuple[str, ...]) -> None:
-        """Finds missing and cut-off files by their headers, where that needs no download."""
-        for component in filter(self.is_local, components):
-            self.weights(component)
-
     def weights(self, component: str) -> dict[str, Lazy]:
         stored = {name: lazy for path in self.weight_files(component) for name, lazy in read_weights(path)[0].items()}
         return fp8.widened(stored, self.origin(component))

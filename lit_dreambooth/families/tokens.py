@@ -9,7 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.families.contract import Family, Text
+from lit_dreambooth.families.contract import Family
+from lit_dreambooth.families.text import Text
 
 UNMERGED_TOKENS = 2 * 256 + 8
 """No merge makes a byte, inside a word or at its end, or the few special tokens."""

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lit_dreambooth.parallel.four_bit_layout import BLOCK as BLOCK
+from lit_dreambooth.parallel.four_bit_layout import BLOCK
 
 _LARGEST = 7
 _LEVELS = 16

@@ -11,9 +11,7 @@ from PIL import Image
 
 from lit_dreambooth.quality import grid, page
 from lit_dreambooth.quality.history import History
-from lit_dreambooth.quality.page import MEANINGS as MEANINGS
-from lit_dreambooth.quality.page import POLICY as POLICY
-from lit_dreambooth.quality.page import STYLE as STYLE
+from lit_dreambooth.quality.page import MEANINGS
 from lit_dreambooth.quality.scoring import SCORE
 from lit_dreambooth.run import METRICS, MODEL, SAMPLES, Run
 from lit_dreambooth.run.names import grid_file

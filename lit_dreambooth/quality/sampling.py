@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from lit_dreambooth.errors import RunError, UserError
-from lit_dreambooth.families.contract import Family, Text
+from lit_dreambooth.families.contract import Family
+from lit_dreambooth.families.text import Text
 from lit_dreambooth.quality import methods
 
 PIXELS_AT_ONCE = 4 * 512 * 512

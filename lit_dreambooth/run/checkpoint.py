@@ -14,8 +14,7 @@ import torch
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.run import CHECKPOINTS, Run
 from lit_dreambooth.run.folder import BLOCK_BYTES
-from lit_dreambooth.run.names import MANIFEST as MANIFEST
-from lit_dreambooth.run.names import STEP
+from lit_dreambooth.run.names import MANIFEST, STEP
 from lit_dreambooth.storage import tensorfile
 from lit_dreambooth.storage.tensorfile import Lazy
 
@@ -94,10 +93,10 @@ class Checkpoint:
             if found != expected:
                 raise ValueError(f"{name} is {'cut off' if found['size'] < expected['size'] else 'damaged'}")
 
-    def section(self, section: str, replica: int | None = None, pinned: bool = False) -> dict[str, Lazy]:
+    def section(self, section: str, replica: int | None = None) -> dict[str, Lazy]:
         """Returns one replica's tensors, or the mean over all replicas. A section that was not saved is empty.
 
-        The tensors stay readable when their files are removed, whatever `pinned` is.
+        The tensors stay readable when their files are removed.
         """
         names = [name for name in self.manifest["files"] if name.startswith(f"{section}.")]
         if replica is not None:

@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 from lit_dreambooth.errors import Fixable
 from lit_dreambooth.parallel.cost import TOLERATED_SHARE, Link, Sync, Workload
 from lit_dreambooth.process.console import memory_size
-from lit_dreambooth.sizing.memory import USABLE_SHARE as USABLE_SHARE
-from lit_dreambooth.sizing.memory import Footprint, Placement
+from lit_dreambooth.sizing.memory import USABLE_SHARE, Footprint, Placement
 
 PAYING_EFFICIENCY = 0.7
 """Added devices pay when the run is at least this share of their number times as fast as on one."""

@@ -33,8 +33,6 @@ DTYPES = {
     "BOOL": torch.bool,
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-MAX_HEADER_BYTES = 100_000_000
-"""The format allows no longer header."""
 
 
 class UnknownType(ValueError):

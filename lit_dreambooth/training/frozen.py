@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from lit_dreambooth.data.padding import MASK, join_texts
 from lit_dreambooth.families.components import fill, load_frozen
-from lit_dreambooth.families.contract import Family, Text
+from lit_dreambooth.families.contract import Family
+from lit_dreambooth.families.text import Text
 from lit_dreambooth.families.tokens import Tokenizers
 from lit_dreambooth.process import gpu
 from lit_dreambooth.quality.sampling import PIXELS_AT_ONCE, Sampler, images_at_once

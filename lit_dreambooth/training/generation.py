@@ -7,7 +7,7 @@ from functools import partial
 from PIL.Image import Image
 from torch import Tensor
 
-from lit_dreambooth.families.contract import Text
+from lit_dreambooth.families.text import Text
 from lit_dreambooth.parallel.strategy import Parallel
 from lit_dreambooth.process.console import progress
 from lit_dreambooth.quality.sampling import Sampler, images_at_once

@@ -15,11 +15,13 @@ from lightning.pytorch import LightningModule
 from lit_dreambooth import storage
 from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.export.card import Card
-from lit_dreambooth.families import open_family, outlines
+from lit_dreambooth.families import outlines
 from lit_dreambooth.families.components import build_empty, fill
 from lit_dreambooth.families.contract import Family
+from lit_dreambooth.families.existing_lora import ExistingLora
 from lit_dreambooth.families.lora_files import Layer
 from lit_dreambooth.families.objectives import TimestepSettings
+from lit_dreambooth.families.opening import open_family
 from lit_dreambooth.parallel import internals, stock
 from lit_dreambooth.parallel.precision import MixedPrecision
 from lit_dreambooth.parallel.strategy import Parallel, SingleDevice
@@ -35,7 +37,7 @@ from lit_dreambooth.training.compiling import compile_blocks
 from lit_dreambooth.training.frozen import FrozenBase
 from lit_dreambooth.training.frozen_lora import FrozenLoras
 from lit_dreambooth.training.lokr import Lokr
-from lit_dreambooth.training.lora import ExistingLora, Lora
+from lit_dreambooth.training.lora import Lora
 from lit_dreambooth.training.memory_plan import AUTO, LOSSY_KEYS, MemoryPlan
 from lit_dreambooth.training.network import Network
 from lit_dreambooth.training.optimizers import UP_GROUP, OptimizerSpec, is_well_known

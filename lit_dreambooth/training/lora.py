@@ -13,8 +13,6 @@ from lit_dreambooth.export import lora as files
 from lit_dreambooth.export import merge
 from lit_dreambooth.export.card import Card
 from lit_dreambooth.families.contract import Family
-from lit_dreambooth.families.existing_lora import ExistingLora as ExistingLora
-from lit_dreambooth.families.existing_lora import adaptable_layers as adaptable_layers
 from lit_dreambooth.families.lora_files import DOWN, MAGNITUDE, UP, Layer
 from lit_dreambooth.run import Run
 from lit_dreambooth.storage.tensorfile import Lazy

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from lit_dreambooth.families import components
-from lit_dreambooth.families.contract import Family, Text
+from lit_dreambooth.families.contract import Family
+from lit_dreambooth.families.text import Text
 from lit_dreambooth.process import gpu
 from lit_dreambooth.storage.tensorfile import Lazy
 from lit_dreambooth.training import offloading, strength

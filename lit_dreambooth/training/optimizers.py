@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.families.lora_files import UP
 from lit_dreambooth.process import gpu
-from lit_dreambooth.settings.model import Schedule as Schedule
+from lit_dreambooth.settings.model import Schedule
 from lit_dreambooth.training.chunked.base import ChunkedOptimizer
 from lit_dreambooth.training.eval_weights import has_eval_weights
 from lit_dreambooth.training.piecewise import Piecewise

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from lit_dreambooth.families.contract import Text
+from lit_dreambooth.families.text import Text
 from lit_dreambooth.training.compiling import eager
 from lit_dreambooth.training.network import Network
 from lit_dreambooth.training.strength import switched_off

@@ -3,9 +3,10 @@
 import torch
 
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.families import open_family, parts
+from lit_dreambooth.families import parts
 from lit_dreambooth.families.components import checked_weights, shapes_of
 from lit_dreambooth.families.contract import Family
+from lit_dreambooth.families.opening import open_family
 from lit_dreambooth.settings import SampleSettings
 from lit_dreambooth.settings.model import ModelKeys
 from lit_dreambooth.training.adapter import Adapter

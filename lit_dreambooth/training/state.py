@@ -14,7 +14,6 @@ from lit_dreambooth.storage import tensorfile
 from lit_dreambooth.storage.tensorfile import Lazy
 from lit_dreambooth.training import optimizer_state
 from lit_dreambooth.training.network import Network
-from lit_dreambooth.training.optimizer_state import SET_BY_THIS_RUN as SET_BY_THIS_RUN
 
 STATES = "states"
 

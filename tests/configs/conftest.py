@@ -2,13 +2,13 @@ import logging
 
 import pytest
 
-from lit_dreambooth import cli
+from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
 
 
 @pytest.fixture(scope="session")
 def shared_cli():
     """Building the parser takes longer than a parse."""
-    return cli.DreamBoothCLI([])
+    return DreamBoothCLI([])
 
 
 @pytest.fixture

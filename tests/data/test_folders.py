@@ -8,8 +8,9 @@ from collections import Counter
 import pytest
 
 from lit_dreambooth.data import shards
-from lit_dreambooth.datamodule import DreamBoothDataModule, Subject
+from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.settings.data import Subject
 from tests.data.fakes import captions_of, encoded, folder_of, indexed, photos, picture, prepared, warning_with
 
 TEXT = "café, a “small” dog"

@@ -15,7 +15,8 @@ from lit_dreambooth.data.pixels import PixelsOnly
 from lit_dreambooth.data.plan import CLASS_STREAM, INSTANCE_STREAM, Slot, deal
 from lit_dreambooth.data.quotas import share_out
 from lit_dreambooth.data.ranks import OneRank
-from lit_dreambooth.datamodule import DreamBoothDataModule, Subject
+from lit_dreambooth.datamodule import DreamBoothDataModule
+from lit_dreambooth.settings.data import Subject
 from tests.data.fakes import FakeBase, indexed, on_ranks, photos, prepared, run_of, warning_with
 
 SQUARE, WIDE, TALL, STRIP = (32, 32), (40, 24), (24, 40), (64, 16)

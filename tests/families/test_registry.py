@@ -8,8 +8,9 @@ import pytest
 
 from lit_dreambooth import register_family
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.families import open_family, registry
+from lit_dreambooth.families import registry
 from lit_dreambooth.families.flow import FlowFamily
+from lit_dreambooth.families.opening import open_family
 from lit_dreambooth.families.sd import StableDiffusion
 from tests.families.installing import OVIS, install
 from tests.families.others import OvisWithOriginalNames

@@ -11,8 +11,8 @@ import torch
 from lit_dreambooth import DreamBooth
 from lit_dreambooth.data import filling
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.families import open_family
 from lit_dreambooth.families.components import build_empty
+from lit_dreambooth.families.opening import open_family
 from lit_dreambooth.training import frozen
 from lit_dreambooth.training.network import Network
 from tests.language_flows.pipelines import CLASSES, FAMILIES, case

@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 
 import random_language_flows
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.families import open_family
 from lit_dreambooth.families.components import load_frozen
 from lit_dreambooth.families.flux2 import Flux2Klein
+from lit_dreambooth.families.opening import open_family
 from lit_dreambooth.families.qwen_image import QwenImage
 from lit_dreambooth.families.source import ModelSource
 from lit_dreambooth.families.tokens import Tokenizers

@@ -14,8 +14,9 @@ from torch import nn
 import language_layouts
 import true_size
 from lit_dreambooth.export import lora, single_file
-from lit_dreambooth.families import open_family, parts, registry
+from lit_dreambooth.families import parts, registry
 from lit_dreambooth.families.components import build_empty, checked_weights
+from lit_dreambooth.families.opening import open_family
 from lit_dreambooth.storage.tensorfile import Lazy
 from lit_dreambooth.training.lora import Lora
 from lit_dreambooth.training.network import Network

@@ -10,7 +10,8 @@ from lightning.pytorch import Callback
 
 import true_size
 import twin
-from lit_dreambooth import cli, load_run
+from lit_dreambooth import load_run
+from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
 from lit_dreambooth.sizing import memory
 from lit_dreambooth.sizing.choosing import Chooser, Room
 from lit_dreambooth.training.memory_plan import MemoryPlan
@@ -30,7 +31,7 @@ def flux(tmp_path_factory):
 @pytest.fixture(scope="module")
 def choose(flux):
     """choose(card, host) gives what `flux-lora` takes at true size, for so many GiB."""
-    sizing = cli.DreamBoothCLI(["--config=flux-lora", f"--model.base={flux}"]).build_elsewhere().sizing
+    sizing = DreamBoothCLI(["--config=flux-lora", f"--model.base={flux}"]).build_elsewhere().sizing
     return lambda card, host: Chooser(sizing, Room("cuda", card * GIB, host * GIB), (1024, 1024)).choose()
 
 

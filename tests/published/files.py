@@ -7,8 +7,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from lit_dreambooth.export import single_file
-from lit_dreambooth.families import open_family, original_names
+from lit_dreambooth.families import original_names
 from lit_dreambooth.families.components import checked_weights, stored_name
+from lit_dreambooth.families.opening import open_family
 from lit_dreambooth.storage import tensorfile
 from tests.running import ROOT
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from lit_dreambooth import DreamBooth
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.export import single_file
-from lit_dreambooth.families import open_family
+from lit_dreambooth.families.opening import open_family
 from lit_dreambooth.fitting import preflight
 from lit_dreambooth.training import checks
 from tests import in_process

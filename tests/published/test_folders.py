@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 import published_layouts
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.families import open_family
 from lit_dreambooth.families.components import load_frozen
+from lit_dreambooth.families.opening import open_family
 from lit_dreambooth.families.tokens import Tokenizers
 from lit_dreambooth.quality.sampling import Sampler
 from lit_dreambooth.training.frozen import FrozenBase

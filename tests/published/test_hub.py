@@ -16,7 +16,7 @@ import published_layouts
 from hub_server import CUT, Fault
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.export.pipeline import copied_files
-from lit_dreambooth.families import open_family
+from lit_dreambooth.families.opening import open_family
 from lit_dreambooth.families.tokens import Tokenizers
 from lit_dreambooth.quality.encoders import Encoder
 from tests.encoders import write_clip

@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 
 from hub_server import Fault
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.families import open_family
 from lit_dreambooth.families.components import checked_weights
+from lit_dreambooth.families.opening import open_family
 from lit_dreambooth.families.tokens import Tokenizers
 from published_layouts import NAMES, REPOSITORIES
 from tests.published.files import assert_same_tensors, joined_shards, save, tensors_of

@@ -1,0 +1,196 @@
+seed_everything: 0
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: 1
+  num_nodes: 1
+  precision: "32-true"
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: null
+  min_epochs: null
+  max_steps: 5
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: null
+  log_every_n_steps: null
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: null
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: null
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  base: demo:base
+  base_config: null
+  prediction_type: v_prediction
+  train_text_encoder: false
+  lora_rank: 1
+  lora_alpha: 1.0
+  lora_targets:
+  - attn1.to_q
+  lora_dropout: 0.0
+  lora_dora: false
+  lora_init: null
+  prior_loss_weight: 1.0
+  min_snr_gamma: null
+  noise_offset: 0.0
+  max_caption_tokens: null
+  optimizer: adamw
+  optimizer_args: null
+  learning_rate: 0.02
+  text_encoder_learning_rate: null
+  lr_schedule: constant
+  warmup_steps: 0
+  lr_cycles: 1
+  lr_power: 1.0
+  max_grad_norm: 1.0
+  ema_decay: null
+  gradient_checkpointing: false
+  compile: null
+  channels_last: null
+  class_image_steps: 2
+  class_image_guidance_scale: 7.5
+  timestep_sampling: logit_normal
+  logit_mean: 0.0
+  logit_std: 1.0
+  timestep_shift: null
+  flow_target: velocity
+  guidance: 1.0
+  quantize: int8
+  vae: null
+  text_encoders: null
+  lr_schedule_args: null
+  cuda_graphs: null
+  frozen_lora: null
+  offload_blocks: 0
+  weights_dtype: fp32
+  step_in_backward: false
+  prior: images
+  adapter: lora
+  lokr_factor: null
+  lora_conv_rank: null
+  lora_conv_alpha: null
+  lora_plus_ratio: 1.0
+  loss: mse
+  huber_c: 0.1
+  huber_schedule: snr
+  clip_skip: null
+  lora_start: gaussian
+  warmup_share: null
+  class_path: null
+data:
+  instance_data: demo:photos
+  instance_prompt: null
+  class_data: null
+  class_prompt: a ball
+  num_class_images: 2
+  resolution: 32
+  global_batch_size: 2
+  micro_batch_size: 4
+  subjects: null
+  repeats: null
+  kohya_folders: true
+  caption_field: null
+  trigger: null
+  caption_dropout: 0.0
+  shuffle_tags: false
+  keep_tags: 0
+  random_flip: false
+  random_crop: false
+  buckets: true
+  bucket_step: 4
+  min_bucket_size: 16
+  max_bucket_size: 64
+  upscale: true
+  background: white
+  masks: files
+  mask_data: null
+  max_skipped_share: 0.0
+  cache: auto
+  cache_dir: null
+  cache_limit_gb: 50.0
+  caption_encoding: null
+  caption_lines: null
+  resolutions: null
+  tag_dropout: 0.0
+  stratify_timesteps: false
+  class_path: null
+output_dir: /tmp/st/quantized
+sync: exact
+sync_period: 16
+sync_rank: 16
+timeout: 1800
+checkpoint_every: 2
+checkpoint_every_minutes: null
+keep_checkpoints: 9
+samples:
+  prompts: []
+  images_per_prompt: 1
+  steps: 10
+  guidance_scale: 7.5
+  every: null
+  base: null
+  base_config: null
+  sampler: null
+validation:
+  every: null
+  prompts: null
+  images_per_prompt: 4
+  class_prompt: null
+  data: null
+  loss_draws: 32
+  patience: null
+  max_share: 0.25
+  image_encoder: facebook/dino-vits16
+  text_image_encoder: openai/clip-vit-base-patch32
+  diversity_encoder: lpips
+wandb:
+  project: null
+  entity: null
+  name: null
+  tags: []
+  offline: false
+  log_model: true
+slurm:
+  partition: null
+  account: null
+  time: null
+  job_name: lit-dreambooth
+  gpu_type: null
+  cpus_per_task: null
+  memory: null
+  array: null
+  setup: []
+  options: {}
+  notice_seconds: null
+vertex:
+  image: null
+  machine_type: a2-highgpu-1g
+  accelerator_type: null
+  disk_gb: 200
+  spot: false
+  service_account: null
+config_version: 1
+start_from: null
