@@ -48,20 +48,20 @@ def run(argv: Sequence[str]) -> int:
         print(__version__ if "--version" in argv else USAGE, file=sys.stdout if argv else sys.stderr)
         return 0 if argv else 2
 
-    from lit_dreambooth.process import console
+    from lit_dreambooth.system import console
 
     console.start()
     if argv[0] == "fit" and console.speaks() and _trains_here(argv):
         console.log.info(f"lit-dreambooth {__version__} is starting.")  # The imports that follow take seconds.
 
     from lit_dreambooth.cli.arguments import early
-    from lit_dreambooth.commands import flags
+    from lit_dreambooth.cli.commands import flags
 
     try:
         if argv[0] not in COMMANDS:
             raise UserError(f"There is no command {argv[0]}. The commands are {', '.join(COMMANDS)}.")
         if {"-h", "--help"} & set(argv):
-            from lit_dreambooth.commands.help import quick_parser
+            from lit_dreambooth.cli.commands.help import quick_parser
 
             if parser := quick_parser(argv[0], argv[1:]):
                 parser.print_help()
@@ -70,7 +70,7 @@ def run(argv: Sequence[str]) -> int:
             flags.check(argv[0], argv[1:])
             if argv[0] not in WITHOUT_CONFIG:
                 early.check(argv[1:])
-        import_module(f"lit_dreambooth.commands.{argv[0]}").main(list(argv[1:]))
+        import_module(f"lit_dreambooth.cli.commands.{argv[0]}").main(list(argv[1:]))
     except Stopped as stop:
         console.log.info(str(stop))
         return 75

@@ -17,10 +17,11 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from PIL import ImageColor
 from torch.utils.data import DataLoader
 
-from lit_dreambooth.data import pixels, sources, stored_faults
-from lit_dreambooth.data.buckets import Buckets, Size, Views
-from lit_dreambooth.data.cache import Cache
-from lit_dreambooth.data.classes import follow_photos
+from lit_dreambooth.data import pixels, stored_faults
+from lit_dreambooth.data.cache.filling import Filled, Filler, latent_bytes, unmasked_latent_bytes
+from lit_dreambooth.data.cache.folder import Cache
+from lit_dreambooth.data.cache.padding import join_texts
+from lit_dreambooth.data.checked_keys import CheckedKeys
 from lit_dreambooth.data.contract import (
     Base,
     Consumer,
@@ -32,26 +33,26 @@ from lit_dreambooth.data.contract import (
     embedding_bytes,
     has_large_encoder,
 )
-from lit_dreambooth.data.epochs import Epochs
-from lit_dreambooth.data.filling import Filled, Filler, latent_bytes, unmasked_latent_bytes
-from lit_dreambooth.data.index import Skip, name_of
-from lit_dreambooth.data.keys import CheckedKeys
 from lit_dreambooth.data.limits import MAX_EPOCH_IMAGES
 from lit_dreambooth.data.loader import Loader
-from lit_dreambooth.data.padding import join_texts
 from lit_dreambooth.data.pixels import PixelsOnly
+from lit_dreambooth.data.plan.buckets import Buckets, Size, Views
+from lit_dreambooth.data.plan.classes import follow_photos
+from lit_dreambooth.data.plan.epochs import Epochs
+from lit_dreambooth.data.plan.samples import Part, Samples
 from lit_dreambooth.data.ranks import run_on_all
-from lit_dreambooth.data.reading import FIRST_WITH_PAIRS
-from lit_dreambooth.data.remarks import MASKS_ARE_OFF, NAMES_IN_A_WARNING, STORED_FAULTS, Remarks
-from lit_dreambooth.data.samples import Part, Samples
+from lit_dreambooth.data.sources import opening
+from lit_dreambooth.data.sources.index import Skip, name_of
+from lit_dreambooth.data.sources.reading import FIRST_WITH_PAIRS
+from lit_dreambooth.data.sources.remarks import MASKS_ARE_OFF, NAMES_IN_A_WARNING, STORED_FAULTS, Remarks
 from lit_dreambooth.data.steps import Options, Steps
 from lit_dreambooth.data.survey import Survey, Truncation
 from lit_dreambooth.data.words import counted
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.parallel import internals
 from lit_dreambooth.parallel.ranks import Ranks
-from lit_dreambooth.process.console import gigabytes
 from lit_dreambooth.storage import cache_root, redact
+from lit_dreambooth.system.console import gigabytes
 
 log = logging.getLogger(__name__)
 
@@ -123,7 +124,7 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
         parts = []
         for key, one in subjects.items():
             reading = self._reading(one)
-            source = sources.open_source(one.instance_data, f"{key}instance_data", reading, self.store, ranks)
+            source = opening.open_source(one.instance_data, f"{key}instance_data", reading, self.store, ranks)
             label = f"{redact(one.instance_data).rstrip('/')}/" if len(subjects) > 1 else ""
             class_prompt = one.class_prompt or self.class_prompt
             parts.append(Part(source, label, one.instance_prompt, one.repeats, one.trigger, class_prompt))
@@ -185,7 +186,7 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
         self.classes = self._class_samples([[one.given] if one.given else [] for one in self._classes])
         self._class_survey = Survey(self.classes, of_class=True)
 
-    def _class_samples(self, found: list[list[sources.Source]]) -> Samples:
+    def _class_samples(self, found: list[list[opening.Source]]) -> Samples:
         labels = ["class/" if len(found) == 1 else f"class {number + 1}/" for number in range(len(found))]
         groups = zip(self._classes, labels, found, strict=True)
         return self._samples([Part(source, label, one.prompt) for one, label, theirs in groups for source in theirs])
@@ -206,7 +207,7 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
         problems = []
         try:
             usable = len(self.instances) + len(self.classes) if len(self.instances) else 0
-            sources.check_skips(self.skipped, usable, self.max_skipped_share)
+            opening.check_skips(self.skipped, usable, self.max_skipped_share)
         except UserError as error:
             problems.append(str(error))
         for (key, subject), part in zip(self._subjects().items(), self.instances.parts, strict=True):
@@ -431,7 +432,7 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
                 [c.complete(base, size, reading, self.store, ranks) for c in self._classes]
             )
             self._class_survey = Survey(self.classes, of_class=True)
-            sources.check_skips(self.skipped, len(self.instances) + len(self.classes), self.max_skipped_share)
+            opening.check_skips(self.skipped, len(self.instances) + len(self.classes), self.max_skipped_share)
         sets = [self.trained_instances, *([self.classes.also_at(self._lower_resolutions)] if self._classes else [])]
         self.fingerprint = name_of(self.instances_fingerprint, self.classes.fingerprint())
         if len(set(ranks.gather(self.fingerprint))) > 1:

@@ -20,33 +20,33 @@ from torch.optim import Optimizer
 from lit_dreambooth.data.contract import MicroBatch, Needs, Step
 from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.model import checks, lightning_checkpoint, memory_plan, trainer_checks
+from lit_dreambooth.model.model import Model
+from lit_dreambooth.model.transforms.compiling import eager
+from lit_dreambooth.optim.ema import MovingAverage
+from lit_dreambooth.optim.eval_weights import evaluating
+from lit_dreambooth.optim.optimizers import is_well_known
+from lit_dreambooth.optim.piecewise import Piecewise
+from lit_dreambooth.optim.schedules import RateSchedule
 from lit_dreambooth.parallel import internals
 from lit_dreambooth.parallel.pipeline import Pipeline
 from lit_dreambooth.parallel.stock import StockAdapter
 from lit_dreambooth.parallel.strategy import Parallel
-from lit_dreambooth.process import gpu
+from lit_dreambooth.planning import choosing
+from lit_dreambooth.planning import graphs as graph_sizing
+from lit_dreambooth.planning.choosing import Choice
+from lit_dreambooth.planning.compiling import blocks_that_repay, seconds_per_byte
+from lit_dreambooth.planning.planner import Sizing
+from lit_dreambooth.planning.step_down import StepDown
 from lit_dreambooth.settings import DEFAULT_STEPS, SampleSettings
-from lit_dreambooth.sizing import choosing
-from lit_dreambooth.sizing import graphs as graph_sizing
-from lit_dreambooth.sizing.choosing import Choice
-from lit_dreambooth.sizing.compiling import blocks_that_repay, seconds_per_byte
-from lit_dreambooth.sizing.planner import Sizing
-from lit_dreambooth.sizing.step_down import StepDown
+from lit_dreambooth.step.compile_trial import CompileTrial
+from lit_dreambooth.step.graphs import StepGraphs, Worth
+from lit_dreambooth.step.huber import soften
+from lit_dreambooth.step.pass_trial import size_of
+from lit_dreambooth.step.prior import BasePredictor, Inputs
 from lit_dreambooth.storage.secrecy import without_secrets
 from lit_dreambooth.storage.tensorfile import Lazy
-from lit_dreambooth.training import checks, lightning_checkpoint, memory_plan, trainer_checks
-from lit_dreambooth.training.compile_trial import CompileTrial
-from lit_dreambooth.training.compiling import eager
-from lit_dreambooth.training.ema import MovingAverage
-from lit_dreambooth.training.eval_weights import evaluating
-from lit_dreambooth.training.graphs import StepGraphs, Worth
-from lit_dreambooth.training.huber import soften
-from lit_dreambooth.training.model import Model
-from lit_dreambooth.training.optimizers import is_well_known
-from lit_dreambooth.training.pass_trial import size_of
-from lit_dreambooth.training.piecewise import Piecewise
-from lit_dreambooth.training.prior import BasePredictor, Inputs
-from lit_dreambooth.training.schedules import RateSchedule
+from lit_dreambooth.system import gpu
 
 log = logging.getLogger(__name__)
 

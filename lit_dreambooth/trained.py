@@ -14,12 +14,12 @@ from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.export.card import Card
 from lit_dreambooth.module import DreamBooth
-from lit_dreambooth.process import gpu
 from lit_dreambooth.quality.choosing import open_checkpoint
 from lit_dreambooth.run import Run, saved_config
 from lit_dreambooth.run.checkpoint import Checkpoint
 from lit_dreambooth.settings import SampleSettings, Settings
 from lit_dreambooth.storage.tensorfile import Lazy
+from lit_dreambooth.system import gpu
 
 log = logging.getLogger(__name__)
 

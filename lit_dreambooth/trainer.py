@@ -16,26 +16,26 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.callbacks import Checkpoint, ModelSummary, ProgressBar
 
-from lit_dreambooth import callbacks, storage
-from lit_dreambooth.callbacks.base import RunCallback
+from lit_dreambooth import callbacks, preflight, storage
+from lit_dreambooth.callbacks.run_callback import RunCallback
 from lit_dreambooth.callbacks.setup import AlreadyFinished
 from lit_dreambooth.clusters import hardware, launch, slurm
 from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.errors import RunError, Stopped, UserError
-from lit_dreambooth.fitting import keys, preflight
-from lit_dreambooth.fitting import options as option_checks
-from lit_dreambooth.fitting.base import RunTrainer
+from lit_dreambooth.job import identity
+from lit_dreambooth.job.run_trainer import RunTrainer
 from lit_dreambooth.module import DreamBooth
-from lit_dreambooth.parallel import children, internals, names
-from lit_dreambooth.parallel.cost import Sync
+from lit_dreambooth.parallel import children, internals, strategy_names
 from lit_dreambooth.parallel.ddp import DDP
 from lit_dreambooth.parallel.precision import MixedPrecision
 from lit_dreambooth.parallel.strategy import Parallel
+from lit_dreambooth.parallel.sync.cost import Sync
 from lit_dreambooth.parallel.xla import SpmdAccelerator
-from lit_dreambooth.process import console, libraries, signals, told
+from lit_dreambooth.planning import advice
+from lit_dreambooth.preflight import options as option_checks
 from lit_dreambooth.settings import DEFAULT_STEPS, Mode, Settings
 from lit_dreambooth.settings.keys import plain
-from lit_dreambooth.sizing import advice
+from lit_dreambooth.system import console, libraries, signals, told
 
 log = logging.getLogger(__name__)
 
@@ -175,9 +175,9 @@ def _by_dotted_name(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def _recorded(options: Mapping[str, Any]) -> dict[str, Any]:
     """Gives the options that a config can hold. Of the objects, only a strategy of ours has a name."""
-    values = {name: value for name, value in options.items() if keys.is_data(value)}
+    values = {name: value for name, value in options.items() if identity.is_data(value)}
     label = getattr(options.get("strategy"), "label", None)
-    return values | ({"strategy": label} if label in names.NAMES else {})
+    return values | ({"strategy": label} if label in strategy_names.NAMES else {})
 
 
 def _as_list(value: Any) -> list[Any]:

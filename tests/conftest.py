@@ -15,8 +15,8 @@ import torch
 from PIL import Image
 
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.families.source import ModelSource
-from lit_dreambooth.process import libraries
+from lit_dreambooth.system import libraries
+from lit_dreambooth.weights.source import ModelSource
 from tests import containment
 from tests.running import Started, flags
 

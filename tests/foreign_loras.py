@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import save_file
 
 from lit_dreambooth.export import merge, single_file
-from lit_dreambooth.families.components import fill
 from lit_dreambooth.module import DreamBooth
+from lit_dreambooth.weights.components import fill
 
 CPU = torch.device("cpu")
 KOHYA = ("lora_down.weight", "lora_up.weight")

@@ -15,7 +15,7 @@ from lightning.pytorch import Callback
 from lit_dreambooth.callbacks.rank_watch import RankWatch
 from lit_dreambooth.callbacks.step_log import StepLog
 from lit_dreambooth.parallel import ddp
-from lit_dreambooth.process import signals
+from lit_dreambooth.system import signals
 
 
 class SignalAt(Callback):

@@ -4,7 +4,7 @@ import gc
 import os
 from importlib.util import find_spec
 
-from lit_dreambooth.process import console, libraries
+from lit_dreambooth.system import console, libraries
 
 console.start()
 libraries.import_bitsandbytes()

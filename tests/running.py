@@ -39,7 +39,7 @@ def free_port():
 
 def _child(argv, environment, directory, logs, before, program):
     from lit_dreambooth.__main__ import run
-    from lit_dreambooth.process import gpu
+    from lit_dreambooth.system import gpu
 
     if sys.platform == "linux":  # The fork server ends with its worker, also with one that is killed.
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)

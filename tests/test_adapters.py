@@ -12,10 +12,10 @@ from torch import nn
 
 import twin
 from lit_dreambooth import DreamBooth, load_run
+from lit_dreambooth.adapters.lokr_layer import make_lean
+from lit_dreambooth.adapters.strength import at_strength
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.storage.tensorfile import Lazy
-from lit_dreambooth.training.lokr_layer import make_lean
-from lit_dreambooth.training.strength import at_strength
 from tests import hooks, reference
 from tests.in_process import SGD, parts, train
 from tests.running import ROOT, weights

@@ -8,13 +8,13 @@ from functools import partial
 import pytest
 
 import true_size
+from lit_dreambooth import preflight
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
 from lit_dreambooth.clusters import hardware
-from lit_dreambooth.families import outlines
-from lit_dreambooth.families.opening import open_family
-from lit_dreambooth.fitting import preflight
-from lit_dreambooth.sizing import cards
-from lit_dreambooth.sizing.choosing import Chooser, Room
+from lit_dreambooth.planning import cards
+from lit_dreambooth.planning.choosing import Chooser, Room
+from lit_dreambooth.weights import outlines
+from lit_dreambooth.weights.opening import open_family
 from tests import hooks
 from tests.running import ROOT, flags
 from tests.test_twin_training import CONFIGS, RECIPES

@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 import twin
+from lit_dreambooth.optim import optimizer_state
+from lit_dreambooth.optim.chunked import optimizer
+from lit_dreambooth.optim.optimizers import OptimizerSpec
 from lit_dreambooth.parallel.strategy import SingleDevice, skips_on_device
 from lit_dreambooth.storage import tensorfile
-from lit_dreambooth.training import optimizer_state
-from lit_dreambooth.training.chunked import base
-from lit_dreambooth.training.optimizers import OptimizerSpec
 from tests import hooks
 from tests.running import FORKS, disagreement
 from tests.twins import ON_GPU, STEADY_STEP, counted, needs_twin
@@ -63,7 +63,7 @@ class Training:
     """Our optimizer gets the strategy's two scalars. The library's gets divided gradients, and no skipped step."""
 
     def __init__(self, device, name, arguments, by_library=False, shapes=SHAPES):
-        base.CHUNK_SIZE = SMALL_CHUNK
+        optimizer.CHUNK_SIZE = SMALL_CHUNK
         generator = torch.Generator().manual_seed(0)
         values = [0.02 * torch.randn(shape, generator=generator) for shape in shapes]
         values[2].zero_()  # Half of a LoRA starts so.
@@ -190,7 +190,7 @@ def test_a_resume_is_exact_and_either_class_goes_on_from_the_other(on_gpu, name)
 
 def _steady_counts(device, name, arguments, copies):
     training = Training(device, name, arguments, shapes=SHAPES * copies)
-    base.CHUNK_SIZE = 100 * SMALL_CHUNK
+    optimizer.CHUNK_SIZE = 100 * SMALL_CHUNK
     training.train([1]).prepare(2)
     ledger.begin(1)
     training.optimizer.step()

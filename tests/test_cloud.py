@@ -13,10 +13,11 @@ from pathlib import Path
 
 import pytest
 
-from lit_dreambooth import portable, storage
+from lit_dreambooth import storage
+from lit_dreambooth.cli import portable
 from lit_dreambooth.clusters.vertex import job_spec
-from lit_dreambooth.process import console
 from lit_dreambooth.settings import Vertex
+from lit_dreambooth.system import console
 from tests.running import ROOT, disagreement, flags, free_port, offline, report
 
 SGD = {"model.optimizer": "sgd", "model.learning_rate": 0.1}

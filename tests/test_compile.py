@@ -12,7 +12,7 @@ from diffusers.models.attention import BasicTransformerBlock
 from peft import LoraConfig, inject_adapter_in_model
 from PIL import Image
 
-from lit_dreambooth.training.compiling import compile_blocks
+from lit_dreambooth.model.transforms.compiling import compile_blocks
 from tests import hooks
 from tests.running import disagreement
 

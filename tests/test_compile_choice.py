@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import true_size
-from lit_dreambooth.sizing import compiling
-from lit_dreambooth.sizing.cards import CARDS
-from lit_dreambooth.sizing.planner import Sizing
-from lit_dreambooth.training.pass_trial import try_pass
+from lit_dreambooth.planning import compiling
+from lit_dreambooth.planning.cards import CARDS
+from lit_dreambooth.planning.planner import Sizing
+from lit_dreambooth.step.pass_trial import try_pass
 from tests.in_process import SGD, parts, stock_trainer
 from tests.running import disagreement
 

@@ -5,8 +5,8 @@ import torch
 from diffusers import SD3Transformer2DModel
 from diffusers.models import embeddings
 
-from lit_dreambooth.families import components
-from lit_dreambooth.families.opening import open_family
+from lit_dreambooth.weights import components
+from lit_dreambooth.weights.opening import open_family
 
 
 @pytest.fixture(scope="module")

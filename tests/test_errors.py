@@ -15,8 +15,8 @@ from tests.running import flags, metrics
 
 def forbid_weights():
     from lit_dreambooth.data.contract import Step
-    from lit_dreambooth.families import components
-    from lit_dreambooth.training.network import Network
+    from lit_dreambooth.model.network import Network
+    from lit_dreambooth.weights import components
 
     components.fill = Network.initial_weights = Step.__init__ = lambda *_, **__: os._exit(98)
 

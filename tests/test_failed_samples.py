@@ -8,9 +8,9 @@ from functools import partial
 import pytest
 import torch
 
+from lit_dreambooth.model import loading
 from lit_dreambooth.quality.metrics import Diversity
 from lit_dreambooth.quality.sampling import Sampler
-from lit_dreambooth.training import loading
 from tests.running import disagreement, report
 
 GRIDS = {"samples.prompts": ["a sks thing"], "samples.every": 2, "samples.steps": 1, "samples.images_per_prompt": 2}

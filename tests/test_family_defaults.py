@@ -8,11 +8,11 @@ import torch
 
 from lit_dreambooth import DreamBooth
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.families import outlines
-from lit_dreambooth.families.components import build_empty
-from lit_dreambooth.families.lora_files import Layer
+from lit_dreambooth.model import checks
 from lit_dreambooth.settings import SampleSettings
-from lit_dreambooth.training import checks
+from lit_dreambooth.weights import outlines
+from lit_dreambooth.weights.components import build_empty
+from lit_dreambooth.weights.loras.layers import Layer
 from tests.language_flows.pipelines import case
 
 FLUX = "black-forest-labs/FLUX.1-dev"

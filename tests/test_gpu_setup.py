@@ -18,7 +18,7 @@ import twin
 from lit_dreambooth.clusters import hardware
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.parallel.ddp import DDP
-from lit_dreambooth.process import console, gpu
+from lit_dreambooth.system import console, gpu
 from tests import hooks
 from tests.running import ROOT, flags, report
 from tests.twins import ON_GPU, needs_twin

@@ -14,10 +14,10 @@ from lightning.pytorch import Callback
 
 import twin
 from lit_dreambooth import DreamBooth
-from lit_dreambooth.process import gpu
-from lit_dreambooth.sizing import graphs as graph_sizing
-from lit_dreambooth.sizing import memory
-from lit_dreambooth.training.graphs import passes, recording, update
+from lit_dreambooth.planning import graphs as graph_sizing
+from lit_dreambooth.planning import memory
+from lit_dreambooth.step.graphs import passes, recording, update
+from lit_dreambooth.system import gpu
 from tests import hooks
 from tests.running import disagreement, metrics
 from tests.twins import ON_GPU, counted, needs_twin

@@ -10,9 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from lit_dreambooth import DreamBooth
+from lit_dreambooth.adapters.joined_lora import JoinedLora
+from lit_dreambooth.adapters.lora_layer import make_lean
 from lit_dreambooth.families.contract import Family
-from lit_dreambooth.training.joined_lora import JoinedLora
-from lit_dreambooth.training.lora_layer import make_lean
 
 ATTENTION = ["to_q", "to_k", "to_v", "to_out.0"]
 

@@ -12,7 +12,7 @@ from lit_dreambooth import DreamBooth, DreamBoothDataModule
 from lit_dreambooth.data.pixels import PixelsOnly
 from lit_dreambooth.data.ranks import OneRank
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.training.huber import soften
+from lit_dreambooth.step.huber import soften
 from tests import reference
 from tests.in_process import SGD, train
 from tests.running import disagreement, metrics, report

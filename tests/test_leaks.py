@@ -15,9 +15,9 @@ from safetensors import safe_open
 from lit_dreambooth import DreamBooth
 from lit_dreambooth.clusters import job_secrets
 from lit_dreambooth.export.card import Card
-from lit_dreambooth.process import told
 from lit_dreambooth.settings import Slurm
 from lit_dreambooth.storage import secrecy
+from lit_dreambooth.system import told
 from tests import hooks
 from tests.running import contents, flags
 

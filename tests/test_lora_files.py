@@ -11,17 +11,17 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 import true_size
+from lit_dreambooth.adapters.lora import Lora
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.export import lora, merge
 from lit_dreambooth.export.card import Card
-from lit_dreambooth.families.components import build_empty
-from lit_dreambooth.families.existing_lora import ExistingLora
-from lit_dreambooth.families.opening import open_family
+from lit_dreambooth.model.network import Network
 from lit_dreambooth.module import DreamBooth
 from lit_dreambooth.run import Run
 from lit_dreambooth.storage.tensorfile import Lazy
-from lit_dreambooth.training.lora import Lora
-from lit_dreambooth.training.network import Network
+from lit_dreambooth.weights.components import build_empty
+from lit_dreambooth.weights.loras.existing import ExistingLora
+from lit_dreambooth.weights.opening import open_family
 from tests import reference
 from tests.foreign_loras import (
     CPU,

@@ -7,8 +7,8 @@ import torch
 from peft import LoraConfig, inject_adapter_in_model
 from torch import nn
 
+from lit_dreambooth.adapters.lora_layer import make_lean
 from lit_dreambooth.module import DreamBooth
-from lit_dreambooth.training.lora_layer import make_lean
 
 
 def both(**options):

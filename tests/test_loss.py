@@ -7,7 +7,7 @@ import torch
 from diffusers.optimization import get_scheduler
 from safetensors.torch import load_file
 
-from lit_dreambooth.training.optimizers import schedule_factor
+from lit_dreambooth.optim.optimizers import schedule_factor
 from tests import hooks, reference
 from tests.in_process import train
 from tests.running import metrics, weights

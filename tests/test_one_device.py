@@ -5,7 +5,7 @@ import pytest
 import twin
 from lit_dreambooth.callbacks import one_device
 from lit_dreambooth.callbacks.step_log import StepLog
-from lit_dreambooth.sizing.alone import PassTimes, sizes_to_time
+from lit_dreambooth.planning.alone import PassTimes, sizes_to_time
 from tests.running import disagreement, report
 from tests.twins import ON_GPU, needs_twin
 

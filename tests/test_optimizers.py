@@ -11,14 +11,14 @@ from safetensors.torch import load_file
 
 import twin
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.model import checks
+from lit_dreambooth.model.network import Network
 from lit_dreambooth.module import DreamBooth
-from lit_dreambooth.parallel import link
-from lit_dreambooth.parallel.cost import Link
+from lit_dreambooth.optim.optimizer_trial import Trial
+from lit_dreambooth.optim.optimizers import OptimizerSpec
+from lit_dreambooth.parallel.sync import link
+from lit_dreambooth.parallel.sync.cost import Link
 from lit_dreambooth.run import Run, checkpoint
-from lit_dreambooth.training import checks
-from lit_dreambooth.training.network import Network
-from lit_dreambooth.training.optimizer_trial import Trial
-from lit_dreambooth.training.optimizers import OptimizerSpec
 from tests import hooks, odd_optimizers
 from tests.running import flags, metrics, report, weights
 from tests.twins import ON_GPU, needs_twin

@@ -12,15 +12,15 @@ import torch
 from PIL import Image
 from safetensors.torch import load, save
 
+from lit_dreambooth.cli.commands import evaluate, export, generate
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
-from lit_dreambooth.commands import evaluate, export, generate
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.export import pipeline
-from lit_dreambooth.families.opening import open_family
-from lit_dreambooth.fitting.preflight import check_output
+from lit_dreambooth.preflight import check_output
 from lit_dreambooth.run import Run
 from lit_dreambooth.run.names import model_files
 from lit_dreambooth.run.record import RECORD
+from lit_dreambooth.weights.opening import open_family
 from tests.data.servers import s3_server
 from tests.running import contents, flags, report, weights
 

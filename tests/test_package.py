@@ -1,6 +1,7 @@
 """The package's shape and promises: layers, recipes and installation."""
 
 import ast
+import graphlib
 import os
 import re
 import shutil
@@ -12,8 +13,8 @@ import pytest
 
 import config_reference
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
-from lit_dreambooth.sizing import cards
-from lit_dreambooth.sizing.choosing import Chooser, Room
+from lit_dreambooth.planning import cards
+from lit_dreambooth.planning.choosing import Chooser, Room
 from tests import manual
 from tests.running import ROOT, flags, report
 from tests.test_twin_training import RECIPES, stand_ins
@@ -24,12 +25,24 @@ ARCHITECTURE = (ROOT / "docs/architecture.md").read_text()
 ROWS = re.findall(r"^\| (`\w+(?:\.py|/)`.*?) \|", ARCHITECTURE.partition("## Stored formats")[0], re.M)
 LAYERS = [re.findall(r"`(\w+)(?:\.py|/)`", row) for row in ROWS]
 """The rows of the architecture page's table of parts."""
+ONE_PART = {"families", "weights"}
+
+
+def name_of(file):
+    return ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
 
 
 def imports(file):
+    """Gives the package's modules that the file imports, also inside a function or for a type checker alone."""
     for node in ast.walk(ast.parse(file.read_text())):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("lit_dreambooth"):
-            yield from (f"{node.module}.{alias.name}".split(".")[1] for alias in node.names)
+            for alias in node.names:
+                if alias.name != "__version__":
+                    whole = f"{node.module}.{alias.name}"
+                    yield whole if whole in FILES else node.module
+
+
+FILES = {name_of(file): file for file in PACKAGE.rglob("*.py")}
 
 
 def test_the_architecture_page_lists_every_top_level_part():
@@ -38,10 +51,15 @@ def test_the_architecture_page_lists_every_top_level_part():
 
 
 def test_imports_only_go_down():
-    depth = {name: number for number, names in enumerate(LAYERS) for name in names} | {"__version__": len(LAYERS)}
-    for file in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
+    depth = {name: number for number, names in enumerate(LAYERS) for name in names}
+    for file in set(FILES.values()) - {PACKAGE / "__init__.py"}:
         own = file.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        assert not [other for other in imports(file) if other != own and depth[other] <= depth[own]], file
+        others = {name.split(".")[1] for name in imports(file)} - {own}
+        assert not [name for name in others if depth[name] <= depth[own] and {own, name} != ONE_PART], file
+
+
+def test_no_imports_form_a_circle():
+    graphlib.TopologicalSorter({name: set(imports(file)) - {name} for name, file in FILES.items()}).prepare()
 
 
 def test_the_config_reference_is_up_to_date():

@@ -10,8 +10,8 @@ from PIL import Image, ImageChops
 import true_size
 import twin
 from lit_dreambooth import DreamBooth
-from lit_dreambooth.families.opening import open_family
 from lit_dreambooth.parallel import stages
+from lit_dreambooth.weights.opening import open_family
 from tests import hooks
 from tests.running import disagreement, metrics, report, weights
 from tests.test_sync import Witness

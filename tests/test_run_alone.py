@@ -11,7 +11,7 @@ import sys
 import pytest
 import yaml
 
-from lit_dreambooth.commands import export, generate
+from lit_dreambooth.cli.commands import export, generate
 from tests import hooks
 from tests.running import contents, disagreement, flags, metrics, report, weights
 

@@ -16,10 +16,11 @@ from jsonargparse import Namespace
 
 from lit_dreambooth.callbacks.comparison import Comparison
 from lit_dreambooth.cli import checks, inheritance, lightning_cli
+from lit_dreambooth.cli.commands import export
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
-from lit_dreambooth.commands import export
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.fitting import keys, options
+from lit_dreambooth.job import identity
+from lit_dreambooth.preflight import options
 from lit_dreambooth.run import checkpoint, config_paths, saved_config
 from lit_dreambooth.storage.secrecy import WORDS
 from tests import hooks
@@ -250,9 +251,9 @@ def trainer(usual, unusual, half):
 def test_every_key_is_compared_unless_a_test_shows_what_it_does(hints, trainer):
     """A new key is compared by default. One that is declared free belongs in `FREE` or `BY_CONTENT`."""
     shown = {*FREE, *FREE_PLACES, *BY_CONTENT, *(key for some in SHOWN_ELSEWHERE.values() for key in some)}
-    said = {*keys.ADJUSTABLE_KEYS, *LENGTH, *USERS_CODE}
+    said = {*identity.ADJUSTABLE_KEYS, *LENGTH, *USERS_CODE}
     never_used = {f"trainer.{name}" for name in options.REFUSED_TRAINER_KEYS}
-    assert {key for key in hints if not key.startswith(("slurm.", "vertex."))} - keys.identity(trainer).keys() == (
+    assert {key for key in hints if not key.startswith(("slurm.", "vertex."))} - identity.identity(trainer).keys() == (
         shown | said | never_used
     )
 
@@ -261,7 +262,7 @@ def test_another_value_of_a_compared_key_is_refused_by_name(hints, trainer, monk
     rng = random.Random(0)
     comparison = Comparison(trainer, checkpoint.newest(trainer.run), saved_config.read(trainer.run))
     comparison.keys()
-    for key, then in keys.identity(trainer).items():
+    for key, then in identity.identity(trainer).items():
         name = key.rpartition(".")[2]
         hint = typing.get_type_hints(type(trainer.data.subjects[0]))[name] if "[" in key else hints[key]
         drawn = [value for _ in range(20) for value in NARROWER.get(key) or values_for(key, hint, rng)]

@@ -10,8 +10,8 @@ import pytest
 import yaml
 
 from lit_dreambooth.callbacks.comparison import Comparison
+from lit_dreambooth.cli.commands import export
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
-from lit_dreambooth.commands import export
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.run import Run, checkpoint, saved_config
 from tests.running import ROOT, contents, flags, metrics, weights

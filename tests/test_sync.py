@@ -14,9 +14,9 @@ import torch
 from safetensors.torch import load_file
 
 import random_models
-from lit_dreambooth.parallel import link as link_probe
-from lit_dreambooth.parallel.cost import Link, Sync, Workload
 from lit_dreambooth.parallel.ranks import Ranks
+from lit_dreambooth.parallel.sync import link as link_probe
+from lit_dreambooth.parallel.sync.cost import Link, Sync, Workload
 from tests import hooks
 from tests.running import ROOT, disagreement, flags, report
 

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from lightning.pytorch import Callback
 from torch import nn
 
-from lit_dreambooth.parallel import four_bits
-from lit_dreambooth.parallel.powersgd import PowerSGD
-from lit_dreambooth.parallel.streaming import fragments_of
+from lit_dreambooth.parallel.sync import four_bits
+from lit_dreambooth.parallel.sync.powersgd import PowerSGD
+from lit_dreambooth.parallel.sync.streaming import fragments_of
 from tests import hooks
 
 RATE = 1e-3

@@ -8,8 +8,8 @@ import yaml
 from PIL import Image
 
 from lit_dreambooth import load_run
+from lit_dreambooth.cli.commands import evaluate, export, generate
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
-from lit_dreambooth.commands import evaluate, export, generate
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.quality import grid
 from tests import hooks

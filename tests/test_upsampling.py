@@ -8,7 +8,7 @@ from diffusers.models.upsampling import Upsample2D
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from lit_dreambooth.training.upsampling import fold_upsamplers
+from lit_dreambooth.model.transforms.upsampling import fold_upsamplers
 
 
 def results(model, small, size):

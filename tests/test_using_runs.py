@@ -15,15 +15,15 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import true_size
+from lit_dreambooth.adapters.lora import Lora
 from lit_dreambooth.convert import kohya
 from lit_dreambooth.export import lora, single_file
-from lit_dreambooth.families.opening import open_family
+from lit_dreambooth.model.network import Network
 from lit_dreambooth.quality.choosing import open_checkpoint
 from lit_dreambooth.quality.scoring import score
 from lit_dreambooth.run import Run
 from lit_dreambooth.storage.tensorfile import Lazy
-from lit_dreambooth.training.lora import Lora
-from lit_dreambooth.training.network import Network
+from lit_dreambooth.weights.opening import open_family
 from tests import reference
 from tests.running import disagreement, flags, weights
 from tests.test_models import LORA, assert_same, trained_output
@@ -193,7 +193,7 @@ def test_evaluate_scores_a_run_and_other_trainers_files_alike(command, export, l
 
 
 def test_the_papers_prompt_file_is_read(real_photos):
-    from lit_dreambooth.commands.sampling import read_prompts
+    from lit_dreambooth.cli.commands.sampling import read_prompts
 
     prompts = read_prompts(real_photos / "prompts_and_classes.txt")
     assert len(prompts) == 35 and prompts[0] == "a {subject} in the jungle"

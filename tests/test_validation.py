@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 
-from lit_dreambooth.commands import evaluate
+from lit_dreambooth.cli.commands import evaluate
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.quality import grid
 from tests import hooks

@@ -8,8 +8,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from lit_dreambooth.training import winograd
-from lit_dreambooth.training.winograd import WinogradConv, use_winograd
+from lit_dreambooth.model.transforms import winograd
+from lit_dreambooth.model.transforms.winograd import WinogradConv, use_winograd
 from tests.running import disagreement
 
 

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
-from lit_dreambooth.fitting import options
+from lit_dreambooth.preflight import options
 from lit_dreambooth.settings import trainer
 
 PAGE = Path(__file__).parent.parent / "docs" / "config.md"

@@ -19,7 +19,7 @@ from typing import Any
 import yaml
 from PIL import Image, ImageOps
 
-from lit_dreambooth.process import console
+from lit_dreambooth.system import console
 
 console.start()
 sys.path.append(str(Path(__file__).parent / "rigs"))

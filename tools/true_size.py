@@ -13,10 +13,10 @@ import torch
 
 import language_layouts
 import published_layouts
-from lit_dreambooth.families import source
+from lit_dreambooth.model.network import NOISE_DEVIATION
 from lit_dreambooth.storage import tensorfile
 from lit_dreambooth.storage.tensorfile import Lazy
-from lit_dreambooth.training.network import NOISE_DEVIATION
+from lit_dreambooth.weights import source
 
 LARGEST_TENSOR_BYTES = 2 << 30
 NOISE_PERIOD = 1_000_003

@@ -8,8 +8,8 @@ from typing import Any
 import language_layouts
 import published_layouts
 import true_size
-from lit_dreambooth.families import outlines
-from lit_dreambooth.families.opening import open_family
+from lit_dreambooth.weights import outlines
+from lit_dreambooth.weights.opening import open_family
 
 LAYOUT_OF = {repository: name for name, repository in published_layouts.REPOSITORIES.items() if name != "sd21"}
 LAYOUT_OF |= {layout.repository: name for name, layout in language_layouts.LAYOUTS.items()}

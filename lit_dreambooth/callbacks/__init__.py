@@ -2,7 +2,6 @@
 
 from lightning.pytorch import Callback
 
-from lit_dreambooth.callbacks.base import EpochEnd
 from lit_dreambooth.callbacks.checkpoints import Checkpoints
 from lit_dreambooth.callbacks.finish import Finish
 from lit_dreambooth.callbacks.loggers import Loggers
@@ -10,6 +9,7 @@ from lit_dreambooth.callbacks.metrics_file import MetricsFile
 from lit_dreambooth.callbacks.nan_watch import NanWatch
 from lit_dreambooth.callbacks.progress import ProgressBar
 from lit_dreambooth.callbacks.rank_watch import RankWatch
+from lit_dreambooth.callbacks.run_callback import EpochEnd
 from lit_dreambooth.callbacks.samples import SampleGrids
 from lit_dreambooth.callbacks.setup import Setup
 from lit_dreambooth.callbacks.step_log import StepLog
@@ -17,7 +17,7 @@ from lit_dreambooth.callbacks.throughput import Throughput
 from lit_dreambooth.callbacks.users_parts import UsersParts
 from lit_dreambooth.callbacks.validation import Validation
 from lit_dreambooth.callbacks.wandb_run import WandbRun
-from lit_dreambooth.fitting.base import RunTrainer
+from lit_dreambooth.job.run_trainer import RunTrainer
 
 
 def for_run(trainer: RunTrainer) -> list[Callback]:

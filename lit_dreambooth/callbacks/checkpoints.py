@@ -9,20 +9,20 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from lit_dreambooth.callbacks import kept_loras
-from lit_dreambooth.callbacks.base import RunCallback
 from lit_dreambooth.callbacks.metrics_file import MetricsFile
 from lit_dreambooth.callbacks.nan_watch import NanWatch
+from lit_dreambooth.callbacks.run_callback import RunCallback
 from lit_dreambooth.callbacks.setup import Setup
 from lit_dreambooth.callbacks.step_log import StepLog
 from lit_dreambooth.callbacks.throughput import Throughput
 from lit_dreambooth.callbacks.users_parts import STOPPED_BY, pack_states
-from lit_dreambooth.fitting import monitors
-from lit_dreambooth.fitting.base import RunTrainer
+from lit_dreambooth.job import monitors
+from lit_dreambooth.job.run_trainer import RunTrainer
+from lit_dreambooth.model import state
 from lit_dreambooth.parallel.ranks import Ranks, stopped_by
-from lit_dreambooth.process import signals
+from lit_dreambooth.planning.memory import host_room
 from lit_dreambooth.run import checkpoint, names
-from lit_dreambooth.sizing.memory import host_room
-from lit_dreambooth.training import state
+from lit_dreambooth.system import signals
 
 BACKGROUND_FROM_BYTES = 100_000_000
 

@@ -8,16 +8,16 @@ from typing import Any
 
 from lit_dreambooth import storage
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.families.existing_lora import find_files
-from lit_dreambooth.families.source import file_digest
-from lit_dreambooth.fitting import keys, places
-from lit_dreambooth.fitting.base import RunTrainer
+from lit_dreambooth.job import identity, places
+from lit_dreambooth.job.run_trainer import RunTrainer
+from lit_dreambooth.model.memory_plan import AUTO
 from lit_dreambooth.quality.choosing import split_choice
 from lit_dreambooth.run import Run, config_paths, saved_config
 from lit_dreambooth.run.checkpoint import Checkpoint
 from lit_dreambooth.run.record import UNKNOWN
 from lit_dreambooth.storage.secrecy import without_secrets
-from lit_dreambooth.training.memory_plan import AUTO
+from lit_dreambooth.weights.loras.existing import find_files
+from lit_dreambooth.weights.source import file_digest
 
 log = logging.getLogger(__name__)
 
@@ -115,7 +115,7 @@ class Comparison:
 
     def config_to_save(self) -> saved_config.Values:
         """Gives the job's config, which goes on naming the LoRA that the run began from."""
-        values = keys.config_of(self.trainer)
+        values = identity.config_of(self.trainer)
         if self._began_from:
             values = saved_config.updated(values, {"model.lora_init": self._began_from})
         if origin := self.facts["start_from"]:
@@ -125,20 +125,20 @@ class Comparison:
     def keys(self) -> None:
         """A key that is newer than the run must have its default, which is what the run was trained with."""
         trainer = self.trainer
-        self.facts["config"] = json.loads(json.dumps(keys.identity(trainer)))
+        self.facts["config"] = json.loads(json.dumps(identity.identity(trainer)))
         if not self.saved:
             return
         trained_with = self.saved.manifest["config"]
-        chosen = keys.chosen(trainer)
+        chosen = identity.chosen(trainer)
         for key, now in self.facts["config"].items():
             if key in trained_with:
                 then = without_secrets(trained_with[key], key)
                 if then is None and now is not None:
-                    then = keys.in_place_of_null(trainer, key)
+                    then = identity.in_place_of_null(trainer, key)
             elif key.startswith("data.subjects[") and "lora_init" not in self.saved.manifest:
                 then = self._saved_for_subject(key, now)
             else:
-                then = now if key in chosen else json.loads(json.dumps(keys.default_of(trainer, key)))
+                then = now if key in chosen else json.loads(json.dumps(identity.default_of(trainer, key)))
             if now != then:
                 shown = [json.dumps(value, ensure_ascii=False) for value in (now, then)]
                 raise self.refusal(
@@ -151,7 +151,7 @@ class Comparison:
         subjects = saved_config.get(self.earlier or {}, "data.subjects") or []
         if int(number) >= len(subjects):
             return now
-        then = subjects[int(number)].get(name, keys.default_of(self.trainer, key))
+        then = subjects[int(number)].get(name, identity.default_of(self.trainer, key))
         return now if isinstance(now, str) and storage.redact(now) == then else then
 
     def instance_images(self) -> None:
@@ -221,7 +221,7 @@ class Comparison:
         now = {key: value for key, value in self.facts["config"].items() if "[" not in key}
         noted = self.trainer.run.record.training
         if noted in (None, UNKNOWN):
-            config = keys.config_of(self.trainer)
+            config = identity.config_of(self.trainer)
             for key in ("model.base", "model.lora_init", "data.instance_data"):
                 now[key] = config_paths.absolute(key, saved_config.get(config, key))
         elif noted != self.inputs_digest():
@@ -236,12 +236,12 @@ class Comparison:
     def adjustments(self, finished_steps: int | None) -> None:
         """Says what changes the model a little, and that a run must be able to change: its hardware and its length."""
         trainer = self.trainer
-        now = self.facts["adjustable"] = keys.adjustable(trainer)
+        now = self.facts["adjustable"] = identity.adjustable(trainer)
         now["trainer.max_steps"] = trainer.max_steps
         if not self.saved or self.saved.step >= trainer.max_steps:
             return
         then = self.saved.manifest.get("adjustable") or {key: saved_config.get(self.earlier or {}, key) for key in now}
-        for key in keys.ADJUSTABLE_KEYS:
+        for key in identity.ADJUSTABLE_KEYS:
             if then.get(key) not in (None, now[key]):
                 log.warning(
                     f"{key} is {now[key]}, but was {then[key]} up to step {self.saved.step:,}. The run goes on, and "

@@ -6,21 +6,21 @@ import logging
 from lightning.pytorch import LightningModule, Trainer
 
 from lit_dreambooth import __version__
-from lit_dreambooth.callbacks.base import RunCallback
 from lit_dreambooth.callbacks.checkpoints import Checkpoints
 from lit_dreambooth.callbacks.progress import ProgressBar
+from lit_dreambooth.callbacks.run_callback import RunCallback
 from lit_dreambooth.callbacks.samples import SampleGrids
 from lit_dreambooth.callbacks.throughput import Throughput
 from lit_dreambooth.callbacks.users_parts import STOPPED_BY
 from lit_dreambooth.callbacks.validation import Validation
 from lit_dreambooth.export.card import Card
-from lit_dreambooth.fitting import monitors
-from lit_dreambooth.fitting.base import RunTrainer
+from lit_dreambooth.job import monitors
+from lit_dreambooth.job.run_trainer import RunTrainer
+from lit_dreambooth.model.writing import write_model
+from lit_dreambooth.planning.memory import peak_so_far
 from lit_dreambooth.run import EMA_MODEL, MODEL, REPORT, REPORT_PAGE
 from lit_dreambooth.run.checkpoint import Checkpoint
 from lit_dreambooth.run.names import COMPARISON
-from lit_dreambooth.sizing.memory import peak_so_far
-from lit_dreambooth.training.writing import write_model
 
 log = logging.getLogger(__name__)
 

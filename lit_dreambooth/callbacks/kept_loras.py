@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from lit_dreambooth.export.card import Card
 from lit_dreambooth.export.lora import KOHYA_FILE
-from lit_dreambooth.fitting.base import RunTrainer
+from lit_dreambooth.job.run_trainer import RunTrainer
 from lit_dreambooth.run import checkpoint
 from lit_dreambooth.run.checkpoint import Checkpoint
 from lit_dreambooth.run.names import lora_folder

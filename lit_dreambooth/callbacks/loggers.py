@@ -7,8 +7,8 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from PIL.Image import Image
 
-from lit_dreambooth.callbacks.base import RunCallback
-from lit_dreambooth.fitting import keys
+from lit_dreambooth.callbacks.run_callback import RunCallback
+from lit_dreambooth.job import identity
 from lit_dreambooth.run import saved_config
 
 
@@ -33,7 +33,7 @@ class Loggers(RunCallback):
         self.trainer.image_readers.append(self._show)
         if self.trainer.asked_for("enable_autolog_hparams") is not False:
             # The module's own hyperparameters hold no chosen values, and may hold a signed URL.
-            values = _flat(saved_config.for_saving(keys.config_of(self.trainer)))
+            values = _flat(saved_config.for_saving(identity.config_of(self.trainer)))
             for logger in self._loggers:
                 logger.log_hyperparams(values)
                 logger.save()

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from lit_dreambooth.callbacks.base import RunCallback
+from lit_dreambooth.callbacks.run_callback import RunCallback
 from lit_dreambooth.callbacks.step_log import Row
-from lit_dreambooth.fitting.base import RunTrainer
+from lit_dreambooth.job.run_trainer import RunTrainer
 from lit_dreambooth.run.names import METRICS, METRICS_COPY
 
 log = logging.getLogger(__name__)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from lit_dreambooth.callbacks.step_log import Row
 from lit_dreambooth.errors import RunError
-from lit_dreambooth.fitting import places
-from lit_dreambooth.fitting.base import RunTrainer
+from lit_dreambooth.job import places
+from lit_dreambooth.job.run_trainer import RunTrainer
 from lit_dreambooth.run import checkpoint
 from lit_dreambooth.storage.tensorfile import Lazy
 

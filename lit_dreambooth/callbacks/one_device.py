@@ -10,16 +10,16 @@ from functools import partial
 import torch
 
 from lit_dreambooth.data.contract import MicroBatch, Step
-from lit_dreambooth.fitting.base import RunTrainer
+from lit_dreambooth.job.run_trainer import RunTrainer
+from lit_dreambooth.model.network import Network
+from lit_dreambooth.model.transforms.compiling import eager
 from lit_dreambooth.parallel.clock import timed
-from lit_dreambooth.process import gpu
-from lit_dreambooth.sizing import trial
-from lit_dreambooth.sizing.alone import Alone, PassTimes, sizes_to_time
-from lit_dreambooth.sizing.graphs import FEWEST_STEPS, has_room, is_busy
-from lit_dreambooth.training.compiling import eager
-from lit_dreambooth.training.graphs.recording import Recorder
-from lit_dreambooth.training.network import Network
-from lit_dreambooth.training.prior import BasePredictor
+from lit_dreambooth.planning import trial
+from lit_dreambooth.planning.alone import Alone, PassTimes, sizes_to_time
+from lit_dreambooth.planning.graphs import FEWEST_STEPS, has_room, is_busy
+from lit_dreambooth.step.graphs.recording import Recorder
+from lit_dreambooth.step.prior import BasePredictor
+from lit_dreambooth.system import gpu
 
 log = logging.getLogger(__name__)
 

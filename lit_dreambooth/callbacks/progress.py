@@ -4,10 +4,10 @@ from collections import deque
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lit_dreambooth.callbacks.base import RunCallback
+from lit_dreambooth.callbacks.run_callback import RunCallback
 from lit_dreambooth.callbacks.step_log import Row
-from lit_dreambooth.fitting.base import RunTrainer
-from lit_dreambooth.process.console import Progress
+from lit_dreambooth.job.run_trainer import RunTrainer
+from lit_dreambooth.system.console import Progress
 
 
 class ProgressBar(RunCallback):

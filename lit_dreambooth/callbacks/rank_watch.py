@@ -5,10 +5,10 @@ import os
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lit_dreambooth.callbacks.base import RunCallback
+from lit_dreambooth.callbacks.run_callback import RunCallback
 from lit_dreambooth.clusters import slurm
 from lit_dreambooth.errors import RunError
-from lit_dreambooth.fitting.base import RunTrainer
+from lit_dreambooth.job.run_trainer import RunTrainer
 from lit_dreambooth.parallel import children
 from lit_dreambooth.parallel.watchdog import Watchdog
 

@@ -8,19 +8,19 @@ from functools import partial
 from lightning.pytorch import LightningModule, Trainer
 
 from lit_dreambooth.callbacks import side_files
-from lit_dreambooth.callbacks.base import RunCallback, succeeds
 from lit_dreambooth.callbacks.checkpoints import Checkpoints
+from lit_dreambooth.callbacks.run_callback import RunCallback, succeeds
 from lit_dreambooth.callbacks.step_log import StepLog
 from lit_dreambooth.errors import Stopped
-from lit_dreambooth.fitting import places
-from lit_dreambooth.fitting.base import RunTrainer
-from lit_dreambooth.fitting.evaluation import Evaluation, generate, samples_in_force
+from lit_dreambooth.job import places
+from lit_dreambooth.job.evaluation import Evaluation, generate, samples_in_force
+from lit_dreambooth.job.run_trainer import RunTrainer
+from lit_dreambooth.model.generation import seeds_for
 from lit_dreambooth.parallel.strategy import SingleDevice
 from lit_dreambooth.quality import grid
 from lit_dreambooth.run.checkpoint import Checkpoint
 from lit_dreambooth.run.names import COMPARISON, grid_file, grid_of
 from lit_dreambooth.storage.tensorfile import Lazy
-from lit_dreambooth.training.generation import seeds_for
 
 log = logging.getLogger(__name__)
 

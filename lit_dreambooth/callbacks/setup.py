@@ -10,19 +10,19 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lit_dreambooth import __version__, storage
 from lit_dreambooth.callbacks import side_files, summary
-from lit_dreambooth.callbacks.base import STARTING, RunCallback
 from lit_dreambooth.callbacks.comparison import Comparison
+from lit_dreambooth.callbacks.run_callback import STARTING, RunCallback
 from lit_dreambooth.callbacks.users_parts import STOPPED_BY
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.fitting import fork, monitors, places
-from lit_dreambooth.fitting.base import RunTrainer
-from lit_dreambooth.fitting.evaluation import check_placeholders
+from lit_dreambooth.job import fork, monitors, places
+from lit_dreambooth.job.evaluation import check_placeholders
+from lit_dreambooth.job.run_trainer import RunTrainer
+from lit_dreambooth.model import state
+from lit_dreambooth.model.memory_plan import AUTO, LOSSY_KEYS
 from lit_dreambooth.parallel import internals
-from lit_dreambooth.parallel.cost import Sync
+from lit_dreambooth.parallel.sync.cost import Sync
 from lit_dreambooth.run import CONFIG, MODEL, checkpoint, saved_config
 from lit_dreambooth.run.checkpoint import Checkpoint
-from lit_dreambooth.training import state
-from lit_dreambooth.training.memory_plan import AUTO, LOSSY_KEYS
 
 log = logging.getLogger(__name__)
 

@@ -12,11 +12,11 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from lit_dreambooth.callbacks import one_device
-from lit_dreambooth.callbacks.base import STARTING, RunCallback
-from lit_dreambooth.fitting.base import RunTrainer
+from lit_dreambooth.callbacks.run_callback import STARTING, RunCallback
+from lit_dreambooth.job.run_trainer import RunTrainer
 from lit_dreambooth.parallel import clock, internals
-from lit_dreambooth.process import gpu, pinning
-from lit_dreambooth.sizing.alone import Alone
+from lit_dreambooth.planning.alone import Alone
+from lit_dreambooth.system import gpu, pinning
 
 STEPS_AHEAD = 2
 """How many steps the host may queue on a GPU before it reads the figures of an earlier one."""

@@ -1,7 +1,7 @@
 """The lines with which a run says what it will do."""
 
-from lit_dreambooth.fitting import keys
-from lit_dreambooth.fitting.base import RunTrainer
+from lit_dreambooth.job import identity
+from lit_dreambooth.job.run_trainer import RunTrainer
 
 MILLIONS_FROM = 100_000
 
@@ -33,7 +33,7 @@ def _steps_line(trainer: RunTrainer) -> str:
 
 def lines(trainer: RunTrainer, first_step: int) -> list[str]:
     found = [*_model_lines(trainer), f"Data:     {'; '.join(trainer.data.summary())}", _steps_line(trainer)]
-    chosen = [f"{key} {value}" for key, value in keys.chosen(trainer).items() if "bucket" not in key]
+    chosen = [f"{key} {value}" for key, value in identity.chosen(trainer).items() if "bucket" not in key]
     if chosen:
         found.append(f"Chosen:   {', '.join(chosen)}")
     if trainer.module.memory_choice:

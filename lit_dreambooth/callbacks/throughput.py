@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from lit_dreambooth.callbacks.step_log import Row, StepLog
-from lit_dreambooth.fitting.base import RunTrainer
-from lit_dreambooth.parallel.cost import Link, Workload
+from lit_dreambooth.job.run_trainer import RunTrainer
 from lit_dreambooth.parallel.ddp import DDP
-from lit_dreambooth.sizing import advice
+from lit_dreambooth.parallel.sync.cost import Link, Workload
+from lit_dreambooth.planning import advice
 
 log = logging.getLogger(__name__)
 

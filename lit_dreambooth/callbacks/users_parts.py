@@ -6,16 +6,16 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ProgressBar
 
-from lit_dreambooth.callbacks.base import RunCallback
+from lit_dreambooth.callbacks.run_callback import RunCallback
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.fitting import monitors
-from lit_dreambooth.fitting.base import RunTrainer
+from lit_dreambooth.job import monitors
+from lit_dreambooth.job.run_trainer import RunTrainer
+from lit_dreambooth.model.state import STATES
 from lit_dreambooth.parallel.strategy import own_buffers
-from lit_dreambooth.process import console
 from lit_dreambooth.run.checkpoint import Checkpoint
+from lit_dreambooth.storage.nested import Packer
 from lit_dreambooth.storage.tensorfile import Lazy
-from lit_dreambooth.training.packing import Packer
-from lit_dreambooth.training.state import STATES
+from lit_dreambooth.system import console
 
 log = logging.getLogger(__name__)
 

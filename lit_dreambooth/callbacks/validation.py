@@ -9,25 +9,25 @@ from contextlib import suppress
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from lit_dreambooth.callbacks.base import RunCallback, succeeds
 from lit_dreambooth.callbacks.checkpoints import Checkpoints
 from lit_dreambooth.callbacks.metrics_file import MetricsFile
+from lit_dreambooth.callbacks.run_callback import RunCallback, succeeds
 from lit_dreambooth.callbacks.step_log import StepLog
 from lit_dreambooth.callbacks.users_parts import call_validation_hooks
 from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.errors import Stopped
-from lit_dreambooth.fitting.base import RunTrainer
-from lit_dreambooth.fitting.evaluation import Evaluation, generate
-from lit_dreambooth.fitting.monitors import BEST_SCORE
+from lit_dreambooth.job.evaluation import Evaluation, generate
+from lit_dreambooth.job.monitors import BEST_SCORE
+from lit_dreambooth.job.run_trainer import RunTrainer
+from lit_dreambooth.model.generation import seeds_for
+from lit_dreambooth.model.transforms.compiling import eager
+from lit_dreambooth.optim.eval_weights import evaluating
 from lit_dreambooth.quality import grid
 from lit_dreambooth.quality.history import History
 from lit_dreambooth.quality.metrics import HeldOutLoss
 from lit_dreambooth.quality.scoring import SCORE
 from lit_dreambooth.run import VALIDATION
 from lit_dreambooth.run.names import grid_file
-from lit_dreambooth.training.compiling import eager
-from lit_dreambooth.training.eval_weights import evaluating
-from lit_dreambooth.training.generation import seeds_for
 
 log = logging.getLogger(__name__)
 

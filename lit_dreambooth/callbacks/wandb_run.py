@@ -13,13 +13,13 @@ from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.loggers.logger import DummyLogger
 from PIL.Image import Image
 
-from lit_dreambooth.callbacks.base import RunCallback
+from lit_dreambooth.callbacks.run_callback import RunCallback
 from lit_dreambooth.errors import Stopped, UserError
-from lit_dreambooth.fitting.base import RunTrainer
-from lit_dreambooth.fitting.evaluation import Evaluation
+from lit_dreambooth.job.evaluation import Evaluation
+from lit_dreambooth.job.run_trainer import RunTrainer
+from lit_dreambooth.model.memory_plan import LOSSY_KEYS
 from lit_dreambooth.run import MODEL
 from lit_dreambooth.run.names import WANDB_ID
-from lit_dreambooth.training.memory_plan import LOSSY_KEYS
 
 log = logging.getLogger(__name__)
 

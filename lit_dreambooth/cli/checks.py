@@ -2,7 +2,7 @@
 
 from jsonargparse import Namespace
 
-from lit_dreambooth.fitting import options
+from lit_dreambooth.preflight import options
 from lit_dreambooth.settings import limits, ranges
 from lit_dreambooth.settings.model import check_together
 

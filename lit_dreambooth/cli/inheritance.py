@@ -9,7 +9,7 @@ from jsonargparse import Namespace
 from lit_dreambooth import trained
 from lit_dreambooth.cli.arguments.overrides import Outdated
 from lit_dreambooth.cli.arguments.sources import Setting
-from lit_dreambooth.fitting import fork
+from lit_dreambooth.job import fork
 from lit_dreambooth.run import Run, checkpoint, config_paths, saved_config
 
 log = logging.getLogger(__name__)

@@ -20,10 +20,10 @@ from lit_dreambooth.cli.arguments.sources import SourceEntry
 from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.module import DreamBooth
-from lit_dreambooth.parallel import children, names
-from lit_dreambooth.process import console, libraries
+from lit_dreambooth.parallel import children, strategy_names
 from lit_dreambooth.run import Run, checkpoint, saved_config
 from lit_dreambooth.settings import Settings
+from lit_dreambooth.system import console, libraries
 from lit_dreambooth.trainer import DreamBoothTrainer, make_trainer
 
 log = logging.getLogger(__name__)
@@ -172,7 +172,7 @@ class DreamBoothCLI(LightningCLI):
             asked = self._parse_trainer_key("strategy", {"class_path": asked})
             config.trainer.strategy = asked
         if isinstance(asked, Namespace) and asked.class_path.startswith("lightning."):
-            ours = names.for_lightning_class(asked.class_path, self._given_arguments("strategy", asked))
+            ours = strategy_names.for_lightning_class(asked.class_path, self._given_arguments("strategy", asked))
             config.trainer.strategy = self._parse_trainer_key("strategy", ours)
 
     def build(self, joins_cluster: bool = True, **trainer_overrides: Any) -> DreamBoothTrainer:

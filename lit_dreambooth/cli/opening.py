@@ -12,15 +12,15 @@ from lit_dreambooth.cli import unused
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.export.card import Card
-from lit_dreambooth.families.existing_lora import find_files
-from lit_dreambooth.families.source import read_weights
-from lit_dreambooth.fitting.base import RunTrainer
+from lit_dreambooth.job.run_trainer import RunTrainer
 from lit_dreambooth.module import DreamBooth
 from lit_dreambooth.run import CHECKPOINTS, CONFIG, Run, checkpoint, saved_config
 from lit_dreambooth.run.checkpoint import Checkpoint
 from lit_dreambooth.settings.model import ADAPTER_DEFAULTS
 from lit_dreambooth.storage import shipped
 from lit_dreambooth.storage.tensorfile import Lazy
+from lit_dreambooth.weights.loras.existing import find_files
+from lit_dreambooth.weights.source import read_weights
 
 log = logging.getLogger(__name__)
 

@@ -5,13 +5,14 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from lit_dreambooth.cli.doctor import Doctor, build_for
-from lit_dreambooth.cli.doctor_speed import Findings, Hardware
+from lit_dreambooth.cli.elsewhere import build_for
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
+from lit_dreambooth.doctor.findings import Doctor
+from lit_dreambooth.doctor.speed import Findings, Hardware
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.parallel.cost import Link
-from lit_dreambooth.process import console
-from lit_dreambooth.sizing import cards
+from lit_dreambooth.parallel.sync.cost import Link
+from lit_dreambooth.planning import cards
+from lit_dreambooth.system import console
 
 MOST_REPAIRS = 3
 """The precision, the batch and the memory may each need one."""

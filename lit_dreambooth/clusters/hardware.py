@@ -12,11 +12,11 @@ from lightning.pytorch.strategies import ParallelStrategy
 
 from lit_dreambooth.clusters import slurm
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.parallel import names
+from lit_dreambooth.parallel import strategy_names
 from lit_dreambooth.parallel.precision import DTYPES
 from lit_dreambooth.parallel.strategy import Parallel, SingleDevice
 from lit_dreambooth.parallel.xla import XLA
-from lit_dreambooth.process import gpu
+from lit_dreambooth.system import gpu
 
 _PJRT_DEVICE_AT_START = os.environ.get("PJRT_DEVICE")
 """Importing torch_xla sets it to CPU where it finds no TPU."""
@@ -205,13 +205,13 @@ def set_tf32(precision: str) -> None:
 def strategy(asked: Any, device: torch.device, world_size: int) -> Parallel:
     if asked == "auto":
         asked = SingleDevice(device) if world_size == 1 else "ddp"
-    chosen = names.by_name(asked) if isinstance(asked, str) else asked
+    chosen = strategy_names.by_name(asked) if isinstance(asked, str) else asked
     if not isinstance(chosen, Parallel):
         raise UserError(
             f"trainer.strategy: {type(chosen).__name__} does not know this trainer's steps and checkpoints. Use one of "
-            f"{', '.join(names.NAMES)}, or subclass lit_dreambooth.parallel.ddp.DDP."
+            f"{', '.join(strategy_names.NAMES)}, or subclass lit_dreambooth.parallel.ddp.DDP."
         )
-    names.check_installed(chosen)
+    strategy_names.check_installed(chosen)
     return chosen
 
 

@@ -8,10 +8,10 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from lit_dreambooth.convert.draft import Draft
-from lit_dreambooth.data import images
-from lit_dreambooth.data.captions import TEXT_SUFFIXES
-from lit_dreambooth.data.metadata import METADATA_FILES
-from lit_dreambooth.data.names import is_litter, is_side_file, masked_stem, split_suffix
+from lit_dreambooth.data.images import decoding
+from lit_dreambooth.data.sources.captions import TEXT_SUFFIXES
+from lit_dreambooth.data.sources.metadata import METADATA_FILES
+from lit_dreambooth.data.sources.naming import is_litter, is_side_file, masked_stem, split_suffix
 from lit_dreambooth.errors import UserError
 
 Subject = dict[str, Any]
@@ -37,7 +37,7 @@ def _images(subjects: list[Subject]) -> Iterator[tuple[str, str, set[str]]]:
             for name in sorted(names):
                 stem, suffix = split_suffix(name)
                 is_skipped = is_litter(name) or is_side_file(f"{folder}/{name}") or masked_stem(stem)
-                if suffix in images.SUFFIXES and not is_skipped:
+                if suffix in decoding.SUFFIXES and not is_skipped:
                     yield folder, name, beside
 
 

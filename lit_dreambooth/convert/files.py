@@ -22,8 +22,8 @@ from lit_dreambooth.convert import (
     syntax,
 )
 from lit_dreambooth.convert.draft import Draft
-from lit_dreambooth.data import captions
 from lit_dreambooth.data.limits import BadSample
+from lit_dreambooth.data.sources import captions
 from lit_dreambooth.errors import UserError
 
 KINDS = (

@@ -14,7 +14,7 @@ from lit_dreambooth.data.contract import Layout, MicroBatch, Step
 from lit_dreambooth.data.steps import Item, Steps
 from lit_dreambooth.data.survey import Truncation
 from lit_dreambooth.data.threads import REQUESTS_AT_ONCE, Pool
-from lit_dreambooth.process import gpu, pinning
+from lit_dreambooth.system import gpu, pinning
 
 
 class _LateStep(Step):

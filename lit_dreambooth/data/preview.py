@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from lit_dreambooth.data import marks
-from lit_dreambooth.data.cache import Cache
+from lit_dreambooth.data.cache.folder import Cache
+from lit_dreambooth.data.images import marks
+from lit_dreambooth.data.images.marks import CELL, CELL_HEIGHT, CELL_WIDTH, MARGIN, PAPER
 from lit_dreambooth.data.limits import BadSample
-from lit_dreambooth.data.marks import CELL, CELL_HEIGHT, CELL_WIDTH, MARGIN, PAPER
-from lit_dreambooth.data.samples import Samples
+from lit_dreambooth.data.plan.samples import Samples
 from lit_dreambooth.data.steps import Options, read_view
 from lit_dreambooth.data.threads import REQUESTS_AT_ONCE, Pool
 

@@ -9,20 +9,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from lit_dreambooth.data import images, plan
-from lit_dreambooth.data.buckets import Size
-from lit_dreambooth.data.cache import Cache
-from lit_dreambooth.data.captions import is_json
+from lit_dreambooth.data.cache.encodings import Encodings, Entry, serialize, stack, to_entry
+from lit_dreambooth.data.cache.folder import Cache
+from lit_dreambooth.data.cache.padding import join_entries
 from lit_dreambooth.data.contract import Base, BatchingBase, Layout, MicroBatch, Step
-from lit_dreambooth.data.encodings import Encodings, Entry, serialize, stack, to_entry
-from lit_dreambooth.data.images import View
-from lit_dreambooth.data.index import Member, Skip, name_of
+from lit_dreambooth.data.images import decoding
+from lit_dreambooth.data.images.decoding import View
 from lit_dreambooth.data.limits import BadSample
-from lit_dreambooth.data.padding import join_entries
-from lit_dreambooth.data.pairing import PairedStream
-from lit_dreambooth.data.plan import Echo, Slot, Stream
-from lit_dreambooth.data.samples import Caption, Samples, mentions
-from lit_dreambooth.data.sources import check_skips
+from lit_dreambooth.data.plan import order
+from lit_dreambooth.data.plan.buckets import Size
+from lit_dreambooth.data.plan.order import Echo, Slot, Stream
+from lit_dreambooth.data.plan.pairing import PairedStream
+from lit_dreambooth.data.plan.samples import Caption, Samples, mentions
+from lit_dreambooth.data.sources.captions import is_json
+from lit_dreambooth.data.sources.index import Member, Skip, name_of
+from lit_dreambooth.data.sources.opening import check_skips
 from lit_dreambooth.errors import RunError
 
 log = logging.getLogger(__name__)
@@ -73,10 +74,10 @@ def read_view(
     data = samples.read(sample, cache)
     mask = None
     if options.masks == "alpha":
-        mask = images.render_mask(data, view, downscale, alpha_only=True, strict=options.is_strict)
+        mask = decoding.render_mask(data, view, downscale, alpha_only=True, strict=options.is_strict)
     elif options.masks == "files" and samples.member(sample, mask=True).length:
-        mask = images.render_mask(samples.read(sample, cache, mask=True), view, downscale, strict=options.is_strict)
-    return images.render(data, view, options.background, options.is_strict), mask
+        mask = decoding.render_mask(samples.read(sample, cache, mask=True), view, downscale, strict=options.is_strict)
+    return decoding.render(data, view, options.background, options.is_strict), mask
 
 
 def _fill_normal(random: np.random.Generator, first: np.ndarray, second: np.ndarray) -> None:
@@ -139,13 +140,13 @@ class Steps:
         self.streams: list[Stream | PairedStream | Echo] = list(streams)
         self._is_paired = bool(echo_prompt)
         if echo_prompt:
-            self.streams.append(Echo(streams[plan.INSTANCE_STREAM]))
-        elif pairs and len(sets) > plan.CLASS_STREAM:
+            self.streams.append(Echo(streams[order.INSTANCE_STREAM]))
+        elif pairs and len(sets) > order.CLASS_STREAM:
             photos, classes = sets
-            paired = PairedStream(streams[plan.INSTANCE_STREAM], photos, classes, generated)
+            paired = PairedStream(streams[order.INSTANCE_STREAM], photos, classes, generated)
             self._is_paired = paired.saves_passes
             if self._is_paired:
-                self.streams[plan.CLASS_STREAM] = paired
+                self.streams[order.CLASS_STREAM] = paired
         self.encodings = Encodings(cache)
         self.image_key: str | None = None
         """This is set when latents are cached, as `text_key` is when embeddings are."""
@@ -164,7 +165,7 @@ class Steps:
         ]
 
     def is_echo(self, stream: int) -> bool:
-        return bool(self.echo_prompt) and stream == plan.CLASS_STREAM
+        return bool(self.echo_prompt) and stream == order.CLASS_STREAM
 
     def captions_of(self, stream: int, sample: int) -> list[Caption]:
         samples = self.sets[stream]
@@ -192,10 +193,10 @@ class Steps:
         variants = self.captions_of(slot.stream, slot.sample)
         caption = variants[0]
         if len(variants) > 1:
-            random = plan.generator(self.seed, plan.LINE, slot.stream, step, slot.place)
+            random = order.generator(self.seed, order.LINE, slot.stream, step, slot.place)
             caption = variants[random.integers(len(variants))]
-        if slot.stream == plan.INSTANCE_STREAM and (options.caption_dropout or options.rewrites_tags):
-            random = plan.generator(self.seed, plan.CAPTION, slot.stream, step, slot.place)
+        if slot.stream == order.INSTANCE_STREAM and (options.caption_dropout or options.rewrites_tags):
+            random = order.generator(self.seed, order.CAPTION, slot.stream, step, slot.place)
             if random.random() < options.caption_dropout:
                 return ""
             if options.rewrites_tags and not (options.is_strict and is_json(caption.text)):
@@ -210,7 +211,7 @@ class Steps:
         if mask == _NO_MASK_DIGEST:  # An image with no mask file shares its latents with runs that use no masks.
             mask = "none"
         content = rows["digest"][sample].tobytes()
-        decoder = images.DECODER_VERSIONS[options.is_strict]
+        decoder = decoding.DECODER_VERSIONS[options.is_strict]
         return name_of(image_key or self.image_key, decoder, content, *view, options.background, mask)
 
     def text_name(self, caption: str, text_key: str | None = None) -> str:
@@ -230,7 +231,7 @@ class Steps:
         return item
 
     def lose(self, stream: int, sample: int, reason: str) -> None:
-        stream = plan.INSTANCE_STREAM if self.is_echo(stream) else stream
+        stream = order.INSTANCE_STREAM if self.is_echo(stream) else stream
         sets = self.sets[:1] if self.echo_prompt else self.sets
         skip = Skip(self.sets[stream].key(sample), reason)
         is_new = self.lost.setdefault((stream, sample), skip) is skip
@@ -246,7 +247,7 @@ class Steps:
 
     def read(self, step: int, layout: Layout, each: Callable[..., Iterable[Any]] = map) -> list[list[Item]]:
         """Reads this rank's micro-batches. `each` maps a function over the items that need their files read."""
-        dealt = plan.deal(
+        dealt = order.deal(
             self.slots(step),
             step,
             rank=layout.rank,
@@ -381,11 +382,11 @@ class Steps:
         time_draw = np.empty(count, np.float32)
         for row, item in enumerate(items):
             # A stored run's noise depends on the order of these draws.
-            random = plan.generator(self.seed, plan.NOISE, item.slot.stream, step, item.slot.place)
+            random = order.generator(self.seed, order.NOISE, item.slot.stream, step, item.slot.place)
             time_draw[row] = random.random(dtype=np.float32)
             if self.options.stratifies_time:
-                stratum = plan.stratum(self.seed, item.slot.stream, step * self.batch + item.slot.place)
-                time_draw[row] = min((stratum + float(time_draw[row])) / plan.STRATUM_COUNT, _BELOW_ONE)
+                stratum = order.stratum(self.seed, item.slot.stream, step * self.batch + item.slot.place)
+                time_draw[row] = min((stratum + float(time_draw[row])) / order.STRATUM_COUNT, _BELOW_ONE)
             _fill_normal(random, noise[row], latent_draw[row])
             random.standard_normal(dtype=np.float32, out=offset_draw[row])
         captions = [item.caption for item in items]
@@ -397,7 +398,7 @@ class Steps:
         return MicroBatch(
             keys=[item.key for item in items],
             captions=captions,
-            is_prior=torch.from_numpy(np.array([item.slot.stream == plan.CLASS_STREAM for item in items])),
+            is_prior=torch.from_numpy(np.array([item.slot.stream == order.CLASS_STREAM for item in items])),
             weights=torch.from_numpy(np.array(weights, np.float32)),
             moments=stack([item.latent["moments"] for item in items if item.latent]) if self.image_key else None,
             pixels=torch.from_numpy(np.stack(pixels)) if pixels else None,

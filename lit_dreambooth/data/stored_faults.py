@@ -4,16 +4,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lit_dreambooth.data import images
-from lit_dreambooth.data.cache import Cache
-from lit_dreambooth.data.captions import is_json
+from lit_dreambooth.data.cache.folder import Cache
+from lit_dreambooth.data.images import decoding
 from lit_dreambooth.data.limits import BadSample
-from lit_dreambooth.data.samples import Samples
+from lit_dreambooth.data.plan.samples import Samples
+from lit_dreambooth.data.sources.captions import is_json
 from lit_dreambooth.data.steps import Options
 
 MOST_LOOKED_AT = 200
 """Each image is decoded twice, so only so many are."""
-_SMALL = images.View((16, 16), 0, 0, (16, 16), False)
+_SMALL = decoding.View((16, 16), 0, 0, (16, 16), False)
 _ROUNDING = 2
 
 
@@ -23,9 +23,9 @@ def _fault(samples: Samples, sample: int, cache: Cache, options: Options) -> str
         return "its JSON caption is taken apart at its lines"
     try:
         data = samples.read(sample, cache)
-        then, now = (images.render(data, _SMALL, options.background, strict) for strict in (False, True))
+        then, now = (decoding.render(data, _SMALL, options.background, strict) for strict in (False, True))
         if options.masks == "files" and samples.member(sample, mask=True).length:
-            images.examine_mask(samples.read(sample, cache, mask=True), must_count=True)
+            decoding.examine_mask(samples.read(sample, cache, mask=True), must_count=True)
     except BadSample as error:
         return str(error).partition(";")[0]
     return (

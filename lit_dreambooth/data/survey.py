@@ -6,11 +6,11 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
-from lit_dreambooth.data.captions import PLACEHOLDER, SUBJECT, is_json
 from lit_dreambooth.data.contract import Base
-from lit_dreambooth.data.names import is_side_file
-from lit_dreambooth.data.remarks import NAMES_IN_A_WARNING, PLACEHOLDER_KEPT, SIDE_IMAGES, Remark, Remarks
-from lit_dreambooth.data.samples import Samples, mentions
+from lit_dreambooth.data.plan.samples import Samples, mentions
+from lit_dreambooth.data.sources.captions import PLACEHOLDER, SUBJECT, is_json
+from lit_dreambooth.data.sources.naming import is_side_file
+from lit_dreambooth.data.sources.remarks import NAMES_IN_A_WARNING, PLACEHOLDER_KEPT, SIDE_IMAGES, Remark, Remarks
 from lit_dreambooth.data.words import counted
 
 log = logging.getLogger(__name__)

@@ -11,9 +11,9 @@ from lit_dreambooth import __version__
 from lit_dreambooth.export import model_spec
 from lit_dreambooth.export.shared_keys import shared
 from lit_dreambooth.families.contract import Family
-from lit_dreambooth.families.source import HUB_NAME
 from lit_dreambooth.run.checkpoint import Checkpoint
 from lit_dreambooth.storage import redact
+from lit_dreambooth.weights.source import HUB_NAME
 
 DORA_NOTE = (
     "This is a DoRA, which programs normalise in different ways. diffusers needs the file of "

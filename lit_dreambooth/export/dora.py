@@ -11,8 +11,8 @@ from torch import Tensor
 
 from lit_dreambooth.export import merge
 from lit_dreambooth.families.contract import Family
-from lit_dreambooth.families.lora_files import MAGNITUDE
 from lit_dreambooth.storage.tensorfile import Lazy
+from lit_dreambooth.weights.loras.layers import MAGNITUDE
 
 
 def _rescaled(base: Lazy, parts: Mapping[str, Lazy], alpha: float) -> Tensor:

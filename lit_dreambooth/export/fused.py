@@ -6,11 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lit_dreambooth.families.components import base_weights, build_empty, shapes_of
 from lit_dreambooth.families.contract import Family
 from lit_dreambooth.families.fused_format import joined, swap_halves
-from lit_dreambooth.families.lora_files import DIFFUSERS_PARTS, DOWN, KOHYA_PARTS, MAGNITUDE, UP
 from lit_dreambooth.storage.tensorfile import Lazy
+from lit_dreambooth.weights.components import base_weights, build_empty, shapes_of
+from lit_dreambooth.weights.loras.layers import DIFFUSERS_PARTS, DOWN, KOHYA_PARTS, MAGNITUDE, UP
 
 
 def weights(family: Family, ours: Mapping[str, Lazy]) -> dict[str, Lazy]:

@@ -8,7 +8,10 @@ import torch
 from lit_dreambooth.export import dora, fused
 from lit_dreambooth.export.card import Card
 from lit_dreambooth.families.contract import Family
-from lit_dreambooth.families.lora_files import (
+from lit_dreambooth.run import Run
+from lit_dreambooth.storage import tensorfile
+from lit_dreambooth.storage.tensorfile import Lazy
+from lit_dreambooth.weights.loras.layers import (
     DIFFUSERS_FILE,
     DIFFUSERS_PARTS,
     DORA_NORM,
@@ -17,9 +20,6 @@ from lit_dreambooth.families.lora_files import (
     UP,
     Layer,
 )
-from lit_dreambooth.run import Run
-from lit_dreambooth.storage import tensorfile
-from lit_dreambooth.storage.tensorfile import Lazy
 
 # In a folder of its own, because `load_lora_weights` refuses to choose among several files.
 KOHYA_FILE = "kohya/lora.safetensors"

@@ -5,10 +5,10 @@ from functools import partial
 
 from torch import Tensor
 
-from lit_dreambooth.families.components import base_weights, build_empty, shapes_of
 from lit_dreambooth.families.contract import Family
-from lit_dreambooth.families.lora_files import DOWN, MAGNITUDE, UP, Layer
 from lit_dreambooth.storage.tensorfile import Lazy
+from lit_dreambooth.weights.components import base_weights, build_empty, shapes_of
+from lit_dreambooth.weights.loras.layers import DOWN, MAGNITUDE, UP, Layer
 
 
 def change(parts: Mapping[str, Lazy], alpha: float) -> Tensor:

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from lit_dreambooth.families.components import exported_weights, stored_name
 from lit_dreambooth.families.contract import Family
-from lit_dreambooth.families.hub import Unreachable
-from lit_dreambooth.families.single_file import SingleFile
-from lit_dreambooth.families.source import INDEX, MODULAR_INDEX, Lacking, is_modular
 from lit_dreambooth.run import Run
 from lit_dreambooth.storage import tensorfile
 from lit_dreambooth.storage.tensorfile import Lazy
+from lit_dreambooth.weights.components import exported_weights, stored_name
+from lit_dreambooth.weights.hub import Unreachable
+from lit_dreambooth.weights.single_file import SingleFile
+from lit_dreambooth.weights.source import INDEX, MODULAR_INDEX, Lacking, is_modular
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
-from lit_dreambooth.process import gpu
+from lit_dreambooth.system import gpu
 
 
 def _in_fp32(

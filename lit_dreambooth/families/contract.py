@@ -10,16 +10,16 @@ from torch import Tensor, nn
 
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.families.clip import CLIP_BLOCKS, ClipAndT5Encoding, ClipEncoding
-from lit_dreambooth.families.doubts import Doubt
 from lit_dreambooth.families.objectives import Diffusion, FlowMatching, TimestepSettings
 from lit_dreambooth.families.original_format import LdmFormat, ModelSpec, OriginalFormat
-from lit_dreambooth.families.source import ModelSource
 from lit_dreambooth.families.spec import FamilySpec
 from lit_dreambooth.families.tensor_plan import TensorPlan
 from lit_dreambooth.families.text import TextEncoding
 from lit_dreambooth.families.vae import USUAL_CHANNELS, USUAL_SCALE, ScaledVae, Vae
 from lit_dreambooth.settings import USUAL_SAMPLING_STEPS
 from lit_dreambooth.storage.tensorfile import Lazy
+from lit_dreambooth.weights.doubts import Doubt
+from lit_dreambooth.weights.source import ModelSource
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.families import original_names
 from lit_dreambooth.families.original_format import Fused, OriginalFormat, WeightsOf
 from lit_dreambooth.storage.tensorfile import Lazy
+from lit_dreambooth.weights import original_names
 
 if TYPE_CHECKING:
     from lit_dreambooth.families.flow import FlowFamily

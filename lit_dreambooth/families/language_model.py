@@ -11,10 +11,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.families.attention import kept_fused
-from lit_dreambooth.families.classes import library_class
 from lit_dreambooth.families.prompts import Prompt
 from lit_dreambooth.families.text import MASK, Text, TextEncoding, TokenizerOf
 from lit_dreambooth.storage.tensorfile import Lazy
+from lit_dreambooth.weights.classes import library_class
 
 if TYPE_CHECKING:
     from lit_dreambooth.families.contract import Family

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.families import original_names
 from lit_dreambooth.storage.tensorfile import Lazy
+from lit_dreambooth.weights import original_names
 
 if TYPE_CHECKING:
     from lit_dreambooth.families.contract import Family

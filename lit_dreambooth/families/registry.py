@@ -18,9 +18,9 @@ from lit_dreambooth.families.qwen_image_21 import QwenImage21
 from lit_dreambooth.families.sd import StableDiffusion
 from lit_dreambooth.families.sd3 import StableDiffusion3
 from lit_dreambooth.families.sdxl import StableDiffusionXL
-from lit_dreambooth.families.source import ModelSource
 from lit_dreambooth.families.spec import FamilySpec
 from lit_dreambooth.families.z_image import ZImage
+from lit_dreambooth.weights.source import ModelSource
 
 log = logging.getLogger(__name__)
 

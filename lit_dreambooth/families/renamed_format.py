@@ -6,10 +6,10 @@ from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from lit_dreambooth.families.components import build_empty, shapes_of
 from lit_dreambooth.families.fused_format import joined, rows
 from lit_dreambooth.families.original_format import Fused, OriginalFormat
 from lit_dreambooth.storage.tensorfile import Lazy
+from lit_dreambooth.weights.components import build_empty, shapes_of
 
 if TYPE_CHECKING:
     from lit_dreambooth.families.contract import Family

@@ -7,11 +7,11 @@ from packaging.version import Version
 from torch import Tensor, nn
 
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.families import original_names
 from lit_dreambooth.families.contract import USUAL_CELLS, Family
 from lit_dreambooth.families.original_format import STABILITY, ModelSpec
 from lit_dreambooth.families.text import Text
 from lit_dreambooth.families.tokens import join_windows
+from lit_dreambooth.weights import original_names
 
 
 class StableDiffusion(Family):

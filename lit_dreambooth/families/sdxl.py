@@ -6,11 +6,11 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from lit_dreambooth.families import original_names
 from lit_dreambooth.families.contract import Family
 from lit_dreambooth.families.original_format import STABILITY, ModelSpec
 from lit_dreambooth.families.text import Text
 from lit_dreambooth.families.tokens import join_windows
+from lit_dreambooth.weights import original_names
 
 
 class StableDiffusionXL(Family):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lit_dreambooth.process import gpu
+from lit_dreambooth.system import gpu
 
 Seconds = Callable[[], float]
 

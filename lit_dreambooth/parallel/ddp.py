@@ -13,15 +13,15 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from lit_dreambooth.parallel import link, overheads
 from lit_dreambooth.parallel.clock import timed
-from lit_dreambooth.parallel.cost import Link, Sync, Workload
-from lit_dreambooth.parallel.local_sgd import Averager
-from lit_dreambooth.parallel.powersgd import PowerSGD, sum_over_ranks
 from lit_dreambooth.parallel.strategy import Parallel, gradients_of
-from lit_dreambooth.parallel.streaming import Islands, Streamer
-from lit_dreambooth.process import gpu
+from lit_dreambooth.parallel.sync import link, overheads
+from lit_dreambooth.parallel.sync.cost import Link, Sync, Workload
+from lit_dreambooth.parallel.sync.local_sgd import Averager
+from lit_dreambooth.parallel.sync.powersgd import PowerSGD, sum_over_ranks
+from lit_dreambooth.parallel.sync.streaming import Islands, Streamer
 from lit_dreambooth.storage.tensorfile import Lazy
+from lit_dreambooth.system import gpu
 
 log = logging.getLogger(__name__)
 

@@ -12,13 +12,13 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lit_dreambooth.families.components import fill
 from lit_dreambooth.parallel.precision import STEPS_BEFORE_GROWTH
 from lit_dreambooth.parallel.sharded import Sharded
 from lit_dreambooth.parallel.strategy import State
 from lit_dreambooth.parallel.traits import Traits
-from lit_dreambooth.process import console, gpu, pinning
 from lit_dreambooth.storage.tensorfile import Lazy
+from lit_dreambooth.system import console, gpu, pinning
+from lit_dreambooth.weights.components import fill
 
 _NEVER = 10**12
 

@@ -19,8 +19,8 @@ from lit_dreambooth.parallel import internals, tensor
 from lit_dreambooth.parallel.sharded import Sharded
 from lit_dreambooth.parallel.strategy import State
 from lit_dreambooth.parallel.traits import Traits
-from lit_dreambooth.process import gpu, pinning
 from lit_dreambooth.storage.tensorfile import Lazy
+from lit_dreambooth.system import gpu, pinning
 
 
 def _local(sharded: Any) -> Tensor:

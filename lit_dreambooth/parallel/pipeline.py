@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from lit_dreambooth.families.components import fill
 from lit_dreambooth.parallel import stages as cutting
 from lit_dreambooth.parallel.sharded import Sharded
 from lit_dreambooth.parallel.stage_passes import Owner, Route, Sizes, StagePasses, pack, sizes_for, unpack
 from lit_dreambooth.parallel.strategy import State, norm_in_fp32
-from lit_dreambooth.process import gpu
 from lit_dreambooth.storage.tensorfile import Lazy
+from lit_dreambooth.system import gpu
+from lit_dreambooth.weights.components import fill
 
 SUMMED_AT_ONCE = 1 << 24
 """So many gradients are sent together between the copies of a stage."""

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from lit_dreambooth.errors import RunError, Stopped, UserError, first_line
-from lit_dreambooth.process import signals
+from lit_dreambooth.system import signals
 
 T = TypeVar("T")
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
-from lit_dreambooth.families.components import build_empty
 from lit_dreambooth.families.contract import Family
+from lit_dreambooth.weights.components import build_empty
 
 WEIGHT_ALLOWANCE = 1.2
 """To even out the arithmetic, a stage may hold up to this many times its share of the weights."""

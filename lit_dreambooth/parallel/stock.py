@@ -20,7 +20,7 @@ from lit_dreambooth.parallel.clock import Stopwatch
 from lit_dreambooth.parallel.precision import DTYPES, MixedPrecision
 from lit_dreambooth.parallel.ranks import Ranks
 from lit_dreambooth.parallel.strategy import Parallel, SingleDevice
-from lit_dreambooth.process import console
+from lit_dreambooth.system import console
 
 OURS_FOR = {
     DeepSpeedStrategy: 'strategy="deepspeed_stage_2"), or lit_dreambooth.parallel.deepspeed.DeepSpeed',

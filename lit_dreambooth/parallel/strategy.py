@@ -11,14 +11,14 @@ from lightning.pytorch.strategies import ParallelStrategy, SingleDeviceStrategy,
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lit_dreambooth.families.components import fill
 from lit_dreambooth.parallel import interface, internals
 from lit_dreambooth.parallel.clock import Seconds, Stopwatch
-from lit_dreambooth.parallel.cost import Sync
 from lit_dreambooth.parallel.precision import MixedPrecision
 from lit_dreambooth.parallel.ranks import Ranks
-from lit_dreambooth.process import console
+from lit_dreambooth.parallel.sync.cost import Sync
 from lit_dreambooth.storage.tensorfile import Lazy
+from lit_dreambooth.system import console
+from lit_dreambooth.weights.components import fill
 
 LONGEST_TIMEOUT = timedelta(days=20)
 """Sockets count milliseconds in 31 bits."""

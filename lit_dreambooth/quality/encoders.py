@@ -11,8 +11,8 @@ from PIL import Image
 from torch import Tensor, nn
 
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.families.source import ModelSource, read_weights
 from lit_dreambooth.families.tokens import check_vocabulary
+from lit_dreambooth.weights.source import ModelSource, read_weights
 
 T = TypeVar("T")
 AT_ONCE = 8

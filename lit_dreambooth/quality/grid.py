@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from PIL import Image, ImageDraw, ImageFont
 
-from lit_dreambooth.data import marks
+from lit_dreambooth.data.images import marks
 
 SMALLEST_SIDE = 96
 GAP = 4

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from lit_dreambooth.data.cache import Cache
-from lit_dreambooth.data.captions import PLACEHOLDER, SUBJECT
+from lit_dreambooth.data.cache.folder import Cache
 from lit_dreambooth.data.limits import BadSample
-from lit_dreambooth.data.samples import Samples
+from lit_dreambooth.data.plan.samples import Samples
+from lit_dreambooth.data.sources.captions import PLACEHOLDER, SUBJECT
 from lit_dreambooth.data.steps import Options, read_view
 from lit_dreambooth.errors import UserError
 

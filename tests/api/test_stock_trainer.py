@@ -14,7 +14,7 @@ from lightning.pytorch.trainer.connectors.accelerator_connector import _Accelera
 
 import twin
 from lit_dreambooth import DreamBooth, DreamBoothDataModule, load_run
-from lit_dreambooth.data.reading import READING_VERSION
+from lit_dreambooth.data.sources.reading import READING_VERSION
 from lit_dreambooth.errors import UserError
 from tests.in_process import SGD, parts, stock_trainer, train
 from tests.running import contents, disagreement, metrics, weights

@@ -2,7 +2,7 @@
 
 import pytest
 
-from lit_dreambooth import portable
+from lit_dreambooth.cli import portable
 from lit_dreambooth.errors import UserError
 
 LOGGER = "lightning.pytorch.loggers.CSVLogger"

@@ -18,10 +18,10 @@ from lit_dreambooth import preflight
 from lit_dreambooth.__main__ import COMMANDS
 from lit_dreambooth.cli.arguments import early, sizes
 from lit_dreambooth.cli.arguments.scalars import Allowed
-from lit_dreambooth.commands import flags
-from lit_dreambooth.data.keys import Subject
+from lit_dreambooth.cli.commands import flags
+from lit_dreambooth.data.checked_keys import Subject
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.parallel import names
+from lit_dreambooth.parallel import strategy_names
 from lit_dreambooth.settings import limits
 from tests.running import ROOT, metrics
 
@@ -36,7 +36,7 @@ def is_numeric(hint):
 def test_no_numeric_key_lacks_a_limit(shared_cli):
     numeric = {key for key, hint in shared_cli.parser.hints().items() if is_numeric(hint)}
     numeric |= {f"data.{name}" for name, hint in get_type_hints(Subject).items() if is_numeric(hint)}
-    for kind, _ in names.NAMES.values():
+    for kind, _ in strategy_names.NAMES.values():
         arguments = get_type_hints(kind.__init__)
         numeric |= {f"trainer.strategy.init_args.{name}" for name, hint in arguments.items() if is_numeric(hint)}
     numeric -= {f"trainer.{name}" for name in preflight.REFUSED_TRAINER_KEYS}  # They only take their defaults.
@@ -158,7 +158,7 @@ def test_no_numeric_flag_lacks_a_limit(monkeypatch, name):
     parsers = []
     monkeypatch.setattr(argparse.ArgumentParser, "print_help", lambda parser, *_: parsers.append(parser))
     with pytest.raises(SystemExit), mock.patch.dict(os.environ):
-        import_module(f"lit_dreambooth.commands.{name}").main(["--help"])
+        import_module(f"lit_dreambooth.cli.commands.{name}").main(["--help"])
     unlimited = []
     for action in parsers[0]._actions:
         for text in ("9" * 30, "9" * 30 + "GB", "inf", "nan") if action.type else ():

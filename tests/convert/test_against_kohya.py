@@ -15,7 +15,7 @@ from PIL import Image
 from lit_dreambooth import DreamBoothDataModule
 from lit_dreambooth.data.ranks import OneRank
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.training.optimizers import OptimizerSpec
+from lit_dreambooth.optim.optimizers import OptimizerSpec
 from tests.convert.converting import convert
 
 COMMAND = "train_network.py --network_module networks.lora --network_train_unet_only --resolution 32"

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from lit_dreambooth.commands import pack
-from lit_dreambooth.data import shards
+from lit_dreambooth.cli.commands import pack
 from lit_dreambooth.data.ranks import OneRank
+from lit_dreambooth.data.sources import shards
 from lit_dreambooth.datamodule import DreamBoothDataModule
 
 

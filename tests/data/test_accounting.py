@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from lit_dreambooth.commands import inspect, pack
+from lit_dreambooth.cli.commands import inspect, pack
 from lit_dreambooth.storage import filesystem
 from tests.data.fakes import captions_of, folder_of, img2dataset, indexed, photos, prepared, warning_with, write_tar
 from tests.data.servers import http_server, s3_server

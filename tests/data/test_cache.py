@@ -11,8 +11,9 @@ from itertools import islice
 import pytest
 from PIL import Image
 
-from lit_dreambooth.data import encodings, files, filling
+from lit_dreambooth.data.cache import encodings, filling
 from lit_dreambooth.data.ranks import OneRank
+from lit_dreambooth.data.sources import files
 from lit_dreambooth.errors import RunError, Stopped, UserError
 from tests.data.fakes import (
     FakeBase,

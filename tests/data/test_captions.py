@@ -9,10 +9,10 @@ from collections import Counter
 
 import pytest
 
-from lit_dreambooth.commands import pack
-from lit_dreambooth.data.index import INDEX_NAME
+from lit_dreambooth.cli.commands import pack
 from lit_dreambooth.data.limits import BadSample
-from lit_dreambooth.data.text import decode
+from lit_dreambooth.data.sources.index import INDEX_NAME
+from lit_dreambooth.data.sources.text import decode
 from lit_dreambooth.errors import UserError
 from tests.data.fakes import captions_of, folder_of, indexed, prepared, run_of, warning_with, write_tar
 

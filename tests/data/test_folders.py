@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from lit_dreambooth.data import shards
+from lit_dreambooth.data.sources import shards
 from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.settings.data import Subject

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms, ImageDraw
 
-from lit_dreambooth.data import images
-from lit_dreambooth.data.images import View
+from lit_dreambooth.data.images import decoding
+from lit_dreambooth.data.images.decoding import View
 from lit_dreambooth.data.limits import BadSample
 from tests.data.fakes import encoded, picture, prepared
 
@@ -18,8 +18,8 @@ WHITE = (255, 255, 255)
 
 
 def seen(data, background=WHITE):
-    size = images.examine(data).size
-    return images.render(data, View(size, 0, 0, size, False), background).astype(int)
+    size = decoding.examine(data).size
+    return decoding.render(data, View(size, 0, 0, size, False), background).astype(int)
 
 
 def difference(data, expected, **options):
@@ -66,9 +66,9 @@ def test_exif_orientation(kind):
         exif = Image.Exif()
         exif[0x0112] = orientation
         data = encoded(Image.fromarray(store(np.asarray(CLEAN))), kind, exif=exif.tobytes())
-        assert images.examine(data).size == (96, 64), orientation
+        assert decoding.examine(data).size == (96, 64), orientation
         assert difference(data, CLEAN) < 3, orientation
-        small = images.render(data, View((24, 16), 4, 0, (16, 16), False), WHITE).astype(int)
+        small = decoding.render(data, View((24, 16), 4, 0, (16, 16), False), WHITE).astype(int)
         assert np.abs(small - np.asarray(CLEAN.resize((24, 16)))[:, 4:20]).mean() < 4, orientation
 
 
@@ -103,7 +103,7 @@ def test_a_cut_off_file_is_found(kind):
     noise = Image.fromarray(np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8))
     data = encoded(noise, kind)
     with pytest.raises(BadSample, match="damaged"):
-        images.examine(data[: len(data) * 3 // 4])
+        decoding.examine(data[: len(data) * 3 // 4])
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
@@ -113,7 +113,7 @@ def test_too_many_pixels_are_refused_from_the_header(side):
     data[16:24] = struct.pack(">II", side, side)
     data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
     with pytest.raises(BadSample, match="limit of 268,435,456 pixels"):
-        images.examine(bytes(data))
+        decoding.examine(bytes(data))
 
 
 @pytest.mark.parametrize("keys", [{}, {"buckets": False}, {"upscale": False}, {"random_crop": True}])

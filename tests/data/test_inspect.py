@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from lit_dreambooth.commands import inspect
+from lit_dreambooth.cli.commands import inspect
 
 PHOTOS = Path(__file__).parents[3] / "shared" / "photos"
 

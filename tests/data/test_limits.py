@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from lit_dreambooth.data.index import INDEX_NAME
+from lit_dreambooth.data.sources.index import INDEX_NAME
 from lit_dreambooth.errors import UserError
 from tests.data.fakes import folder_of, indexed, photos
 from tests.data.servers import http_server

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from lit_dreambooth.commands import pack
-from lit_dreambooth.data import packing
+from lit_dreambooth.cli.commands import pack
 from lit_dreambooth.data.ranks import OneRank
-from lit_dreambooth.data.reading import READING_VERSION, Reading
+from lit_dreambooth.data.sources import packing
+from lit_dreambooth.data.sources.reading import READING_VERSION, Reading
 from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.errors import UserError
 from tests.data.fakes import captions_of, folder_of, indexed, warning_with

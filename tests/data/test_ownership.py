@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from lit_dreambooth.commands import inspect, pack
-from lit_dreambooth.data.destination import PARTS_FOLDER, UNFINISHED_NAME
-from lit_dreambooth.data.index import INDEX_NAME
+from lit_dreambooth.cli.commands import inspect, pack
+from lit_dreambooth.data.sources.destination import PARTS_FOLDER, UNFINISHED_NAME
+from lit_dreambooth.data.sources.index import INDEX_NAME
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.storage import filesystem
 from tests.data.fakes import (

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from lit_dreambooth.commands import inspect
-from lit_dreambooth.data.buckets import Buckets
+from lit_dreambooth.cli.commands import inspect
 from lit_dreambooth.data.contract import Layout
 from lit_dreambooth.data.pixels import PixelsOnly
-from lit_dreambooth.data.plan import CLASS_STREAM, INSTANCE_STREAM, Slot, deal
-from lit_dreambooth.data.quotas import share_out
+from lit_dreambooth.data.plan.buckets import Buckets
+from lit_dreambooth.data.plan.order import CLASS_STREAM, INSTANCE_STREAM, Slot, deal
+from lit_dreambooth.data.plan.quotas import share_out
 from lit_dreambooth.data.ranks import OneRank
 from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.settings.data import Subject

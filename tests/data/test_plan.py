@@ -5,8 +5,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from lit_dreambooth.data.buckets import Buckets, Views
-from lit_dreambooth.data.plan import WINDOW, Slot, Stream, deal
+from lit_dreambooth.data.plan.buckets import Buckets, Views
+from lit_dreambooth.data.plan.order import WINDOW, Slot, Stream, deal
 
 # A user's 727 images in 21 buckets, nine of them with three or fewer.
 HISTOGRAM = (

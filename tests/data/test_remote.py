@@ -6,9 +6,9 @@ from itertools import islice
 import pytest
 
 from lit_dreambooth import storage
-from lit_dreambooth.commands import pack
-from lit_dreambooth.data import files
+from lit_dreambooth.cli.commands import pack
 from lit_dreambooth.data.contract import Layout
+from lit_dreambooth.data.sources import files
 from lit_dreambooth.errors import RunError, UserError
 from tests.data.fakes import img2dataset, indexed, on_ranks, photos, prepared, rows, run_of
 from tests.data.servers import gcs_server, http_server, s3_server

@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 import webdataset
 
-from lit_dreambooth.commands import pack
-from lit_dreambooth.data import index, shards
-from lit_dreambooth.data.index import INDEX_NAME
+from lit_dreambooth.cli.commands import pack
+from lit_dreambooth.data.sources import index, shards
+from lit_dreambooth.data.sources.index import INDEX_NAME
 from lit_dreambooth.errors import UserError
 from tests.data.fakes import (
     captions_of,
@@ -148,7 +148,7 @@ def test_pack_refuses_bad_files_and_bad_destinations(tmp_path):
 
 
 def test_pack_starts_without_torch():
-    code = "import sys, lit_dreambooth.commands.pack; sys.exit('torch' in sys.modules)"
+    code = "import sys, lit_dreambooth.cli.commands.pack; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2]).returncode == 0
 
 

@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 from PIL import Image, PngImagePlugin
 
-from lit_dreambooth.commands import pack
-from lit_dreambooth.data import images, marks, packing, preview
-from lit_dreambooth.data.index import INDEX_NAME
-from lit_dreambooth.data.reading import Reading
+from lit_dreambooth.cli.commands import pack
+from lit_dreambooth.data import preview
+from lit_dreambooth.data.images import decoding, marks
+from lit_dreambooth.data.sources import packing
+from lit_dreambooth.data.sources.index import INDEX_NAME
+from lit_dreambooth.data.sources.reading import Reading
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.quality import grid
 from tests.data.colours import (
@@ -40,8 +42,8 @@ PRIVATE = "my-home-address"
 
 
 def seen(data):
-    size = images.examine(data).size
-    return images.render(data, images.View(size, 0, 0, size, False), (255, 255, 255)).astype(int)
+    size = decoding.examine(data).size
+    return decoding.render(data, decoding.View(size, 0, 0, size, False), (255, 255, 255)).astype(int)
 
 
 @pytest.fixture(params=["folder", "shard", "pack"])

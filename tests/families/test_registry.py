@@ -10,8 +10,8 @@ from lit_dreambooth import register_family
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.families import registry
 from lit_dreambooth.families.flow import FlowFamily
-from lit_dreambooth.families.opening import open_family
 from lit_dreambooth.families.sd import StableDiffusion
+from lit_dreambooth.weights.opening import open_family
 from tests.families.installing import OVIS, install
 from tests.families.others import OvisWithOriginalNames
 from tests.families.ovis import Ovis
@@ -161,5 +161,5 @@ def test_nothing_outside_families_knows_clip_t5_or_the_vaes_class():
     exempt = ("families", "convert", "_moved.py")
     files = [file for file in PACKAGE.rglob("*.py") if file.relative_to(PACKAGE).parts[0] not in exempt]
     found = {str(file.relative_to(PACKAGE)): family_knowledge(file.read_text()) for file in files}
-    assert "training/frozen.py" in found
+    assert "model/frozen.py" in found
     assert not {file: words for file, words in found.items() if words}

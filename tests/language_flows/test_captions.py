@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from lit_dreambooth import DreamBooth
-from lit_dreambooth.data import filling
+from lit_dreambooth.data.cache import filling
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.families.components import build_empty
-from lit_dreambooth.families.opening import open_family
-from lit_dreambooth.training import frozen
-from lit_dreambooth.training.network import Network
+from lit_dreambooth.model import frozen
+from lit_dreambooth.model.network import Network
+from lit_dreambooth.weights.components import build_empty
+from lit_dreambooth.weights.opening import open_family
 from tests.language_flows.pipelines import CLASSES, FAMILIES, case
 from tests.language_flows.settings import LORA, SHOWN
 from tests.running import report

@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 import twin
 from lit_dreambooth import load_run
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.model.generation import FIRST_SEED
 from lit_dreambooth.quality import grid
-from lit_dreambooth.training.generation import FIRST_SEED
 from tests import hooks
 from tests.in_process import train_run
 from tests.language_flows import pipelines

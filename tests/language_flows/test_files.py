@@ -9,10 +9,10 @@ from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 from safetensors.torch import load_file, save_file
 
 from lit_dreambooth import DreamBooth
-from lit_dreambooth.commands import export
+from lit_dreambooth.cli.commands import export
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.families.components import checked_weights
-from lit_dreambooth.families.opening import open_family
+from lit_dreambooth.weights.components import checked_weights
+from lit_dreambooth.weights.opening import open_family
 from tests.language_flows import pipelines
 from tests.language_flows.pipelines import FAMILIES, case
 from tests.language_flows.settings import LAST_WEIGHTS, LORA, SGD

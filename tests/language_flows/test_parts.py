@@ -9,14 +9,14 @@ from safetensors.torch import load_file, save_file
 
 import random_language_flows
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.families.components import load_frozen
 from lit_dreambooth.families.flux2 import Flux2Klein
-from lit_dreambooth.families.opening import open_family
 from lit_dreambooth.families.qwen_image import QwenImage
-from lit_dreambooth.families.source import ModelSource
 from lit_dreambooth.families.tokens import Tokenizers
+from lit_dreambooth.model.frozen import FrozenBase
 from lit_dreambooth.quality.sampling import Sampler
-from lit_dreambooth.training.frozen import FrozenBase
+from lit_dreambooth.weights.components import load_frozen
+from lit_dreambooth.weights.opening import open_family
+from lit_dreambooth.weights.source import ModelSource
 from tests import reference
 from tests.language_flows.pipelines import case
 

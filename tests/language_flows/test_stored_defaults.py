@@ -7,14 +7,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from lit_dreambooth import DreamBooth, cli, load_run
-from lit_dreambooth.commands import export
+from lit_dreambooth import DreamBooth, cli, load_run, preflight
+from lit_dreambooth.cli.commands import export
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.families import registry
 from lit_dreambooth.families.flow import FlowFamily
-from lit_dreambooth.fitting import preflight
+from lit_dreambooth.model import checks
 from lit_dreambooth.run import Run, saved_config
-from lit_dreambooth.training import checks
 from tests import in_process
 from tests.language_flows.pipelines import case, keys
 from tests.language_flows.settings import LAST_WEIGHTS, LORA, SGD

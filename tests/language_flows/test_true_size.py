@@ -13,13 +13,14 @@ from torch import nn
 
 import language_layouts
 import true_size
+from lit_dreambooth.adapters.lora import Lora
 from lit_dreambooth.export import lora, single_file
-from lit_dreambooth.families import parts, registry
-from lit_dreambooth.families.components import build_empty, checked_weights
-from lit_dreambooth.families.opening import open_family
+from lit_dreambooth.families import registry
+from lit_dreambooth.model.network import Network
 from lit_dreambooth.storage.tensorfile import Lazy
-from lit_dreambooth.training.lora import Lora
-from lit_dreambooth.training.network import Network
+from lit_dreambooth.weights import parts
+from lit_dreambooth.weights.components import build_empty, checked_weights
+from lit_dreambooth.weights.opening import open_family
 from tests.language_flows.pipelines import FAMILIES, case
 from tests.running import ROOT
 

@@ -10,8 +10,8 @@ from PIL import Image
 import twin
 from lit_dreambooth import DreamBooth, load_run
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.training import offloading
-from lit_dreambooth.training.frozen import FrozenBase
+from lit_dreambooth.model.frozen import FrozenBase
+from lit_dreambooth.model.transforms import offloading
 from tests.in_process import train, train_run
 from tests.language_flows.pipelines import CLASSES, case
 from tests.language_flows.settings import SHOWN

@@ -13,9 +13,9 @@ from torch import nn
 
 import twin
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.training import piecewise
-from lit_dreambooth.training.optimizers import OptimizerSpec
-from lit_dreambooth.training.rounding import TABLE_SIZE, StochasticRounding
+from lit_dreambooth.optim import piecewise
+from lit_dreambooth.optim.optimizers import OptimizerSpec
+from lit_dreambooth.optim.rounding import TABLE_SIZE, StochasticRounding
 from tests import hooks, reference
 from tests.running import disagreement, metrics, weights
 from tests.twins import ON_GPU, counted, needs_twin

@@ -12,9 +12,9 @@ import true_size
 import twin
 from lit_dreambooth import load_run
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
-from lit_dreambooth.sizing import memory
-from lit_dreambooth.sizing.choosing import Chooser, Room
-from lit_dreambooth.training.memory_plan import MemoryPlan
+from lit_dreambooth.model.memory_plan import MemoryPlan
+from lit_dreambooth.planning import memory
+from lit_dreambooth.planning.choosing import Chooser, Room
 from tests import hooks
 from tests.running import disagreement, flags
 from tests.twins import ON_GPU, needs_twin

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.training import memory_plan
-from lit_dreambooth.training.quantized import LAYERS
+from lit_dreambooth.model import memory_plan
+from lit_dreambooth.model.transforms.quantized import LAYERS
 from tests.running import disagreement
 
 needs_bitsandbytes = pytest.mark.skipif(find_spec("bitsandbytes") is None, reason="needs the 8bit extra")

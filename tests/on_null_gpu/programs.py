@@ -11,10 +11,10 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import null_gpu
-from lit_dreambooth.process import gpu
-from lit_dreambooth.training import graphs
-from lit_dreambooth.training.compiling import compile_blocks
-from lit_dreambooth.training.quantized import Int8Linear
+from lit_dreambooth.model.transforms.compiling import compile_blocks
+from lit_dreambooth.model.transforms.quantized import Int8Linear
+from lit_dreambooth.step import graphs
+from lit_dreambooth.system import gpu
 from null_gpu import libraries
 
 GPU = torch.device("cuda", 0)

@@ -6,8 +6,8 @@ import pytest
 import published_layouts
 import random_models
 from hub_server import Hub
-from lit_dreambooth.families import hub as hub_client
-from lit_dreambooth.families.published import T5_TOKENIZER
+from lit_dreambooth.weights import hub as hub_client
+from lit_dreambooth.weights.published import T5_TOKENIZER
 from tests.published import files
 
 

@@ -7,10 +7,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from lit_dreambooth.export import single_file
-from lit_dreambooth.families import original_names
-from lit_dreambooth.families.components import checked_weights, stored_name
-from lit_dreambooth.families.opening import open_family
 from lit_dreambooth.storage import tensorfile
+from lit_dreambooth.weights import original_names
+from lit_dreambooth.weights.components import checked_weights, stored_name
+from lit_dreambooth.weights.opening import open_family
 from tests.running import ROOT
 
 SHARED = ROOT.parent / "shared/published"

@@ -8,12 +8,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from lit_dreambooth import DreamBooth
+from lit_dreambooth import DreamBooth, preflight
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.export import single_file
-from lit_dreambooth.families.opening import open_family
-from lit_dreambooth.fitting import preflight
-from lit_dreambooth.training import checks
+from lit_dreambooth.model import checks
+from lit_dreambooth.weights.opening import open_family
 from tests import in_process
 from tests.language_flows import pipelines
 

@@ -11,11 +11,11 @@ from safetensors.torch import load_file
 
 import published_layouts
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.families.components import load_frozen
-from lit_dreambooth.families.opening import open_family
 from lit_dreambooth.families.tokens import Tokenizers
+from lit_dreambooth.model.frozen import FrozenBase
 from lit_dreambooth.quality.sampling import Sampler
-from lit_dreambooth.training.frozen import FrozenBase
+from lit_dreambooth.weights.components import load_frozen
+from lit_dreambooth.weights.opening import open_family
 from tests.published.files import linked_copy, save, tensors_of
 
 WEIGHTS = "diffusion_pytorch_model"

@@ -16,9 +16,9 @@ import published_layouts
 from hub_server import CUT, Fault
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.export.pipeline import copied_files
-from lit_dreambooth.families.opening import open_family
 from lit_dreambooth.families.tokens import Tokenizers
 from lit_dreambooth.quality.encoders import Encoder
+from lit_dreambooth.weights.opening import open_family
 from tests.encoders import write_clip
 from tests.published.files import save
 from tests.published.test_folders import edit

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from lit_dreambooth import DreamBooth
-from lit_dreambooth.commands import export, fetch
+from lit_dreambooth.cli.commands import export, fetch
 from lit_dreambooth.settings import SampleSettings
 from tests.language_flows import pipelines
 from tests.running import flags, metrics

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from lit_dreambooth.families.opening import open_family
+from lit_dreambooth.weights.opening import open_family
 from tests import reference
 from tests.foreign_loras import KOHYA, kohyas, layer_weights, merged_from, original_weights, random_lora, renamed, saved
 

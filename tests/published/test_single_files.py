@@ -9,9 +9,9 @@ from safetensors.torch import load_file
 
 from hub_server import Fault
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.families.components import checked_weights
-from lit_dreambooth.families.opening import open_family
 from lit_dreambooth.families.tokens import Tokenizers
+from lit_dreambooth.weights.components import checked_weights
+from lit_dreambooth.weights.opening import open_family
 from published_layouts import NAMES, REPOSITORIES
 from tests.published.files import assert_same_tensors, joined_shards, save, tensors_of
 

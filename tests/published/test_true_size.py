@@ -15,10 +15,10 @@ import published_layouts
 import true_size
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.export import single_file
-from lit_dreambooth.families import original_names, published
-from lit_dreambooth.families.components import checked_weights
-from lit_dreambooth.families.opening import open_family
-from lit_dreambooth.families.source import read_weights
+from lit_dreambooth.weights import original_names, published
+from lit_dreambooth.weights.components import checked_weights
+from lit_dreambooth.weights.opening import open_family
+from lit_dreambooth.weights.source import read_weights
 from published_layouts import NAMES
 
 FOLDERS = {

@@ -27,8 +27,8 @@ from pathlib import Path
 
 import torch
 
-from lit_dreambooth.commands import pack
-from lit_dreambooth.data.index import INDEX_NAME
+from lit_dreambooth.cli.commands import pack
+from lit_dreambooth.data.sources.index import INDEX_NAME
 from tests.data.fakes import FakeBase, encoded, indexed, picture, prepared, write_tar
 from tests.data.servers import http_server
 

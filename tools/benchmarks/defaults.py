@@ -30,7 +30,7 @@ import torch
 
 from drawn_subjects import HELD_OUT_SCENES, PILOT, SUBJECTS, Subject
 from lit_dreambooth import DreamBooth, DreamBoothDataModule
-from lit_dreambooth.training import ema
+from lit_dreambooth.optim import ema
 
 RATE = 3e-3
 PILOT_RATES = (1e-4, 3e-4, 1e-3, 3e-3)

@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parents[2]
 
 def main() -> int:
     sys.path.insert(0, str(ROOT / "tools/rigs"))
-    knows_only_cuda = not Path(lit_dreambooth.__path__[0], "process/gpu.py").exists()
+    knows_only_cuda = not Path(lit_dreambooth.__path__[0], "system/gpu.py").exists()
     if knows_only_cuda:
         lit_dreambooth.__path__.append(str(ROOT / "lit_dreambooth"))  # The twin imports `process` from here.
         import_module("lit_dreambooth.hardware").accelerator = lambda _: "twin"

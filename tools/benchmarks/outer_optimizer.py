@@ -5,8 +5,8 @@ import sys
 from torch import Tensor
 
 from lit_dreambooth.__main__ import run
-from lit_dreambooth.parallel import streaming
-from lit_dreambooth.parallel.cost import PERIODS
+from lit_dreambooth.parallel.sync import streaming
+from lit_dreambooth.parallel.sync.cost import PERIODS
 
 MOMENTUM = 0.9
 RATE = 0.7

@@ -10,10 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import true_size
-from lit_dreambooth.cli.doctor_speed import Hardware, Speed
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
-from lit_dreambooth.parallel.cost import Link, Sync
-from lit_dreambooth.sizing.cards import CARDS
+from lit_dreambooth.doctor.speed import Hardware, Speed
+from lit_dreambooth.parallel.sync.cost import Link, Sync
+from lit_dreambooth.planning.cards import CARDS
 
 RECIPES = {"sdxl-full": "sdxl", "flux-lora": "flux"}
 LINKS = {"400 Gbit/s": Link(400e9 / 8, 5e-5), "25 Gbit/s": Link(25e9 / 8, 3e-4), "1 Gbit/s": Link(1e9 / 8, 1e-3)}

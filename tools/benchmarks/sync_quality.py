@@ -17,7 +17,7 @@ import numpy as np
 import drawn_world as world
 import timed_steps
 from held_out import HeldOut
-from lit_dreambooth.parallel.cost import PERIODS
+from lit_dreambooth.parallel.sync.cost import PERIODS
 from lit_dreambooth.storage import shipped
 from timed_steps import flags, on_one_core
 

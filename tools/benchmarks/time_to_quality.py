@@ -19,7 +19,7 @@ import drawn_world as world
 import random_models
 import timed_steps
 from held_out import HeldOut
-from lit_dreambooth.parallel.cost import PERIODS
+from lit_dreambooth.parallel.sync.cost import PERIODS
 from lit_dreambooth.storage import shipped
 from sync_quality import sync_keys, training_keys
 from timed_steps import flags, on_one_core, on_two_hosts

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import timed_steps
 from contestants import Task, model_folder, photo_folders
-from lit_dreambooth.parallel.cost import PERIODS
+from lit_dreambooth.parallel.sync.cost import PERIODS
 from timed_steps import on_one_core, on_two_hosts
 
 WARM_UP = 3

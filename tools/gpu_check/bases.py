@@ -13,7 +13,7 @@ import language_layouts
 import published_layouts
 import true_size
 from gpu_check.results import record, skip
-from lit_dreambooth.process import console, gpu
+from lit_dreambooth.system import console, gpu
 
 SPARE_DISK_BYTES = 1e9
 

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from lit_dreambooth.process import libraries
+from lit_dreambooth.system import libraries
 
 libraries.import_bitsandbytes()  # Before diffusers would, since the plain import may ask the hub for code.
 

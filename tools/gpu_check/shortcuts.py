@@ -20,8 +20,8 @@ import true_size
 from gpu_check.bases import Base
 from gpu_check.results import record
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
-from lit_dreambooth.process import console, gpu
-from lit_dreambooth.sizing import compiling
+from lit_dreambooth.planning import compiling
+from lit_dreambooth.system import console, gpu
 from timed_steps import flags
 
 WARM_UP_STEPS = 6

@@ -12,7 +12,7 @@ from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
-from lit_dreambooth.process import console, libraries
+from lit_dreambooth.system import console, libraries
 
 console.start()
 libraries.import_bitsandbytes()  # Before diffusers would, since the plain import may ask the hub for code.
@@ -27,12 +27,12 @@ with libraries.uncollected():
     from gpu_check.bases import Base
     from gpu_check.peak import Peak
     from gpu_check.results import record, skip
+    from lit_dreambooth.cli.commands import doctor
     from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
-    from lit_dreambooth.commands import doctor
     from lit_dreambooth.errors import UserError
-    from lit_dreambooth.process import gpu
-    from lit_dreambooth.sizing import memory as sizing_memory
-    from lit_dreambooth.sizing.memory import peak_so_far
+    from lit_dreambooth.planning import memory as sizing_memory
+    from lit_dreambooth.planning.memory import peak_so_far
+    from lit_dreambooth.system import gpu
     from timed_steps import flags
 
 WARM_UP_STEPS = 3

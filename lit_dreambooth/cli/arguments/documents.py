@@ -11,7 +11,7 @@ from yaml.reader import Reader
 from lit_dreambooth.cli.arguments import sizes
 from lit_dreambooth.cli.arguments.sizes import MAX_BYTES, ConfigTooLarge
 from lit_dreambooth.data.limits import BadSample
-from lit_dreambooth.data.text import decode
+from lit_dreambooth.data.sources.text import decode
 from lit_dreambooth.errors import UserError
 
 LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)

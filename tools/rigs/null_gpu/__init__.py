@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from lit_dreambooth.process.gpu import CONTEXT_BYTES
-from lit_dreambooth.sizing import cards
+from lit_dreambooth.planning import cards
+from lit_dreambooth.system.gpu import CONTEXT_BYTES
 
 HERE = Path(__file__).parent
 LIBRARY = "libcuda.so.1"

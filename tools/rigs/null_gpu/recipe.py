@@ -12,7 +12,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from lit_dreambooth.process import console, libraries
+from lit_dreambooth.system import console, libraries
 
 console.start()
 libraries.import_bitsandbytes()  # Before diffusers would, since the plain import may ask the hub for code.
@@ -25,11 +25,11 @@ with libraries.uncollected():
     import true_size
     from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
     from lit_dreambooth.errors import UserError
-    from lit_dreambooth.process import gpu, pinning
+    from lit_dreambooth.model.frozen import FrozenBase
+    from lit_dreambooth.model.transforms import offloading
+    from lit_dreambooth.planning import graphs, memory
     from lit_dreambooth.quality.sampling import Sampler
-    from lit_dreambooth.sizing import graphs, memory
-    from lit_dreambooth.training import offloading
-    from lit_dreambooth.training.frozen import FrozenBase
+    from lit_dreambooth.system import gpu, pinning
     from null_gpu import libraries as stand_ins
 
 

@@ -13,7 +13,7 @@ def start(cards: int = 4, capability: tuple[int, int] = (9, 0)) -> None:
     if reason := why_unavailable():
         raise RuntimeError(reason)
     # These need parts of torch that not every release has, so they are imported only after the check.
-    from lit_dreambooth.process import gpu
+    from lit_dreambooth.system import gpu
     from twin import (
         attention,
         autocast,

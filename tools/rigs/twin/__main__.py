@@ -5,7 +5,7 @@ import sys
 
 import twin
 from lit_dreambooth.__main__ import run
-from lit_dreambooth.process import console
+from lit_dreambooth.system import console
 
 
 def main() -> int:

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import torch
 
-from lit_dreambooth.process import libraries
+from lit_dreambooth.system import libraries
 from twin import kernels, ledger
 
 LIBRARY = torch.library.Library("bitsandbytes", "IMPL")

@@ -1,0 +1,1 @@
+"""LoRA, DoRA and LoKr: what trains where the base is frozen."""

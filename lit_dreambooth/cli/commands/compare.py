@@ -1,0 +1,96 @@
+"""`lit-dreambooth compare`: runs side by side, on one page."""
+
+import argparse
+import gc
+import posixpath
+from typing import Any
+
+from lit_dreambooth.cli import opening
+from lit_dreambooth.cli.commands import parsers, sampling
+from lit_dreambooth.cli.opening import Opened
+from lit_dreambooth.errors import UserError
+from lit_dreambooth.quality import comparing
+from lit_dreambooth.quality.choosing import split_choice
+from lit_dreambooth.quality.comparing import Compared
+from lit_dreambooth.quality.history import History
+from lit_dreambooth.run import Run, saved_config
+from lit_dreambooth.system import gpu
+
+HEAD_BYTES = 8192
+FILE_KEYS = (
+    *("model.base", "model.vae", "model.text_encoders", "model.lora_init", "model.frozen_lora", "start_from"),
+    *("data.instance_data", "data.class_data", "data.mask_data", "trainer.max_steps", "trainer.precision", "sync"),
+)
+"""These also decide what is trained, and only the saved config has them."""
+
+
+def _destination(location: str) -> tuple[Run, str]:
+    """Gives the folder, and the file's name in it. Only an earlier comparison is replaced."""
+    folder, name = posixpath.split(location)
+    out = Run(folder or ".", "--out")
+    if not name.endswith((".html", ".htm")):
+        raise UserError(f"--out is {location}, but must name an HTML file, such as compare.html.")
+    out.check_writable()
+    if out.exists(name) and comparing.HEADING.encode() not in (out.head(name, HEAD_BYTES) or b""):
+        out.refuse([name])
+    return out, name
+
+
+def _usual_prompts(runs: list[Opened]) -> list[str]:
+    """Gives those that any of the runs sampled or was scored on, or else those that they were trained with."""
+    found = [prompt for one in runs for prompt in one.trainer.settings.samples.prompts or ()]
+    for one in runs:
+        found += [prompt for some in History.read(one.trainer.run).protocol.get("prompts", ()) for prompt in some]
+    return list(dict.fromkeys(filter(None, found))) or list(dict.fromkeys(one.prompts[0] for one in runs))
+
+
+def _keys(own: argparse.Namespace, opened: Opened) -> dict[str, Any]:
+    """A key that is newer than the run has its default."""
+    assert opened.saved is not None
+    config = saved_config.read(opened.trainer.run) or {}
+    samples = sampling.settings_for(own, opened)
+    defaults = {
+        f"{owner.section}.{name}": parameter.default
+        for owner in (opened.model, opened.trainer.data)
+        for name, parameter in owner.parameters_of_keys().items()
+        if name not in owner.free_keys
+    }
+    return {
+        **defaults,
+        **opened.saved.manifest["config"],
+        **{key: saved_config.get(config, key) for key in FILE_KEYS},
+        **{f"samples.{name}": getattr(samples, name) for name in ("steps", "guidance_scale", "sampler", "base")},
+    }
+
+
+def _short_names(runs: list[Run]) -> list[str]:
+    """Leaves out the folders that all runs lie in."""
+    common = posixpath.commonpath(
+        [posixpath.dirname(run.root) for run in runs] if not any(run.is_remote for run in runs) else [""]
+    )
+    return [posixpath.relpath(run.root, common) if common else run.name for run in runs]
+
+
+def main(argv: list[str]) -> None:
+    own, rest = parsers.compare().parse_known_args(argv)
+    if len(own.runs) < 2:
+        raise UserError("Give two runs or more. RUN:STEP names a step, so that two steps of one run can be compared.")
+    out, name = _destination(own.out)
+    templates = sampling.asked_prompts(own)
+    runs = []
+    for location, which in map(split_choice, own.runs):
+        chosen = argparse.Namespace(run=location, checkpoint=which, ema=False, base=own.base)
+        runs.append(opening.open_model(chosen, rest, "compare"))
+    prompts = sampling.with_subject(templates or _usual_prompts(runs), runs[0])
+    compared = []
+    for title, opened in zip(_short_names([one.trainer.run for one in runs]), runs, strict=True):
+        assert opened.saved is not None
+        images = sampling.sample(own, opened, prompts)
+        compared.append(
+            Compared(title, opened.saved.step, _keys(own, opened), History.read(opened.trainer.run), images)
+        )
+        del opened.model.network  # The next run needs its room.
+        gc.collect()
+        gpu.empty_cache()
+    out.write(name, comparing.build(compared, sampling.seeds_of(own)))
+    print(f"{out.name}/{name}")

@@ -1,0 +1,229 @@
+"""The commands' own flags. Nothing heavy is imported, so that --help answers at once."""
+
+import argparse
+import re
+from pathlib import Path
+from typing import get_args
+
+from lit_dreambooth.cli.arguments.own_flags import OwnFlags, add_run_flags, refuse_repeats
+from lit_dreambooth.cli.commands.flags import TYPES
+from lit_dreambooth.parallel.sync.cost import Link
+from lit_dreambooth.planning import cards
+from lit_dreambooth.settings import Method
+
+IMAGES_PER_PROMPT = 4
+FORMATS = {
+    "diffusers": "a pipeline's folder, with a LoRA merged in",
+    "diffusers-lora": "a folder for load_lora_weights",
+    "single-file": "one checkpoint file, with a LoRA merged in",
+    "kohya": "a LoRA file for A1111, ComfyUI, kohya and OneTrainer",
+    "comfyui": "the kohya file, with a DoRA's magnitudes as ComfyUI reads them",
+}
+PREFIXES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+
+
+def _positive(text: str, most: float) -> float:
+    number = float(text)
+    if not 0 < number <= most:
+        raise argparse.ArgumentTypeError(f"it must be above 0 and at most {most:,}")
+    return number
+
+
+def _seconds(text: str) -> float:
+    return _positive(text, most=86_400)
+
+
+def _memory(text: str) -> int:
+    """Cards are sold by the GiB, though the box says GB."""
+    if not (found := re.fullmatch(r"([\d.]+) ?(g|gb|gib)?", text.lower())):
+        raise argparse.ArgumentTypeError("write it as 16GB")
+    return int(_positive(found[1], most=10_000) * 2**30)
+
+
+def _prompt(text: str) -> str:
+    """In an ASCII locale, Python leaves an argument's UTF-8 undecoded."""
+    return text.encode(errors="surrogateescape").decode(errors="replace")
+
+
+def _link(text: str) -> Link:
+    if not (found := re.fullmatch(r"([\d.]+) ?([kKmMgG]i?|[tT]|)(B/s|B|bit|bit/s|bps|b/s)", text)):
+        raise argparse.ArgumentTypeError("write it with its unit, as 1.5GB/s or 10gbit")
+    return Link(_positive(found[1], most=10**15) * PREFIXES[found[2].lower()] / (1 if found[3].startswith("B") else 8))
+
+
+def _card(text: str) -> cards.Card:
+    if not (card := cards.find(text)):
+        raise argparse.ArgumentTypeError(
+            f"choose from {', '.join(cards.CARDS)}. For any other GPU, give --device_memory and --step_seconds"
+        )
+    return card
+
+
+def doctor() -> argparse.ArgumentParser:
+    parser = OwnFlags("doctor", "Check a config, and predict its memory and speed. It loads no weights.")
+    parser.add_argument("--json", action="store_true", help="Print the findings as JSON.")
+    group = parser.add_argument_group("hardware that is not at hand")
+    group.add_argument(
+        "--gpu", type=_card, metavar="NAME", help="The job runs on this GPU, such as 4090, 'RTX 4060 Ti 16GB' or H100."
+    )
+    group.add_argument("--device_memory", type=_memory, metavar="16GB", help="Each device has this much memory.")
+    group.add_argument("--host_memory", type=_memory, metavar="32GB", help="Each node has this much memory.")
+    group.add_argument(
+        "--device_count",
+        type=TYPES["doctor"]["--device_count"],
+        metavar="N",
+        help="The job has this many devices in all.",
+    )
+    group.add_argument(
+        "--link_speed", type=_link, metavar="1.5GB/s", help="The slowest link has this speed. 10gbit works too."
+    )
+    group.add_argument(
+        "--step_seconds", type=_seconds, metavar="S", help="One device takes this long for its share of a step."
+    )
+    return parser
+
+
+def _add_sampling_flags(parser: argparse.ArgumentParser, count: int) -> None:
+    add = parser.add_argument
+    types = TYPES["generate"]
+    add("--prompt", type=_prompt, action="append", default=[], help="Sample this prompt. The flag may be repeated.")
+    add(
+        "--prompts",
+        type=Path,
+        metavar="FILE",
+        help="Sample this file's prompts, one a line. {subject} and [trigger] stand for the run's subject.",
+    )
+    add("--negative_prompt", type=_prompt, default="", help="Guide the images away from this prompt.")
+    add(
+        "--count",
+        type=types["--count"],
+        default=count,
+        help=f"Sample this many images of each prompt (default: {count}).",
+    )
+    add("--seed", type=types["--seed"], default=0, help="Start each prompt's seeds at this one (default: 0).")
+    add("--steps", type=types["--steps"], help="Sample in this many steps (default: the run's samples.steps).")
+    add(
+        "--guidance_scale",
+        type=types["--guidance_scale"],
+        help="Sample with this guidance scale (default: the run's samples.guidance_scale).",
+    )
+    add("--sampler", choices=get_args(Method), help="Sample by this method (default: the run's samples.sampler).")
+    add(
+        "--size",
+        type=types["--size"],
+        nargs=2,
+        metavar=("WIDTH", "HEIGHT"),
+        help="Sample images of this size (default: the run's).",
+    )
+    add(
+        "--lora_scale",
+        type=types["--lora_scale"],
+        default=1.0,
+        metavar="S",
+        help="Sample a LoRA at this strength. 0 is the base alone (default: 1).",
+    )
+    add("--base", metavar="MODEL", help="Sample a LoRA on this model, which is what model.base takes.")
+
+
+def generate() -> argparse.ArgumentParser:
+    parser = OwnFlags("generate", "Sample from a run, which may still be training, or from a LoRA's file.")
+    add_run_flags(parser, "This is a run's folder, a pipeline, or any trainer's LoRA with --base.")
+    parser.add_argument("--out", required=True, metavar="DIR", help="Write the images to this folder.")
+    _add_sampling_flags(parser, count=4)
+    return parser
+
+
+def compare() -> argparse.ArgumentParser:
+    parser = OwnFlags(
+        "compare", "Put runs side by side: the same prompts and seeds, the scores, and the keys that differ."
+    )
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="This is a run's folder, RUN:STEP or RUN:best.")
+    parser.add_argument("--out", required=True, metavar="FILE.html", help="Write the page to this file.")
+    _add_sampling_flags(parser, count=2)
+    return parser
+
+
+def evaluate() -> argparse.ArgumentParser:
+    parser = OwnFlags(
+        "evaluate", f"Sample {IMAGES_PER_PROMPT} images of each prompt, and score them against the photos."
+    )
+    add_run_flags(parser, "This is a run, or any pipeline or LoRA with --data.instance_data and its prompt.")
+    parser.add_argument(
+        "--prompts",
+        type=Path,
+        metavar="FILE",
+        help="Score this file's prompts, one a line. {subject} stands for the subject.",
+    )
+    parser.add_argument(
+        "--subject", metavar="WORDS", help="Name the subject, as in 'sks dog', for images that have captions alone."
+    )
+    parser.add_argument("--skipped", action="store_true", help="Score the steps whose validation the run skipped.")
+    parser.add_argument("--grid", metavar="PNG", help="Also write the images to this file.")
+    parser.add_argument("--json", action="store_true", help="Print the scores as JSON.")
+    return parser
+
+
+def export() -> argparse.ArgumentParser:
+    parser = OwnFlags("export", "Write a run's weights for another program, with a model card.")
+    add_run_flags(parser)
+    parser.add_argument("--format", required=True, choices=FORMATS, help="; ".join(map(": ".join, FORMATS.items())))
+    parser.add_argument("--out", required=True, metavar="PATH", help="Write to this file or folder.")
+    parser.add_argument(
+        "--dtype",
+        choices=("fp32", "fp16", "bf16"),
+        default="fp32",
+        help="Store the weights in this type (default: fp32).",
+    )
+    parser.add_argument("--overwrite", action="store_true", help="Replace an earlier export. Other files stay.")
+    return parser
+
+
+def inspect() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="lit-dreambooth inspect",
+        usage="%(prog)s [SOURCE] [--config FILE]... [--key value]... [--json] [--sheet PNG]",
+        description="Show the images, captions and buckets that `fit` would read, and what it would skip. "
+        "SOURCE is short for data.instance_data; `lit-dreambooth fit --help` lists the keys.",
+        allow_abbrev=False,
+    )
+    refuse_repeats(parser)
+    parser.add_argument("--json", action="store_true", help="Print every sample, skip and unused file as JSON.")
+    parser.add_argument("--sheet", metavar="PNG", help="Write the contact sheet here (default: the cache folder).")
+    parser.add_argument(
+        "--sheet_images",
+        type=TYPES["inspect"]["--sheet_images"],
+        default=48,
+        metavar="N",
+        help="Put at most this many images on the sheet (default: 48).",
+    )
+    return parser
+
+
+def sbatch() -> argparse.ArgumentParser:
+    parser = OwnFlags("sbatch", "Submit a config to SLURM. The keys under `slurm` name the partition, time and so on.")
+    parser.add_argument("--dry_run", action="store_true", help="Print the job script, and submit nothing.")
+    parser.add_argument(
+        "--sweep", metavar="ENTITY/PROJECT/ID", help="Run trials of this W&B sweep, each in a job of its own."
+    )
+    parser.add_argument(
+        "--count", type=TYPES["sbatch"]["--count"], metavar="N", help="Run this many trials of the sweep (default: 1)."
+    )
+    return parser
+
+
+def ray() -> argparse.ArgumentParser:
+    parser = OwnFlags("ray", "Train on a Ray cluster, with trainer.devices x trainer.num_nodes workers.")
+    parser.add_argument(
+        "--address",
+        help="Use the Ray cluster at this address (default: RAY_ADDRESS, a running cluster, or a new local one).",
+    )
+    parser.add_argument(
+        "--restarts",
+        type=TYPES["ray"]["--restarts"],
+        default=0,
+        help="Resume a failed run automatically, up to this many times (default: 0).",
+    )
+    return parser
+
+
+BY_COMMAND = {make.__name__: make for make in (doctor, generate, compare, evaluate, export, inspect, sbatch, ray)}

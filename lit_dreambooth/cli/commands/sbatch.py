@@ -1,0 +1,115 @@
+"""`lit-dreambooth sbatch`: writes a job script that agrees with the config, and submits it."""
+
+import logging
+import os
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+from lit_dreambooth.cli import portable
+from lit_dreambooth.cli.commands import parsers
+from lit_dreambooth.cli.elsewhere import build_for
+from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
+from lit_dreambooth.clusters import hardware, job_secrets
+from lit_dreambooth.clusters.sbatch import Script, memory_bytes, notice_seconds
+from lit_dreambooth.doctor import submitting
+from lit_dreambooth.doctor.speed import Hardware
+from lit_dreambooth.errors import UserError
+from lit_dreambooth.job import places
+from lit_dreambooth.job.run_trainer import RunTrainer
+from lit_dreambooth.model.memory_plan import why_not
+from lit_dreambooth.planning import cards, choosing
+from lit_dreambooth.system.console import memory_size
+
+log = logging.getLogger(__name__)
+
+_LEAST_RAM_BYTES = 3 * choosing.HOST_RESERVED_BYTES
+"""A task that offloads nothing still reads the base, compiles, and copies its checkpoints."""
+_SDXL_CHECKPOINT_BYTES = 12 * 2.6e9
+"""This is 2.6 billion fp32 weights with AdamW's state. It stands in where a dry run cannot see the model."""
+
+
+def _ram_bytes(trainer: RunTrainer, meant: Hardware, planned_bytes: int) -> float:
+    """Gives the RAM that a node needs. For a GPU that is not known, it is enough to offload all that `auto` may."""
+    model = trainer.module
+    if meant.card is None and "offload_blocks" in model.keys_to_plan and not why_not(model, "offload_blocks", 1, 1):
+        footprint = trainer.sizing.footprint(meant.kind, model.square)
+        placement = trainer.sizing.placement(meant.devices, meant.nodes)
+        planned_bytes = choosing.host_bytes(footprint, replace(placement, offloaded=len(footprint.waiting_bytes)))
+    return max(planned_bytes, meant.devices // meant.nodes * _LEAST_RAM_BYTES) / choosing.HOST_SHARE
+
+
+def _built(parsed: DreamBoothCLI, meant: Hardware, is_dry: bool) -> RunTrainer:
+    trainer = build_for(parsed, meant)
+    trainer.module.may_outline = is_dry
+    return trainer
+
+
+def main(argv: list[str]) -> None:
+    own, rest = parsers.sbatch().parse_known_args(argv)
+    if own.count is not None and not own.sweep:
+        raise UserError("--count is the number of a sweep's trials. Give --sweep too.")
+    parsed = DreamBoothCLI(rest, "sbatch")
+    asked = parsed.config.trainer
+    values = parsed.changed(leave_out=("slurm.", "vertex."))
+    nodes = asked.num_nodes
+    on_node = hardware.count(asked.devices)
+    on_gpus = asked.accelerator != "cpu"
+    slurm = parsed.config.slurm
+    sizes = cards.sizes_of(slurm.gpu_type) if on_gpus and slurm.gpu_type else []
+    meant = submitting.hardware_of(next(iter(sizes), None), on_node, nodes, memory_bytes(slurm.memory), on_gpus)
+    trainer = _built(parsed, meant, own.dry_run)
+    if own.sweep and trainer.settings.slurm.array:
+        raise UserError("--sweep makes an array of its own. Set slurm.array to null.")
+
+    checkpoint_bytes = _SDXL_CHECKPOINT_BYTES
+    ram_bytes = None
+    if not own.dry_run or submitting.can_see_base(trainer):
+        # A sweep may give the data and the batch.
+        looks_at = ["output"] if own.sweep else ["output", "data", "batch"]
+        try:
+            found = submitting.check(trainer, meant, looks_at)
+        except submitting.TooLarge:
+            if len(sizes) < 2:  # Clusters call both sizes of a model by one name.
+                raise
+            meant = replace(meant, card=sizes[-1], memory=sizes[-1].memory)
+            trainer = _built(parsed, meant, own.dry_run)
+            found = submitting.check(trainer, meant, looks_at)
+            log.warning(f"The job fits only the larger {slurm.gpu_type}, which has {memory_size(sizes[-1].memory)}.")
+        checkpoint_bytes = trainer.sizing.checkpoint_bytes()
+        ram_bytes = _ram_bytes(trainer, meant, found["memory"]["host_bytes"]) if on_gpus else None
+
+    secrets = {portable.variable(key): values.pop(key) for key in portable.signed(values)}
+    without_secrets, variables = job_secrets.moved_out(trainer.settings.slurm)
+    secrets |= variables
+    logs = os.getcwd() if trainer.run.is_remote else trainer.run.root
+    notice = notice_seconds(trainer.settings.slurm, checkpoint_bytes)
+    script = Script(
+        slurm=without_secrets,
+        nodes=nodes,
+        on_node=on_node,
+        on_gpus=on_gpus,
+        notice=notice,
+        folder=os.getcwd(),
+        logs=logs,
+        output_dir=trainer.settings.output_dir,
+        seed=trainer.module.seed,
+        flags=portable.as_flags(values),
+        sweep=own.sweep,
+        trials=own.count or 1,
+        ram_bytes=ram_bytes,
+    ).text([f"{name} holds a secret, and comes from the environment." for name in secrets])
+    if own.dry_run:
+        print(script, end="")
+        return
+
+    places.fetch(trainer)
+    Path(logs).mkdir(parents=True, exist_ok=True)
+    try:
+        done = subprocess.run(["sbatch"], input=script, env=os.environ | secrets, capture_output=True, text=True)
+    except FileNotFoundError:
+        raise UserError("There is no sbatch here. Run this on the cluster's login node, or add --dry_run.") from None
+    if done.returncode:
+        raise UserError(f"{done.stderr.strip()}\nCheck the keys under `slurm`; --dry_run shows the script.")
+    print(done.stdout, end="")
+    log.info(f"Its log will be in {logs}.")

@@ -1,1 +1,0 @@
-"""One thin file per command: parse, call, print."""

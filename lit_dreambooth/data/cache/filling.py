@@ -1,0 +1,234 @@
+"""Deciding what a run keeps in the cache, and encoding it before the first step."""
+
+import math
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+import numpy as np
+
+from lit_dreambooth.data.cache.encodings import serialize
+from lit_dreambooth.data.contract import Base, RankGroup, embedding_bytes, has_large_encoder
+from lit_dreambooth.data.plan.buckets import Size
+from lit_dreambooth.data.plan.order import Slot
+from lit_dreambooth.data.plan.samples import Samples
+from lit_dreambooth.data.ranks import rounds, run_on_all, share_of, sharing
+from lit_dreambooth.data.steps import Item, Steps
+from lit_dreambooth.data.threads import Pool, cores
+from lit_dreambooth.errors import UserError
+from lit_dreambooth.system.console import gigabytes, progress
+
+T = TypeVar("T")
+Mode = Literal["ahead", "during", "off"]
+"""Things are encoded before the first step (ahead), when first met (during), or anew in every step (off)."""
+
+AHEAD_PER_RANK = 512
+"""With `auto`, the first step waits for no more encodings than this."""
+_ENTRY_OVERHEAD = 128
+_FP32_BYTES = 4
+_USABLE_DISK_SHARE = 0.9
+
+
+def unmasked_latent_bytes(base: Base, size: Size) -> int:
+    """Returns the size in the cache of one view in that bucket."""
+    channels = 2 * base.latent_channels  # The VAE gives a mean and a log-variance.
+    return _FP32_BYTES * channels * math.prod(size) // base.downscale**2 + _ENTRY_OVERHEAD
+
+
+def latent_bytes(base: Base, samples: Samples) -> np.ndarray:
+    """Returns the size in the cache of one view of each sample, with its mask if a file gives one."""
+    unmasked = np.array([unmasked_latent_bytes(base, size) for size in samples.sizes], np.int64)
+    masks = np.array([_FP32_BYTES * math.prod(size) // base.downscale**2 for size in samples.sizes], np.int64)
+    has_mask = samples.index.rows["mask_length"] > 0
+    return unmasked[samples.bucket_of] + np.where(has_mask, masks[samples.bucket_of], 0)
+
+
+@dataclass
+class Filled:
+    latents: Mode = "off"
+    text: Mode = "off"
+    encoded_images: int = 0
+    encoded_captions: int = 0
+
+
+class Filler:
+    def __init__(self, steps: Steps, ranks: RankGroup, first_step: int, last_step: int, required: bool) -> None:
+        self.steps = steps
+        self.ranks = ranks
+        self.required = required
+        self.reached = [stream.reach(first_step, last_step) for stream in steps.streams]
+        self._of_images = self.reached[:1] if steps.echo_prompt else self.reached
+        """An echo has no images of its own."""
+        self.uses = (last_step - first_step) * steps.batch * len(steps.streams)
+        self.room = steps.cache.limit_bytes
+        self.free = min(ranks.gather(shutil.disk_usage(steps.cache.root).free))
+        self.incoming = 0
+
+    def _images(self, key: str) -> Iterator[tuple[str, Slot]]:
+        for stream, (samples, reached) in enumerate(zip(self.steps.sets, self._of_images, strict=False)):
+            for sample, view in zip(*(axis.tolist() for axis in reached.nonzero()), strict=True):
+                slot = Slot(stream, place=0, sample=sample, view=view, bucket=samples.bucket(sample))
+                yield self.steps.latent_name(stream, sample, samples.view(sample, view), key), slot
+
+    def _captions(self, most: int) -> list[str]:
+        """Returns the distinct captions of the run, and stops looking once it has over `most`."""
+        found = dict.fromkeys([""] if self.steps.options.caption_dropout and self.uses else [])
+        for stream, reached in enumerate(self.reached):
+            for sample in np.flatnonzero(reached.any(axis=1)).tolist():
+                found.update(dict.fromkeys(map(str, self.steps.captions_of(stream, sample))))
+                if len(found) > most:
+                    return list(found)
+        return list(found)
+
+    def _choose(
+        self, count: int, size: int, named: Iterable[tuple[str, T]], all_ahead: bool = False
+    ) -> tuple[Mode, list[tuple[str, T]]]:
+        """Returns the mode for `count` entries of `size` bytes in all, and what to encode now. All ranks agree."""
+        if size > self.room:
+            if self.required:
+                raise UserError(
+                    f"data.cache is on, but this run needs at least {gigabytes(size)} and data.cache_limit_gb leaves "
+                    f"{gigabytes(self.room)}. Raise the limit, or set data.cache to auto to encode during training."
+                )
+            return "off", []
+        most = count if self.required or all_ahead else AHEAD_PER_RANK * self.ranks.size
+
+        def look() -> dict[str, T]:
+            missing: dict[str, T] = {}
+            for name, job in named:
+                if len(missing) > most:
+                    break
+                if not self.steps.encodings.has(name):
+                    missing[name] = job
+            return missing
+
+        missing: dict[str, T] = {}
+        for of_one_rank in self.ranks.gather(run_on_all(self.ranks, look)):
+            missing.update(of_one_rank)
+        mode: Mode
+        if len(missing) <= most:
+            mode = "ahead"
+        elif self.uses > count:  # Keeping an entry pays only if some are met twice.
+            mode = "during"
+        else:
+            mode = "off"
+        incoming = size * len(missing) // max(count, 1) if mode == "ahead" else size
+        if mode == "off" or (not self.required and self.incoming + incoming > _USABLE_DISK_SHARE * self.free):
+            return "off", []
+        self.room -= size
+        self.incoming += incoming
+        return mode, list(missing.items()) if mode == "ahead" else []
+
+    def _share(
+        self,
+        description: str,
+        unit: str,
+        jobs: Sequence[T],
+        work: Callable[[Sequence[T]], Iterator[tuple[str, bytes] | None]],
+    ) -> None:
+        """Each rank encodes its share. Results travel only to nodes that have a cache folder of their own."""
+        if not jobs:
+            return
+        ranks = self.ranks
+        encodings = self.steps.encodings
+        peers = sharing(ranks, self.steps.cache.root)
+
+        def stored() -> Iterator[tuple[int, str, bytes] | None]:
+            for result in work(share_of(jobs, ranks.rank, range(ranks.size))):
+                if result is None:
+                    yield None
+                    continue
+                name, data = result
+                if data:
+                    encodings.put(name, data)
+                yield ranks.rank, name, data if len(peers) < ranks.size else b""
+
+        def receive(result: tuple[int, str, bytes]) -> None:
+            maker, name, data = result
+            if data and maker not in peers and ranks.rank == peers[0]:
+                encodings.put(name, data)
+
+        with progress(len(jobs), description, unit) as shown:
+            for _ in rounds(ranks, stored(), receive):
+                shown.update(1)
+
+    def _encode_images(self, jobs: Sequence[tuple[str, Slot]]) -> Iterator[tuple[str, bytes] | None]:
+        steps = self.steps
+
+        def decode(job: tuple[str, Slot]) -> tuple[str, Item]:
+            name, slot = job
+            item = steps.item(slot)
+            item.latent = steps.encodings.get(name)  # Another job may have made it meanwhile.
+            return name, item if item.latent else steps.decode(item)
+
+        def encoded(batch: list[tuple[str, Item]]) -> Iterator[tuple[str, bytes]]:
+            names, items = zip(*batch, strict=True)
+            return zip(names, map(serialize, steps.encode_images(items)), strict=True)
+
+        waiting: dict[Size, list[tuple[str, Item]]] = {}
+        with Pool(min(4 * cores(), 16)) as pool:
+            for result in pool.poll(decode, jobs):
+                if result is None:
+                    yield None
+                    continue
+                name, item = result
+                if item.lost or item.latent:
+                    yield name, serialize(item.latent) if item.latent else b""
+                    continue
+                size = item.view.size
+                waiting.setdefault(size, []).append(result)
+                if len(waiting[size]) == steps.vae_batch_size(size):
+                    yield from encoded(waiting.pop(size))
+        for batch in waiting.values():
+            yield from encoded(batch)
+
+    def _encode_captions(self, jobs: Sequence[tuple[str, str]]) -> Iterator[tuple[str, bytes] | None]:
+        for name, caption in jobs:
+            yield name, serialize(self.steps.encodings.get(name) or self.steps.encode_caption(caption))
+
+    def _plan_latents(self) -> tuple[Mode, list[tuple[str, Slot]]]:
+        """Decides whether the steps read latents from the cache, and returns the images to encode now."""
+        steps = self.steps
+        image_key = run_on_all(self.ranks, steps.base.image_key)
+        count = 0
+        size = 0
+        for samples, reached in zip(steps.sets, self._of_images, strict=False):
+            views_used = reached.sum(axis=1)
+            count += int(views_used.sum())
+            size += int(latent_bytes(steps.base, samples) @ views_used)
+        mode, jobs = self._choose(count, size, self._images(image_key))
+        steps.image_key = None if mode == "off" else image_key
+        return mode, jobs
+
+    def _plan_text(self) -> tuple[Mode, list[tuple[str, str]]]:
+        """Decides whether the steps read embeddings from the cache, and returns the captions to encode now."""
+        steps = self.steps
+        if steps.base.trains_text or steps.options.rewrites_tags:
+            return "off", []
+        text_key = run_on_all(self.ranks, steps.base.text_key)
+
+        def entry_bytes(caption: str) -> int:
+            return embedding_bytes(steps.base, caption) + _ENTRY_OVERHEAD
+
+        captions = self._captions(most=self.room // entry_bytes(""))
+        named = ((steps.text_name(caption, text_key), caption) for caption in captions)
+        size = sum(map(entry_bytes, captions))
+        mode, jobs = self._choose(len(captions), size, named, all_ahead=has_large_encoder(steps.base))
+        steps.text_key = None if mode == "off" else text_key
+        return mode, jobs
+
+    def fill(self) -> Filled:
+        steps = self.steps
+        ranks = self.ranks
+        latent_mode, image_jobs = self._plan_latents()
+        text_mode, caption_jobs = self._plan_text()
+        if self.incoming:
+            makes_room = sharing(ranks, steps.cache.root)[0] == ranks.rank
+            run_on_all(ranks, lambda: steps.cache.make_room(self.incoming) if makes_room else None)
+        self._share("Encoding images", "images", image_jobs, self._encode_images)
+        self._share("Encoding captions", "captions", caption_jobs, self._encode_captions)
+        for theirs in ranks.gather(steps.lost):
+            for (stream, sample), skip in list(theirs.items()):
+                steps.lose(stream, sample, skip.reason)
+        return Filled(latent_mode, text_mode, encoded_images=len(image_jobs), encoded_captions=len(caption_jobs))

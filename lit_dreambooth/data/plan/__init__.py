@@ -1,0 +1,1 @@
+"""Which images form each step, in which bucket, and on which rank."""

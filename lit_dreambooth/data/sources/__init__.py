@@ -1,0 +1,1 @@
+"""From folders, shards and URLs to an index of images and captions."""

@@ -1,0 +1,1 @@
+"""What `doctor` finds out about a job, with no weights loaded."""

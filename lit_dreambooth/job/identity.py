@@ -1,0 +1,111 @@
+"""A run's keys with their values in force, for its checkpoints and its saved config."""
+
+import dataclasses
+import json
+import typing
+from types import NoneType
+from typing import Any
+
+from lit_dreambooth.job.evaluation import samples_in_force
+from lit_dreambooth.job.run_trainer import RunTrainer
+from lit_dreambooth.run import saved_config
+from lit_dreambooth.settings import DEFAULT_STEPS
+from lit_dreambooth.settings.data import Subject
+from lit_dreambooth.settings.keys import Keys, plain
+from lit_dreambooth.storage.secrecy import is_secret, without_secrets
+
+FREE_KEYS = frozenset(
+    {"output_dir", "timeout", "checkpoint_every", "checkpoint_every_minutes", "keep_checkpoints", "config_version"}
+    | {"samples", "validation", "wandb", "slurm", "vertex", "start_from"}
+)
+"""The keys and sections of `Settings` that a resume may alter. The module and the datamodule list their own."""
+ADJUSTABLE_KEYS = ("trainer.precision", "sync", "sync_period", "sync_rank")
+"""They change the model a little, but a run must be able to go on with other hardware. So a change is only said."""
+
+
+def _owners(trainer: RunTrainer) -> dict[str, Keys]:
+    return {"data": trainer.data, "model": trainer.module}
+
+
+def identity(trainer: RunTrainer) -> dict[str, Any]:
+    """Gives the keys that decide what is trained, which are all that are neither declared free nor secret."""
+    values = {"seed_everything": trainer.module.seed, **trainer.module.training_keys(), **trainer.data.training_keys()}
+    for name, value in dataclasses.asdict(trainer.settings).items():
+        if name not in (*FREE_KEYS, *ADJUSTABLE_KEYS):
+            values[name] = value
+    return without_secrets({key: value for key, value in values.items() if not is_secret(key, value)})
+
+
+def adjustable(trainer: RunTrainer) -> dict[str, Any]:
+    values = {"trainer.precision": trainer.precision, **vars(trainer.settings)}
+    return {key: values[key] for key in ADJUSTABLE_KEYS}
+
+
+def chosen(trainer: RunTrainer) -> dict[str, Any]:
+    """Gives the values that were chosen for keys that were null."""
+    values: dict[str, Any] = {}
+    if trainer.asked_for("precision") is None:
+        values["trainer.precision"] = trainer.precision
+    for section, owner in _owners(trainer).items():
+        given = owner.given()
+        values |= {f"{section}.{name}": value for name, value in owner.resolved().items() if given[name] is None}
+    if trainer.module.family.prediction_type != "flow":  # Its loss reads no such key.
+        values.pop("model.timestep_sampling", None)
+    if trainer.asked_for("max_steps") in (None, -1) and trainer.asked_for("max_epochs") in (None, -1):
+        values["trainer.max_steps"] = DEFAULT_STEPS
+    if trainer.data.micro_batch_size is None and trainer.data.images_at_once:
+        values["data.micro_batch_size"] = trainer.data.images_at_once
+    return values
+
+
+def default_of(trainer: RunTrainer, key: str) -> Any:
+    """Gives the default of a key of `identity`."""
+    section, _, name = key.rpartition(".")
+    if section.startswith("data.subjects"):
+        return getattr(Subject(""), name)
+    if not section:
+        return getattr(type(trainer.settings)(), name)
+    parameter = _owners(trainer)[section].parameters_of_keys().get(name)
+    return None if parameter is None or parameter.default is parameter.empty else plain(parameter.default)
+
+
+def in_place_of_null(trainer: RunTrainer, key: str) -> Any:
+    """Release 0.1 let null into keys of `identity` that take none. It acted as false, or as the default."""
+    section, _, name = key.rpartition(".")
+    owner = _owners(trainer).get(section)
+    hint = owner and owner.own_hints().get(name)
+    if hint is None or NoneType in typing.get_args(hint):
+        return None
+    return False if hint is bool else default_of(trainer, key)
+
+
+def is_data(value: Any) -> bool:
+    """Says whether a config can hold the value."""
+    try:
+        json.dumps(value)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _section_of(trainer: RunTrainer, owner: Keys) -> dict[str, Any]:
+    """A subclass's argument may be an object, of which only a config can say how it is built."""
+    values = {"class_path": owner.class_path, **owner.given()}
+    if trainer.data.is_indexed:
+        values |= owner.resolved()
+    return trainer.asked.get(owner.section, {}) | {name: value for name, value in values.items() if is_data(value)}
+
+
+def config_of(trainer: RunTrainer) -> saved_config.Values:
+    """Gives the config that repeats the run: every key, with what was chosen in place of null."""
+    values = {
+        "seed_everything": trainer.module.seed,
+        "trainer": trainer.asked["trainer"] | {"precision": trainer.precision},
+        "model": _section_of(trainer, trainer.module),
+        "data": _section_of(trainer, trainer.data),
+        **dataclasses.asdict(trainer.settings),
+    }
+    if not trainer.data.is_indexed:
+        return values
+    values["samples"] = dataclasses.asdict(samples_in_force(trainer))
+    return saved_config.updated(values, chosen(trainer))

@@ -1,0 +1,286 @@
+"""The models that training runs through: the denoiser, and the text encoders if they train."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from lit_dreambooth.adapters import strength
+from lit_dreambooth.adapters.adapter import Adapter
+from lit_dreambooth.families.contract import Family
+from lit_dreambooth.families.text import Text
+from lit_dreambooth.model.memory_plan import MemoryPlan
+from lit_dreambooth.model.transforms import offloading
+from lit_dreambooth.model.transforms.offloading import Offloader, is_lora
+from lit_dreambooth.model.transforms.quantized import LAYERS, QuantizedLinear, format_of
+from lit_dreambooth.model.transforms.upsampling import ResizingConv, fold_upsamplers
+from lit_dreambooth.model.transforms.winograd import use_winograd
+from lit_dreambooth.storage.tensorfile import Lazy
+from lit_dreambooth.system import gpu
+from lit_dreambooth.weights import components
+
+if TYPE_CHECKING:
+    from lit_dreambooth.adapters.joined_lora import JoinedLora
+
+NOISE_DEVIATION = 0.02
+"""Random weights of this size keep activations finite."""
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    mixed = dtype != torch.float32
+    kind = "cpu" if device.type == "meta" else device.type  # Empty tensors have no autocast.
+    return torch.autocast(kind, dtype if mixed else None, enabled=mixed, cache_enabled=False)
+
+
+def recomputed_count(share: float, blocks: int) -> int:
+    """So many blocks are computed again. They are the first ones, whose turn comes when the others' memory is free."""
+    return math.ceil(round(share * blocks, 6))
+
+
+class Network(nn.Module):
+    """It is built with no weights. Frozen parameters have the type that is computed in."""
+
+    def __init__(
+        self,
+        family: Family,
+        train_text: bool,
+        lora: Adapter | None,
+        dtype: torch.dtype,
+        quantized: bool | str = False,
+        offloaded: int = 0,
+        trained_dtype: torch.dtype = torch.float32,
+    ) -> None:
+        """`quantized` names a format, or is True for int8. `offloaded` blocks wait on the host."""
+        super().__init__()
+        self.family = family
+        self.lora = lora
+        self.compute_dtype = dtype
+        self.quantized = quantized
+        self.offloaded = offloaded
+        self.offloader: Offloader | None = None
+        self._is_settled = False
+        self._joined_lora: JoinedLora | None = None
+        self.encoders = tuple(family.text_encoders) if train_text else ()
+        for component in (family.denoiser, *self.encoders):
+            self.add_module(component, components.build_empty(family, component))
+        if lora:
+            lora.add_to(family, self._trainable_models())
+        self.adapted_layers = strength.adapted_layers(self)
+        fold_upsamplers(self.denoiser)
+        use_winograd(self.denoiser)
+        for component, model in self.named_children():
+            frozen_dtype = family.frozen_dtype(component, dtype)
+            for name, parameter in model.named_parameters():
+                trains = self._trains(component, name)
+                parameter.data = torch.empty_like(parameter, dtype=trained_dtype if trains else frozen_dtype)
+                parameter.requires_grad_(trains)
+        self.is_plain = lora.casts_itself(self) if lora else trained_dtype != torch.float32
+        """This says that it computes in the type of the base's weights throughout, with no autocast."""
+        self.train()
+
+    @classmethod
+    def planned(
+        cls, family: Family, train_text: bool, lora: Adapter | None, dtype: torch.dtype, plan: MemoryPlan
+    ) -> Self:
+        trained_dtype = dtype if plan.has_bf16_weights and not lora else torch.float32
+        return cls(family, train_text, lora, dtype, plan.quantize or False, plan.offload_blocks, trained_dtype)
+
+    def _is_trainable(self, component: str) -> bool:
+        return component == self.family.denoiser or self.family.text.trains(component)
+
+    def _trainable_models(self) -> dict[str, nn.Module]:
+        return {component: model for component, model in self.named_children() if self._is_trainable(component)}
+
+    def _trains(self, component: str, name: str) -> bool:
+        if not self._is_trainable(component) or name.startswith(self.family.unused(component)):
+            return False
+        return self.lora is None or is_lora(name)
+
+    def freeze(self) -> Self:
+        """Readies the empty network for sampling alone: nothing trains, and all weights take their frozen types."""
+        for component, model in self.named_children():
+            components.cast(model, self.family.frozen_dtype(component, self.compute_dtype))
+        self.is_plain = True
+        return self.requires_grad_(False)
+
+    def settle(self) -> Self:
+        """Works out what is constant. Call it once the weights are loaded, and only if they are whole on the device."""
+        self._is_settled = True
+        for layer in self.modules():
+            if isinstance(layer, ResizingConv):
+                layer.set_constant(not layer.weight.requires_grad)
+        if self.lora:
+            from lit_dreambooth.adapters.joined_lora import JoinedLora  # It imports peft, which is slow.
+
+            # Offloaded layers cannot be joined, and blocks that differ in that would each be compiled.
+            same_input = () if self.offloader else self.family.same_input
+            self._joined_lora = JoinedLora(self, same_input, self.compute_dtype)
+            gpu.empty_cache()  # The joined weights have left their old places.
+        return self
+
+    def unsettle(self) -> None:
+        """Lets go of the joined weights, until the next `settle`."""
+        self._joined_lora = None
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """What is constant follows the weights to another device."""
+        before = next(self.parameters()).device
+        if self.offloader:  # `fn` would make a whole copy of each weight that waits.
+            self.offloader.release()
+        super()._apply(fn, recurse)
+        now = next(self.parameters()).device
+        if self.offloader:
+            self.offloader.place(now)
+        return self.settle() if self._is_settled and now != before else self
+
+    def one_pass(self) -> AbstractContextManager[list[Tensor]]:
+        """Holds a forward pass and its backward pass. Inside it, a LoRA takes far fewer operators."""
+        return self._joined_lora.one_pass() if self._joined_lora else nullcontext([])
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for component, model in self.named_children():
+            if not self._is_trainable(component):  # A frozen text encoder may have dropout.
+                model.eval()
+        return self
+
+    def forward(
+        self, noisy: Tensor, timesteps: Tensor, text: Text, conditions: Tensor, text_mask: Tensor | None = None
+    ) -> Tensor:
+        """Gives the prediction. `text` holds token ids if the encoders are here, and else embeddings.
+
+        `text_mask` is 0 for each image whose text is ignored.
+        """
+        dtype = self.compute_dtype
+        with autocast(noisy.device, torch.float32 if self.is_plain else dtype):
+            if self.encoders:
+                text = self.family.embed({name: self.get_submodule(name) for name in self.encoders}, text)
+            if text_mask is not None:
+                text = {name: value * text_mask.view(-1, *[1] * (value.ndim - 1)) for name, value in text.items()}
+            if self.is_plain:
+                noisy = noisy.to(dtype)
+            if self.is_plain or not self.encoders:
+                text = {name: value.to(dtype) if value.is_floating_point() else value for name, value in text.items()}
+            return self.family.predict(self.denoiser, noisy, timesteps, text, conditions).float()
+
+    @property
+    def denoiser(self) -> nn.Module:
+        return self.get_submodule(self.family.denoiser)
+
+    def trained(self) -> dict[str, nn.Parameter]:
+        return {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
+
+    def blocks(self, kinds: Iterable[str]) -> list[nn.Module]:
+        """Gives the modules of those classes, inner ones first."""
+        return [module for module in reversed(list(self.modules())) if type(module).__name__ in kinds]
+
+    def initial_weights(self, seed: int) -> dict[str, Lazy]:
+        """Gives each parameter's value before the first step."""
+        weights: dict[str, Lazy] = {}
+        for component, model in self.named_children():
+            # peft puts a level of its own into the name of each layer that it adapts.
+            names = {name.replace(".base_layer.", "."): name for name, _ in model.named_parameters()}
+            shapes = {plain: model.get_parameter(name).shape for plain, name in names.items() if not is_lora(name)}
+            stored = components.whole_weights(self.family, component, shapes | components.stored_buffers(model))
+            weights |= {f"{component}.{names[plain]}": stored[plain] for plain in shapes}
+        shapes = components.shapes_of(self)
+        if self.lora:
+            weights |= {name: self.lora.initial(name, shapes, weights, seed) for name in shapes if name not in weights}
+        return weights
+
+    def prepare(self, weights: dict[str, Lazy], device: torch.device) -> dict[str, Lazy]:
+        """Loads all that is no parameter, and gives the weights that are left to load."""
+        for component, model in self.named_children():
+            buffers = components.base_weights(self.family, component, components.stored_buffers(model))
+            components.fill_buffers(model, buffers)
+        self.load_blocks(weights, device)
+        return {name: weights[name] for name, parameter in self.named_parameters() if parameter.is_meta}
+
+    def _repeated_blocks(self) -> dict[str, nn.Module]:
+        kinds = self.family.repeated_blocks
+        return {path: block for path, block in self.named_modules() if type(block).__name__ in kinds}
+
+    def offloadable_blocks(self) -> dict[str, nn.Module]:
+        return {path: block for path, block in self._repeated_blocks().items() if offloading.can_wait(block)}
+
+    def resident_blocks(self) -> list[nn.Module]:
+        """Gives the blocks that could wait on the host, and do not."""
+        blocks = self.offloadable_blocks().values()
+        return [block for block in blocks if not any(map(offloading.is_waiting, block.modules()))]
+
+    def waiting_names(self) -> set[str]:
+        """Names the parameters and buffers that wait on the host."""
+        resident = self.resident_blocks()
+        blocks = {path: block for path, block in self.offloadable_blocks().items() if block not in resident}
+        return {f"{path}.{name}" for path, block in blocks.items() for name in offloading.waiting_tensors(block)}
+
+    def _hand_over(self, block: nn.Module, device: torch.device) -> None:
+        self.offloader = self.offloader or Offloader()
+        self.offloader.take(block, list(self.offloadable_blocks().values()).index(block), device)
+
+    def offload(self, blocks: Iterable[nn.Module]) -> None:
+        """Has more blocks of the loaded network wait on the host."""
+        device = next(self.parameters()).device
+        self.unsettle()
+        for block in blocks:
+            self._hand_over(block, device)
+        self.to(device).settle()
+
+    def _value(self, name: str, weights: Mapping[str, Lazy] | None, device: torch.device) -> Tensor:
+        if weights:
+            return weights[name].load()
+        return NOISE_DEVIATION * torch.randn_like(self.get_parameter(name), device=device)
+
+    def load_blocks(self, weights: Mapping[str, Lazy] | None, device: torch.device) -> None:
+        """Loads the matrices that are quantized or that wait on the host. With no weights, they are noise.
+
+        The network can run once it has been moved to the device.
+        """
+        waiting = offloading.spread(list(self.offloadable_blocks().items()), self.offloaded)
+        for path, block in waiting:  # One at a time, since they do not all fit on the device.
+            if self.quantized:
+                self._quantize_block(path, weights, device)
+            else:
+                for name in offloading.waiting_tensors(block):
+                    value = self._value(f"{path}.{name}", weights, device)
+                    components.fill(block, {name: Lazy.of(value)}, torch.device("cpu"))
+            self._hand_over(block, device)
+        self.quantize(weights, device)
+
+    def quantize(self, weights: Mapping[str, Lazy] | None, device: torch.device) -> None:
+        """Quantizes the frozen linear layers of the denoiser's blocks. With no weights, they are noise."""
+        for path in self._repeated_blocks() if self.quantized else ():
+            self._quantize_block(path, weights, device)
+
+    def _quantize_block(self, block: str, weights: Mapping[str, Lazy] | None, device: torch.device) -> None:
+        for path, layer in list(self.get_submodule(block).named_modules(prefix=block)):
+            if isinstance(layer, nn.Linear) and not is_lora(path):
+                weight = self._value(f"{path}.weight", weights, device).to(device)
+                bias = None if layer.bias is None else self._value(f"{path}.bias", weights, device).to(device)
+                self.set_submodule(path, self.quantized_layer(weight, bias))
+
+    def quantized_layer(self, weight: Tensor, bias: Tensor | None) -> QuantizedLinear:
+        return LAYERS[format_of(self.quantized) or "int8"](weight, bias, self.compute_dtype)
+
+    def recompute_activations(self, share: float = 1.0) -> None:
+        """That share of the blocks is computed again in the backward pass."""
+        blocks = list(self._repeated_blocks().values())
+        kept = set(blocks[recomputed_count(share, len(blocks)) :])
+        # Keeping the random state costs the host time in each block, and cannot be recorded in a CUDA graph.
+        recompute = partial(checkpoint, use_reentrant=False, preserve_rng_state=self.has_dropout)
+
+        def run(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            return block(*args, **kwargs) if block in kept else recompute(block, *args, **kwargs)
+
+        self.denoiser.enable_gradient_checkpointing(run)  # type: ignore[operator]
+
+    @property
+    def has_dropout(self) -> bool:
+        configs = (self.family.configs[component] for component in self._trainable_models())
+        in_base = any(config.get("dropout") or config.get("attention_dropout") for config in configs)
+        return in_base or bool(self.lora and self.lora.dropout)

@@ -1,0 +1,1 @@
+"""What is done to a network to make it smaller or faster."""

@@ -1,0 +1,1 @@
+"""The `sync` modes, which send less than whole gradients, and what each costs."""

@@ -1,0 +1,208 @@
+"""Chooses the memory keys that are `auto`: the fastest settings that fit, and those that keep the model first."""
+
+import itertools
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lit_dreambooth.errors import UserError
+from lit_dreambooth.model.memory_plan import LOSSY_KEYS, MemoryPlan, why_not
+from lit_dreambooth.parallel.pipeline import Pipeline
+from lit_dreambooth.planning import advice
+from lit_dreambooth.planning.memory import USABLE_SHARE, Footprint, Placement, host_capacity
+from lit_dreambooth.planning.planner import Sizing
+from lit_dreambooth.system import gpu
+from lit_dreambooth.system.console import gigabytes, memory_size
+
+HOST_RESERVED_BYTES = 4 * 10**9
+"""Each process takes this much of the host beside what it offloads: its libraries, its data and a block in transit."""
+HOST_SHARE = 0.85
+"""Pinned memory cannot be swapped out, so the rest of the host is left to the system and other programs."""
+NOTABLY_TAKEN_BYTES = 500 << 20
+SHARES = (False, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, True)
+LOSSY_VALUES = {"quantize": ("int8", "nf4"), "weights_dtype": ("bf16",)}
+"""They stand in the order of what they cost the model. fp8 is as large as int8, and less exact."""
+FORWARD_SHARE = {"lora": 1 / 2, "full": 1 / 3}
+"""The forward pass is this much of a pass's arithmetic, since a frozen weight needs no gradient."""
+LINK_BYTES_PER_SECOND = 12 * 10**9
+"""This is usual between a host and a card with 16 lanes of PCIe 3.0, or 8 of 4.0."""
+
+
+def host_bytes(footprint: Footprint, placement: Placement) -> int:
+    """A node's processes take this much of its memory, if they keep any part of the model there."""
+    each = footprint.host_bytes(placement)
+    return placement.devices_per_node * (each + HOST_RESERVED_BYTES) if each else 0
+
+
+@dataclass(frozen=True)
+class Room:
+    """The hardware that is planned for."""
+
+    device_type: str
+    device_bytes: int
+    host_bytes: float
+    """It is infinite for a host that is taken to be large enough."""
+    devices: int = 1
+    nodes: int = 1
+
+
+@dataclass(frozen=True)
+class Choice:
+    plan: MemoryPlan
+    footprint: Footprint
+    placement: Placement
+    room: Room
+
+    @property
+    def peak(self) -> int:
+        return self.footprint.peak_on(self.placement, self.room.device_bytes)
+
+    @property
+    def host_bytes(self) -> int:
+        return host_bytes(self.footprint, self.placement)
+
+    @property
+    def fits_host(self) -> bool:
+        """Only offloaded blocks are the planner's to change."""
+        return not self.plan.offload_blocks or self.host_bytes <= HOST_SHARE * self.room.host_bytes
+
+    @property
+    def fits(self) -> bool:
+        return self.fits_host and self.peak <= self.room.device_bytes
+
+    @property
+    def leaves_room(self) -> bool:
+        return self.fits_host and self.peak <= USABLE_SHARE * self.room.device_bytes
+
+    def costs(self) -> list[str]:
+        """Says what each setting costs in speed or in precision. All of it is arithmetic, and none is timed."""
+        plan = self.plan
+        said = []
+        if plan.gradient_checkpointing:
+            more = plan.gradient_checkpointing * FORWARD_SHARE["lora" if self.footprint.waiting_bytes else "full"]
+            said.append(f"Checkpointing adds about {more:.0%} to a pass's arithmetic.")
+        if plan.offload_blocks:
+            ram = "RAM" if math.isinf(self.room.host_bytes) else f"the host's {memory_size(self.room.host_bytes)}"
+            copied = 2 * self.footprint.offloaded_bytes(self.placement)
+            said.append(
+                f"Offloading takes about {memory_size(self.host_bytes)} of {ram}. "
+                f"It copies {gigabytes(copied)} beside each pass, so a pass takes at least "
+                f"{copied / LINK_BYTES_PER_SECOND:.1f} s at {gigabytes(LINK_BYTES_PER_SECOND)}/s."
+            )
+        lossy = [f"model.{key} {value}" for key, value in plan.in_use().items() if key in LOSSY_KEYS]
+        return said + [f"{setting} changes the model a little, and a resume keeps it." for setting in lossy]
+
+    def lines(self, keys: list[str]) -> list[str]:
+        """Says what was chosen for those keys, and what it costs."""
+        values = {key: getattr(self.plan, key) for key in keys}
+        shown = [
+            f"model.{key} {value if isinstance(value, str) else json.dumps(value)}" for key, value in values.items()
+        ]
+        size = f"about {memory_size(self.peak)} of the device's {memory_size(self.room.device_bytes)}"
+        return [f"Plan:     {', '.join(shown)}: {size}", *(f"          {one}" for one in self.costs())]
+
+
+class Chooser:
+    def __init__(self, sizing: Sizing, room: Room, size: tuple[int, int] | None = None) -> None:
+        self._sizing = sizing
+        self._model = sizing.model
+        self._room = room
+        self._size = size
+        self._given = self._model.unplanned
+        self._open = self._model.keys_to_plan
+
+    def _values(self, key: str, leaner: tuple[Any, ...]) -> list[Any]:
+        """Gives the values that a key may take, the fastest first."""
+        allowed = [
+            one for one in leaner if key in self._open and not why_not(self._model, key, one, self._room.devices)
+        ]
+        return [getattr(self._given, key), *allowed]
+
+    def _plans(self) -> Iterator[MemoryPlan]:
+        """Yields ever leaner plans. Each lossy value has all exact settings tried before the next one is."""
+        parallel = self._model.parallel
+        splits_model = isinstance(parallel, Pipeline) or parallel.tp_size(self._room.devices // self._room.nodes) != 1
+        quantized = self._values("quantize", () if splits_model else LOSSY_VALUES["quantize"])
+        shares = self._values("gradient_checkpointing", SHARES[1:])
+        for quantize, dtype in itertools.product(
+            quantized, self._values("weights_dtype", LOSSY_VALUES["weights_dtype"])
+        ):
+            plan = replace(self._given, quantize=quantize, weights_dtype=dtype)
+            for in_backward, share in itertools.product(self._values("step_in_backward", (True,)), shares):
+                plan = replace(plan, step_in_backward=in_backward, gradient_checkpointing=share)
+                yield plan
+            blocks = 0 if self._room.device_type == "cpu" else len(self._footprint(plan).waiting_bytes)
+            for count in self._values("offload_blocks", tuple(range(1, blocks + 1)))[1:]:
+                yield replace(plan, offload_blocks=count)
+
+    def _footprint(self, plan: MemoryPlan) -> Footprint:
+        return self._sizing.footprint(self._room.device_type, self._size, plan=plan)
+
+    def price(self, plan: MemoryPlan) -> Choice:
+        """Takes as many images in a pass as fit, unless the config says how many."""
+        footprint = self._footprint(plan)
+        placement = self._sizing.placement(self._room.devices, self._room.nodes, plan)
+        if self._sizing.data.micro_batch_size is None and plan.step_in_backward:
+            placement = replace(placement, micro_batch_size=placement.images)
+        elif self._sizing.data.micro_batch_size is None:
+            placement = replace(placement, micro_batch_size=footprint.largest_pass(placement, self._room.device_bytes))
+        return Choice(plan, footprint, placement, self._room)
+
+    def choose(self) -> Choice:
+        """Where nothing fits, it gives what comes nearest."""
+        tried = []
+        for choice in map(self.price, self._plans()):
+            if choice.leaves_room:
+                return choice
+            tried.append(choice)
+        nearest = min(tried, key=lambda choice: (not choice.fits_host, choice.peak))
+        return next((choice for choice in tried if choice.fits), nearest)
+
+
+def _refusal(sizing: Sizing, nearest: Choice) -> UserError:
+    room = nearest.room
+    device = sizing.model.parallel.root_device
+    taken = gpu.total_memory(device) - sizing.device_memory if gpu.is_gpu(device) else 0
+    others = f" Other programs hold {memory_size(taken)} more: close them." if taken >= NOTABLY_TAKEN_BYTES else ""
+    cause = (
+        f"This run does not fit. With the leanest settings that {memory_size(room.host_bytes)} of RAM allow, it needs "
+        f"about {memory_size(nearest.peak)} of the device, which has {memory_size(room.device_bytes)} free.{others} "
+        f"To try all the same, give values in place of `auto` for model.{', model.'.join(sizing.model.keys_to_plan)}."
+    )
+    fixes = sizing.memory_fixes(nearest.footprint, nearest.placement, room.device_bytes) if nearest.fits_host else []
+    on_gpu_alone = [fix for fix in fixes if "offload_blocks" not in fix[0]]  # The host has no room for more blocks.
+    return UserError("\n  ".join([cause, *advice.memory_lines(on_gpu_alone)]))
+
+
+def for_training(sizing: Sizing) -> Choice:
+    """Plans for the smallest of the job's devices and hosts. Call it on all ranks."""
+    trainer = sizing.model.trainer
+    parallel = sizing.model.parallel
+    device_bytes, host_bytes = map(
+        min, zip(*parallel.ranks.share((sizing.device_memory, host_capacity())), strict=True)
+    )
+    kind = "cuda" if gpu.is_gpu(parallel.root_device) else "cpu"
+    chooser = Chooser(sizing, Room(kind, device_bytes, host_bytes, trainer.world_size, trainer.num_nodes))
+    if parallel.root_device.type == "xla":  # A TPU's memory is not modelled.
+        return chooser.price(replace(sizing.model.unplanned, gradient_checkpointing=True))
+    choice = chooser.choose()
+    if not choice.fits:
+        raise _refusal(sizing, choice)
+    return choice
+
+
+def blocks_for_sampling(sizing: Sizing) -> int:
+    """Gives the fewest blocks that must wait on the host where a model only samples."""
+    model = sizing.model
+    device = model.parallel.root_device
+    if not gpu.is_gpu(device) or why_not(model, "offload_blocks", 1, devices=1):
+        return 0
+    room = Room("cuda", gpu.usable_memory(device), host_capacity())
+    footprint = sizing.footprint(room.device_type, model.square)
+    # Sampling with guidance holds no more than one image's checkpointed pass.
+    alone = Placement("one device", 1, 1, images=1, micro_batch_size=1, state_bytes=0, checkpointing=True)
+    most = len(footprint.waiting_bytes)
+    peaks = (footprint.peak_on(replace(alone, offloaded=count), room.device_bytes) for count in range(most))
+    return next((count for count, peak in enumerate(peaks) if peak <= USABLE_SHARE * room.device_bytes), most)

@@ -1,0 +1,260 @@
+"""A run's sizes, from its configs alone, and the settings that would make it fit or make it faster."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import torch
+
+from lit_dreambooth.adapters.adapter import Adapter
+from lit_dreambooth.adapters.lora import Lora
+from lit_dreambooth.data.contract import Layout
+from lit_dreambooth.datamodule import DreamBoothDataModule
+from lit_dreambooth.model.memory_plan import MemoryPlan
+from lit_dreambooth.model.model import Model
+from lit_dreambooth.model.network import Network
+from lit_dreambooth.parallel.pipeline import Pipeline
+from lit_dreambooth.parallel.strategy import Parallel
+from lit_dreambooth.parallel.sync.cost import Link, Shape, Workload, sharded_bytes
+from lit_dreambooth.planning import advice, memory, trial
+from lit_dreambooth.planning.memory import Footprint, Placement
+from lit_dreambooth.planning.pipelining import Pipelining
+from lit_dreambooth.settings import Settings
+from lit_dreambooth.system import gpu
+
+ADVISED_LORA = Lora(advice.LORA_RANK, advice.LORA_RANK)
+LONG_CAPTION = "a " * 128
+"""It stands in for the captions while the data is not known."""
+WEIGHT_BYTES = 4
+"""The moving average is kept in fp32, and as a rule so is a trained weight."""
+SCORING_BYTES = 1_400_000_000
+"""The default encoders take about this much while they score. Larger ones are not foreseen."""
+
+
+@dataclass
+class Sizing:
+    model: Model
+    data: DreamBoothDataModule
+    config: Settings = field(default_factory=Settings)
+    """The run's settings, of which `sync`, `samples.base` and `validation.every` are read."""
+    _unused: Network | None = field(default=None, init=False, repr=False, compare=False)
+    """Only this empty network's shapes have been read, so a footprint need not build another."""
+    _built_as: Hashable = field(default=None, init=False, repr=False, compare=False)
+    _footprints: dict[Hashable, Footprint] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def share_footprints(self, other: "Sizing") -> None:
+        """Saves counting them again, for a job that differs from the other in its devices, batch or plan alone."""
+        self._footprints = other._footprints
+
+    def _network(self, lora: Adapter | None, plan: MemoryPlan) -> Network:
+        model = self.model
+        dtype = model.parallel.mixed.dtype
+        unused = self._unused
+        self._unused = None
+        built_as = (repr(lora), dtype, plan.quantize, plan.weights_dtype)
+        if unused is not None and self._built_as == built_as:
+            return unused
+        self._built_as = built_as
+        return Network.planned(model.family, model.train_text_encoder, lora, dtype, plan)
+
+    def _shapes(self, lora: Adapter | None) -> dict[str, Shape]:
+        self._unused = self._network(lora, self.model.memory_plan)
+        return {name: tuple(weight.shape) for name, weight in self._unused.trained().items()}
+
+    @cached_property
+    def trained_shapes(self) -> dict[str, Shape]:
+        return self._shapes(self.model.lora)
+
+    @property
+    def trained_weights(self) -> int:
+        return sum(map(math.prod, self.trained_shapes.values()))
+
+    @property
+    def _optimizer_bytes(self) -> float:
+        return self.model.optimizer_choice.state_bytes(list(self.trained_shapes.values()))
+
+    @property
+    def _state_bytes(self) -> float:
+        return self._optimizer_bytes + (WEIGHT_BYTES if self.model.ema_decay else 0)
+
+    @property
+    def caption_tokens(self) -> int:
+        """The longest caption's embedding has so many tokens."""
+        caption = self.data.longest_caption if self.data.is_indexed else LONG_CAPTION
+        return self.model.frozen.tokenizers.length_of(caption)
+
+    def checkpoint_bytes(self) -> float:
+        weight_bytes = torch.bfloat16.itemsize if self.model.memory_plan.has_bf16_weights else WEIGHT_BYTES
+        return self.trained_weights * (weight_bytes + self._state_bytes)
+
+    def footprint(
+        self,
+        device_type: str | None = None,
+        size: tuple[int, int] | None = None,
+        lora: Adapter | None = None,
+        plan: MemoryPlan | None = None,
+    ) -> Footprint:
+        """For images of that size, or of the largest bucket; with that LoRA and plan, or as configured."""
+        model = self.model
+        kind = device_type or ("cuda" if gpu.is_gpu(model.parallel.root_device) else "cpu")
+        size = size or self.data.largest_bucket
+        dtype = model.parallel.mixed.dtype
+        plan = plan or model.memory_plan
+        key = (kind, size, repr(lora or model.lora), dtype, plan.quantize, plan.weights_dtype)
+        if key not in self._footprints:
+            network = self._network(lora or model.lora, plan)
+            network.quantize(None, torch.device("meta"))
+            tokens = self.caption_tokens
+            self._footprints[key] = self._with_others(
+                Footprint.of(model.family, network, size, tokens, dtype, kind), not network.lora
+            )
+        return self._footprints[key]
+
+    def _with_others(self, own: Footprint, trains_all: bool) -> Footprint:
+        """Adds the frozen LoRAs, the prior's copy of the base, the model that samples, and those that score."""
+        loras = self.model.frozen_loras
+        lora_bytes = own.element_bytes * loras.weight_count if loras else 0
+        needs_copy = trains_all and self.model.prior == "prediction" and self.data.has_prior
+        copy_bytes = own.element_bytes * (own.trained + own.frozen) if needs_copy else 0
+        other_base = own.element_bytes * own.frozen + own.buffer_bytes if self.config.samples.base else 0
+        scoring = SCORING_BYTES if self.config.validation.every else 0
+        return replace(
+            own,
+            buffer_bytes=own.buffer_bytes + lora_bytes + copy_bytes,
+            sample_base_bytes=other_base,
+            scoring_bytes=scoring,
+        )
+
+    def placement(
+        self, devices: int | None = None, nodes: int | None = None, plan: MemoryPlan | None = None
+    ) -> Placement:
+        plan = plan or self.model.memory_plan
+        strategy = self.model.parallel
+        devices = devices or self.model.trainer.world_size
+        nodes = nodes or self.model.trainer.num_nodes
+        sharing = strategy.ranks_per_image(devices, nodes)
+        images = math.ceil(self.data.images_per_step * sharing / devices)
+        return Placement(
+            strategy="ddp" if strategy.label == Parallel.label and devices > 1 else strategy.label,
+            devices=devices,
+            devices_per_node=devices // nodes,
+            images=images,
+            micro_batch_size=1 if isinstance(strategy, Pipeline) else self.data.images_at_once or images,
+            state_bytes=self._state_bytes,
+            checkpointing=plan.gradient_checkpointing,
+            sync=self.config.sync if devices > 1 else "exact",
+            offloaded=plan.offload_blocks,
+            steps_in_backward=plan.step_in_backward,
+            stages=sharing if isinstance(strategy, Pipeline) else None,
+        )
+
+    def alone(self, footprint: Footprint, room: int | None) -> Placement:
+        """Gives the placement of one device that takes all of a step's images, as many at once as fit."""
+        placement = replace(
+            self.placement(1, 1),
+            strategy=Parallel.label,
+            stages=None,
+            images=self.data.images_per_step,
+            micro_batch_size=1,
+        )
+        fitting = footprint.largest_pass(placement, room) if room else placement.images
+        return replace(placement, micro_batch_size=min(self.data.micro_batch_size or fitting, placement.images))
+
+    def update_seconds(self, sampled: int = trial.SAMPLED_WEIGHTS) -> float:
+        """Times the whole optimizer's step, on about so many of the weights."""
+        build = self.model.optimizer_choice.build
+        return trial.update_seconds(
+            list(self.trained_shapes.values()),
+            lambda weights: build([{"params": weights, "lr": 1e-6}]),
+            self.model.parallel.root_device,
+            max(sampled, 1),
+        )
+
+    def spread_steps(self) -> None:
+        """Tells the data how to spread a step, and takes as many images at once as fit. Call on all ranks."""
+        strategy = self.model.parallel
+        size = self.data.micro_batch_size or self._largest_micro_batch()
+        images = strategy.images_in_pass(size)
+        self.data.spread(Layout(strategy.dp_rank, strategy.dp_size, images, strategy.equal_passes), size)
+
+    def _largest_micro_batch(self) -> int:
+        strategy = self.model.parallel
+        placement = self.placement()
+        if strategy.root_device.type == "xla":  # Each size is padded to and compiled, so a small one is best.
+            return 1
+        if placement.images == 1 or placement.stages:
+            return 1
+        if placement.steps_in_backward:  # Several passes would keep the gradients between them.
+            return placement.images
+        return self.footprint().largest_pass(placement, min(strategy.ranks.share(self.device_memory)))
+
+    @cached_property
+    def device_memory(self) -> int:
+        return memory.capacity(self.model.parallel.root_device, self.model.trainer.num_devices)
+
+    def decodes_in_tiles(self) -> bool:
+        if not gpu.is_gpu(self.model.parallel.root_device):
+            return False
+        return self.footprint().needs_tiles(self.placement(), self.device_memory)
+
+    def memory_fixes(
+        self, footprint: Footprint, placement: Placement, room: int, size: tuple[int, int] | None = None
+    ) -> list[tuple[str, int]]:
+        lora = None if self.model.lora else self.footprint(footprint.device_type, size, ADVISED_LORA)
+        return advice.memory_fixes(footprint, lora, placement, self._optimizer_bytes, room)
+
+    def bytes_per_step(
+        self, work: Workload, placement: Placement | None = None, footprint: Footprint | None = None
+    ) -> float:
+        """Each rank sends this much in a step of that placement, or of the run as it is."""
+        placement = placement or self.placement()
+        if not placement.traits.stage:
+            return work.bytes_per_step(self.model.parallel.sync)
+        footprint = footprint or self.footprint()
+        if placement.traits.engine == "pipeline":
+            return self.pipelining.bytes_per_step(placement, footprint)
+        return sharded_bytes(
+            placement.strategy,
+            devices=placement.devices,
+            nodes=placement.devices // placement.devices_per_node,
+            passes=math.ceil(placement.images / placement.micro_batch_size),
+            trained=footprint.trained,
+            frozen=footprint.frozen,
+            element=footprint.element_bytes,
+        )
+
+    @cached_property
+    def pipelining(self) -> Pipelining:
+        return Pipelining(self.model, self.data)
+
+    def _pipeline_fix(self, work: Workload, link: Link, nodes: int, footprint: Footprint) -> list[advice.Fix]:
+        model = self.model
+        if (
+            isinstance(model.parallel, Pipeline)
+            or self.pipelining.why_not()
+            or not model.optimizer_choice.kind.elementwise
+        ):
+            return []
+        images = self.data.images_per_step
+        placement = replace(self.placement(work.devices, nodes), strategy=Pipeline.label)
+        seconds = self.pipelining.step_seconds(work.compute_seconds * work.devices / images, link, placement, footprint)
+        exact = "" if self.config.sync in ("exact", "auto") else " --sync exact"
+        return [advice.Fix(f"--trainer.strategy pipeline{exact}", images / seconds, exact=True)]
+
+    def speed_fixes(
+        self, work: Workload, link: Link, one_device: float, nodes: int, footprint: Footprint | None = None
+    ) -> list[advice.Fix]:
+        fixes = advice.speed_fixes(
+            replace(work, needs_ranks_alike=self.model.optimizer_choice.needs_ranks_alike),
+            link,
+            images=self.data.images_per_step,
+            batch=self.data.global_batch_size,
+            steps=self.model.trainer.max_steps,
+            nodes=nodes,
+            one_device=one_device,
+            lora_shapes=None if self.model.lora else list(self._shapes(ADVISED_LORA).values()),
+            can_sync=not self.model.parallel.shards_optimizer,
+        )
+        fixes += self._pipeline_fix(work, link, nodes, footprint or self.footprint())
+        return sorted(fixes, key=lambda fix: (not fix.exact, -fix.images_per_second))

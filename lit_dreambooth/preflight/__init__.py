@@ -1,0 +1,43 @@
+"""Checks that need no weights, made before any rank is started."""
+
+from lit_dreambooth.errors import UserError
+from lit_dreambooth.job import monitors
+from lit_dreambooth.job.evaluation import Evaluation
+from lit_dreambooth.job.run_trainer import RunTrainer
+from lit_dreambooth.preflight.base_model import check_model
+from lit_dreambooth.preflight.output import check_output
+from lit_dreambooth.preflight.strategy import check_batch, check_strategy, check_tensor_parallel
+from lit_dreambooth.run import checkpoint
+
+__all__ = [
+    "check",
+    "check_batch",
+    "check_model",
+    "check_output",
+    "check_strategy",
+    "check_tensor_parallel",
+    "check_validation",
+]
+
+
+def check_validation(trainer: RunTrainer) -> None:
+    if trainer.settings.validation.every:
+        evaluation = Evaluation(trainer)
+        evaluation.scorer.check()
+        if trainer.settings.validation.data:
+            try:
+                evaluation.held_out().check()
+            except UserError as error:
+                raise UserError(str(error).replace("data.instance_data", "validation.data")) from error
+
+
+def check(trainer: RunTrainer, devices: int, nodes: int) -> None:
+    check_output(trainer)
+    trainer.data.check()
+    check_model(trainer)
+    check_strategy(trainer, devices // nodes)
+    check_validation(trainer)
+    monitors.check(trainer)
+    # A run that goes on keeps its batch, and idle devices do no harm.
+    if not checkpoint.steps(trainer.run):
+        check_batch(trainer, devices, nodes)

@@ -1,0 +1,1 @@
+"""One optimizer step: its passes, CUDA graphs, compiling, and the update."""
