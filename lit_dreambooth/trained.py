@@ -13,7 +13,12 @@ from lit_dreambooth.clusters import hardware
 from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.export.card import Card
+from lit_dreambooth.families.contract import Family
+from lit_dreambooth.model import writing
+from lit_dreambooth.model.model import Model
 from lit_dreambooth.module import DreamBooth
+from lit_dreambooth.planning import choosing
+from lit_dreambooth.planning.planner import Sizing
 from lit_dreambooth.quality.choosing import open_checkpoint
 from lit_dreambooth.run import Run, saved_config
 from lit_dreambooth.run.checkpoint import Checkpoint
@@ -54,58 +59,76 @@ def config_of(saved: Checkpoint) -> saved_config.Values:
     return kept
 
 
-def _check_other_base(model: DreamBooth, saved: Checkpoint) -> None:
-    if not model.lora:
+def _check_other_base(model: Model, saved: Checkpoint) -> None:
+    if not model.spec.lora:
         raise UserError(f"{saved.run.name} trained all weights, so it has nothing to put on another base.")
     shapes = {name: tuple(weight.shape) for name, weight in model.empty_network(torch.float32).trained().items()}
     for name, weight in saved.section("weights").items():
         if shapes.get(name) != tuple(weight.shape):
             raise UserError(
-                f"{model.base} ({model.family.name}) has no place for the run's {name}. Use a model of the family "
+                f"{model.keys.base} ({model.family.name}) has no place for the run's {name}. Use a model of the family "
                 "and the size that the run was trained on."
             )
 
 
-def match_checkpoint(model: DreamBooth, saved: Checkpoint, is_other_base: bool = False) -> None:
+def match_checkpoint(model: Model, saved: Checkpoint, is_other_base: bool = False) -> None:
     """Gives the module the checkpoint's LoRA layers. It refuses another base unless that is meant, and they fit it."""
-    if model.lora_init or is_other_base or saved_config.began_from_lora(saved):
-        model.take_up_lora(saved)
+    if model.keys.lora_init or is_other_base or saved_config.began_from_lora(saved):
+        model.spec.take_up_lora(saved)
     else:
-        model.keep_layers(saved.manifest["config"], saved.section("weights"))
+        model.spec.keep_layers(saved.manifest["config"], saved.section("weights"))
     if is_other_base:
         _check_other_base(model, saved)
     elif model.family.source.digest(*model.family.models) != saved.manifest["base"]:
         raise UserError(
-            f"{model.base} is not the base that {saved.run.name} was trained on. Give that as --model.base. "
+            f"{model.keys.base} is not the base that {saved.run.name} was trained on. Give that as --model.base. "
             "To try a LoRA on another base, give `generate` that one as --base."
         )
 
 
 @dataclass
 class TrainedRun:
-    """One checkpoint of a run. Its network loads with the first image."""
+    """A trained model: one checkpoint of a run, or another trainer's file. Its network loads with the first image."""
 
-    model: DreamBooth
+    module: DreamBooth
     weights: Mapping[str, Lazy] = field(repr=False)
-    step: int
-    samples: SampleSettings
-    """The run's own sampling settings, which are the defaults here."""
+    """These take the place of the base's, or of the LoRA's first ones."""
+    settings: Settings
+    """Its `samples` are the defaults here."""
+    saved: Checkpoint | None
+
+    @property
+    def model(self) -> Model:
+        return self.module.model
+
+    @property
+    def step(self) -> int:
+        return self.model.card.step
+
+    def load(self, prompts: Sequence[str], weights: Mapping[str, Lazy] | None = None) -> None:
+        """Puts the network on the device, ready to sample those prompts."""
+        choosing.plan_sampling(Sizing(self.model, self.model.data or DreamBoothDataModule(), self.settings))
+        self.module.sampling.load(self.weights if weights is None else weights, prompts, self.settings.samples)
 
     def generate(self, prompt: str | Sequence[str], **options: Any) -> list[Image]:
         """Samples images. It takes the options of `DreamBooth.generate`."""
+        sampling = self.module.sampling
         prompts = [prompt] if isinstance(prompt, str) else list(prompt)
         if not hasattr(self.model, "network"):
-            wanted = self.model.with_subject([*prompts, options.get("negative_prompt", "")])
-            self.model.load_for_sampling(self.weights, wanted, self.samples)
-        defaults: dict[str, Any] = {
-            name: getattr(self.samples, name) for name in ("steps", "guidance_scale", "sampler")
-        }
+            self.load(sampling.with_subject([*prompts, options.get("negative_prompt", "")]))
+        defaults = {name: getattr(self.settings.samples, name) for name in ("steps", "guidance_scale", "sampler")}
         given = {name: value for name, value in options.items() if value is not None}
-        return self.model.generate(prompts, **(defaults | given))
+        return sampling.generate(prompts, **(defaults | given))
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Writes into that folder what the run's model/ would hold at this checkpoint."""
-        self.model.write(os.fspath(path), self.weights)
+        writing.write(self.model, os.fspath(path), self.weights)
+
+
+def precision_for(family: Family, device: torch.device) -> str:
+    """Gives the usual precision of that device, unless the family would overflow in it."""
+    usual = hardware.precision(None, device)
+    return "32-true" if family.overflows_fp16 and usual == "16-mixed" else usual
 
 
 def _device(asked: str | torch.device | None, was_on_cpu: bool) -> torch.device:
@@ -136,9 +159,10 @@ def load_run(
     """
     saved, weights = open_checkpoint(Run(os.fspath(path), "path"), str(checkpoint), ema)
     config = config_of(saved)
-    model = DreamBooth(**(config["model"] | model_keys))
-    model.check_ranges()
-    match_checkpoint(model, saved)
+    module = DreamBooth(**(config["model"] | model_keys))
+    module.check_ranges()
+    match_checkpoint(module.model, saved)
     place = _device(device, was_on_cpu=config["trainer"].get("accelerator") == "cpu")
-    model.stand_alone(place, hardware.precision(None, place), Card.of(model.base, saved), config["seed_everything"])
-    return TrainedRun(model, weights, saved.step, SampleSettings(**config["samples"]))
+    card = Card.of(module.base, saved)
+    module.model.stand_alone(place, precision_for(module.family, place), config["seed_everything"], card)
+    return TrainedRun(module, weights, Settings(samples=SampleSettings(**config["samples"])), saved)

@@ -71,21 +71,21 @@ class DreamBoothTrainer(RunTrainer):
 
     def fit(  # type: ignore[override]
         self,
-        model: LightningModule,
+        module: LightningModule,
         train_dataloaders: Any = None,
         datamodule: LightningDataModule | None = None,
         ckpt_path: None = None,
     ) -> None:
         """Raises `UserError` for what cannot work, and `Stopped` once a signal has had the run saved."""
         data = datamodule or train_dataloaders
-        if not isinstance(model, DreamBooth) or not isinstance(data, DreamBoothDataModule):
+        if not isinstance(module, DreamBooth) or not isinstance(data, DreamBoothDataModule):
             raise UserError(
                 "This trainer takes a DreamBooth and a DreamBoothDataModule, or subclasses of them. Train another "
                 "module with Lightning's own Trainer."
             )
         if ckpt_path is not None:
             raise UserError("ckpt_path is not used here: the run in output_dir resumes by itself. Leave it out.")
-        self.attach(model, data)
+        self.attach(module, data)
         self._say_devices()
         preflight.check(self, self.world_size, self.num_nodes)
         given = list(self.callbacks)
@@ -96,7 +96,7 @@ class DreamBoothTrainer(RunTrainer):
         self.limit_val_batches = 0  # A run scores its samples, in place of Lightning's validation loop.
         try:
             with signals.caught():
-                self._fit_run(model, data)
+                self._fit_run(module, data)
         finally:
             data.teardown("fit")
             self.run.unlock()
@@ -117,9 +117,9 @@ class DreamBoothTrainer(RunTrainer):
         how = "" if strategy.label == Parallel.label else f", {strategy.label}, sync {strategy.sync}"
         log.info(f"Device:   {devices}, {self.precision}{how}")
 
-    def _fit_run(self, model: DreamBooth, data: DreamBoothDataModule) -> None:
+    def _fit_run(self, module: DreamBooth, data: DreamBoothDataModule) -> None:
         try:
-            super().fit(model, datamodule=data)
+            super().fit(module, datamodule=data)
         except AlreadyFinished as finished:
             log.info(str(finished))
         except Stopped as stop:
@@ -130,7 +130,7 @@ class DreamBoothTrainer(RunTrainer):
         except MisconfigurationException as error:
             raise UserError(f"trainer: {error}") from error
         except Exception as error:
-            if is_out_of_ram(error) and not model.is_on_cpu:
+            if is_out_of_ram(error) and not module.model.is_on_cpu:
                 raise RunError(RAM_ADVICE) from error
             if not (is_out_of_ram(error) or isinstance(error, torch.OutOfMemoryError)):
                 raise

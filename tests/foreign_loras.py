@@ -17,7 +17,7 @@ PEFT = ("lora_A.weight", "lora_B.weight")
 def started_from(base, location, train_text_encoder=True, **keys):
     """The module, its network and the first values of the network's LoRA."""
     model = DreamBooth(str(base), lora_init=str(location), train_text_encoder=train_text_encoder, **keys)
-    network = model.empty_network(torch.float32)
+    network = model.model.empty_network(torch.float32)
     first = network.initial_weights(seed=0)
     fill(network, network.prepare(first, CPU), CPU)
     return model, network, {name: first[name] for name in network.trained()}
@@ -25,7 +25,7 @@ def started_from(base, location, train_text_encoder=True, **keys):
 
 def merged_from(base, location, **keys):
     model, _, first = started_from(base, location, **keys)
-    return merge.merged(model.family, first, model.lora.alpha)
+    return merge.merged(model.family, first, model.spec.lora.alpha)
 
 
 def original_weights(family, changed):

@@ -35,7 +35,9 @@ def saved(run):
 def output_of(model):
     """Gives what `reference.output` gives, from the network that trained."""
     text = (
-        model.frozen.tokenize(["a sks thing"]) if model.network.encoders else model.frozen.embed_prompt("a sks thing")
+        model.model.frozen.tokenize(["a sks thing"])
+        if model.network.encoders
+        else model.model.frozen.embed_prompt("a sks thing")
     )
     return model.network(NOISY, torch.tensor([500]), text, torch.tensor([[32.0, 32, 0, 0, 32, 32]]))
 
@@ -98,7 +100,7 @@ def test_a_lokrs_file_and_its_merged_pipeline_are_the_trained_model(usual, tiny_
     assert_near(reference.output(pipeline), wanted, base)
     merged = reference.load(tiny_base())
     trained = {name: Lazy.of(weight.detach()) for name, weight in model.network.trained().items()}
-    for name, weight in model.lora.merged(model.family, trained).items():
+    for name, weight in model.spec.lora.merged(model.family, trained).items():
         component, _, path = name.partition(".")
         getattr(merged, component).get_parameter(path).data = weight.load()
     assert_near(reference.output(merged), wanted, base)
@@ -218,7 +220,7 @@ def test_a_strength_scales_each_layers_change(usual, tiny_base, kind):
     whole = output_of(model)
     half = reference.load(tiny_base())
     trained = {name: Lazy.of(weight.detach()) for name, weight in model.network.trained().items()}
-    for name, merged in model.lora.merged(model.family, trained).items():
+    for name, merged in model.spec.lora.merged(model.family, trained).items():
         half.unet.get_parameter(name.removeprefix("unet.")).data.lerp_(merged.load(), 0.5)
     base = reference.output(reference.load(tiny_base()))
     with at_strength(model.network, 0.5):

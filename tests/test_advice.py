@@ -41,12 +41,12 @@ def check_as_fit_would(command_line, gpu, host_gib):
     card = cards.find(gpu)
     parsed = DreamBoothCLI(shlex.split(command_line)[2:])
     trainer = parsed.build_elsewhere("bf16-mixed" if card.capability >= (8, 0) else "16-mixed")
-    trainer.module.may_outline = True
+    trainer.module.spec.may_outline = True
     devices = hardware.count(parsed.config.trainer.devices)
     preflight.check(trainer, devices, nodes=1)
     trainer.index_alone()
     choice = Chooser(trainer.sizing, Room("cuda", card.memory, host_gib * GIB, devices)).choose()
-    trainer.module.follow(choice.plan)
+    trainer.module.spec.follow(choice.plan)
     preflight.check_strategy(trainer, devices)
     assert choice.fits
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import true_size
+from lit_dreambooth import DreamBooth
 from lit_dreambooth.planning import compiling
 from lit_dreambooth.planning.cards import CARDS
 from lit_dreambooth.planning.planner import Sizing
@@ -25,9 +26,9 @@ def chosen(usual, tmp_path_factory):
     settings = {**usual, **SHORT, "model.base": base, "trainer.precision": "bf16-mixed"}
     model, data = parts(settings)
     model.trainer = stock_trainer(settings)
-    data.index(resolution=1024, size_multiple=64, seed=0, ranks=model.parallel.ranks)
-    denoiser = model.empty_network(torch.bfloat16).denoiser
-    sizing = Sizing(model, data)
+    data.index(resolution=1024, size_multiple=64, seed=0, ranks=model.model.parallel.ranks)
+    denoiser = model.model.empty_network(torch.bfloat16).denoiser
+    sizing = Sizing(model.model, data)
     footprint = sizing.footprint
 
     sizing.footprint = partial(footprint, "cuda", (1024, 1024))
@@ -142,3 +143,15 @@ def test_the_trial_sees_the_down_matrices_while_the_up_matrices_are_zero():
     right, again, wrong = (try_pass(layer, partial(run, fault), off_zero=True) for fault in (1.0, 1.0, 1.5))
     assert right.distances(again).max() == 0 and right.distances(wrong).max() == pytest.approx(0.5)
     assert not layer["lora_B"].weight.any()
+
+
+class Noisy(DreamBooth):
+    def distance(self, prediction, target):
+        return super().distance(prediction, target + torch.randn_like(target))
+
+
+def test_a_subclass_whose_distance_draws_random_numbers_compiles(fit):
+    settings = {**SHORT, "model.class_path": "tests.test_compile_choice.Noisy"}
+    result = fit(settings, before=Compiler())
+    assert "a compiled block ran" in result.stdout and "Compiling is off" not in result.stderr
+    assert disagreement(fit(settings).run, result.run) == 0

@@ -9,6 +9,8 @@ import torch
 from lit_dreambooth import DreamBooth
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.model import checks
+from lit_dreambooth.model.model import Model
+from lit_dreambooth.model.spec import Spec
 from lit_dreambooth.settings import SampleSettings
 from lit_dreambooth.weights import outlines
 from lit_dreambooth.weights.components import build_empty
@@ -25,7 +27,7 @@ Z_IMAGE = "Tongyi-MAI/Z-Image"
 def published(monkeypatch):
     """published(name, **keys) is a module with that base's published configs."""
     monkeypatch.setattr(outlines, "can_stand_in", lambda name: True)
-    monkeypatch.setattr(DreamBooth, "may_outline", True)
+    monkeypatch.setattr(Spec, "may_outline", True)
     return DreamBooth
 
 
@@ -34,7 +36,7 @@ def share_below_half_noise(model, side=1024):
     draws = (torch.arange(2000) + 0.5) / 2000
     cells = side // model.family.downscale
     ones = torch.ones(1, 1, cells, cells)
-    objective = model.family.objective(model.timestep_settings, torch.device("cpu"))
+    objective = model.family.objective(model.spec.timestep_settings, torch.device("cpu"))
     noise, image = (
         objective.add_noise(*pair, draws).noisy[:, 0, 0, 0] for pair in ((0 * ones, ones), (ones, 0 * ones))
     )
@@ -75,13 +77,13 @@ def test_the_share_of_steps_below_half_noise(published, name, base, share):
 def test_a_typed_key_acts(published, base, keys, share):
     model = published(base, **keys)
     assert share_below_half_noise(model) == pytest.approx(share, abs=0.002)
-    objective = model.family.objective(model.timestep_settings, torch.device("cpu"))
+    objective = model.family.objective(model.spec.timestep_settings, torch.device("cpu"))
     assert objective.share_below_half_noise(128**2) == pytest.approx(share, abs=0.002)
 
 
 def test_the_resolved_keys_give_the_same_timesteps(published):
     model = published(FLUX)
-    assert published(FLUX, **model.resolved()).timestep_settings == model.timestep_settings
+    assert published(FLUX, **model.resolved()).spec.timestep_settings == model.spec.timestep_settings
 
 
 def test_a_unet_still_refuses_a_flows_keys(tiny_base):
@@ -122,7 +124,7 @@ def test_a_lora_adapts_the_scripts_layers(tiny_base, name, of_the_script):
     layers = build_empty(family, family.denoiser).named_modules()
     paths = {path for path, layer in layers if isinstance(layer, torch.nn.Linear) and f".{path}".endswith(ends)}
     used = {path for path in paths if not f"{path}.".startswith(family.unused(family.denoiser))}
-    assert {Layer.of(weight)[0].path for weight in model.empty_network(torch.float32).trained()} == used
+    assert {Layer.of(weight)[0].path for weight in model.model.empty_network(torch.float32).trained()} == used
 
 
 @pytest.mark.parametrize(
@@ -133,6 +135,6 @@ def test_a_transformer_samples_in_its_pipelines_steps(tiny_base, monkeypatch, na
     pipeline = getattr(diffusers, model.family.pipelines[0])
     steps = inspect.signature(pipeline.__call__).parameters["num_inference_steps"].default
     assert model.resolved()["class_image_steps"] == steps
-    assert model.resolved_samples(SampleSettings()).steps == 10
-    monkeypatch.setattr(DreamBooth, "is_on_cpu", False)
-    assert model.resolved_samples(SampleSettings()).steps == steps
+    assert model.sampling.resolved_samples(SampleSettings()).steps == 10
+    monkeypatch.setattr(Model, "is_on_cpu", False)
+    assert model.sampling.resolved_samples(SampleSettings()).steps == steps

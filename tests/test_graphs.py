@@ -17,6 +17,7 @@ from lit_dreambooth import DreamBooth
 from lit_dreambooth.planning import graphs as graph_sizing
 from lit_dreambooth.planning import memory
 from lit_dreambooth.step.graphs import passes, recording, update
+from lit_dreambooth.step.loss import can_replay
 from lit_dreambooth.system import gpu
 from tests import hooks
 from tests.running import disagreement, metrics
@@ -36,7 +37,7 @@ class NoteReplays(Callback):
         self.before = 0
 
     def on_train_batch_end(self, trainer, module, *_):
-        graphs = module._graphs
+        graphs = module.shortcuts.graphs
         if graphs:
             is_replayed = bool(graphs._update and graphs._update.is_checked)
             self.rows.append([graphs.replayed_passes - self.before, is_replayed])
@@ -95,7 +96,7 @@ class Overflow(Callback):
         self.step = step
 
     def on_train_batch_start(self, trainer, module, *_):
-        scale = module.parallel.mixed.scale
+        scale = module.model.parallel.mixed.scale
         if trainer.global_step == 0 or trainer.global_step == self.step:
             scale.fill_(1024.0)
         elif trainer.global_step + 1 == self.step:
@@ -274,7 +275,7 @@ class ChangeNumbers(Callback):
     def on_train_batch_start(self, trainer, module, *_):
         if trainer.global_step == 5:
             module.noise_offset = 0.5
-            module.parallel.optimizer.param_groups[0]["weight_decay"] = 5.0
+            module.model.parallel.optimizer.param_groups[0]["weight_decay"] = 5.0
 
 
 @needs_twin
@@ -290,8 +291,8 @@ class ChangeBetas(Callback):
 
     def on_train_batch_start(self, trainer, module, *_):
         if trainer.global_step == 5:
-            self.old_graph = weakref.ref(module._graphs._update._graph)
-            module.parallel.optimizer.param_groups[0]["betas"] = (0.5, 0.9)
+            self.old_graph = weakref.ref(module.shortcuts.graphs._update._graph)
+            module.model.parallel.optimizer.param_groups[0]["betas"] = (0.5, 0.9)
 
     def on_train_batch_end(self, trainer, module, *_):
         assert trainer.global_step <= 5 or self.old_graph() is not None
@@ -357,3 +358,54 @@ def test_on_a_real_gpu_a_stale_input_and_a_host_wait_fall_back(train):
     for plant in (_stale_noise, _host_wait):
         result = train({**SHORT, "trainer.devices": 1}, graphs=True, plant=plant, on_twin=False)
         assert OFF in result.stderr and replays(result.run)[-1] == [0, False]
+
+
+class Absolute(DreamBooth):
+    sharpness = 1.0
+
+    def distance(self, prediction, target):
+        return self.sharpness * (prediction - target).abs()
+
+
+class Doubled(DreamBooth):
+    def losses(self, images):
+        return 2 * super().losses(images)
+
+
+class Declared(Doubled):
+    can_replay_loss = True
+
+
+class LaterLosses(Declared):
+    def losses(self, images):
+        return super().losses(images) / 2
+
+
+class Scheduled(DreamBooth):
+    def distance(self, prediction, target):
+        return (1 + (self.global_step > 5)) * super().distance(prediction, target)
+
+
+class Sharpened(Absolute):
+    def on_train_batch_start(self, *_):
+        self.sharpness = 1.0 + (self.global_step > 5)
+
+
+def _every_graph_pays():
+    graph_sizing.worth = lambda *_: graph_sizing.Worth()
+
+
+def test_which_subclasses_may_be_replayed():
+    kinds = (DreamBooth, Absolute, Doubled, Declared, LaterLosses)
+    assert [can_replay(kind) for kind in kinds] == [True, True, False, True, False]
+
+
+@needs_twin
+@pytest.mark.parametrize(
+    ("name", "is_replayed"), [("Absolute", True), ("Declared", True), ("Scheduled", False), ("Sharpened", True)]
+)
+def test_a_subclass_keeps_graphs_where_they_give_its_model(train, name, is_replayed):
+    settings = {"model.lora_rank": 2, "data.buckets": False, "model.class_path": f"tests.test_graphs.{name}"}
+    run = train(settings, graphs=None, plant=_every_graph_pays).run
+    assert any(passes for passes, _ in replays(run)) == is_replayed
+    assert disagreement(train(settings, graphs=False).run, run) < 1e-4

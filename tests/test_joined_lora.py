@@ -13,6 +13,7 @@ from lit_dreambooth import DreamBooth
 from lit_dreambooth.adapters.joined_lora import JoinedLora
 from lit_dreambooth.adapters.lora_layer import make_lean
 from lit_dreambooth.families.contract import Family
+from lit_dreambooth.families.inputs import Inputs
 
 ATTENTION = ["to_q", "to_k", "to_v", "to_out.0"]
 
@@ -111,4 +112,4 @@ def test_joined_weights_are_kept_once_and_the_network_can_be_copied(tiny_base):
     inputs = (torch.randn(1, 4, 16, 16), torch.tensor([5]), text, torch.zeros(1, 6))
     copied = copy.deepcopy(model.network)
     with copied.one_pass():
-        torch.testing.assert_close(copied(*inputs), model.network(*inputs))
+        torch.testing.assert_close(copied(Inputs(*inputs)), model.network(Inputs(*inputs)))

@@ -32,7 +32,7 @@ def test_hubers_loss_follows_its_formula(tiny_base, kind, schedule):
     c = thresholds[schedule].view(-1, 1, 1, 1)
     errors = torch.tensor([0.0, 0.01, 1, 30]).expand(3, 1, 1, 4)
     wanted = 2 * ((errors.double() ** 2 + c**2).sqrt() - c) * (c if kind == "huber" else 1)
-    objective = model.family.objective(model.timestep_settings, torch.device("cpu"))
+    objective = model.family.objective(model.spec.timestep_settings, torch.device("cpu"))
     torch.testing.assert_close(soften(errors**2, model, objective, timesteps), wanted.float(), rtol=1e-4, atol=1e-9)
 
 
@@ -56,11 +56,13 @@ def test_clip_skip_2_is_diffusers_1(usual, tiny_base, trains_text):
     if not hasattr(pipeline.text_encoder, "text_model"):  # diffusers looks for the norm under this older name.
         vars(pipeline.text_encoder)["text_model"] = pipeline.text_encoder
     wanted = pipeline.encode_prompt("a sks thing", "cpu", 1, False, clip_skip=1)[0]
-    torch.testing.assert_close(model.frozen.embed_prompt("a sks thing")["states"], wanted)
-    plain = DreamBooth(tiny_base()).frozen
+    torch.testing.assert_close(model.model.frozen.embed_prompt("a sks thing")["states"], wanted)
+    plain = DreamBooth(tiny_base()).model.frozen
     assert not torch.allclose(plain.embed_prompt("a sks thing")["states"], wanted, atol=1e-3)
-    assert plain.text_key() != model.frozen.text_key() and plain._text_digest() != model.frozen._text_digest()
-    assert b"`clip_skip=1` in diffusers" in model.card.text()
+    assert (
+        plain.text_key() != model.model.frozen.text_key() and plain._text_digest() != model.model.frozen._text_digest()
+    )
+    assert b"`clip_skip=1` in diffusers" in model.model.card.text()
 
 
 def test_clip_skip_is_bounded_and_does_nothing_for_other_families(tiny_base):

@@ -183,7 +183,7 @@ def test_the_config_of_one_file_is_found(tiny_base, tmp_path, saver):
 def test_a_peft_file_that_lost_its_config_is_said(tiny_base, tmp_path, caplog):
     get_peft_model(reference.load(tiny_base()).unet, peft_config("unet")).save_pretrained(tmp_path)
     (tmp_path / "adapter_config.json").unlink()
-    existing = DreamBooth(str(tiny_base()), lora_init=str(tmp_path)).lora.existing
+    existing = DreamBooth(str(tiny_base()), lora_init=str(tmp_path)).spec.lora.existing
     assert {existing.strength(layer) for layer in existing.keys} == {1}
     assert "alpha is taken to equal its rank" in caplog.text
 
@@ -224,9 +224,11 @@ def test_each_exported_file_comes_back_as_it_was_trained(tiny_base, tmp_path, na
     assert len(files) == (3 if dora else 2)
     for file in files:
         model, _, first = started_from(tiny_base(name), file, train_text_encoder=False)
-        assert model.lora.rank == 2
+        assert model.spec.lora.rank == 2
         assert dora or first.keys() == trained.keys()
-        torch.testing.assert_close(original_weights(family, merge.merged(family, first, model.lora.alpha)), expected)
+        torch.testing.assert_close(
+            original_weights(family, merge.merged(family, first, model.spec.lora.alpha)), expected
+        )
 
 
 @pytest.mark.parametrize("name", ["sdxl", "sd3", "flux"])

@@ -44,7 +44,7 @@ def test_mixed_precision_keeps_no_copy_of_the_input():
 
 def test_first_values_do_not_depend_on_the_default_device(tiny_base):
     """Lightning builds the network with the run's device as the default one."""
-    network = DreamBooth(str(tiny_base("sd1")), lora_rank=2, lora_dora=True).empty_network(torch.float32)
+    network = DreamBooth(str(tiny_base("sd1")), lora_rank=2, lora_dora=True).model.empty_network(torch.float32)
     first = network.initial_weights(seed=0)
     for name in network.trained():
         with torch.device("meta"):

@@ -95,7 +95,7 @@ class CheckTypes(hooks.Callback):
     def on_train_batch_end(self, trainer, module, *_):
         types = {(parameter.requires_grad, parameter.dtype) for parameter in module.network.parameters()}
         assert types == {(True, torch.float32), (False, torch.bfloat16)}
-        assert not module.frozen._loaded
+        assert not module.model.frozen._loaded
 
 
 def test_in_mixed_precision_trained_weights_are_fp32_and_unused_models_are_gone(fit_here):

@@ -34,7 +34,7 @@ def passes_take(fixed, each):
     """Puts a known law in place of the clock. A rank has 2 of the step's 4 images, and exchanges for `fixed + each`."""
 
     def install():
-        one_device._Timer.seconds = lambda _, count: fixed + each * count
+        one_device.pass_seconds = lambda _trainer, _network, _images, count: fixed + each * count
         row = StepLog._row
         step = 2 * fixed + 3 * each
 

@@ -112,7 +112,7 @@ def test_a_refusal_comes_before_any_work(fit):
 )
 def test_default_rates(tiny_base, name, rates):
     model = DreamBooth(str(tiny_base()), optimizer=name, lora_rank=2, train_text_encoder=True)
-    assert list(model.rates().values()) == rates
+    assert list(model.spec.rates().values()) == rates
 
 
 LORA = {"model.lora_rank": 2, "model.train_text_encoder": True, "data.class_prompt": None, "data.num_class_images": 0}

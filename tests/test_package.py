@@ -88,8 +88,8 @@ def test_the_manual_has_a_gpu_for_every_recipe():
 
 def plan_for(recipe, room):
     trainer = DreamBoothCLI([f"--config={recipe}", "--data.class_prompt=a dog"]).build_elsewhere()
-    trainer.module.may_outline = True
-    return Chooser(trainer.sizing, room, trainer.module.square).choose()
+    trainer.module.spec.may_outline = True
+    return Chooser(trainer.sizing, room, trainer.module.model.square).choose()
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ from peft import LoraConfig
 from PIL import Image
 from safetensors.torch import load_file
 
+from lit_dreambooth.families.inputs import Inputs
 from tests import hooks, reference
 from tests.running import disagreement, metrics
 from tests.test_loss import ONE_STEP
@@ -264,7 +265,9 @@ def test_fluxs_rotary_tables_are_computed_once_for_each_shape(tiny_base, monkeyp
         torch.manual_seed(0)
         family = network.family
         text = {name: torch.randn(1, *shape) for name, shape in family.embedding_shapes(7).items()}
-        return network(torch.randn(1, family.latent_channels, *size), torch.tensor([500.0]), text, torch.ones(1, 6))
+        return network(
+            Inputs(torch.randn(1, family.latent_channels, *size), torch.tensor([500.0]), text, torch.ones(1, 6))
+        )
 
     expected = predict(network(), 4, 8)
     calls = []

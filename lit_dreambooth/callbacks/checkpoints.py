@@ -55,14 +55,14 @@ class Checkpoints(RunCallback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._saved_at = time.monotonic()
         self._saved_step = trainer.global_step
-        if self.trainer.module.resumes:
-            self.nans.restore(self.trainer.module.resumes)
+        if self.trainer.module.spec.resumes:
+            self.nans.restore(self.trainer.module.spec.resumes)
         self._with_grids = self.trainer.parallel.ranks.first(self._steps_with_grids)
         self.trainer.parallel.ranks.first(lambda: kept_loras.mend(self.trainer, self._kept))
         self._lora_step = trainer.global_step if trainer.global_step in self._kept else 0
 
     def _steps_with_grids(self) -> set[int]:
-        grids = map(names.grid_of, self.trainer.run.own([names.GRIDS]) if self.trainer.module.lora else ())
+        grids = map(names.grid_of, self.trainer.run.own([names.GRIDS]) if self.trainer.module.spec.lora else ())
         return {step for kind, step in grids if kind == "step" and step}
 
     @property
@@ -71,7 +71,7 @@ class Checkpoints(RunCallback):
 
     def note_grid(self) -> None:
         """Keeps an adapter's checkpoint of this step. `after_step` writes its LoRA, once the scores are in too."""
-        if self.trainer.module.lora and self.trainer.global_step:
+        if self.trainer.module.spec.lora and self.trainer.global_step:
             self._with_grids.add(self.trainer.global_step)
 
     def save_before_sampling(self) -> None:
@@ -80,7 +80,7 @@ class Checkpoints(RunCallback):
         parallel = trainer.parallel
         if trainer.global_step == self._saved_step:
             return
-        is_kept = bool(trainer.module.lora)
+        is_kept = bool(trainer.module.spec.lora)
         is_overdue = not parallel.sync.trains_apart and parallel.ranks.first(self._is_overdue)
         if is_kept or self._is_due_by_steps() or is_overdue:
             self.save(required=is_kept, prunes=False)
@@ -92,7 +92,7 @@ class Checkpoints(RunCallback):
 
         def is_outdated() -> bool:
             states, tensors = pack_states(self.trainer)
-            return bool(self.trainer.module.lora or tensors or states != self._saved_states)
+            return bool(self.trainer.module.spec.lora or tensors or states != self._saved_states)
 
         if self._is_provisional and self.trainer.parallel.ranks.first(is_outdated):
             self._saved_step = 0

@@ -177,7 +177,7 @@ class Comparison:
         self._frozen_loras()
 
     def _frozen_loras(self) -> None:
-        loras = self.trainer.module.frozen_loras
+        loras = self.trainer.module.spec.frozen_loras
         now = self.facts["frozen_lora"] = loras and self.trainer.parallel.ranks.first(loras.digest)
         if self.saved and self.saved.manifest.get("frozen_lora") != now:
             raise self.refusal(
@@ -255,7 +255,7 @@ class Comparison:
     def _say_rate_change(self, step: int, old_length: int) -> None:
         model = self.trainer.module
         length = self.trainer.max_steps
-        schedule = model.schedule_choice
+        schedule = model.spec.schedule_choice
         if not schedule.depends_on_length or (step <= model.warmup_steps and not model.warmup_share):
             return
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from functools import partial
 
 from lightning.pytorch import LightningModule, Trainer
 
@@ -66,7 +67,7 @@ class Finish(RunCallback):
         self.scores.finish()
         self.checkpoints.keep_step()
         ranks.first(trainer.run.forget_downloads)
-        ranks.first(self.scores.evaluation.write_report_page)
+        ranks.first(partial(self.trainer.write_report_page, self.scores.evaluation))
         history = self.scores.history
         peak = max(ranks.share(peak_so_far(trainer.module.device)))
         sync = trainer.parallel.sync
@@ -108,4 +109,4 @@ class Finish(RunCallback):
         card = Card.of(model.base, saved)
         for section, name in (("weights", MODEL), ("ema", EMA_MODEL)):
             if trained := self.checkpoints.nans.checked(saved.section(section)):
-                write_model(run, name, model.family, trained, model.lora, card)
+                write_model(run, name, model.family, trained, model.spec.lora, card)

@@ -15,16 +15,16 @@ def write(trainer: RunTrainer, step: int) -> None:
     """Writes it from that step's checkpoint, unless all weights train."""
     run = trainer.run
     model = trainer.module
-    if model.lora:
+    if model.spec.lora:
         saved = Checkpoint.open(run, step)
         with run.replace_folder(lora_folder(step)) as folder:
-            model.lora.write(run, folder, model.family, saved.section("weights"), Card.of(model.base, saved))
+            model.spec.lora.write(run, folder, model.family, saved.section("weights"), Card.of(model.base, saved))
 
 
 def mend(trainer: RunTrainer, steps: Collection[int]) -> None:
     """A kill may have come after a step's checkpoint, and before its LoRA."""
     run = trainer.run
-    for step in sorted(set(steps) & set(checkpoint.steps(run))) if trainer.module.lora else ():
+    for step in sorted(set(steps) & set(checkpoint.steps(run))) if trainer.module.spec.lora else ():
         folder = lora_folder(step)
         if not all(map(run.exists, run.listed_model_files(folder) or [f"{folder}/{KOHYA_FILE}"])):
             with suppress(ValueError):  # A damaged checkpoint is named when somebody asks for it.

@@ -98,8 +98,8 @@ class NanWatch:
         """A resume must keep its rates, and the checkpoints may hold diverged weights. So the fix is a new run."""
         trainer = self.trainer
         family = trainer.module.family
-        usual = trainer.module.optimizer_choice.kind.rate(
-            family.lora_learning_rate if trainer.module.lora else family.full_learning_rate
+        usual = trainer.module.spec.optimizer_choice.kind.rate(
+            family.lora_learning_rate if trainer.module.spec.lora else family.full_learning_rate
         )
         flags = [f"--model.learning_rate {min(usual, self._rate / 10):.3g}"]
         if trainer.module.train_text_encoder:

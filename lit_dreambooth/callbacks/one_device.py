@@ -1,9 +1,8 @@
 """Times, before a run's first step, what one device would take for it."""
 
 import logging
-import statistics
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -13,12 +12,11 @@ from lit_dreambooth.data.contract import MicroBatch, Step
 from lit_dreambooth.job.run_trainer import RunTrainer
 from lit_dreambooth.model.network import Network
 from lit_dreambooth.model.transforms.compiling import eager
-from lit_dreambooth.parallel.clock import timed
+from lit_dreambooth.module import DreamBooth
 from lit_dreambooth.planning import trial
 from lit_dreambooth.planning.alone import Alone, PassTimes, sizes_to_time
 from lit_dreambooth.planning.graphs import FEWEST_STEPS, has_room, is_busy
 from lit_dreambooth.step.graphs.recording import Recorder
-from lit_dreambooth.step.prior import BasePredictor
 from lit_dreambooth.system import gpu
 
 log = logging.getLogger(__name__)
@@ -30,6 +28,10 @@ STEPS_PER_TIMING = 10
 """A shorter run times each pass fewer times."""
 
 
+def _records_graphs(module: DreamBooth) -> bool:
+    return bool(module.shortcuts and module.shortcuts.graphs)
+
+
 def is_wanted(trainer: RunTrainer) -> bool:
     """A lone GPU is timed only to see whether it waits for its host, which a CUDA graph would not."""
     parallel = trainer.parallel
@@ -38,7 +40,7 @@ def is_wanted(trainer: RunTrainer) -> bool:
         return steps >= FEWEST_STEPS_TO_TIME
     module = trainer.module
     is_long = steps >= FEWEST_STEPS
-    if not (is_long and module.suits_cuda_graphs) or module.records_graphs:
+    if not (is_long and module.model.suits_cuda_graphs) or _records_graphs(module):
         return False
     sizing = trainer.sizing
     footprint, placement = sizing.footprint(), sizing.placement()
@@ -52,16 +54,12 @@ def _whole_network(trainer: RunTrainer) -> Iterator[Network]:
     parallel = trainer.parallel
     network = module.network
     if parallel.shards_optimizer:
-        plan = replace(module.memory_plan, quantize=None)
-        network = Network.planned(module.family, module.train_text_encoder, module.lora, parallel.mixed.dtype, plan)
-        if plan.gradient_checkpointing:
-            network.recompute_activations(plan.gradient_checkpointing)
-        trial.fill_with_noise(network, parallel.root_device)
+        network = trial.noise_network(module.model, replace(module.spec.memory_plan, quantize=None))
     weights = list(network.trained().values())
     gradients = [weight.grad for weight in weights]
     network.zero_grad()
     try:
-        with eager(), module.without_logging():
+        with eager(), module.muted(), module.denoising.through(network):
             yield network
     finally:
         for weight, gradient in zip(weights, gradients, strict=True):
@@ -79,35 +77,24 @@ def _with_threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-class _Timer:
-    def __init__(self, trainer: RunTrainer, network: Network, images: MicroBatch) -> None:
-        self._module = trainer.module
-        self._device = trainer.parallel.root_device
-        self._network = network
-        self._images = images
-        self._base = BasePredictor(network, network)  # A copy of the base would take as long as the network itself.
-        self._timings = min(TIMINGS, 1 + (trainer.max_steps - trainer.global_step) // STEPS_PER_TIMING)
+def pass_seconds(trainer: RunTrainer, network: Network, images: MicroBatch, count: int) -> float:
+    """Times a pass of so many such images as the run will make it: eager, or as a CUDA graph."""
+    module = trainer.module
+    repeated = images.repeated(count)
 
-    def _pass(self, images: MicroBatch) -> None:
-        with self._network.one_pass():
-            self._module.errors_of(self._network, images, base=self._base)[0].sum().backward()
+    def work() -> None:
+        with network.one_pass():
+            module.errors(repeated)[0].sum().backward()
 
-    def _as_it_will_run(self, work: Callable[[], None]) -> Callable[[], None]:
-        if not self._module.records_graphs:
-            return work
-        recorder = Recorder()
-        try:
-            recorder.rehearse(work)
-            replay: Callable[[], None] = recorder.record(work).replay
-        except Exception:  # The run's own recording will fail too, and say why.
-            return work
-        return replay
-
-    def seconds(self, count: int) -> float:
-        work = partial(self._pass, self._images.repeated(count))
+    ready: Callable[[], None] = work
+    if _records_graphs(module):
         work()
-        ready = self._as_it_will_run(work)
-        return statistics.median(timed(ready, self._device) for _ in range(self._timings))
+        recorder = Recorder()
+        with suppress(Exception):  # The run's own recording will fail too, and say why.
+            recorder.rehearse(work)
+            ready = recorder.record(work).replay
+    timings = min(TIMINGS, 1 + (trainer.max_steps - trainer.global_step) // STEPS_PER_TIMING)
+    return trial.typical_seconds(ready, trainer.parallel.root_device, most_calls=1 + timings)
 
 
 def _or_none(timing: Callable[[], float]) -> float | None:
@@ -134,14 +121,14 @@ def measure(trainer: RunTrainer, step: Step) -> Alone | None:
     update_on_sample = partial(sizing.update_seconds, min(trial.SAMPLED_WEIGHTS, footprint.trained // (4 * ranks.size)))
 
     with _whole_network(trainer) as network:
-        timer = _Timer(trainer, network, step.micro_batches[0])
+        timer = partial(pass_seconds, trainer, network, step.micro_batches[0])
         ranks.share(None)
-        together = ranks.share(_or_none(partial(timer.seconds, own_size)))
+        together = ranks.share(_or_none(partial(timer, own_size)))
 
         def by_itself() -> list[float | None]:
             """The other ranks rest meanwhile, since on a CPU they share the cores that one process would have."""
             with _with_threads(parallel.threads_alone):
-                found = [_or_none(partial(timer.seconds, size)) for size in sizes]
+                found = [_or_none(partial(timer, size)) for size in sizes]
                 return [*found, _or_none(update_on_sample) if parallel.shards_optimizer else 0.0]
 
         *passes, update = found = ranks.first(by_itself)

@@ -13,7 +13,6 @@ from lit_dreambooth.callbacks.run_callback import RunCallback, succeeds
 from lit_dreambooth.callbacks.step_log import StepLog
 from lit_dreambooth.errors import Stopped
 from lit_dreambooth.job import places
-from lit_dreambooth.job.evaluation import Evaluation, generate, samples_in_force
 from lit_dreambooth.job.run_trainer import RunTrainer
 from lit_dreambooth.model.generation import seeds_for
 from lit_dreambooth.parallel.strategy import SingleDevice
@@ -37,16 +36,16 @@ class SampleGrids(RunCallback):
 
     @property
     def prompts(self) -> list[str]:
-        return list(samples_in_force(self.trainer).prompts or [])
+        return list(self.trainer.evaluation().samples_in_force().prompts or [])
 
     def _seeds(self) -> dict[str, range]:
-        return seeds_for(self.prompts, samples_in_force(self.trainer).images_per_prompt or 1)
+        return seeds_for(self.prompts, self.trainer.evaluation().samples_in_force().images_per_prompt or 1)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Damaged grids are made again before the network that trains takes its room on the device."""
         if self.trainer.settings.samples.base:
             self.trainer.parallel.ranks.each(lambda: places.fetch_sample_base(self.trainer))
-        self.trainer.module.embed_prompts(self.prompts)
+        self.trainer.module.sampling.embed_prompts(self.prompts)
         self.trainer.parallel.ranks.first(self._mend_grids)
 
     def _mend_grids(self) -> None:
@@ -66,7 +65,7 @@ class SampleGrids(RunCallback):
 
     def _weights_at(self, step: int) -> Mapping[str, Lazy] | None:
         if step == 0:
-            lora = self.trainer.module.lora
+            lora = self.trainer.module.spec.lora
             began_from_file = (lora is not None and lora.layers is not None) or self.trainer.settings.start_from
             return None if began_from_file else {}
         try:
@@ -82,15 +81,17 @@ class SampleGrids(RunCallback):
         if kind == "step":
             wanted = self._seeds()
         else:
-            wanted = seeds_for(Evaluation(trainer).prompts, trainer.settings.validation.images_per_prompt)
+            wanted = seeds_for(trainer.evaluation().prompts, trainer.settings.validation.images_per_prompt)
         weights = self._weights_at(step) if wanted and isinstance(trainer.parallel, SingleDevice) else None
         if weights is None:
             return None
         title = "Before" if kind == "step" and step == 0 else f"Step {step:,}"
-        trainer.module.embed_prompts(list(wanted))
-        trainer.module.release_frozen()
-        network = trainer.module.network_with(weights, trainer.module.sampled_family(trainer.settings.samples))
-        return grid.grid(title, generate(trainer, wanted, network))
+        trainer.module.sampling.embed_prompts(list(wanted))
+        trainer.module.model.release_frozen()
+        network = trainer.module.model.network_with(
+            weights, trainer.module.spec.sampled_family(trainer.settings.samples)
+        )
+        return grid.grid(title, trainer.evaluation().generate(wanted, network))
 
     def _is_due(self, trainer: Trainer) -> bool:
         every = self.trainer.settings.samples.every
@@ -133,7 +134,7 @@ class SampleGrids(RunCallback):
     def _sample(self, title: str) -> None:
         trainer = self.trainer
         step = trainer.global_step
-        images = generate(trainer, self._seeds())
+        images = trainer.evaluation().generate(self._seeds())
 
         def publish() -> None:
             if trainer.is_global_zero:

@@ -15,7 +15,6 @@ from lit_dreambooth.callbacks.run_callback import STARTING, RunCallback
 from lit_dreambooth.callbacks.users_parts import STOPPED_BY
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.job import fork, monitors, places
-from lit_dreambooth.job.evaluation import check_placeholders
 from lit_dreambooth.job.run_trainer import RunTrainer
 from lit_dreambooth.model import state
 from lit_dreambooth.model.memory_plan import AUTO, LOSSY_KEYS
@@ -49,7 +48,7 @@ class Setup(RunCallback):
         self.folder_is_shared = self._all_see_folder()
         manifest = ranks.first(lambda: getattr(checkpoint.newest(run), "manifest", None))
         saved = Checkpoint(run, manifest) if manifest else None
-        trainer.module.resume_from(saved)
+        trainer.module.model.resume_from(saved)
         trainer.earlier_warnings = saved.manifest.get("warnings", []) if saved else []
         if saved:
             trainer.data.keep_reading_of(saved.manifest)
@@ -64,21 +63,21 @@ class Setup(RunCallback):
         module = self.trainer.module
         data = self.trainer.data
         ranks = self.trainer.parallel.ranks
-        saved = module.resumes
+        saved = module.spec.resumes
         first_step = saved.step if saved else 0
         if not saved:
-            check_placeholders(self.trainer)
-        module.settle_length(data)
-        module.plan_memory(data)
+            self.trainer.evaluation().check_placeholders()
+        module.preparation.settle_length(data)
+        module.preparation.plan_memory(data)
         self._compare(saved)
-        module.spread(data)
+        module.preparation.spread(data)
         for line in summary.lines(self.trainer, first_step):
             log.info(line)
         if not saved:  # A run that goes on keeps its files until the new config is known to fit it.
             self._comparison.base()  # After the summary, since it may download the base.
             fork.say_changes(self.trainer, self.facts["base"])
             ranks.first(self._take_over)
-        module.prepare(data, first_step)
+        module.preparation.encode_steps(data, first_step)
         self._comparison.all_class_images()
         if not data.reads_strictly:
             data.say_repeated_faults(f"To start from these weights, add {places.fork_flags(self.trainer.run)}.")
@@ -91,14 +90,19 @@ class Setup(RunCallback):
         strategy = self.trainer.parallel
         steps_per_epoch = data.steps_for_epochs(1)
         internals.set_max_epochs(trainer, math.ceil(trainer.max_steps / steps_per_epoch))  # Bars show it.
-        saved = module.resumes
+        saved = module.spec.resumes
         if saved:
             state.restore(saved, module.network, strategy)
             internals.set_global_step(trainer, saved.step)
             internals.set_place_in_epochs(trainer, saved.step, steps_per_epoch)
-            module.note_step(saved.step)
+            module.model.note_step(saved.step)
             self.trainer.spend(saved.manifest["seconds"])
-        strategy.start(lambda: module.rehearse(data.load_step(trainer.global_step).to(module.device)))
+
+        def rehearse() -> None:
+            for images in data.load_step(trainer.global_step).to(module.device).micro_batches:
+                module.runner().bare_pass(images)
+
+        strategy.start(rehearse)
         self.trainer.run.forget_downloads()
         self.trainer.spend({STARTING: time.time() - psutil.Process().create_time()})
 
@@ -182,7 +186,7 @@ class Setup(RunCallback):
             side_files.drop_grids_after(run, comparison.saved.step)
         else:
             side_files.clear_dead_run(run, comparison.is_same_job())
-        self._open_keys = [f"model.{key}" for key in self.trainer.module.keys_to_plan if key in LOSSY_KEYS]
+        self._open_keys = [f"model.{key}" for key in self.trainer.module.spec.keys_to_plan if key in LOSSY_KEYS]
         self._save_config()
 
     def _save_config(self) -> None:

@@ -10,12 +10,12 @@ def _model_lines(trainer: RunTrainer) -> list[str]:
     model = trainer.module
     count = trainer.sizing.trained_weights
     weights = f"{count / 1e6:,.1f} M" if count >= MILLIONS_FROM else f"{count:,}"
-    method = f"a rank-{model.lora.rank} {model.lora.title} on" if model.lora else "all of"
+    method = f"a rank-{model.spec.lora.rank} {model.spec.lora.title} on" if model.spec.lora else "all of"
     parts = " and ".join(dict.fromkeys(name.partition(".")[0] for name in trainer.sizing.trained_shapes))
     subclass = f", as {model.class_path}" if model.class_path else ""
     return [
         f"Model:    {model.base} ({model.family.name}){subclass}",
-        f"Trains:   {method} {parts}: {weights} weights, with {model.optimizer_choice.name}",
+        f"Trains:   {method} {parts}: {weights} weights, with {model.spec.optimizer_choice.name}",
     ]
 
 
@@ -36,8 +36,8 @@ def lines(trainer: RunTrainer, first_step: int) -> list[str]:
     chosen = [f"{key} {value}" for key, value in identity.chosen(trainer).items() if "bucket" not in key]
     if chosen:
         found.append(f"Chosen:   {', '.join(chosen)}")
-    if trainer.module.memory_choice:
-        found += trainer.module.memory_choice.lines(trainer.module.keys_to_plan)
+    if trainer.module.preparation.memory_choice:
+        found += trainer.module.preparation.memory_choice.lines(trainer.module.spec.keys_to_plan)
     if trainer.origin and not first_step:
         found.append(f"Start:    the weights of step {trainer.origin['step']:,} of {trainer.origin['run']}")
     resuming = f", resuming from step {first_step:,}" if first_step else ""

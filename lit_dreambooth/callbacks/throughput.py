@@ -53,7 +53,7 @@ class Throughput:
 
     def figures(self) -> dict[str, Any]:
         if not self._timed:
-            saved = self.trainer.module.resumes
+            saved = self.trainer.module.spec.resumes
             return dict(saved.manifest["speed"]) if saved else {}
         seconds, exchange, data, alone = map(self._mean, TIMES)
         images = self.trainer.data.images_per_step
@@ -74,7 +74,7 @@ class Throughput:
         if self.trainer.world_size > 1 and self._knows_communication():
             self._explain_devices(fits_one=not alone or alone.fits)
         if alone and alone.waits_for_host:
-            graphs = ", and so would --model.cuda_graphs true" if self.trainer.module.suits_cuda_graphs else ""
+            graphs = ", and so would --model.cuda_graphs true" if self.trainer.module.model.suits_cuda_graphs else ""
             log.info(
                 f"The device waits for its host: {alone.fixed_share:.0%} of a pass does not depend on its images. "
                 f"More devices cannot share that. More images in a pass would use the device better{graphs}."

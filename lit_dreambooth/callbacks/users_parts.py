@@ -92,7 +92,7 @@ class UsersParts(RunCallback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         pack_states(self.trainer, strict=True)
-        saved = self.trainer.module.resumes
+        saved = self.trainer.module.spec.resumes
         if saved and STATES in saved.manifest:
             self._states = _unpack_states(saved, self.trainer)
             self._restore_callbacks(saved.manifest.get(STOPPED_BY))

@@ -5,6 +5,7 @@ import math
 import shutil
 import time
 from contextlib import suppress
+from functools import partial
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -16,7 +17,6 @@ from lit_dreambooth.callbacks.step_log import StepLog
 from lit_dreambooth.callbacks.users_parts import call_validation_hooks
 from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.errors import Stopped
-from lit_dreambooth.job.evaluation import Evaluation, generate
 from lit_dreambooth.job.monitors import BEST_SCORE
 from lit_dreambooth.job.run_trainer import RunTrainer
 from lit_dreambooth.model.generation import seeds_for
@@ -43,13 +43,13 @@ class Validation(RunCallback):
         self.checkpoints = checkpoints
         self.settings = trainer.settings.validation
         self.history = History()
-        self.evaluation = Evaluation(trainer)
+        self.evaluation = trainer.evaluation()
         self._held_out: DreamBoothDataModule | None = None
         self._last_seconds = 0.0
         self._has_skipped = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self.trainer.module.embed_prompts(self.evaluation.prompts)
+        self.trainer.module.sampling.embed_prompts(self.evaluation.prompts)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         trainer = self.trainer
@@ -92,16 +92,16 @@ class Validation(RunCallback):
         data.index(
             resolution=family.resolution, size_multiple=family.size_multiple, seed=0, ranks=trainer.parallel.ranks
         )
-        data.prepare(base=trainer.module.frozen, ranks=trainer.parallel.ranks, first_step=0, last_step=1)
+        data.prepare(base=trainer.module.model.frozen, ranks=trainer.parallel.ranks, first_step=0, last_step=1)
         assert trainer.data.layout and trainer.data.images_at_once
         data.spread(trainer.data.layout, trainer.data.images_at_once)
-        trainer.module.release_frozen()
+        trainer.module.model.release_frozen()
         return data
 
     def _protect(self) -> None:
         """A LoRA's checkpoints are small enough to keep all."""
         best = [self.history.best] if self.history.best else []
-        scored = self.history.trained_steps if self.trainer.module.lora else best
+        scored = self.history.trained_steps if self.trainer.module.spec.lora else best
         self.checkpoints.protected = [*scored, *self.history.waiting_steps]
         self.checkpoints.scores = self.history.stored() if self.history.steps else None
 
@@ -171,17 +171,17 @@ class Validation(RunCallback):
 
     @torch.no_grad()
     def _loss(self, data: DreamBoothDataModule) -> float:
-        model = self.trainer.module
+        module = self.trainer.module
         ranks = self.trainer.parallel.ranks
         loss = HeldOutLoss(process_group=ranks.group, sync_on_compute=ranks.size > 1)
 
         def measure() -> None:
-            for images in data.load_step(0).to(model.device).micro_batches:
-                loss.update(model.errors(images)[0], images.weights)
+            for images in data.load_step(0).to(module.device).micro_batches:
+                loss.update(module.errors(images)[0], images.weights)
 
-        with evaluating(model.network, self.trainer.parallel), eager(), model.without_logging():
+        with evaluating(module.network, self.trainer.parallel), eager(), module.muted():
             ranks.together(measure)
-        model.release_frozen()
+        module.model.release_frozen()
         return float(loss.compute())
 
     def _validate(self) -> None:
@@ -204,7 +204,7 @@ class Validation(RunCallback):
             with self.steps.paused("Saving"):
                 call_validation_hooks(trainer, "on_validation_epoch_end", "on_validation_end")
         self._keep_step()
-        trainer.parallel.ranks.first(self.evaluation.write_report_page)
+        trainer.parallel.ranks.first(partial(trainer.write_report_page, self.evaluation))
 
     def _score(self) -> None:
         ranks = self.trainer.parallel.ranks
@@ -212,7 +212,7 @@ class Validation(RunCallback):
         scorer = self.evaluation.scorer
         ranks.together(scorer.load)
         started = time.monotonic()
-        images = generate(self.trainer, seeds_for(self.evaluation.prompts, self.settings.images_per_prompt))
+        images = self.trainer.evaluation().generate(seeds_for(self.evaluation.prompts, self.settings.images_per_prompt))
         values, each = scorer.measure_each(self.evaluation.scored_subjects, images, ranks)
         if self._held_out:
             values["loss"] = self._loss(self._held_out)

@@ -15,7 +15,6 @@ from PIL.Image import Image
 
 from lit_dreambooth.callbacks.run_callback import RunCallback
 from lit_dreambooth.errors import Stopped, UserError
-from lit_dreambooth.job.evaluation import Evaluation
 from lit_dreambooth.job.run_trainer import RunTrainer
 from lit_dreambooth.model.memory_plan import LOSSY_KEYS
 from lit_dreambooth.run import MODEL
@@ -59,9 +58,9 @@ class WandbRun(RunCallback):
         name = (folder.read(RUN_ID) or b"").decode() or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6)
         folder.write(RUN_ID, name.encode())
         config = yaml.safe_load(folder.read(folder.config_name) or b"")
-        config["model"] |= {key: getattr(trainer.module.memory_plan, key) for key in LOSSY_KEYS}
+        config["model"] |= {key: getattr(trainer.module.spec.memory_plan, key) for key in LOSSY_KEYS}
         if trainer.settings.validation.every:
-            config["encoders"] = Evaluation(trainer).scorer.encoder_names
+            config["encoders"] = trainer.evaluation().scorer.encoder_names
         try:
             self._run = wandb.init(
                 id=name,

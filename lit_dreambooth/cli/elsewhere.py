@@ -8,5 +8,5 @@ from lit_dreambooth.job.run_trainer import RunTrainer
 def build_for(parsed: DreamBoothCLI, meant: Hardware) -> RunTrainer:
     """Builds for a look at a job on that hardware. A recipe's base that is not on this machine is not downloaded."""
     trainer = parsed.build_elsewhere("bf16-mixed" if meant.has_bf16 else "16-mixed")
-    trainer.module.may_outline = True
+    trainer.module.spec.may_outline = True
     return trainer

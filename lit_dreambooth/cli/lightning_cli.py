@@ -192,6 +192,13 @@ class DreamBoothCLI(LightningCLI):
         trainer.attach(built.model, built.data)
         return trainer
 
+    def build_model(self) -> DreamBooth:
+        return subclasses.build(self.model_class, self.config.model)
+
+    def build_settings(self) -> Settings:
+        built = self.parser.instantiate(self.config)
+        return Settings(**{field.name: built[field.name] for field in fields(Settings)})
+
     def build_data(self) -> DreamBoothDataModule:
         return subclasses.build(self.datamodule_class, self.config.data)
 

@@ -4,21 +4,24 @@ import argparse
 import logging
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lit_dreambooth import storage, trained
 from lit_dreambooth.cli import unused
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
+from lit_dreambooth.clusters import hardware
+from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.export.card import Card
-from lit_dreambooth.job.run_trainer import RunTrainer
 from lit_dreambooth.module import DreamBooth
 from lit_dreambooth.run import CHECKPOINTS, CONFIG, Run, checkpoint, saved_config
 from lit_dreambooth.run.checkpoint import Checkpoint
 from lit_dreambooth.settings.model import ADAPTER_DEFAULTS
 from lit_dreambooth.storage import shipped
 from lit_dreambooth.storage.tensorfile import Lazy
+from lit_dreambooth.system import console
+from lit_dreambooth.trained import TrainedRun
 from lit_dreambooth.weights.loras.existing import find_files
 from lit_dreambooth.weights.source import read_weights
 
@@ -53,27 +56,41 @@ def _foreign_flags(location: str) -> list[str]:
 
 
 @dataclass
-class Opened:
-    trainer: RunTrainer
-    """It holds the module, the data and the settings, and trains nothing."""
-    weights: Mapping[str, Lazy]
-    """These take the place of the base's, or of the LoRA's first ones."""
-    saved: Checkpoint | None = None
-    prompts: Sequence[str] = ()
-    """It was trained with these, as far as that is known."""
+class Opened(TrainedRun):
+    """What `load_run` gives, with the data's keys and the keys that were typed."""
+
+    data: DreamBoothDataModule
 
     @property
-    def model(self) -> DreamBooth:
-        return self.trainer.module
-
-    @property
-    def card(self) -> Card:
+    def run(self) -> Run:
         assert self.saved is not None
-        return Card.of(self.model.base, self.saved)
+        return self.saved.run
 
-    def load(self, prompts: Sequence[str]) -> None:
-        """Puts the network on the device, so that the module can sample those prompts."""
-        self.model.load_for_sampling(self.weights, prompts, self.trainer.settings.samples)
+
+def _opened(
+    parsed: DreamBoothCLI, module: DreamBooth, weights: Mapping[str, Lazy], saved: Checkpoint | None, card: Card | None
+) -> Opened:
+    """Puts the model on one device, with no Trainer."""
+    asked = parsed.config.trainer
+    accelerator = hardware.accelerator(asked.accelerator)
+    if accelerator == "tpu":
+        device = hardware.tpu_strategy("auto", 1, 1).root_device
+    else:
+        device = hardware.devices(accelerator, 1)[0]
+    precision = trained.precision_for(module.family, device)
+    if asked.precision:
+        precision = hardware.precision(asked.precision, device)
+    hardware.set_tf32(precision)
+
+    data = parsed.build_data()
+    data.prior = module.prior
+    if saved:
+        data.keep_reading_of(saved.manifest)
+    card = card or Card(module.base, [], 0, {})
+    words = {"data.instance_prompt": data.instance_prompt, "data.trigger": data.trigger}
+    card = replace(card, settings=card.settings | words) if parsed.command != "export" else card
+    module.model.stand_alone(device, precision, parsed.config.seed_everything, card, data)
+    return Opened(module, weights, parsed.build_settings(), saved, data)
 
 
 def _parse_over(values: saved_config.Values, rest: Sequence[str], command: str) -> DreamBoothCLI:
@@ -111,11 +128,10 @@ def _open_foreign(own: argparse.Namespace, rest: Sequence[str], command: str) ->
     unused.check(parsed, rest, saved_config.updated(values, {"model.train_text_encoder": True}) if is_lora else values)
     if is_lora and command == "generate" and not any(one.key == "model.base" for one in parsed.reader.settings):
         raise UserError(f"{own.run} is a LoRA. Name the model to sample it on, as in --base OWNER/NAME.")
-    trainer = parsed.build(joins_cluster=False)
-    model = trainer.module
-    if model.lora and model.lora.existing:
-        model.train_text_encoder = any(layer.component != model.family.denoiser for layer in model.lora.existing.keys)
-    return Opened(trainer, {}, prompts=around.manifest["prompts"] if around else [])
+    module = parsed.build_model()
+    if (lora := module.spec.lora) and lora.existing:
+        module.train_text_encoder = any(layer.component != module.family.denoiser for layer in lora.existing.keys)
+    return _opened(parsed, module, {}, None, Card.of(module.base, around) if around else None)
 
 
 def _base_flags(base: str | None) -> list[str]:
@@ -125,6 +141,7 @@ def _base_flags(base: str | None) -> list[str]:
 
 def open_model(own: argparse.Namespace, rest: Sequence[str], command: str, foreign: bool = False) -> Opened:
     """`own` holds the flags of `add_run_flags`, and perhaps `base`. `rest` overrides the run's config."""
+    console.speak_up()
     base = getattr(own, "base", None)
     if base and any(word.partition("=")[0] == "--model.base" for word in rest):
         raise UserError(
@@ -137,10 +154,7 @@ def open_model(own: argparse.Namespace, rest: Sequence[str], command: str, forei
     values = trained.config_of(saved)
     parsed = _parse_over(values, [*_base_flags(base), *rest], command)
     unused.check(parsed, rest, values)
-    trainer = parsed.build(joins_cluster=False)
-    trainer.run = run
-    trainer.data.keep_reading_of(saved.manifest)
-    trainer.earlier_warnings = saved.manifest.get("warnings", [])
-    trained.match_checkpoint(trainer.module, saved, is_other_base=bool(base))
+    module = parsed.build_model()
+    trained.match_checkpoint(module.model, saved, is_other_base=bool(base))
     log.info(f"Using step {saved.step:,} of {run.name}.")
-    return Opened(trainer, weights, saved, saved.manifest["prompts"])
+    return _opened(parsed, module, weights, saved, Card.of(module.base, saved))

@@ -63,7 +63,7 @@ class Prescriber:
                 trainer = build_for(DreamBoothCLI([*self._argv, *shlex.split(flags)], "doctor"), meant)
             except UserError:
                 return None
-            trainer.module.may_outline = first.trainer.module.may_outline
+            trainer.module.spec.may_outline = first.trainer.module.spec.may_outline
             trainer.sizing.share_footprints(first.trainer.sizing)
             if meant.step_seconds:
                 images = trainer.sizing.placement(meant.devices, meant.nodes).images

@@ -1,6 +1,5 @@
 """The whole run's time, from that of a step. Downloading and loading the models come on top."""
 
-from lit_dreambooth.job.evaluation import Evaluation, samples_in_force
 from lit_dreambooth.job.run_trainer import RunTrainer
 from lit_dreambooth.planning.choosing import FORWARD_SHARE
 
@@ -21,21 +20,21 @@ def seconds_by_activity(
     trainer: RunTrainer, step_seconds: float, image_seconds: float, devices: int, on_gpu: bool
 ) -> dict[str, float]:
     """`image_seconds` is one image's forward and backward pass on one device."""
-    model = trainer.module
+    module = trainer.module
     steps = trainer.max_steps
-    share = FORWARD_SHARE["lora" if model.lora else "full"]
-    forward_seconds = image_seconds * share / (1 + share * model.memory_plan.gradient_checkpointing)
+    share = FORWARD_SHARE["lora" if module.spec.lora else "full"]
+    forward_seconds = image_seconds * share / (1 + share * module.spec.memory_plan.gradient_checkpointing)
 
-    maker = model.frozen.sampler
-    class_passes = _class_images(trainer) * maker.steps * (1 + model.family.needs_negative(maker.guidance_scale))
+    maker = module.model.frozen.sampler
+    class_passes = _class_images(trainer) * maker.steps * (1 + module.family.needs_negative(maker.guidance_scale))
 
-    sampled = model.sampled_family(trainer.settings.samples)
+    sampled = module.spec.sampled_family(trainer.settings.samples)
     samples = trainer.settings.samples.resolved(
         sampled.usual_guidance, not on_gpu, sampled.usual_steps, sampled.sampling_steps
     )
     assert samples.steps and samples.images_per_prompt and samples.guidance_scale is not None
     sample_seconds = forward_seconds * samples.steps * (1 + sampled.needs_negative(samples.guidance_scale))
-    prompts = samples_in_force(trainer).prompts
+    prompts = trainer.evaluation().samples_in_force().prompts
     grid_images = (1 + trainer.data.has_prior if prompts is None else len(prompts)) * samples.images_per_prompt
 
     seconds = {
@@ -45,7 +44,7 @@ def seconds_by_activity(
     }
     validation = trainer.settings.validation
     if validation.every and trainer.data.is_indexed:
-        each = len(Evaluation(trainer).prompts) * validation.images_per_prompt * sample_seconds / devices
+        each = len(trainer.evaluation().prompts) * validation.images_per_prompt * sample_seconds / devices
         allowed = validation.max_share / max(1 - validation.max_share, 1e-9) * seconds["training"]
         seconds["scores"] = min(_times_sampled(validation.every, steps) * each, max(allowed, 2 * each))
     return {activity: spent for activity, spent in seconds.items() if spent}

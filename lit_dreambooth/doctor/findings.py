@@ -73,18 +73,18 @@ class Doctor:
         try:
             preflight.check_model(self.trainer)
         except Unreachable:
-            if model.may_outline:
+            if model.spec.may_outline:
                 raise
-            model.may_outline = True
+            model.spec.may_outline = True
             preflight.check_model(self.trainer)
-        if model.is_outline:
+        if model.spec.is_outline:
             self.notes.append(f"{model.base} is not on this machine, so it is sized from our copy of its configs.")
 
     def _check_validation(self) -> None:
         try:
             preflight.check_validation(self.trainer)
         except Unreachable:
-            if not self.trainer.module.is_outline:
+            if not self.trainer.module.spec.is_outline:
                 raise
             self.notes.append("The validation's encoders are not on this machine, and were not checked.")
 
@@ -116,10 +116,10 @@ class Doctor:
             self._passes(lambda: monitors.check(trainer))
             family = trainer.module.family
             found["model"] = {"base": trainer.module.base, "family": family.name}
-            size = trainer.module.square
+            size = trainer.module.model.square
             if has_data and "images" in self.looks_at and self._passes(trainer.index_alone):
                 size = trainer.data.largest_bucket
-                cache = trainer.data.cache_bytes(trainer.module.frozen, trainer.max_steps)
+                cache = trainer.data.cache_bytes(trainer.module.model.frozen, trainer.max_steps)
                 found["data"] = {"summary": trainer.data.summary(), "cache_bytes": cache}
                 self.notes += trainer.data.warnings()
             found["plan"] = self._plan(size)
@@ -151,19 +151,19 @@ class Doctor:
         model = self.trainer.module
         meant = self.meant
         if not meant.memory:
-            if model.keys_to_plan:
+            if model.spec.keys_to_plan:
                 self.notes.append("To see what `auto` takes for the memory keys, give --device_memory.")
             return None
-        if not model.keys_to_plan and not model.memory_plan.in_use():
+        if not model.spec.keys_to_plan and not model.spec.memory_plan.in_use():
             return None
         room = choosing.Room(meant.kind, meant.memory, self.host_memory or math.inf, meant.devices, meant.nodes)
         choice = choosing.Chooser(self.trainer.sizing, room, size).choose()
-        model.follow(choice.plan)
+        model.spec.follow(choice.plan)
         if choice.plan.offload_blocks and not self.host_memory:
             self.notes.append(
                 "The host is taken to have RAM for that. For the plan on a smaller one, give --host_memory."
             )
-        lines = choice.lines(model.keys_to_plan or list(choice.plan.in_use()))
+        lines = choice.lines(model.spec.keys_to_plan or list(choice.plan.in_use()))
         return {**asdict(choice.plan), "host_bytes": choice.host_bytes, "lines": lines}
 
     def _memory(self, footprint: Footprint, placement: Placement, size: tuple[int, int]) -> tuple[Findings, Placement]:
@@ -190,7 +190,7 @@ class Doctor:
                 trainer.sizing.memory_fixes(footprint, placement, memory, size), footprint, placement
             )
             self.repairs = self.repairs or [flags for flags, _ in fixes]
-        records = graphs.would_record(trainer.module, footprint, placement, memory)
+        records = graphs.would_record(trainer.module.model, footprint, placement, memory)
         if self._is_beyond_host(on_host[placement.strategy]):
             cause, fix = "model.offload_blocks", "Lower that, or set model.quantize to auto"
             if not placement.offloaded:

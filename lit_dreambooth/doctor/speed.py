@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from lit_dreambooth.families.inputs import Inputs
 from lit_dreambooth.job.run_trainer import RunTrainer
 from lit_dreambooth.model.network import Network
 from lit_dreambooth.parallel.sync import overheads
@@ -71,48 +72,30 @@ class Speed:
 
     @cached_property
     def _noise_network(self) -> Network:
-        network = self._empty_network()
-        trial.fill_with_noise(network, self._device)
-        return network
+        module = self.trainer.module
+        return trial.noise_network(module.model, module.spec.memory_plan)
 
-    def _empty_network(self) -> Network:
-        model = self.trainer.module
-        strategy = self.trainer.parallel
-        network = model.empty_network(strategy.mixed.dtype)
-        if share := model.memory_plan.gradient_checkpointing:
-            network.recompute_activations(share)
-        network.load_blocks(None, strategy.root_device)
-        return network
-
-    def _inputs(self, count: int, device: torch.device) -> tuple[Any, ...]:
+    def _inputs(self, count: int, device: torch.device) -> Inputs:
         """Noise, as the network takes it for a pass of so many images."""
-        model = self.trainer.module
-        size = self._size
-        family = model.family
-        dtype = self.trainer.parallel.mixed.dtype
-        tokenizers = model.frozen.tokenizers
-        shapes = family.embedding_shapes(self.trainer.sizing.caption_tokens)
-        text = {name: torch.randn(count, *shape, dtype=dtype) for name, shape in shapes.items()}
-        text = tokenizers([""] * count) if model.train_text_encoder else text
-        shape = (count, family.latent_channels, size[1] // family.downscale, size[0] // family.downscale)
-        return (
-            torch.randn(shape, device=device),
-            torch.full((count,), 500, device=device),
-            {name: value.to(device) for name, value in text.items()},
-            torch.zeros(count, 6, device=device),
-        )
+        module = self.trainer.module
+        tokens = self.trainer.sizing.caption_tokens
+        inputs = Inputs.stand_in(module.family, count, self._size, tokens, self.trainer.parallel.mixed.dtype, device)
+        if not module.train_text_encoder:
+            return inputs
+        ids = module.model.frozen.tokenizers([""] * count)
+        return inputs._replace(text={name: value.to(device) for name, value in ids.items()})
 
     def _pass_seconds(self, count: int) -> float:
         network = self._noise_network
         inputs = self._inputs(count, self._device)
-        return trial.typical_seconds(lambda: network(*inputs).square().mean().backward(), self._device)
+        return trial.typical_seconds(lambda: network(inputs).square().mean().backward(), self._device)
 
     def _time_sharded_step(self, placement: Placement) -> float:
         """Whole steps on noise. Their many small exchanges and copies cost far more than their bytes would say."""
-        model = self.trainer.module
+        module = self.trainer.module
         strategy = self.trainer.parallel
-        model.network = network = self._empty_network()
-        strategy.load(network, trial.noise_weights(network), network.blocks(model.family.sharded_blocks))
+        module.network = module.model.network = network = trial.unfilled_network(module.model, module.spec.memory_plan)
+        strategy.load(network, trial.noise_weights(network), network.blocks(module.family.sharded_blocks))
         strategy.setup(self.trainer)
         passes = [
             self._inputs(len(rows), self._device)
@@ -122,8 +105,8 @@ class Speed:
         def step() -> None:
             for inputs in passes:
                 with strategy.one_pass(last=inputs is passes[-1]):
-                    strategy.backward(strategy.forward(network, *inputs).square().mean(), None)
-            strategy.optimizer_step(strategy.optimizer, lambda: None, max_norm=model.max_grad_norm)
+                    strategy.backward(strategy.forward(network, inputs).square().mean(), None)
+            strategy.optimizer_step(strategy.optimizer, lambda: None, max_norm=module.max_grad_norm)
 
         return trial.typical_seconds(step, strategy.root_device, strategy.ranks)
 
@@ -144,18 +127,18 @@ class Speed:
         return work.compute_seconds + (sent / slowest.bytes_per_second if slowest else 0.0)
 
     def _modelled_pass(self, card: Card, placement: Placement) -> Callable[[int], float]:
-        model = self.trainer.module
+        module = self.trainer.module
         dtype = self.trainer.parallel.mixed.dtype
-        network = model.empty_network(dtype)
+        network = module.model.empty_network(dtype)
         network.quantize(None, META)
         cast(torch.nn.Module.to(network, META), dtype)
         network.is_plain = True
         card = card.in_fp32() if dtype == torch.float32 else card
-        replays = graphs.would_record(model, self._footprint, placement, self.meant.memory)
+        replays = graphs.would_record(module.model, self._footprint, placement, self.meant.memory)
         copying = 2 * self._footprint.offloaded_bytes(placement) / LINK_BYTES_PER_SECOND
 
         def seconds(count: int) -> float:
-            kernels = roofline.count(partial(network, *self._inputs(count, META)), card, placement.checkpointing)
+            kernels = roofline.count(partial(network, self._inputs(count, META)), card, placement.checkpointing)
             return max(kernels.device_seconds, copying, 0.0 if replays else kernels.host_seconds)
 
         return seconds
@@ -184,7 +167,7 @@ class Speed:
         meant = self.meant
         footprint = self._footprint
         ranks = trainer.parallel.ranks
-        alike = trainer.module.optimizer_choice.needs_ranks_alike
+        alike = trainer.module.spec.optimizer_choice.needs_ranks_alike
         work = Workload(footprint.trained_shapes, meant.devices, meant.step_seconds or 0.0, needs_ranks_alike=alike)
         lone = trainer.sizing.alone(footprint, meant.memory)
         sharing = trainer.parallel.ranks_per_image(meant.devices, meant.nodes)

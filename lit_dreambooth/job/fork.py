@@ -36,19 +36,19 @@ def open_source(start_from: str) -> tuple[Checkpoint, dict[str, Lazy]]:
 
 
 def _check_method(trainer: RunTrainer, source: Checkpoint) -> None:
-    model = trainer.module
+    module = trainer.module
     then = source.manifest["config"]
     run = shlex.quote(source.run.name)
-    if bool(then["model.lora_rank"]) != bool(model.lora):
+    if bool(then["model.lora_rank"]) != bool(module.spec.lora):
         was, now = ("an adapter", "all weights") if then["model.lora_rank"] else ("all weights", "an adapter")
         raise UserError(
             f"start_from: {source.run.name} trained {was}, and this run would train {now}. Set model.lora_rank to "
             f"{then['model.lora_rank'] or 'null'}. Or write that model with `lit-dreambooth export {run} --checkpoint "
             f"{source.step} --format diffusers --out DIR`, and give it as model.base."
         )
-    keys = model.training_keys()
+    keys = module.training_keys()
     for key in (f"model.{name}" for name in SHAPING_KEYS):
-        trained_with = then.get(key, model.parameters_of_keys()[key.removeprefix("model.")].default)
+        trained_with = then.get(key, module.parameters_of_keys()[key.removeprefix("model.")].default)
         if keys[key] != trained_with:
             raise UserError(
                 f"start_from: {key} is {keys[key]}, but {source.run.name} was trained with {trained_with}. Put it "
@@ -69,8 +69,10 @@ def _check_places(trainer: RunTrainer, source: Checkpoint, weights: Mapping[str,
 
 def _first_value(trainer: RunTrainer, weight: Lazy, number: int) -> Tensor:
     """Rounded to the nearest bf16, about half of what an fp32 run has learned would fall back to the base."""
-    model = trainer.module
-    return rounded(weight.load(), model.seed, number) if model.memory_plan.has_bf16_weights else weight.load()
+    module = trainer.module
+    return (
+        rounded(weight.load(), module.model.seed, number) if module.spec.memory_plan.has_bf16_weights else weight.load()
+    )
 
 
 def say_changes(trainer: RunTrainer, base_digest: str) -> None:
@@ -78,17 +80,17 @@ def say_changes(trainer: RunTrainer, base_digest: str) -> None:
     source = trainer.source
     if source is None:
         return
-    model = trainer.module
-    frozen = model.frozen_loras and trainer.parallel.ranks.first(model.frozen_loras.digest)
+    module = trainer.module
+    frozen = module.spec.frozen_loras and trainer.parallel.ranks.first(module.spec.frozen_loras.digest)
     changes = []
     if source.manifest["base"] != base_digest:
-        changes.append(f"model.base is {model.base}, which has other weights")
+        changes.append(f"model.base is {module.base}, which has other weights")
     if source.manifest.get("frozen_lora") != frozen:
         changes.append("model.frozen_lora has other LoRAs" if frozen else "it has no model.frozen_lora")
-    now = model.training_keys()
+    now = module.training_keys()
     for name in DEFINING_KEYS:
         key = f"model.{name}"
-        then = source.manifest["config"].get(key, model.parameters_of_keys()[name].default)
+        then = source.manifest["config"].get(key, module.parameters_of_keys()[name].default)
         if now[key] != then:
             changes.append(f"{key} is {json.dumps(now[key])}, not {json.dumps(then)}")
     if changes:
@@ -98,7 +100,7 @@ def say_changes(trainer: RunTrainer, base_digest: str) -> None:
 def take_up(trainer: RunTrainer) -> None:
     """Gives the module its first weights. A run that has a checkpoint of its own no longer needs its source."""
     start_from = trainer.settings.start_from
-    model = trainer.module
+    module = trainer.module
     if not start_from:
         return
     if Run(split_choice(start_from)[0], "start_from").location == trainer.run.location:
@@ -109,13 +111,13 @@ def take_up(trainer: RunTrainer) -> None:
         return
     source, weights = open_source(start_from)
     has_own_layers = saved_config.began_from_lora(source)
-    if model.lora_init and not has_own_layers:
+    if module.lora_init and not has_own_layers:
         raise UserError("start_from and model.lora_init both give the first weights. Set one of them to null.")
     if has_own_layers:
-        model.take_up_lora(source)
+        module.spec.take_up_lora(source)
     _check_method(trainer, source)
     _check_places(trainer, source, weights)
-    model.first_weights = {
+    module.model.first_weights = {
         name: replace(weights[name], load=partial(_first_value, trainer, weights[name], number))
         for number, name in enumerate(sorted(weights))
     }

@@ -6,7 +6,6 @@ import typing
 from types import NoneType
 from typing import Any
 
-from lit_dreambooth.job.evaluation import samples_in_force
 from lit_dreambooth.job.run_trainer import RunTrainer
 from lit_dreambooth.run import saved_config
 from lit_dreambooth.settings import DEFAULT_STEPS
@@ -29,7 +28,11 @@ def _owners(trainer: RunTrainer) -> dict[str, Keys]:
 
 def identity(trainer: RunTrainer) -> dict[str, Any]:
     """Gives the keys that decide what is trained, which are all that are neither declared free nor secret."""
-    values = {"seed_everything": trainer.module.seed, **trainer.module.training_keys(), **trainer.data.training_keys()}
+    values = {
+        "seed_everything": trainer.module.model.seed,
+        **trainer.module.training_keys(),
+        **trainer.data.training_keys(),
+    }
     for name, value in dataclasses.asdict(trainer.settings).items():
         if name not in (*FREE_KEYS, *ADJUSTABLE_KEYS):
             values[name] = value
@@ -99,7 +102,7 @@ def _section_of(trainer: RunTrainer, owner: Keys) -> dict[str, Any]:
 def config_of(trainer: RunTrainer) -> saved_config.Values:
     """Gives the config that repeats the run: every key, with what was chosen in place of null."""
     values = {
-        "seed_everything": trainer.module.seed,
+        "seed_everything": trainer.module.model.seed,
         "trainer": trainer.asked["trainer"] | {"precision": trainer.precision},
         "model": _section_of(trainer, trainer.module),
         "data": _section_of(trainer, trainer.data),
@@ -107,5 +110,5 @@ def config_of(trainer: RunTrainer) -> saved_config.Values:
     }
     if not trainer.data.is_indexed:
         return values
-    values["samples"] = dataclasses.asdict(samples_in_force(trainer))
+    values["samples"] = dataclasses.asdict(trainer.evaluation().samples_in_force())
     return saved_config.updated(values, chosen(trainer))

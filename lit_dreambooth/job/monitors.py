@@ -12,7 +12,6 @@ from lightning.pytorch.callbacks import (
 )
 
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.job.evaluation import Evaluation
 from lit_dreambooth.job.run_trainer import RunTrainer
 from lit_dreambooth.model import trainer_checks
 from lit_dreambooth.parallel import internals
@@ -42,7 +41,7 @@ def follows_validation(metric: str | None) -> bool:
 def monitored(trainer: RunTrainer) -> list[tuple[str, str]]:
     """Gives each metric that something follows, after the config key and the class that ask for it."""
     found = [(f"trainer.callbacks: {type(one).__name__}", one.monitor) for one in _monitors(trainer)]
-    found.append(("model.lr_schedule", trainer.module.schedule_choice.monitor))
+    found.append(("model.lr_schedule", trainer.module.spec.schedule_choice.monitor))
     return [(owner, metric) for owner, metric in found if metric and metric not in COUNTERS]
 
 
@@ -55,7 +54,7 @@ def _validation_metrics(trainer: RunTrainer) -> list[str]:
     validation = trainer.settings.validation
     if not validation.every:
         return []
-    names = [SCORE, *Evaluation(trainer).scorer.encoder_names]
+    names = [SCORE, *trainer.evaluation().scorer.encoder_names]
     if validation.data:
         names.append("loss")
     if not (validation.class_prompt or trainer.data.has_prior):

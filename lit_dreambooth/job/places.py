@@ -5,7 +5,6 @@ import os
 import shlex
 
 from lit_dreambooth.export import pipeline
-from lit_dreambooth.job.evaluation import Evaluation
 from lit_dreambooth.job.run_trainer import RunTrainer
 from lit_dreambooth.run import Run, names
 
@@ -17,7 +16,7 @@ def model_folders(trainer: RunTrainer) -> list[str]:
 def model_patterns(trainer: RunTrainer) -> list[str]:
     """Gives the patterns of all the models' files that the run may write."""
     module = trainer.module
-    is_lora = bool(module.lora_rank or module.lora_init or module.lora)
+    is_lora = bool(module.lora_rank or module.lora_init or module.spec.lora)
     folders = model_folders(trainer)
     if is_lora and (trainer.settings.validation.every or trainer.settings.samples.prompts != []):
         folders.append(f"{names.LORAS}/{names.STEP}")
@@ -40,17 +39,17 @@ def fetch(trainer: RunTrainer) -> list[str]:
     module = trainer.module
     family = module.family
     family.source.digest(*family.models, *family.text_encoders.values(), "scheduler")
-    if not module.lora:
+    if not module.spec.lora:
         pipeline.copied_files(family)
     fetched = [module.base]
-    if module.frozen_loras:
+    if module.spec.frozen_loras:
         fetched += module.frozen_lora or []
     if trainer.settings.samples.base:
         fetch_sample_base(trainer)
         fetched.append(trainer.settings.samples.base)
     if not trainer.settings.validation.every:
         return fetched
-    scorer = Evaluation(trainer).scorer
+    scorer = trainer.evaluation().scorer
     scorer.load()
     return [*fetched, *scorer.encoders]
 
@@ -58,6 +57,6 @@ def fetch(trainer: RunTrainer) -> list[str]:
 def fetch_sample_base(trainer: RunTrainer) -> None:
     """Downloads the parts of `samples.base` that are used."""
     module = trainer.module
-    family = module.sampled_family(trainer.settings.samples)
+    family = module.spec.sampled_family(trainer.settings.samples)
     for component in (family.denoiser, *(family.text_encoders if module.train_text_encoder else ())):
         family.source.weights(component)

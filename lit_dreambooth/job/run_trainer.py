@@ -13,6 +13,7 @@ from PIL.Image import Image
 
 from lit_dreambooth.data.ranks import OneRank
 from lit_dreambooth.datamodule import DreamBoothDataModule
+from lit_dreambooth.model.evaluation import Evaluation
 from lit_dreambooth.module import DreamBooth
 from lit_dreambooth.parallel.strategy import Parallel
 from lit_dreambooth.planning.planner import Sizing
@@ -82,7 +83,10 @@ class RunTrainer(Trainer):
 
     @cached_property
     def sizing(self) -> Sizing:
-        return Sizing(self.module, self.data, self.settings)
+        return Sizing(self.module.model, self.data, self.settings)
+
+    def evaluation(self) -> Evaluation:
+        return Evaluation(self.module.model, self.module.sampling, self.data, self.settings)
 
     def asked_for(self, option: str) -> Any:
         """Gives one of Lightning's options as it was given, or None."""
@@ -92,15 +96,18 @@ class RunTrainer(Trainer):
         """Finds the images and settles the run's length, for a look at a run that is not being trained."""
         needs = replace(self.module.data_needs(), ranks=OneRank())
         self.data.index(**vars(needs))
-        self.module.settle_length(self.data)
+        self.module.preparation.settle_length(self.data)
 
     def warnings(self) -> list[str]:
         """Gives all of the run's warnings so far, as a report shows them."""
-        places = [place for _, place in self.module.locations() if os.path.exists(os.path.expanduser(place))]
+        places = [place for _, place in self.module.spec.locations() if os.path.exists(os.path.expanduser(place))]
         for owner in (self.data, *(self.data.subjects or ())):
             places += filter(None, (owner.instance_data, owner.class_data, owner.mask_data))
         places += [self.run.name, *map(os.path.abspath, [*places, self.run.name])]
         return list(dict.fromkeys([*self.earlier_warnings, *told.warnings(places)]))
+
+    def write_report_page(self, evaluation: Evaluation) -> None:
+        evaluation.write_report_page(self.run, self.global_step, self.seconds, self.warnings())
 
     def spend(self, seconds: Mapping[str, float]) -> None:
         for activity, spent in seconds.items():
@@ -115,4 +122,4 @@ class RunTrainer(Trainer):
     @property
     def wants_loss_at_once(self) -> bool:
         """Whether any code may read a step's loss as the step ends. Otherwise no rank waits for the others' shares."""
-        return bool(self.users_callbacks or self.module.class_path or self.module.monitor)
+        return bool(self.users_callbacks or self.module.class_path or self.module.updater.monitor)

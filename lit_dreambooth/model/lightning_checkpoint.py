@@ -7,12 +7,17 @@ as in a run's checkpoints, so the file is the same under every strategy.
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+from lightning.pytorch import LightningDataModule, LightningModule
 from torch import Tensor
 
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.model.model import Model
 from lit_dreambooth.model.network import Network
 from lit_dreambooth.optim import optimizer_state
+from lit_dreambooth.parallel import internals
 from lit_dreambooth.parallel.strategy import Parallel
+from lit_dreambooth.storage.secrecy import without_secrets
 from lit_dreambooth.storage.tensorfile import Lazy
 
 VERSION = 1
@@ -41,17 +46,45 @@ def sections_of(network: Network, strategy: Parallel) -> tuple[optimizer_state.S
     return {"weights": {name: strategy.get_weight(weight) for name, weight in network.trained().items()}}, None
 
 
-def store(checkpoint: dict[str, Any], network: Network, strategy: Parallel, facts: dict[str, Any]) -> None:
-    sections, optimizer = sections_of(network, strategy)
+def store(checkpoint: dict[str, Any], model: Model) -> None:
+    strategy = model.parallel
+    sections, optimizer = sections_of(model.network, strategy)
     weights = on_first_host(sections.pop("weights"), strategy)
     others = {name: value for name, value in checkpoint["state_dict"].items() if not name.startswith(PREFIX)}
     checkpoint["state_dict"] = others | {PREFIX + name: weight for name, weight in weights.items()}
-    checkpoint[KEY] = {"version": VERSION, **facts}
+    checkpoint[KEY] = {"version": VERSION, **without_secrets(model.facts())}
+    if model.data:
+        checkpoint[KEY]["reading_version"] = model.data.reading_version
+    for name in (LightningModule.CHECKPOINT_HYPER_PARAMS_KEY, LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY):
+        if name in checkpoint:
+            checkpoint[name] = without_secrets(checkpoint[name])
     if optimizer and "optimizer_states" in checkpoint:  # ModelCheckpoint(save_weights_only=True) wants none.
         sections["scaling"] = {name: Lazy.of(value) for name, value in strategy.get_scaling().items()}
         checkpoint["optimizer_states"] = []
         checkpoint[KEY]["optimizer"] = optimizer
         checkpoint[KEY]["tensors"] = {name: on_first_host(some, strategy) for name, some in sections.items()}
+
+
+def look_ahead(model: Model) -> None:
+    """The keys of the checkpoint that `fit` resumes must be known before the data is read, and before any refusal."""
+    checkpoint = internals.checkpoint_to_come(model.trainer)
+    if ours := checkpoint.get(KEY):
+        model.spec.trained_with = ours["card"]["settings"]
+        keep_layers(checkpoint, model)
+        if model.data:
+            model.data.keep_reading_of({"reading_version": FIRST_READING_VERSION, **ours})
+
+
+def keep_layers(checkpoint: dict[str, Any], model: Model) -> None:
+    """`load_from_checkpoint` builds the network before it shows the checkpoint, so that may have to be built again."""
+    if not model.spec.lora or KEY not in checkpoint:
+        return
+    names = {name.removeprefix(PREFIX) for name in checkpoint["state_dict"] if name.startswith(PREFIX)}
+    model.spec.keep_layers(checkpoint[KEY]["card"]["settings"], names)
+    has_other_layers = model.loaded_by is not None and names != model.network.trained().keys()
+    if has_other_layers and names == model.empty_network(torch.float32).trained().keys():
+        del model.network
+        model.loaded_by = None
 
 
 def read(checkpoint: dict[str, Any], network: Network) -> dict[str, Any]:

@@ -1,60 +1,149 @@
-"""The model that the `model` keys describe, as it is sampled from and exported. It knows no loss."""
+"""The model on its device: the network that trains, and the frozen parts beside it. It knows no loss."""
 
-import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from PIL.Image import Image
+from lightning.pytorch import Trainer
 
-from lit_dreambooth.adapters.strength import at_strength
+from lit_dreambooth import storage
 from lit_dreambooth.datamodule import DreamBoothDataModule
-from lit_dreambooth.errors import UserError
 from lit_dreambooth.export.card import Card
 from lit_dreambooth.families.contract import Family
-from lit_dreambooth.model import lightning_checkpoint, parking, sample_base, writing
-from lit_dreambooth.model.generation import ImageGenerator
-from lit_dreambooth.model.loading import LoadingModel
+from lit_dreambooth.families.objectives import Diffusion, FlowMatching
+from lit_dreambooth.model import (
+    building,
+    state,
+)
+from lit_dreambooth.model.frozen import FrozenBase
 from lit_dreambooth.model.network import Network
-from lit_dreambooth.optim.eval_weights import evaluating
-from lit_dreambooth.parallel import internals, stock
+from lit_dreambooth.model.spec import Spec
+from lit_dreambooth.parallel import stock
+from lit_dreambooth.parallel.precision import MixedPrecision
 from lit_dreambooth.parallel.strategy import Parallel, SingleDevice
-from lit_dreambooth.quality import methods
 from lit_dreambooth.quality.sampling import Sampler
-from lit_dreambooth.quality.subjects import name_subject
-from lit_dreambooth.settings import Method, SampleSettings
-from lit_dreambooth.storage import shipped
+from lit_dreambooth.run.checkpoint import Checkpoint
+from lit_dreambooth.settings.model import ModelKeys
 from lit_dreambooth.storage.tensorfile import Lazy
+from lit_dreambooth.system import gpu
+from lit_dreambooth.weights import outlines
 from lit_dreambooth.weights.doubts import Doubt
 
-log = logging.getLogger(__name__)
 
+class Model:
+    network: Network
+    objective: Diffusion | FlowMatching
 
-class Model(LoadingModel):
-    scored_with: Sequence[Any] = ()
-    """The stored run's scores were sampled with these steps, guidance scale, and any base and sampler."""
+    def __init__(self, keys: ModelKeys) -> None:
+        self.keys = keys
+        self.spec = Spec(keys)
+        self.attached: Trainer | None = None
+        self.device_alone = torch.device("cpu")
+        """With no Trainer, it computes on this device."""
+        self._data_alone: DreamBoothDataModule | None = None
+        self.first_weights: Mapping[str, Lazy] | None = None
+        """A run that starts from another's checkpoint takes these in place of the usual first values."""
+        self.loaded_by: Parallel | None = None
+        self.before_weights_move: Callable[[], None] | None = None
+        """What holds the weights' addresses, as a CUDA graph does, asks here to be told."""
+        self._precision_alone = "32-true"
+        self._stand_in: SingleDevice | None = None
+        self._frozen: FrozenBase | None = None
+        self._card: Card | None = None
+        self._seed: int | None = None
 
-    def embed_prompts(self, prompts: Sequence[str]) -> None:
-        """Call before the denoiser loads, since a large text encoder may not fit beside it."""
-        if prompts and not self.train_text_encoder:
-            for prompt in ("", *prompts):
-                self.frozen.embed_prompt(prompt)
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has no Trainer, just as a LightningModule's copy has none."""
+        return vars(self) | {"attached": None, "before_weights_move": None}
 
-    def load_for_sampling(
-        self, weights: Mapping[str, Lazy], prompts: Sequence[str], samples: SampleSettings | None = None
+    @property
+    def family(self) -> Family:
+        return self.spec.family
+
+    # ---- Where it computes ----
+
+    @property
+    def trainer(self) -> Trainer:
+        assert self.attached is not None
+        return self.attached
+
+    @property
+    def parallel(self) -> Parallel:
+        """The Trainer's strategy if it is one of ours, and else what stands in for one."""
+        stand_in = self._stand_in
+        if self.attached is None:
+            if stand_in is None or stand_in.root_device != self.device_alone:
+                stand_in = SingleDevice(self.device_alone, precision_plugin=MixedPrecision(self._precision_alone))
+        elif isinstance(self.attached.strategy, Parallel):
+            return self.attached.strategy
+        elif not (isinstance(stand_in, stock.StockAdapter) and stand_in.stock is self.attached.strategy):
+            stock.check(self.attached)
+            stand_in = stock.StockAdapter(self.attached.strategy)
+        self._stand_in = stand_in
+        return stand_in
+
+    @property
+    def stock_adapter(self) -> stock.StockAdapter | None:
+        """What stands in for the strategy of a stock Trainer, which leaves to the module what a run's callbacks do."""
+        parallel = self.parallel
+        return parallel if isinstance(parallel, stock.StockAdapter) else None
+
+    @property
+    def is_on_cpu(self) -> bool:
+        return self.parallel.root_device.type == "cpu"
+
+    @property
+    def data(self) -> DreamBoothDataModule | None:
+        data = getattr(self.attached, "datamodule", self._data_alone)
+        return data if isinstance(data, DreamBoothDataModule) else None
+
+    @property
+    def seed(self) -> int:
+        """A checkpoint's seed comes before `make_trainer`'s, and that before the one of `seed_everything`."""
+        found = (self._seed, getattr(self.attached, "seed", None), os.environ.get("PL_GLOBAL_SEED"), 0)
+        return int(next(seed for seed in found if seed is not None))
+
+    @property
+    def compile_cache(self) -> Path:
+        return storage.cache_root(self.data.cache_dir if self.data else None) / "compiled"
+
+    def stand_alone(
+        self,
+        device: torch.device,
+        precision: str,
+        seed: int,
+        card: Card | None = None,
+        data: DreamBoothDataModule | None = None,
     ) -> None:
-        """Loads a network that cannot train, and so takes less memory. `samples` may name another base for it."""
-        if samples:
-            self.check_sample_base(samples)
-        for doubt in (*self.family.doubts, *self.precision_doubts()):
-            log.warning(str(doubt))
-        self.embed_prompts(prompts)
-        self.release_frozen()
-        self.network = self.network_with(weights, self.sampled_family(samples) if samples else None)
+        """Says where a model with no Trainer computes, and what it was trained on."""
+        self.device_alone = device
+        self._precision_alone = precision
+        self._stand_in = None
+        self._data_alone = data
+        self._card = card
+        self._seed = seed
+
+    @property
+    def suits_channels_last(self) -> bool:
+        takes_any_layout = self.spec.optimizer_choice.kind.elementwise or bool(self.spec.lora)
+        return self.family.denoiser == "unet" and takes_any_layout and not self.parallel.shards_optimizer
+
+    @property
+    def uses_channels_last(self) -> bool:
+        if self.keys.channels_last is not None:
+            return self.keys.channels_last
+        # Tensor cores want it in 16 bits. A CPU gains nothing.
+        on_tensor_cores = gpu.is_gpu(self.parallel.root_device) and self.parallel.mixed.dtype != torch.float32
+        return on_tensor_cores and self.suits_channels_last
+
+    @property
+    def suits_cuda_graphs(self) -> bool:
+        if self.spec.memory_plan.offload_blocks or self.spec.memory_plan.step_in_backward:
+            return False
+        return gpu.is_gpu(self.parallel.root_device) and not self.parallel.shards_optimizer
 
     def precision_doubts(self) -> list[Doubt]:
         if not (self.family.overflows_fp16 and self.parallel.mixed.dtype == torch.float16):
@@ -62,40 +151,76 @@ class Model(LoadingModel):
         fix = "Set trainer.precision to bf16-mixed, or to 32-true on a GPU that has no bf16."
         return [Doubt(f"{self.family.name} overflows fp16, which gives NaN.", fix, needs_new_run=False)]
 
-    def check_strength(self, lora_scale: float) -> None:
-        if lora_scale != 1 and not self.lora:
-            raise UserError("lora_scale is an adapter's strength, and this model trained all weights. Leave it out.")
+    # ---- Loading ----
 
-    def check_sample_base(self, samples: SampleSettings) -> None:
-        methods.check(self.family, samples.sampler)
-        if samples.base:
-            sampled = self.sampled_family(samples)
-            sample_base.check(sampled, self.family, self.lora, self.train_text_encoder)
-            for doubt in sampled.doubts:
-                log.warning(f"samples.base: {doubt.cause}")
+    @property
+    def frozen(self) -> FrozenBase:
+        """The VAE and the text encoders, each of which loads on first use."""
+        dtype, device = self.parallel.mixed.dtype, self.parallel.root_device
+        frozen = self._frozen
+        sampler = Sampler(self.family, self.spec.class_steps, self.spec.class_guidance)
+        if frozen is None or (frozen.dtype, frozen.device) != (dtype, device):
+            tokenizers = outlines.tokenizers_of(self.family, self.keys.max_caption_tokens)
+            frozen = FrozenBase(self.family, tokenizers, sampler, dtype, self.keys.train_text_encoder, False)
+            frozen.device = device
+            self._frozen = frozen
+        frozen.sampler = sampler
+        frozen.quantized = self.spec.memory_plan.quantize or False
+        frozen.offloaded = self.spec.memory_plan.offload_blocks
+        return frozen
 
-    def _forget_addresses(self) -> None:
-        """It is called before the frozen weights move."""
+    def release_frozen(self) -> None:
+        """Takes off the device the frozen models that no step needs."""
+        keeps_vae = bool(self.data and self.data.needs_vae)
+        keeps_encoders = bool(self.data and self.data.needs_text_encoders and not self.keys.train_text_encoder)
+        self.frozen.release(keeps_vae, keeps_encoders)
 
-    @contextmanager
-    def network_on(self, family: Family) -> Iterator[Network]:
-        """Gives the LoRA as it is now, on that model. Call it on all ranks.
+    def empty_network(self, dtype: torch.dtype, family: Family | None = None) -> Network:
+        spec = self.spec
+        return Network.planned(family or self.family, self.keys.train_text_encoder, spec.lora, dtype, spec.memory_plan)
 
-        The network that trains gives up its frozen weights meanwhile, unless it holds only a shard of them.
-        """
+    def resume_from(self, saved: Checkpoint | None) -> None:
+        """Has `load` take that checkpoint's weights."""
+        self.spec.resumes = saved
+        self.spec.trained_with = saved.manifest["config"] if saved else {}
+        if saved:
+            self.loaded_by = None
+
+    def load(self) -> Network:
+        """Gives the network that trains. One that is loaded already keeps its trained weights."""
         parallel = self.parallel
-        with evaluating(self.network, parallel):
-            trained = self.network.trained()
-            lora = {name: Lazy.of(parallel.get_weight(weight).load().clone()) for name, weight in trained.items()}
-        with ExitStack() as stack:
-            if not parallel.shards_optimizer:
-                self._forget_addresses()
-                stored = self.empty_network(parallel.mixed.dtype).initial_weights(self.seed)
-                stack.enter_context(parking.parked(self.network, stored))
-            network = self.empty_network(parallel.mixed.dtype, family).freeze()
-            stack.callback(parking.free_frozen_weights, network)  # Also if it loads only in part.
-            parallel.ranks.together(lambda: self._fill(network, lora))
-            yield network
+        earlier = self.loaded_by
+        are_whole = isinstance(earlier, SingleDevice) and isinstance(parallel, SingleDevice)
+        if earlier and earlier is not parallel and are_whole and earlier.mixed.dtype == parallel.mixed.dtype:
+            parallel.optimizers = earlier.optimizers  # They hold a schedule-free result, and the moving average.
+            parallel.mixed.start_scaling(parallel.root_device)
+        elif earlier is not parallel:
+            network = self.empty_network(parallel.mixed.dtype)
+            weights = network.initial_weights(self.seed)
+            if earlier:
+                weights |= {name: earlier.get_weight(weight) for name, weight in self.network.trained().items()}
+            elif self.spec.resumes:
+                weights |= state.section(self.spec.resumes, "weights", parallel)
+            elif self.first_weights:
+                weights |= self.first_weights
+            building.for_training(network, weights, self.spec, parallel, self.compile_cache, self.uses_channels_last)
+            self.network = network
+        self.loaded_by = parallel
+        self.objective = self.family.objective(self.spec.timestep_settings, parallel.root_device)
+        return self.network
+
+    def network_with(self, weights: Mapping[str, Lazy], family: Family | None = None) -> Network:
+        """Gives a network to sample from, whole on the device, with those weights in place of the first ones."""
+        network = self.empty_network(self.parallel.mixed.dtype, family).freeze()
+        building.for_sampling(network, network.initial_weights(self.seed) | dict(weights), self.parallel.root_device)
+        return network
+
+    # ---- What it says of itself ----
+
+    @property
+    def card(self) -> Card:
+        """Its prompts, its steps and its settings."""
+        return self._card or Card(self.keys.base, [""], 0, self.keys.training_keys())
 
     @property
     def square(self) -> tuple[int, int]:
@@ -105,90 +230,9 @@ class Model(LoadingModel):
         side = resolution // self.family.size_multiple * self.family.size_multiple
         return side, side
 
-    def resolved_samples(self, samples: SampleSettings, family: Family | None = None) -> SampleSettings:
-        """Gives the settings with the sampled model's usual values in place of null."""
-        family = family or self.sampled_family(samples)
-        guidance, steps = family.usual_guidance, family.usual_steps
-        if self.scored_with and list(self.scored_with[2:]) == [*filter(None, [samples.base, samples.sampler])]:
-            steps, guidance = self.scored_with[:2]  # Later scores must be comparable with those.
-        return samples.resolved(guidance, self.is_on_cpu, steps, family.sampling_steps)
-
-    def sampler(self, samples: SampleSettings, family: Family | None = None) -> Sampler:
-        samples = self.resolved_samples(samples, family)
-        assert samples.steps is not None and samples.guidance_scale is not None
-        return Sampler(family or self.sampled_family(samples), samples.steps, samples.guidance_scale, samples.sampler)
-
-    def generator(self, network: Network | None = None) -> ImageGenerator:
-        """Gives what samples from that network, or from the module's own, on all ranks together."""
-        return ImageGenerator(
-            network or self.network, self.frozen, self.parallel, self.release_frozen, network is not None
-        )
-
-    def _ready(self) -> Parallel:
-        """Loads the network if nothing has, and brings it back from the host, where a stock Trainer leaves it."""
-        parallel = self.parallel
-        if not hasattr(self, "network"):
-            self.configure_model()
-        if isinstance(parallel, stock.StockAdapter) and self.device != parallel.root_device:
-            self.to(parallel.root_device)
-            internals.move_optimizers(parallel.optimizers, parallel.root_device)
-        return parallel
-
-    def with_subject(self, templates: Sequence[str]) -> list[str]:
-        """Puts the words that the model was trained with in the place of {subject} and [trigger]."""
-        settings = self.card.settings
-        return name_subject(
-            templates, settings.get("data.instance_prompt"), settings.get("data.trigger"), self.card.triggers
-        )
-
-    def generate(
-        self,
-        prompt: str | Sequence[str],
-        *,
-        count: int = 1,
-        seed: int = 0,
-        steps: int | None = None,
-        guidance_scale: float | None = None,
-        size: tuple[int, int] | None = None,
-        negative_prompt: str = "",
-        sampler: Method | None = None,
-        lora_scale: float = 1.0,
-    ) -> list[Image]:
-        """Samples `count` images of each prompt, from `seed` up. Under a sharded strategy, call it on all ranks.
-
-        `size` is the width and the height, and `lora_scale` the adapter's strength. What is None takes the default of
-        the `samples` keys.
-        """
-        negative_prompt, *prompts = self.with_subject(
-            [negative_prompt, *([prompt] if isinstance(prompt, str) else prompt)]
-        )
-        if any(side % self.family.size_multiple for side in size or ()):
-            raise UserError(f"size is {size}, but its sides must be multiples of {self.family.size_multiple}.")
-        if count < 1:
-            raise UserError(f"count is {count}, but must be at least 1.")
-        self.check_strength(lora_scale)
-        strategy = self._ready()
-        if strategy.ranks.size > 1 and not strategy.shards_optimizer:
-            optimizers = strategy.optimizers
-            strategy = SingleDevice(strategy.root_device, precision_plugin=strategy.mixed)
-            strategy.optimizers = optimizers
-        generator = ImageGenerator(self.network, self.frozen, strategy, self.release_frozen)
-        samples = SampleSettings(steps=steps, guidance_scale=guidance_scale, sampler=sampler)
-        method = self.sampler(samples, self.network.family)
-        method.check_negative(negative_prompt)
-        wanted = dict.fromkeys(prompts, range(seed, seed + count))
-        with at_strength(self.network, lora_scale):
-            images = generator.generate(wanted, method, size or self.square, negative_prompt)
-        return [image for prompt in prompts for image in images[prompt]]
-
-    @property
-    def card(self) -> Card:
-        """What the model says of itself: its prompts, its steps and its settings."""
-        return self._card or Card(self.base, [""], 0, self.training_keys())
-
     def note_training(self, data: DreamBoothDataModule) -> None:
-        settings = {"seed_everything": self.seed, **self.training_keys(), **data.training_keys()}
-        self._card = Card(self.base, data.prompts, self.card.step, settings, data.triggers)
+        settings = {"seed_everything": self.seed, **self.keys.training_keys(), **data.training_keys()}
+        self._card = Card(self.keys.base, data.prompts, self.card.step, settings, data.triggers)
 
     def note_step(self, step: int) -> None:
         self._card = replace(self.card, step=step)
@@ -198,26 +242,5 @@ class Model(LoadingModel):
         return {"seed": self.seed, "card": asdict(self.card)}
 
     def take_up_facts(self, facts: Mapping[str, Any]) -> None:
-        self.seed = facts["seed"]
-        self._card = Card(**{**facts["card"], "base": self.base})
-
-    def export(self, path: str | os.PathLike[str], ema: bool = False) -> None:
-        """Writes into that folder what a run's model/ holds, or with `ema` its model-ema/. Call it on all ranks."""
-        strategy = self._ready()
-        strategy.settle()
-        sections, _ = lightning_checkpoint.sections_of(self.network, strategy)
-        weights = sections.get("ema" if ema else "weights")
-        if not weights:
-            raise UserError("There is no moving average to export. Train with ema_decay, or leave out `ema`.")
-        if strategy.shards_optimizer:
-            gathered = lightning_checkpoint.on_first_host(weights, strategy)
-            weights = {name: Lazy.of(weight) for name, weight in gathered.items()}
-        strategy.ranks.first(lambda: self.write(os.fspath(path), weights))
-
-    def write(self, location: str, weights: Mapping[str, Lazy]) -> None:
-        """Writes those trained weights as this model's."""
-        out = writing.open_destination(location, is_lora=bool(self.lora))
-        for key, source in self.locations():
-            if not out.is_remote and Path(out.root).resolve() == Path(shipped.resolve(source)).resolve():
-                raise UserError(f"{location} is the model's own {key}. Export to another folder.")
-        writing.write_model(out, "", self.family, weights, self.lora, self.card)
+        self._seed = facts["seed"]
+        self._card = Card(**{**facts["card"], "base": self.keys.base})

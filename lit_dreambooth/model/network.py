@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from lit_dreambooth.adapters import strength
 from lit_dreambooth.adapters.adapter import Adapter
 from lit_dreambooth.families.contract import Family
-from lit_dreambooth.families.text import Text
+from lit_dreambooth.families.inputs import Inputs
 from lit_dreambooth.model.memory_plan import MemoryPlan
 from lit_dreambooth.model.transforms import offloading
 from lit_dreambooth.model.transforms.offloading import Offloader, is_lora
@@ -149,24 +149,20 @@ class Network(nn.Module):
                 model.eval()
         return self
 
-    def forward(
-        self, noisy: Tensor, timesteps: Tensor, text: Text, conditions: Tensor, text_mask: Tensor | None = None
-    ) -> Tensor:
-        """Gives the prediction. `text` holds token ids if the encoders are here, and else embeddings.
-
-        `text_mask` is 0 for each image whose text is ignored.
-        """
+    def forward(self, inputs: Inputs) -> Tensor:
+        """Gives the prediction, in fp32."""
         dtype = self.compute_dtype
+        noisy, text = inputs.noisy, inputs.text
         with autocast(noisy.device, torch.float32 if self.is_plain else dtype):
             if self.encoders:
                 text = self.family.embed({name: self.get_submodule(name) for name in self.encoders}, text)
-            if text_mask is not None:
-                text = {name: value * text_mask.view(-1, *[1] * (value.ndim - 1)) for name, value in text.items()}
+            if (mask := inputs.text_mask) is not None:
+                text = {name: value * mask.view(-1, *[1] * (value.ndim - 1)) for name, value in text.items()}
             if self.is_plain:
                 noisy = noisy.to(dtype)
             if self.is_plain or not self.encoders:
                 text = {name: value.to(dtype) if value.is_floating_point() else value for name, value in text.items()}
-            return self.family.predict(self.denoiser, noisy, timesteps, text, conditions).float()
+            return inputs._replace(noisy=noisy, text=text).predict(self.family, self.denoiser).float()
 
     @property
     def denoiser(self) -> nn.Module:

@@ -197,7 +197,7 @@ class DDP(Parallel, DDPStrategy):
     def _workload(self, compute_seconds: float) -> Workload:
         shapes = [tuple(parameter.shape) for parameter in self._trained.values()]
         module: Any = self.lightning_module
-        alike = module.optimizer_choice.needs_ranks_alike
+        alike = module.spec.optimizer_choice.needs_ranks_alike
         return Workload(shapes, self.world_size, compute_seconds, needs_ranks_alike=alike)
 
     def _choose(self, rehearse: Callable[[], None]) -> None:

@@ -12,6 +12,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lit_dreambooth.families.inputs import Inputs
 from lit_dreambooth.parallel.precision import STEPS_BEFORE_GROWTH
 from lit_dreambooth.parallel.sharded import Sharded
 from lit_dreambooth.parallel.strategy import State
@@ -142,8 +143,8 @@ class DeepSpeed(Sharded, DDPStrategy):
             for copy, shard in pairs:
                 copy.data = shard.data
 
-    def forward(self, network: nn.Module, *inputs: Any) -> Tensor:
-        return self.engine(*inputs)
+    def forward(self, network: nn.Module, inputs: Inputs) -> Tensor:
+        return self.engine(inputs)
 
     @contextmanager
     def one_pass(self, last: bool) -> Iterator[None]:

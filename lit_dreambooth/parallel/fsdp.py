@@ -15,6 +15,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 
+from lit_dreambooth.families.inputs import Inputs
 from lit_dreambooth.parallel import internals, tensor
 from lit_dreambooth.parallel.sharded import Sharded
 from lit_dreambooth.parallel.strategy import State
@@ -123,8 +124,8 @@ class FSDP(Sharded, ModelParallelStrategy):
         kinds = {(weight.dtype, weight.requires_grad) for weight in module.parameters()}
         return bool(kinds) and all(dtype != self.mixed.dtype and not trains for dtype, trains in kinds)
 
-    def forward(self, network: nn.Module, *inputs: Any) -> Tensor:
-        output = network(*inputs)
+    def forward(self, network: nn.Module, inputs: Inputs) -> Tensor:
+        output = network(inputs)
         if not torch.is_grad_enabled():
             self._network.reshard()  # The root stays gathered for a backward pass that will not come.
         return output

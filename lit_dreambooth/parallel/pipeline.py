@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
+from lit_dreambooth.families.inputs import Inputs
 from lit_dreambooth.parallel import stages as cutting
 from lit_dreambooth.parallel.sharded import Sharded
 from lit_dreambooth.parallel.stage_passes import Owner, Route, Sizes, StagePasses, pack, sizes_for, unpack
@@ -129,6 +130,14 @@ class Pipeline(Sharded, DDPStrategy):
 
     # ---- One step ----
 
+    @property
+    def gathers_weights(self) -> bool:
+        return False
+
+    @property
+    def schedules_passes(self) -> bool:
+        return self.tp_size() > 1
+
     def _flats(self, sizes: Sizes, device: torch.device) -> tuple[Tensor, ...]:
         return tuple(torch.empty(size, dtype=dtype, device=device) for dtype, size in sizes.items())
 
@@ -198,13 +207,13 @@ class Pipeline(Sharded, DDPStrategy):
         self.mixed.post_backward(results[-1], self.lightning_module)
         return results
 
-    def forward(self, network: nn.Module, *inputs: Any) -> Tensor:
+    def forward(self, network: nn.Module, inputs: Inputs) -> Tensor:
         """Outside a step, each row passes through the stages by itself, and all stages get the prediction."""
         if self._passes.is_running or self.tp_size() == 1:
-            return network(*inputs)
+            return network(inputs)
         rows = []
-        for row in range(len(inputs[0])):
-            work = partial(network, *tree_map_only(Tensor, itemgetter(slice(row, row + 1)), inputs))
+        for row in range(len(inputs.noisy)):
+            work = partial(network, tree_map_only(Tensor, itemgetter(slice(row, row + 1)), inputs))
             route = self._passes.route(work)
             received, sent = self._cuts([route])
             flats = self._flats(received, self.root_device)

@@ -1,7 +1,7 @@
 """What the module and the checkpoints ask of a strategy, answered for weights that are whole on each device."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from functools import partial
 from typing import Any, ClassVar
@@ -11,6 +11,7 @@ from lightning.pytorch.strategies import ParallelStrategy, SingleDeviceStrategy,
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lit_dreambooth.families.inputs import Inputs
 from lit_dreambooth.parallel import interface, internals
 from lit_dreambooth.parallel.clock import Seconds, Stopwatch
 from lit_dreambooth.parallel.precision import MixedPrecision
@@ -127,8 +128,23 @@ class Parallel(Strategy):
 
     # ---- One step ----
 
-    def forward(self, network: nn.Module, *inputs: Any) -> Tensor:
-        return network(*inputs)
+    def forward(self, network: nn.Module, inputs: Inputs) -> Tensor:
+        return network(inputs)
+
+    @property
+    def gathers_weights(self) -> bool:
+        """Whether each rank must call `forward` whenever another does."""
+        return self.equal_passes
+
+    @property
+    def schedules_passes(self) -> bool:
+        """Whether it interleaves a step's passes, which are then all handed to `run_passes`."""
+        return False
+
+    def run_passes(
+        self, works: Sequence[Callable[[], Tensor]], muted: Callable[[], AbstractContextManager[None]]
+    ) -> list[Tensor]:
+        raise NotImplementedError
 
     @contextmanager
     def one_pass(self, last: bool) -> Iterator[None]:

@@ -13,20 +13,33 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from lit_dreambooth.families.contract import Family
+from lit_dreambooth.families.inputs import Inputs
 from lit_dreambooth.planning.allocator import Allocator
 
 Size = tuple[int, int]
+AttentionNote = Callable[[Tensor, Tensor, Tensor, bool], None]
+"""It is told each attention's query, key and value, and whether the pass runs backward."""
 BLOCKS_TO_SETTLE = 3
 """After so many blocks of a kind, the next ones find all that they need in the allocator's cache."""
 
 
 class _FlashAttention(torch.autograd.Function):
-    """Keeps what the real kernels keep. On the meta device torch would keep the whole attention matrix."""
+    """On empty tensors torch would spell attention out and keep its whole matrix, where a GPU has one kernel."""
 
     @staticmethod
-    def forward(context: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def forward(context: Any, note: AttentionNote | None, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        context.note = note
         context.save_for_backward(query, key, value, output := torch.empty_like(query))
+        if note:
+            note(query, key, value, False)
         return output
+
+    @staticmethod
+    def backward(context: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = [torch.empty_like(tensor) for tensor in context.saved_tensors[:3]]
+        if context.note:
+            context.note(*gradients, True)
+        return None, *gradients
 
 
 class _FusedNorm(torch.autograd.Function):
@@ -41,14 +54,16 @@ class _FusedNorm(torch.autograd.Function):
 class AsOnDevice(TorchFunctionMode):
     """Keeps for the backward pass what a GPU would."""
 
-    def __init__(self, is_gpu: bool, norms_in_fp32: bool) -> None:
+    def __init__(self, is_gpu: bool, norms_in_fp32: bool, note: AttentionNote | None = None) -> None:
         super().__init__()
+        self.note = note
         self.is_gpu = is_gpu
         self.norms_in_fp32 = norms_in_fp32
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if func is functional.scaled_dot_product_attention:
-            return _FlashAttention.apply(*(args[:3] or [(kwargs or {})[name] for name in ("query", "key", "value")]))
+            inputs = args[:3] or [(kwargs or {})[name] for name in ("query", "key", "value")]
+            return _FlashAttention.apply(self.note, *inputs)
         if self.is_gpu and func in (functional.rms_norm, torch.rms_norm):
             return _FusedNorm.apply(args[0])
         if self.norms_in_fp32 and func in (functional.group_norm, functional.layer_norm):  # As CUDA's autocast does.
@@ -69,13 +84,8 @@ class Kept(NamedTuple):
 
 
 def _predict(family: Family, denoiser: nn.Module, images: int, size: Size, tokens: int, dtype: torch.dtype) -> None:
-    with torch.device("meta"):
-        shapes = family.embedding_shapes(tokens)
-        text = {name: torch.empty(images, *shape, dtype=dtype) for name, shape in shapes.items()}
-        noisy = torch.empty(
-            images, family.latent_channels, *(side // family.downscale for side in size[::-1]), dtype=dtype
-        )
-        family.predict(denoiser, noisy, torch.empty(images), text, torch.empty(images, 6))
+    with torch.device("meta") as meta:
+        Inputs.stand_in(family, images, size, tokens, dtype, meta).predict(family, denoiser)
 
 
 def kept_for_backward(

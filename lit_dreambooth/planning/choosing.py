@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.model.memory_plan import LOSSY_KEYS, MemoryPlan, why_not
+from lit_dreambooth.model.memory_plan import LOSSY_KEYS, MemoryPlan
+from lit_dreambooth.model.memory_rules import why_not
 from lit_dreambooth.parallel.pipeline import Pipeline
 from lit_dreambooth.planning import advice
 from lit_dreambooth.planning.memory import USABLE_SHARE, Footprint, Placement, host_capacity
@@ -110,8 +111,8 @@ class Chooser:
         self._model = sizing.model
         self._room = room
         self._size = size
-        self._given = self._model.unplanned
-        self._open = self._model.keys_to_plan
+        self._given = self._model.spec.unplanned
+        self._open = self._model.spec.keys_to_plan
 
     def _values(self, key: str, leaner: tuple[Any, ...]) -> list[Any]:
         """Gives the values that a key may take, the fastest first."""
@@ -166,10 +167,11 @@ def _refusal(sizing: Sizing, nearest: Choice) -> UserError:
     device = sizing.model.parallel.root_device
     taken = gpu.total_memory(device) - sizing.device_memory if gpu.is_gpu(device) else 0
     others = f" Other programs hold {memory_size(taken)} more: close them." if taken >= NOTABLY_TAKEN_BYTES else ""
+    open_keys = ", ".join(f"model.{key}" for key in sizing.model.spec.keys_to_plan)
     cause = (
         f"This run does not fit. With the leanest settings that {memory_size(room.host_bytes)} of RAM allow, it needs "
         f"about {memory_size(nearest.peak)} of the device, which has {memory_size(room.device_bytes)} free.{others} "
-        f"To try all the same, give values in place of `auto` for model.{', model.'.join(sizing.model.keys_to_plan)}."
+        f"To try all the same, give values in place of `auto` for {open_keys}."
     )
     fixes = sizing.memory_fixes(nearest.footprint, nearest.placement, room.device_bytes) if nearest.fits_host else []
     on_gpu_alone = [fix for fix in fixes if "offload_blocks" not in fix[0]]  # The host has no room for more blocks.
@@ -186,14 +188,14 @@ def for_training(sizing: Sizing) -> Choice:
     kind = "cuda" if gpu.is_gpu(parallel.root_device) else "cpu"
     chooser = Chooser(sizing, Room(kind, device_bytes, host_bytes, trainer.world_size, trainer.num_nodes))
     if parallel.root_device.type == "xla":  # A TPU's memory is not modelled.
-        return chooser.price(replace(sizing.model.unplanned, gradient_checkpointing=True))
+        return chooser.price(replace(sizing.model.spec.unplanned, gradient_checkpointing=True))
     choice = chooser.choose()
     if not choice.fits:
         raise _refusal(sizing, choice)
     return choice
 
 
-def blocks_for_sampling(sizing: Sizing) -> int:
+def _blocks_for_sampling(sizing: Sizing) -> int:
     """Gives the fewest blocks that must wait on the host where a model only samples."""
     model = sizing.model
     device = model.parallel.root_device
@@ -206,3 +208,11 @@ def blocks_for_sampling(sizing: Sizing) -> int:
     most = len(footprint.waiting_bytes)
     peaks = (footprint.peak_on(replace(alone, offloaded=count), room.device_bytes) for count in range(most))
     return next((count for count, peak in enumerate(peaks) if peak <= USABLE_SHARE * room.device_bytes), most)
+
+
+def plan_sampling(sizing: Sizing) -> None:
+    """Chooses `model.offload_blocks`, if that is `auto`, for a model that only samples."""
+    spec = sizing.model.spec
+    gpu.cap_allocator(sizing.model.parallel.root_device)
+    if "offload_blocks" in spec.keys_to_plan:
+        spec.follow(replace(spec.memory_plan, offload_blocks=_blocks_for_sampling(sizing)))

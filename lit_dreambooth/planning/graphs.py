@@ -1,12 +1,13 @@
 """Where CUDA graphs are worth their memory and the time that recording them takes."""
 
 import logging
+import math
 import statistics
+from dataclasses import dataclass
 
 from lit_dreambooth.model.model import Model
 from lit_dreambooth.planning.memory import Footprint, Placement
 from lit_dreambooth.planning.planner import Sizing
-from lit_dreambooth.step.graphs import Worth
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +20,16 @@ LEAST_SPEED_UP_WITHOUT_OVERLAP = 3.0
 USABLE_SHARE = 0.9
 BUSY_BLOCK_BYTES = 256 << 20
 """A block that keeps this much is modelled to occupy an H100 twice as long as the host takes to launch it."""
+
+
+@dataclass(frozen=True)
+class Worth:
+    """What a graph must promise for it to be made and kept. The defaults take every graph."""
+
+    fewest_replays: int = 0
+    least_speed_up: float = 0.0
+    most_bytes: float = math.inf
+    """All graphs together may hold this much of the GPU."""
 
 
 def is_busy(footprint: Footprint, placement: Placement) -> bool:
@@ -35,8 +46,8 @@ def would_record(model: Model, footprint: Footprint, placement: Placement, memor
     """Says whether a run on a GPU of that size records graphs. None is a GPU that is large enough."""
     if footprint.device_type == "cpu" or placement.traits.stage or placement.offloaded or placement.steps_in_backward:
         return False
-    if model.cuda_graphs is not None:
-        return model.cuda_graphs
+    if model.keys.cuda_graphs is not None:
+        return model.keys.cuda_graphs
     is_long = not 0 <= model.trainer.max_steps < FEWEST_STEPS
     return is_long and not is_busy(footprint, placement) and (memory is None or has_room(footprint, placement, memory))
 
@@ -53,6 +64,6 @@ def worth(sizing: Sizing, steps: float) -> Worth | None:
         log.info("CUDA graphs are off, since the device has too little spare memory for them.")
         return None
     # A LoRA's gradients all come at the end of the backward pass, so it has no overlap to lose.
-    loses_overlap = sizing.model.parallel.ranks.size > 1 and not sizing.model.lora
+    loses_overlap = sizing.model.parallel.ranks.size > 1 and not sizing.model.spec.lora
     speed_up = LEAST_SPEED_UP_WITHOUT_OVERLAP if loses_overlap else LEAST_SPEED_UP
     return Worth(FEWEST_REPLAYS, speed_up, most_bytes=footprint.graph_bytes(placement))

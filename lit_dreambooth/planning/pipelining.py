@@ -21,9 +21,9 @@ class Pipelining:
         model = self.model
         if model.family.denoiser == "unet":
             return f"trainer.strategy: pipeline cannot cut {model.family.name}. {WHY_NO_UNET} Use fsdp."
-        if model.train_text_encoder:
+        if model.keys.train_text_encoder:
             return "trainer.strategy: pipeline cuts only the denoiser. Turn model.train_text_encoder off, or use fsdp."
-        if model.memory_plan.quantize:
+        if model.spec.memory_plan.quantize:
             return "trainer.strategy: pipeline splits the base in place of quantizing it. Set model.quantize to null."
         return None
 

@@ -56,15 +56,15 @@ class Sizing:
         if unused is not None and self._built_as == built_as:
             return unused
         self._built_as = built_as
-        return Network.planned(model.family, model.train_text_encoder, lora, dtype, plan)
+        return Network.planned(model.family, model.keys.train_text_encoder, lora, dtype, plan)
 
     def _shapes(self, lora: Adapter | None) -> dict[str, Shape]:
-        self._unused = self._network(lora, self.model.memory_plan)
+        self._unused = self._network(lora, self.model.spec.memory_plan)
         return {name: tuple(weight.shape) for name, weight in self._unused.trained().items()}
 
     @cached_property
     def trained_shapes(self) -> dict[str, Shape]:
-        return self._shapes(self.model.lora)
+        return self._shapes(self.model.spec.lora)
 
     @property
     def trained_weights(self) -> int:
@@ -72,11 +72,11 @@ class Sizing:
 
     @property
     def _optimizer_bytes(self) -> float:
-        return self.model.optimizer_choice.state_bytes(list(self.trained_shapes.values()))
+        return self.model.spec.optimizer_choice.state_bytes(list(self.trained_shapes.values()))
 
     @property
     def _state_bytes(self) -> float:
-        return self._optimizer_bytes + (WEIGHT_BYTES if self.model.ema_decay else 0)
+        return self._optimizer_bytes + (WEIGHT_BYTES if self.model.keys.ema_decay else 0)
 
     @property
     def caption_tokens(self) -> int:
@@ -85,7 +85,7 @@ class Sizing:
         return self.model.frozen.tokenizers.length_of(caption)
 
     def checkpoint_bytes(self) -> float:
-        weight_bytes = torch.bfloat16.itemsize if self.model.memory_plan.has_bf16_weights else WEIGHT_BYTES
+        weight_bytes = torch.bfloat16.itemsize if self.model.spec.memory_plan.has_bf16_weights else WEIGHT_BYTES
         return self.trained_weights * (weight_bytes + self._state_bytes)
 
     def footprint(
@@ -100,10 +100,10 @@ class Sizing:
         kind = device_type or ("cuda" if gpu.is_gpu(model.parallel.root_device) else "cpu")
         size = size or self.data.largest_bucket
         dtype = model.parallel.mixed.dtype
-        plan = plan or model.memory_plan
-        key = (kind, size, repr(lora or model.lora), dtype, plan.quantize, plan.weights_dtype)
+        plan = plan or model.spec.memory_plan
+        key = (kind, size, repr(lora or model.spec.lora), dtype, plan.quantize, plan.weights_dtype)
         if key not in self._footprints:
-            network = self._network(lora or model.lora, plan)
+            network = self._network(lora or model.spec.lora, plan)
             network.quantize(None, torch.device("meta"))
             tokens = self.caption_tokens
             self._footprints[key] = self._with_others(
@@ -113,9 +113,9 @@ class Sizing:
 
     def _with_others(self, own: Footprint, trains_all: bool) -> Footprint:
         """Adds the frozen LoRAs, the prior's copy of the base, the model that samples, and those that score."""
-        loras = self.model.frozen_loras
+        loras = self.model.spec.frozen_loras
         lora_bytes = own.element_bytes * loras.weight_count if loras else 0
-        needs_copy = trains_all and self.model.prior == "prediction" and self.data.has_prior
+        needs_copy = trains_all and self.model.keys.prior == "prediction" and self.data.has_prior
         copy_bytes = own.element_bytes * (own.trained + own.frozen) if needs_copy else 0
         other_base = own.element_bytes * own.frozen + own.buffer_bytes if self.config.samples.base else 0
         scoring = SCORING_BYTES if self.config.validation.every else 0
@@ -129,7 +129,7 @@ class Sizing:
     def placement(
         self, devices: int | None = None, nodes: int | None = None, plan: MemoryPlan | None = None
     ) -> Placement:
-        plan = plan or self.model.memory_plan
+        plan = plan or self.model.spec.memory_plan
         strategy = self.model.parallel
         devices = devices or self.model.trainer.world_size
         nodes = nodes or self.model.trainer.num_nodes
@@ -163,7 +163,7 @@ class Sizing:
 
     def update_seconds(self, sampled: int = trial.SAMPLED_WEIGHTS) -> float:
         """Times the whole optimizer's step, on about so many of the weights."""
-        build = self.model.optimizer_choice.build
+        build = self.model.spec.optimizer_choice.build
         return trial.update_seconds(
             list(self.trained_shapes.values()),
             lambda weights: build([{"params": weights, "lr": 1e-6}]),
@@ -201,7 +201,7 @@ class Sizing:
     def memory_fixes(
         self, footprint: Footprint, placement: Placement, room: int, size: tuple[int, int] | None = None
     ) -> list[tuple[str, int]]:
-        lora = None if self.model.lora else self.footprint(footprint.device_type, size, ADVISED_LORA)
+        lora = None if self.model.spec.lora else self.footprint(footprint.device_type, size, ADVISED_LORA)
         return advice.memory_fixes(footprint, lora, placement, self._optimizer_bytes, room)
 
     def bytes_per_step(
@@ -233,7 +233,7 @@ class Sizing:
         if (
             isinstance(model.parallel, Pipeline)
             or self.pipelining.why_not()
-            or not model.optimizer_choice.kind.elementwise
+            or not model.spec.optimizer_choice.kind.elementwise
         ):
             return []
         images = self.data.images_per_step
@@ -246,15 +246,20 @@ class Sizing:
         self, work: Workload, link: Link, one_device: float, nodes: int, footprint: Footprint | None = None
     ) -> list[advice.Fix]:
         fixes = advice.speed_fixes(
-            replace(work, needs_ranks_alike=self.model.optimizer_choice.needs_ranks_alike),
+            replace(work, needs_ranks_alike=self.model.spec.optimizer_choice.needs_ranks_alike),
             link,
             images=self.data.images_per_step,
             batch=self.data.global_batch_size,
             steps=self.model.trainer.max_steps,
             nodes=nodes,
             one_device=one_device,
-            lora_shapes=None if self.model.lora else list(self._shapes(ADVISED_LORA).values()),
+            lora_shapes=None if self.model.spec.lora else list(self._shapes(ADVISED_LORA).values()),
             can_sync=not self.model.parallel.shards_optimizer,
         )
         fixes += self._pipeline_fix(work, link, nodes, footprint or self.footprint())
         return sorted(fixes, key=lambda fix: (not fix.exact, -fix.images_per_second))
+
+
+def sizing_of(model: Model, data: DreamBoothDataModule) -> Sizing:
+    """A run's Trainer has one, which knows the run's settings and keeps its counts."""
+    return getattr(model.attached, "sizing", None) or Sizing(model, data)

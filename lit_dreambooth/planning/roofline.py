@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
+from lit_dreambooth.planning.activations import AsOnDevice
 from lit_dreambooth.planning.cards import Card
 
 LEAST_KERNEL_SECONDS = 2e-6
@@ -44,34 +43,12 @@ class Kernels:
         card = self.card
         self.device_seconds += max(slowdown * flops / card.flops, moved / card.bytes_per_second, LEAST_KERNEL_SECONDS)
 
-
-class _Attention(torch.autograd.Function):
-    """On empty tensors torch would spell attention out, where a card has one kernel."""
-
-    @staticmethod
-    def forward(context: Any, kernels: Kernels, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        context.kernels = kernels
-        context.inputs = [torch.empty_like(one) for one in (query, key, value)]
-        context.flops = 4 * query.numel() * key.shape[-2]
-        kernels.add(context.flops, (query, key, value, query), ATTENTION_SLOWDOWN)
-        return torch.empty_like(query)
-
-    @staticmethod
-    def backward(context: Any, *gradient: Tensor) -> tuple[Tensor | None, ...]:
-        context.kernels.add(ATTENTION_BACKWARD * context.flops, (context.inputs, context.inputs), ATTENTION_SLOWDOWN)
-        return None, *context.inputs
-
-
-class _FusedAttention(TorchFunctionMode):
-    def __init__(self, kernels: Kernels) -> None:
-        super().__init__()
-        self._kernels = kernels
-
-    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if func is functional.scaled_dot_product_attention:
-            inputs = args[:3] or [(kwargs or {})[name] for name in ("query", "key", "value")]
-            return _Attention.apply(self._kernels, *inputs)
-        return func(*args, **(kwargs or {}))
+    def add_attention(self, query: Tensor, key: Tensor, value: Tensor, is_backward: bool) -> None:
+        flops = 4 * query.numel() * key.shape[-2]
+        if is_backward:
+            self.add(ATTENTION_BACKWARD * flops, (query, key, value) * 2, ATTENTION_SLOWDOWN)
+        else:
+            self.add(flops, (query, key, value, query), ATTENTION_SLOWDOWN)
 
 
 class _Counting(TorchDispatchMode):
@@ -93,7 +70,7 @@ def count(forward: Callable[[], Tensor], card: Card, recomputed_share: float) ->
     """Runs a forward pass on the meta device, and its backward pass. That share of the first is computed again."""
     kernels = Kernels(card)
     with torch.device("meta"), torch.enable_grad(), _Counting(kernels):
-        with _FusedAttention(kernels):
+        with AsOnDevice(is_gpu=False, norms_in_fp32=False, note=kernels.add_attention):
             loss = forward().sum()
         again = [recomputed_share * figure for figure in (kernels.count, kernels.flops, kernels.device_seconds)]
         loss.backward()

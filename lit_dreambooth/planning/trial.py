@@ -8,10 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lit_dreambooth.model.memory_plan import MemoryPlan
+from lit_dreambooth.model.model import Model
+from lit_dreambooth.model.network import Network
 from lit_dreambooth.parallel.clock import timed
 from lit_dreambooth.parallel.ranks import Ranks
 from lit_dreambooth.parallel.sync import overheads
-from lit_dreambooth.parallel.sync.cost import Shape, Sync, Workload
+from lit_dreambooth.parallel.sync.cost import Shape
 from lit_dreambooth.storage.tensorfile import Lazy
 
 SECONDS = 3.0
@@ -22,23 +25,20 @@ _UNIFORM_WEIGHT_BOUND = 0.03
 _NORMAL_WEIGHT_STD = 0.02
 
 
-def _needs_another_call(times: list[float]) -> bool:
-    if not times:
-        return True
-    if times[0] >= 10 * SECONDS:  # Repeating such slow work would keep the user waiting for minutes.
-        return False
-    return len(times) < _FEWEST_CALLS or (sum(times) < SECONDS and len(times) < _MOST_CALLS)
-
-
-def typical_seconds(work: Callable[[], object], device: torch.device, ranks: Ranks | None = None) -> float:
+def typical_seconds(
+    work: Callable[[], object], device: torch.device, ranks: Ranks | None = None, most_calls: int = _MOST_CALLS
+) -> float:
     """Returns the median time of a few calls. The first warms up, and counts only if there is no time for another.
 
     `ranks` that work together make equally many calls.
     """
     ranks = ranks or Ranks()
     times: list[float] = []
-    while _needs_another_call(times):
+    while len(times) < most_calls:
         times.append(max(ranks.share(timed(work, device))))
+        is_enough = len(times) >= _FEWEST_CALLS and sum(times) >= SECONDS
+        if is_enough or times[0] >= 10 * SECONDS:  # Repeating such slow work would keep the user waiting for minutes.
+            break
     return statistics.median(times[1:] or times)
 
 
@@ -62,8 +62,20 @@ def noise_weights(network: nn.Module) -> dict[str, Lazy]:
     }
 
 
-def fill_with_noise(network: nn.Module, device: torch.device) -> None:
-    """All weights of a type share one buffer, and each gradient is dropped as it comes."""
+def unfilled_network(model: Model, plan: MemoryPlan) -> Network:
+    """Gives the network as that plan would have it, with noise in the blocks that are quantized or offloaded."""
+    parallel = model.parallel
+    network = Network.planned(model.family, model.keys.train_text_encoder, model.spec.lora, parallel.mixed.dtype, plan)
+    if plan.gradient_checkpointing:
+        network.recompute_activations(plan.gradient_checkpointing)
+    network.load_blocks(None, parallel.root_device)
+    return network
+
+
+def noise_network(model: Model, plan: MemoryPlan) -> Network:
+    """It takes almost no memory: all weights of a type share one buffer, and each gradient is dropped as it comes."""
+    network = unfilled_network(model, plan)
+    device = model.parallel.root_device
     largest = max(parameter.numel() for parameter in network.parameters())
     noise = _NORMAL_WEIGHT_STD * torch.randn(largest, device=device)
     dtypes = {parameter.dtype for parameter in network.parameters()}
@@ -76,7 +88,7 @@ def fill_with_noise(network: nn.Module, device: torch.device) -> None:
         if parameter.requires_grad:
             parameter.register_post_accumulate_grad_hook(lambda done: setattr(done, "grad", None))
         setattr(network.get_submodule(owner), attribute, parameter)
-    network.to(device)
+    return network.to(device)
 
 
 def update_seconds(
@@ -93,9 +105,3 @@ def update_seconds(
         optimizer.step()
 
     return factor * typical_seconds(update, device)
-
-
-def compress_seconds(shapes: Sequence[Shape], rank: int, device: torch.device) -> float:
-    """Times PowerSGD's own arithmetic, with no exchange."""
-    timing = partial(typical_seconds, device=device)
-    return overheads.priced(Workload(shapes, 2, 0.0), Sync("powersgd", rank=rank), device, timing).compress_seconds

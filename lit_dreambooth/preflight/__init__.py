@@ -2,7 +2,6 @@
 
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.job import monitors
-from lit_dreambooth.job.evaluation import Evaluation
 from lit_dreambooth.job.run_trainer import RunTrainer
 from lit_dreambooth.preflight.base_model import check_model
 from lit_dreambooth.preflight.output import check_output
@@ -22,7 +21,7 @@ __all__ = [
 
 def check_validation(trainer: RunTrainer) -> None:
     if trainer.settings.validation.every:
-        evaluation = Evaluation(trainer)
+        evaluation = trainer.evaluation()
         evaluation.scorer.check()
         if trainer.settings.validation.data:
             try:

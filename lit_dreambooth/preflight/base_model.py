@@ -11,8 +11,8 @@ from lit_dreambooth.system import gpu
 
 
 def check_model(trainer: RunTrainer) -> None:
-    checks.check_keys(trainer.module)
-    trainer.module.check_sample_base(trainer.settings.samples)
+    checks.check_keys(trainer.module.model)
+    trainer.module.sampling.check_sample_base(trainer.settings.samples)
     _try_optimizer(trainer)
 
 
@@ -20,16 +20,16 @@ def check_intent(trainer: RunTrainer) -> None:
     """Refuses a new run that would train what the user cannot have meant. One that has begun is only warned."""
     model = trainer.module
     run = trainer.run
-    doubts = checks.doubts_of(model)
-    if model.trained_with or (doubts and checkpoint.steps(run)):
-        checks.warn_stored_run(model, f"To start from these weights, add {places.fork_flags(run)}.")
+    doubts = checks.doubts_of(model.model)
+    if model.spec.trained_with or (doubts and checkpoint.steps(run)):
+        checks.warn_stored_run(model.model, f"To start from these weights, add {places.fork_flags(run)}.")
     else:
         checks.refuse(doubts)
 
 
 def _try_optimizer(trainer: RunTrainer) -> None:
     model = trainer.module
-    choice = model.optimizer_choice
+    choice = model.spec.optimizer_choice
     if choice.is_named and choice.arguments == choice.kind.arguments:
         return
     device = trainer.parallel.root_device
@@ -40,7 +40,7 @@ def _try_optimizer(trainer: RunTrainer) -> None:
     Trial(
         choice,
         trainer.sizing.trained_shapes,
-        model.rates(),
+        model.spec.rates(),
         model.ema_decay,
         device if gpu.is_gpu(device) else torch.device("cpu"),
         must_resume_exactly=not checkpoint.steps(trainer.run),  # A run that has begun is not kept from going on.

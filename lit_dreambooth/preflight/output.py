@@ -30,7 +30,7 @@ def _check_inputs(trainer: RunTrainer) -> None:
             raise UserError(f"output_dir lies in {source}, so sample grids would be trained on. Choose another.")
         if _lies_in(f"{run.location}/{names.SAMPLES}", source):
             raise UserError(f"Sample grids would be written to {source}, and trained on. Choose another output_dir.")
-    for key, location in trainer.module.locations():
+    for key, location in trainer.module.spec.locations():
         if any(_lies_in(location, f"{run.location}/{name}") for name in (names.MODEL, names.EMA_MODEL)):
             raise UserError(f"{key} is the model that {run.name} would replace. Choose a new --output_dir.")
 
@@ -59,20 +59,20 @@ def _check_names(trainer: RunTrainer) -> None:
 def _take_up_stored_run(trainer: RunTrainer) -> None:
     """Comes before any check of the model, which would take today's defaults, and a lora_init that may be gone."""
     model = trainer.module
-    model.trained_with = {}
-    model.scored_with = ()
+    model.spec.trained_with = {}
+    model.sampling.scored_with = ()
     for saved in checkpoint.readable(trainer.run):
-        model.trained_with = saved.manifest["config"]
-        model.scored_with = saved.manifest.get("validation", {}).get("protocol", {}).get("sampling", ())
+        model.spec.trained_with = saved.manifest["config"]
+        model.sampling.scored_with = saved.manifest.get("validation", {}).get("protocol", {}).get("sampling", ())
         try:
             if model.lora_init or saved_config.began_from_lora(saved):
-                model.take_up_lora(saved)
+                model.spec.take_up_lora(saved)
             else:
                 _keep_layers(trainer, saved)
             return
         except (ValueError, FileNotFoundError):
             continue  # The run names a damaged checkpoint, and falls back to the one before.
-    if trainer.settings.start_from and not model.trained_with and not model.lora_init:
+    if trainer.settings.start_from and not model.spec.trained_with and not model.lora_init:
         source = Run(split_choice(trainer.settings.start_from)[0], "start_from")
         for saved in checkpoint.readable(source):  # All of them have the same layers.
             with suppress(ValueError, FileNotFoundError):
@@ -82,7 +82,7 @@ def _take_up_stored_run(trainer: RunTrainer) -> None:
 def _keep_layers(trainer: RunTrainer, saved: checkpoint.Checkpoint) -> None:
     if saved.manifest["config"]["model.lora_rank"]:  # Else its weights are large, and in a bucket a download.
         saved.verify("weights")
-        trainer.module.keep_layers(saved.manifest["config"], saved.section("weights"))
+        trainer.module.spec.keep_layers(saved.manifest["config"], saved.section("weights"))
 
 
 def check_output(trainer: RunTrainer) -> None:

@@ -32,7 +32,7 @@ def check_tensor_parallel(trainer: RunTrainer, on_node: int) -> None:
         raise UserError(f"tensor_parallel_size {size} must divide {parts} and {on_node} devices. Use {sizes}.")
     if model.frozen_lora:
         raise UserError("Tensor parallelism cannot split model.frozen_lora. Use fsdp.")
-    if model.memory_plan.quantize or (model.lora and (model.lora.dora or model.lora.dropout)):
+    if model.spec.memory_plan.quantize or (model.spec.lora and (model.spec.lora.dora or model.spec.lora.dropout)):
         raise UserError("Tensor parallelism cannot split a DoRA, a LoRA's dropout or a quantized base. Use fsdp.")
     if model.adapter == "lokr":
         raise UserError("Tensor parallelism cannot split a LoKr. Use fsdp.")
@@ -40,9 +40,9 @@ def check_tensor_parallel(trainer: RunTrainer, on_node: int) -> None:
 
 def _check_precision(trainer: RunTrainer) -> None:
     family = trainer.module.family
-    if not trainer.module.precision_doubts() or trainer.asked_for("precision"):
+    if not trainer.module.model.precision_doubts() or trainer.asked_for("precision"):
         return
-    saved = next(checkpoint.readable(trainer.run), None) if trainer.module.trained_with else None
+    saved = next(checkpoint.readable(trainer.run), None) if trainer.module.spec.trained_with else None
     if saved and saved.manifest.get("adjustable", {}).get("trainer.precision") == trainer.precision:
         return  # It goes on as it began, with a warning.
     fix = "--trainer.precision 32-true"
@@ -67,7 +67,7 @@ def check_strategy(trainer: RunTrainer, on_node: int) -> None:
             f"sync: {trainer.settings.sync} needs whole gradients on each device, which {strategy.label} never has. "
             "Set trainer.strategy to ddp, or sync to exact."
         )
-    choice = model.optimizer_choice
+    choice = model.spec.optimizer_choice
     elementwise = choice.kind.elementwise
     if strategy.shards_optimizer and not elementwise:
         raise UserError(
@@ -89,7 +89,7 @@ def check_strategy(trainer: RunTrainer, on_node: int) -> None:
             f"With model.train_text_encoder under 16-mixed, {strategy.label} would cast {unsafe} to fp16, in which it "
             "overflows. Set trainer.precision to bf16-mixed, or trainer.strategy to fsdp, which keeps it in bf16."
         )
-    checks.check_layout(model)
+    checks.check_layout(model.model)
     check_intent(trainer)  # What cannot run at all is named first.
 
 
@@ -116,5 +116,5 @@ def check_batch(trainer: RunTrainer, devices: int, nodes: int) -> None:
     if images < devices:
         steps = trainer.max_steps if trainer.max_steps > 0 else None
         rate = trainer.module.resolved()["learning_rate"]
-        scales = not trainer.module.optimizer_choice.kind.finds_rate
+        scales = not trainer.module.spec.optimizer_choice.kind.finds_rate
         raise advice.too_few_images(images, trainer.data.global_batch_size, devices, steps, rate, scales)

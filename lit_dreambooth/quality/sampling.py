@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lit_dreambooth.errors import RunError, UserError
 from lit_dreambooth.families.contract import Family
+from lit_dreambooth.families.inputs import Inputs
 from lit_dreambooth.families.text import Text
 from lit_dreambooth.quality import methods
 
@@ -45,7 +46,7 @@ class Sampler:
     @torch.no_grad()
     def sample(
         self,
-        network: Callable[..., Tensor],
+        network: Callable[[Inputs], Tensor],
         text: Text,
         seeds: Sequence[int],
         size: tuple[int, int],
@@ -80,7 +81,7 @@ class Sampler:
             noisy = scaled(latents.repeat(halves, 1, 1, 1), timestep).to(device)
             timesteps = timestep.expand(halves * count).to(device)
             told = family.step_conditions(conditions, next_timestep)
-            outputs = network(noisy, timesteps, text, told, text_mask).to(home).chunk(halves)
+            outputs = network(Inputs(noisy, timesteps, text, told, text_mask)).to(home).chunk(halves)
             guided = family.guide(outputs[0], outputs[1], self.guidance_scale) if is_guided else outputs[0]
             latents = scheduler.step(guided, timestep, latents, **extra).prev_sample
         if not latents.isfinite().all():

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -43,12 +43,12 @@ class CompileTrial:
         self._is_compiled = False
         self._checked: set[Hashable] = set()
 
-    def prepare(self, step: Step) -> None:
+    def prepare(self, step: Step, reseed: Callable[[], None]) -> None:
         """Call it before the step's passes, while the gradients are zero."""
         for images in step.micro_batches:
             if self._blocks and self._kind_of(images) not in self._checked:
                 try:
-                    self._check(images)
+                    self._check(images, reseed)
                 except Exception as error:  # Whatever went wrong, the eager step does not depend on it.
                     self.fall_back(error)
 
@@ -60,7 +60,7 @@ class CompileTrial:
         warn_of_fallback("Compiling is", error, self._rank)
         self.end()
 
-    def _check(self, images: MicroBatch) -> None:
+    def _check(self, images: MicroBatch, reseed: Callable[[], None]) -> None:
         started = time.monotonic()
         is_first = not self._is_compiled
         if is_first:
@@ -68,9 +68,11 @@ class CompileTrial:
             self._is_compiled = True
             compile_blocks(self._blocks, self._cache)
         gpu.empty_cache()  # The two kinds of pass take blocks of different sizes.
+        reseed()
         with eager():
             wanted = try_pass(self._network, lambda: self._run(images), off_zero=True)
         gpu.empty_cache()
+        reseed()
         found = try_pass(self._network, lambda: self._run(images), off_zero=True)
         if is_first:
             log.info(f"Compiling took {time.monotonic() - started:.0f} s. model.compile: false does without.")

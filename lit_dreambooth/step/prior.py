@@ -9,22 +9,13 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from lit_dreambooth.adapters.strength import switched_off
-from lit_dreambooth.families.text import Text
+from lit_dreambooth.families.inputs import Inputs
 from lit_dreambooth.model.network import Network
 from lit_dreambooth.model.transforms.compiling import eager
 
 
-class Inputs(NamedTuple):
-    """What the network is called with."""
-
-    noisy: Tensor
-    timesteps: Tensor
-    text: Text
-    conditions: Tensor
-
-
 class BasePredictor(NamedTuple):
-    predict: Callable[..., Tensor]
+    predict: Callable[[Inputs], Tensor]
     adapted: Network | None = None
     """`predict` runs this network, whose adapter must be off meanwhile. With None, it runs a copy of the base."""
     in_lockstep: bool = False
@@ -39,5 +30,5 @@ class BasePredictor(NamedTuple):
         # An index tensor would have to be copied from the host, which a CUDA graph cannot record.
         chosen = tree_map_only(Tensor, lambda whole: torch.stack([whole[row] for row in rows or [0]]), inputs)
         with switched_off(self.adapted.adapted_layers) if self.adapted else nullcontext(), eager():
-            predicted = iter(self.predict(*chosen))
+            predicted = iter(self.predict(chosen))
         return torch.stack([next(predicted) if follows else usual[row] for row, follows in enumerate(follows_base)])

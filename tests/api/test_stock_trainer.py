@@ -156,7 +156,7 @@ def test_a_trainer_with_its_defaults_trains(usual, tmp_path, monkeypatch):
     trainer = lightning.Trainer(max_epochs=2, accelerator="cpu")
     trainer.fit(model, data)
     assert trainer.global_step == 5  # Seven images twice, in steps of three.
-    assert DreamBooth.load_from_checkpoint(trainer.checkpoint_callback.best_model_path).card.step == 5
+    assert DreamBooth.load_from_checkpoint(trainer.checkpoint_callback.best_model_path).model.card.step == 5
     trainer.fit_loop.max_epochs = 3
     trainer.fit(model, data)
     assert trainer.global_step == 7

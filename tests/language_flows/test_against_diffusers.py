@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from lit_dreambooth import DreamBooth
+from lit_dreambooth.families.inputs import Inputs
 from tests.language_flows import pipelines
 from tests.language_flows.pipelines import DISTILLED, FAMILIES, TOKENS, case, largest_difference
 
@@ -27,12 +28,14 @@ def test_captions_that_share_a_pass_get_what_each_gets_alone_in_diffusers(tiny_b
     sigmas = torch.linspace(0.1, 0.9, len(captions))
     wanted = [theirs.velocity(noisy[n : n + 1], sigmas[n : n + 1], caption) for n, caption in enumerate(captions)]
     conditions = model.family.conditions(torch.zeros(len(captions), 6), 1.0)
-    cached = model.frozen.embed_together(captions)
-    uncached = model.frozen.embed(model.frozen.tokenize(captions))
+    cached = model.model.frozen.embed_together(captions)
+    uncached = model.model.frozen.embed(model.model.frozen.tokenize(captions))
     for text in (cached, uncached):
-        ours = model.network(noisy, 1000 * sigmas, text, conditions)
+        ours = model.network(Inputs(noisy, 1000 * sigmas, text, conditions))
         torch.testing.assert_close(ours, torch.cat(wanted), atol=2e-4, rtol=1e-4)
-    alone = model.network(noisy[:1], 1000 * sigmas[:1], model.frozen.embed_together(captions[:1]), conditions[:1])
+    alone = model.network(
+        Inputs(noisy[:1], 1000 * sigmas[:1], model.model.frozen.embed_together(captions[:1]), conditions[:1])
+    )
     torch.testing.assert_close(alone, wanted[0], atol=2e-4, rtol=1e-4)
     assert not torch.allclose(alone, theirs.velocity(noisy[:1], sigmas[:1], LONG), atol=1e-3)
 

@@ -11,6 +11,7 @@ import torch
 from lit_dreambooth import DreamBooth
 from lit_dreambooth.data.cache import filling
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.families.inputs import Inputs
 from lit_dreambooth.model import frozen
 from lit_dreambooth.model.network import Network
 from lit_dreambooth.weights.components import build_empty
@@ -28,7 +29,7 @@ LONG = "a sks thing" + " in one more picture" * 8
     [case(name, 0 if name.startswith("flux2") else 160) for name in CLASSES],
 )
 def test_no_masked_padding_is_kept_and_the_budget_knows_each_size(tiny_base, name, growth):
-    base = DreamBooth(base=str(tiny_base(name))).frozen
+    base = DreamBooth(base=str(tiny_base(name))).model.frozen
     short, long = (base.encode_caption(caption) for caption in (SHORT, LONG))
     assert len(long["states"]) - len(short["states"]) == growth
     for caption, embedding in ((SHORT, short), (LONG, long)):
@@ -38,7 +39,7 @@ def test_no_masked_padding_is_kept_and_the_budget_knows_each_size(tiny_base, nam
 @pytest.mark.parametrize("name", FAMILIES)
 def test_captions_of_one_length_have_no_mask(tiny_base, name):
     """A mask would keep a GPU from its fastest attention."""
-    base = DreamBooth(base=str(tiny_base(name))).frozen
+    base = DreamBooth(base=str(tiny_base(name))).model.frozen
     assert "mask" not in base.embed_together(["a sks cat", "a sks dog"])
     assert "mask" not in base.embed(base.tokenize(["a sks cat", "a sks dog"]))
 
@@ -48,8 +49,8 @@ def test_captions_of_one_length_have_no_mask(tiny_base, name):
 def test_a_caption_may_be_longer_than_diffusers_tables_of_positions(tiny_base, name):
     model = DreamBooth(base=str(tiny_base(name)), max_caption_tokens=5000)
     model.configure_model()
-    text = model.frozen.embed_together(["x" * 4200 + ending for ending in "ab"])
-    outputs = model.network(torch.ones(2, 4, 4, 4), torch.full((2,), 500.0), text, torch.ones(2, 6))
+    text = model.model.frozen.embed_together(["x" * 4200 + ending for ending in "ab"])
+    outputs = model.network(Inputs(torch.ones(2, 4, 4, 4), torch.full((2,), 500.0), text, torch.ones(2, 6)))
     assert outputs.isfinite().all() and not torch.equal(*outputs)
 
 

@@ -134,7 +134,7 @@ def test_a_single_file_of_another_size_is_refused(alone, tiny_base, tmp_path):
 
 
 def embeddings(base):
-    return DreamBooth(base=str(base)).frozen.encode_caption("a sks thing")
+    return DreamBooth(base=str(base)).model.frozen.encode_caption("a sks thing")
 
 
 def test_z_images_published_encoder_has_a_head_that_its_class_lacks(tiny_base, tmp_path):

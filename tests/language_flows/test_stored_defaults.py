@@ -72,12 +72,15 @@ def test_it_opens_forks_and_goes_on_to_the_same_losses(settings_of, tmp_path, ca
     layers = load_file(whole / LAST_WEIGHTS).keys()
 
     opened = load_run(run)
-    assert opened.generate("a thing", steps=1) and opened.model.empty_network(torch.float32).trained().keys() == layers
+    assert (
+        opened.generate("a thing", steps=1)
+        and opened.model.model.empty_network(torch.float32).trained().keys() == layers
+    )
     export.main([str(whole), "--format=diffusers-lora", f"--out={tmp_path}/out"])
     torch.testing.assert_close(weights(tmp_path / "out"), weights(whole / "model"), atol=0, rtol=0)
     fork = checked(settings | {"start_from": str(run), "model.train_distilled": True}, tmp_path / "fork")
     assert fork.sizing.trained_shapes.keys() == layers
-    assert fork.module.timestep_settings.timestep_sampling == "uniform"
+    assert fork.module.spec.timestep_settings.timestep_sampling == "uniform"
 
     caplog.clear()
     in_process.train_run(settings | {"trainer.max_steps": 2}, run)
@@ -96,7 +99,7 @@ def test_it_opens_forks_and_goes_on_to_the_same_losses(settings_of, tmp_path, ca
 def test_a_new_run_resumes_with_no_warning(settings_of, tmp_path, caplog):
     settings = settings_of("flux") | {"data.class_prompt": None}
     in_process.train_run(settings | {"trainer.max_steps": 1}, tmp_path)
-    assert checked(settings, tmp_path).module.timestep_settings.timestep_shift == 1
+    assert checked(settings, tmp_path).module.spec.timestep_settings.timestep_shift == 1
     assert "goes on as it began" not in caplog.text
 
 
@@ -117,7 +120,7 @@ def test_scores_keep_their_sampling(settings_of, validating, tmp_path):
     settings |= {"validation.every": 1, "validation.prompts": ["a thing"], "samples.guidance_scale": 0.5}
     in_process.train_run(settings, tmp_path)
     trainer = checked(settings | {"samples.steps": None, "samples.guidance_scale": None}, tmp_path)
-    samples = trainer.module.resolved_samples(trainer.settings.samples)
+    samples = trainer.module.sampling.resolved_samples(trainer.settings.samples)
     assert (samples.steps, samples.guidance_scale) == (2, 0.5)
 
 

@@ -10,6 +10,7 @@ from PIL import Image
 import twin
 from lit_dreambooth import DreamBooth, load_run
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.families.inputs import Inputs
 from lit_dreambooth.model.frozen import FrozenBase
 from lit_dreambooth.model.transforms import offloading
 from tests.in_process import train, train_run
@@ -58,7 +59,7 @@ def test_a_share_of_the_blocks_runs_twice(tiny_base):
         block.register_forward_pre_hook(lambda called, _: calls.append(called))
     text = {name: torch.ones(1, *shape) for name, shape in model.family.embedding_shapes(77).items()}
     noisy = torch.ones(1, 4, 8, 8, requires_grad=True)
-    model.network(noisy, torch.ones(1), text, torch.ones(1, 6)).sum().backward()
+    model.network(Inputs(noisy, torch.ones(1), text, torch.ones(1, 6))).sum().backward()
     assert len(calls) - len(blocks) == (len(blocks) + 1) // 2
 
 
@@ -76,7 +77,7 @@ def test_the_device_holds_two_blocks_however_the_network_is_moved(tiny_base):
 
 @pytest.mark.parametrize("name", ["flux", case("qwen-image"), case("flux2-dev")])
 def test_a_text_encoder_runs_a_layer_at_a_time_to_the_same_bits(tiny_base, name):
-    whole, lean = (DreamBooth(base=tiny_base(name), lora_rank=2, offload_blocks=count).frozen for count in (0, 1))
+    whole, lean = (DreamBooth(base=tiny_base(name), lora_rank=2, offload_blocks=count).model.frozen for count in (0, 1))
     torch.testing.assert_close(lean.encode_caption("a thing"), whole.encode_caption("a thing"), atol=0, rtol=0)
     for component in lean.family.text_encoders:
         assert any(map(offloading.is_waiting, FrozenBase._part(lean, component).modules()))

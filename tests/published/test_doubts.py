@@ -8,7 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from lit_dreambooth import DreamBooth, preflight
+from lit_dreambooth import DreamBooth, preflight, trained
+from lit_dreambooth.clusters import hardware
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.export import single_file
 from lit_dreambooth.model import checks
@@ -134,13 +135,12 @@ def test_an_edition_is_no_edit_model(check, file_of):
 
 
 @pytest.mark.parametrize("name", ["z-image", "qwen-image"])
-def test_fp16_is_refused_where_it_overflows(check, tiny_base, name):
+def test_fp16_is_refused_where_it_overflows(check, tiny_base, monkeypatch, name):
     with pytest.raises(UserError, match=r"overflows fp16.*trainer\.precision"):
         check(tiny_base(name), precision="16-mixed")
     check(tiny_base(name), precision="bf16-mixed")
-    model = DreamBooth(tiny_base(name))
-    model.stand_alone(torch.device("cpu"), "16-mixed", model.card, seed=0)
-    assert model.parallel.mixed.dtype == torch.float32
+    monkeypatch.setattr(hardware, "precision", lambda *_: "16-mixed")
+    assert trained.precision_for(DreamBooth(tiny_base(name)).family, torch.device("cpu")) == "32-true"
 
 
 def test_a_clip_skip_that_is_not_followed_is_refused(check, tiny_base):
@@ -167,7 +167,7 @@ def test_a_rate_at_which_prodigy_learns_nothing_is_refused(check, tiny_base):
 @pytest.mark.parametrize("key", ["lora_init", "frozen_lora"])
 def test_a_peft_adapter_that_lost_its_alpha_is_refused(check, tiny_base, tmp_path, key):
     model = DreamBooth(tiny_base(), lora_rank=2)
-    shapes = {name: weight.shape for name, weight in model.empty_network(torch.float32).trained().items()}
+    shapes = {name: weight.shape for name, weight in model.model.empty_network(torch.float32).trained().items()}
     names = {name: name.replace("unet.", "base_model.model.").replace(".default", "") for name in shapes}
     (folder := tmp_path / "peft").mkdir()
     save_file({names[name]: torch.ones(shape) for name, shape in shapes.items()}, folder / "adapter_model.safetensors")

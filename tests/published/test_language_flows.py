@@ -65,8 +65,8 @@ def test_a_single_file_takes_the_rest_from_its_published_pipeline(hub, publish, 
     turbo = shutil.copy(tmp_path / "mine.safetensors", tmp_path / "z_image_Turbo_bf16.safetensors")
     model = DreamBooth(base=str(tmp_path / "mine.safetensors"), lora_rank=2)
     assert not model.family.is_distilled
-    assert model.resolved_samples(SampleSettings(base=turbo)).steps == 8
-    assert model.resolved_samples(SampleSettings(base=turbo, base_config=tiny_base("z-image"))).steps == 10
+    assert model.sampling.resolved_samples(SampleSettings(base=turbo)).steps == 8
+    assert model.sampling.resolved_samples(SampleSettings(base=turbo, base_config=tiny_base("z-image"))).steps == 10
     assert model.generate("a thing", steps=1, size=(32, 32))[0].size == (32, 32)
     assert not [name for name in downloaded(hub) if "transformer" in name]
 
@@ -80,4 +80,4 @@ def test_a_modular_pipeline_may_keep_a_component_in_another_repository(hub, publ
         index[component][2]["pretrained_model_name_or_path"] = "someone/whole"
     (partial / "modular_model_index.json").write_text(json.dumps(index))
     bases = ("someone/partial", str(tiny_base("flux3-klein")))
-    torch.testing.assert_close(*(DreamBooth(base=base).frozen.encode_caption("a thing") for base in bases))
+    torch.testing.assert_close(*(DreamBooth(base=base).model.frozen.encode_caption("a thing") for base in bases))

@@ -105,7 +105,7 @@ class Judging(lightning.Callback):
     def on_train_start(self, trainer: lightning.Trainer, module: Any) -> None:
         module.network.denoiser.register_forward_pre_hook(self._count)
         if module.prior == "images":  # Each step of the sampler is guided, and so takes two passes.
-            self.work = len(module.data.classes) * module.resolved()["class_image_steps"] * 2
+            self.work = len(module.model.data.classes) * module.resolved()["class_image_steps"] * 2
 
     def _point(self, module: DreamBooth) -> list[float]:
         subject = self.subject

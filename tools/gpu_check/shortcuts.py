@@ -59,7 +59,10 @@ def _train(arguments: list[str], warm_up: int, last_step: int) -> training.Probe
     probe.check_learning()
     module = trainer.module
     blocks = module.network.blocks(module.family.repeated_blocks)
-    probe.shortcuts = {**module.memory_plan.in_use(), "compiled_blocks": sum("forward" in vars(one) for one in blocks)}
+    probe.shortcuts = {
+        **module.spec.memory_plan.in_use(),
+        "compiled_blocks": sum("forward" in vars(one) for one in blocks),
+    }
     module.teardown("fit")
     return probe
 

@@ -178,7 +178,7 @@ def main() -> None:
     finally:
         shutil.rmtree(folder, ignore_errors=True)
     record(reserved_gb=peak_so_far(trainer.strategy.root_device) / 1e9)
-    record(host_gb=peak_so_far(torch.device("cpu")) / 1e9, plan=str(trainer.module.memory_plan.in_use()))
+    record(host_gb=peak_so_far(torch.device("cpu")) / 1e9, plan=str(trainer.module.spec.memory_plan.in_use()))
     probe.check_learning()
     if own.modelled_seconds:
         ratio = probe.seconds_per_step / own.modelled_seconds

@@ -38,20 +38,20 @@ def _destination(location: str) -> tuple[Run, str]:
 
 def _usual_prompts(runs: list[Opened]) -> list[str]:
     """Gives those that any of the runs sampled or was scored on, or else those that they were trained with."""
-    found = [prompt for one in runs for prompt in one.trainer.settings.samples.prompts or ()]
+    found = [prompt for one in runs for prompt in one.settings.samples.prompts or ()]
     for one in runs:
-        found += [prompt for some in History.read(one.trainer.run).protocol.get("prompts", ()) for prompt in some]
-    return list(dict.fromkeys(filter(None, found))) or list(dict.fromkeys(one.prompts[0] for one in runs))
+        found += [prompt for some in History.read(one.run).protocol.get("prompts", ()) for prompt in some]
+    return list(dict.fromkeys(filter(None, found))) or list(dict.fromkeys(one.model.card.prompts[0] for one in runs))
 
 
 def _keys(own: argparse.Namespace, opened: Opened) -> dict[str, Any]:
     """A key that is newer than the run has its default."""
     assert opened.saved is not None
-    config = saved_config.read(opened.trainer.run) or {}
+    config = saved_config.read(opened.run) or {}
     samples = sampling.settings_for(own, opened)
     defaults = {
         f"{owner.section}.{name}": parameter.default
-        for owner in (opened.model, opened.trainer.data)
+        for owner in (opened.module, opened.data)
         for name, parameter in owner.parameters_of_keys().items()
         if name not in owner.free_keys
     }
@@ -81,14 +81,12 @@ def main(argv: list[str]) -> None:
     for location, which in map(split_choice, own.runs):
         chosen = argparse.Namespace(run=location, checkpoint=which, ema=False, base=own.base)
         runs.append(opening.open_model(chosen, rest, "compare"))
-    prompts = sampling.with_subject(templates or _usual_prompts(runs), runs[0])
+    prompts = runs[0].module.sampling.with_subject(templates or _usual_prompts(runs))
     compared = []
-    for title, opened in zip(_short_names([one.trainer.run for one in runs]), runs, strict=True):
+    for title, opened in zip(_short_names([one.run for one in runs]), runs, strict=True):
         assert opened.saved is not None
         images = sampling.sample(own, opened, prompts)
-        compared.append(
-            Compared(title, opened.saved.step, _keys(own, opened), History.read(opened.trainer.run), images)
-        )
+        compared.append(Compared(title, opened.saved.step, _keys(own, opened), History.read(opened.run), images))
         del opened.model.network  # The next run needs its room.
         gc.collect()
         gpu.empty_cache()

@@ -16,7 +16,7 @@ from lit_dreambooth.cli.commands.parsers import IMAGES_PER_PROMPT
 from lit_dreambooth.cli.commands.sampling import read_prompts
 from lit_dreambooth.cli.opening import Opened
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.job.evaluation import Evaluation, generate
+from lit_dreambooth.model.evaluation import Evaluation
 from lit_dreambooth.model.generation import seeds_for
 from lit_dreambooth.quality import grid
 from lit_dreambooth.quality.history import History
@@ -37,22 +37,21 @@ def _grid_destination(location: str) -> tuple[Run, str]:
 
 def _open(own: argparse.Namespace, rest: list[str], foreign: bool) -> tuple[Opened, Evaluation]:
     opened = opening.open_model(own, rest, "evaluate", foreign)
-    evaluation = Evaluation(opened.trainer)
-    opened.trainer.data.check()
+    evaluation = Evaluation(opened.model, opened.module.sampling, opened.data, opened.settings)
+    opened.data.check()
     evaluation.scorer.check()
-    opened.trainer.index_alone()
+    opened.data.index(**vars(opened.module.data_needs()))
     return opened, evaluation
 
 
-def _score_step(opened: Opened, evaluation: Evaluation, history: History, step: int) -> None:
-    run = opened.trainer.run
+def _score_step(run: Run, opened: Opened, evaluation: Evaluation, history: History, step: int) -> None:
     if evaluation.protocol() != history.protocol:
         raise UserError(
             "--skipped: the prompts, sampling or encoders are not those of the run's own scores, so the two could not "
             "be compared. Leave those keys as the run had them, or score one step with --checkpoint."
         )
     opened.load(evaluation.prompts)
-    images = generate(opened.trainer, seeds_for(evaluation.prompts, evaluation.settings.images_per_prompt))
+    images = evaluation.generate(seeds_for(evaluation.prompts, evaluation.settings.images_per_prompt))
     history.add_scored(step, *evaluation.scorer.measure_each(evaluation.scored_subjects, images))
     run.write(names.grid_file("validation", step), grid.grid(f"Step {step:,}", images))
     history.write(run)
@@ -73,12 +72,12 @@ def _score_skipped(own: argparse.Namespace, rest: list[str]) -> None:
         for step in sorted(set(history.waiting_steps) & set(checkpoint.steps(run))):
             which = argparse.Namespace(run=own.run, checkpoint=str(step), ema=False)
             opened, evaluation = _open(which, rest, foreign=False)
-            opened.trainer.run = run
-            _score_step(opened, evaluation, history, step)
+            _score_step(run, opened, evaluation, history, step)
             if report := read_report(run):
                 run.write(names.REPORT, json.dumps(report | history.summary(), indent=2).encode())
-            opened.trainer.spend(report.get("seconds", {}))
-            evaluation.write_report_page(checkpoint.steps(run)[-1])
+            assert opened.saved is not None
+            warnings = report.get("warnings") or opened.saved.manifest.get("warnings", [])
+            evaluation.write_report_page(run, checkpoint.steps(run)[-1], report.get("seconds", {}), warnings)
     finally:
         run.unlock()
     if not history.steps:
@@ -90,17 +89,19 @@ def _score_skipped(own: argparse.Namespace, rest: list[str]) -> None:
         print(f"step {step:<11,}{values[SCORE]:7.3f}{'  (best)' if step == history.best else ''}")
 
 
-def _class_images_of_base(opened: Opened, seeds: Mapping[str, Sequence[int]]) -> dict[str, list[Image]]:
+def _class_images_of_base(
+    opened: Opened, evaluation: Evaluation, seeds: Mapping[str, Sequence[int]]
+) -> dict[str, list[Image]]:
     """A whole pipeline from elsewhere has no known base, so its own images stand in, and it loses nothing for drift."""
     model = opened.model
-    if not seeds or not (model.lora or opened.saved):
+    if not seeds or not (model.spec.lora or opened.saved):
         return {}
-    if model.lora:
+    if model.spec.lora:
         with at_strength(model.network, 0):
-            return generate(opened.trainer, seeds)
+            return evaluation.generate(seeds)
     del model.network
-    model.load_for_sampling({}, list(seeds))
-    return generate(opened.trainer, seeds)
+    opened.load(list(seeds), weights={})
+    return evaluation.generate(seeds)
 
 
 def _measure(
@@ -110,9 +111,9 @@ def _measure(
     prompts = prompts_of(subjects)
     opened.load(prompts)
     seeds = seeds_for(prompts, IMAGES_PER_PROMPT)
-    images = generate(opened.trainer, seeds)
+    images = evaluation.generate(seeds)
     of_base = _class_images_of_base(
-        opened, {one.class_prompt: seeds[one.class_prompt] for one in subjects if one.class_prompt}
+        opened, evaluation, {one.class_prompt: seeds[one.class_prompt] for one in subjects if one.class_prompt}
     )
     history = History()
     if of_base:

@@ -14,7 +14,7 @@ from lit_dreambooth.cli.commands import parsers
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.export import pipeline, single_file
 from lit_dreambooth.export.card import DORA_NOTE
-from lit_dreambooth.module import DreamBooth
+from lit_dreambooth.model.model import Model
 from lit_dreambooth.run import CARD, Run, names, recognition
 from lit_dreambooth.run.record import RECORD
 from lit_dreambooth.storage import shipped, tensorfile
@@ -54,9 +54,9 @@ def _replaced(out: Run, name: str, kind: str, overwrite: bool) -> list[str]:
     return replaced
 
 
-def _check_inputs_stay(model: DreamBooth, out: Run, written: list[str]) -> None:
+def _check_inputs_stay(model: Model, out: Run, written: list[str]) -> None:
     """A base that we exported is ours to replace, but the run is of no use without it. `written` are paths in `out`."""
-    for key, location in [] if out.is_remote else model.locations():
+    for key, location in [] if out.is_remote else model.spec.locations():
         source = Path(shipped.resolve(location)).resolve()
         if any(out.local(name).resolve().is_relative_to(source) for name in written):
             raise UserError(f"--out would replace {location}, which is the run's own {key}. Choose another place.")
@@ -65,11 +65,11 @@ def _check_inputs_stay(model: DreamBooth, out: Run, written: list[str]) -> None:
 def _weights(opened: opening.Opened, kind: str, dtype: torch.dtype) -> Mapping[str, Lazy]:
     model = opened.model
     if kind in MERGED_FORMATS:
-        return model.lora.merged(model.family, opened.weights) if model.lora else opened.weights
-    if model.lora is None:
-        run = opened.trainer.run
+        return model.spec.lora.merged(model.family, opened.weights) if model.spec.lora else opened.weights
+    if model.spec.lora is None:
+        run = opened.run
         raise UserError(f"{run.name} trained all weights, so it has no LoRA. Use --format single-file or diffusers.")
-    if kind == "diffusers-lora" and model.adapter == "lokr":
+    if kind == "diffusers-lora" and model.keys.adapter == "lokr":
         raise UserError("diffusers cannot load a LoKr. Use --format diffusers, which merges it, or comfyui.")
     return {key: lazy.to(dtype) for key, lazy in opened.weights.items()}
 
@@ -78,21 +78,21 @@ def _write_folder(opened: opening.Opened, out: Run, kind: str, dtype: torch.dtyp
     model = opened.model
     weights = _weights(opened, kind, dtype)
     with out.replace_folder("") as folder:
-        if kind == "diffusers-lora" and model.lora:
-            model.lora.write(out, folder, model.family, weights, opened.card)
+        if kind == "diffusers-lora" and model.spec.lora:
+            model.spec.lora.write(out, folder, model.family, weights, opened.model.card)
         else:
             pipeline.write(out, folder, model.family, weights, dtype)
-        out.write(f"{folder}/{CARD}", opened.card.text())
+        out.write(f"{folder}/{CARD}", opened.model.card.text())
 
 
 def _write_file(opened: opening.Opened, out: Run, name: str, kind: str, dtype: torch.dtype) -> None:
     """The file and its card say themselves that they are ours, so the user's folder gets no record."""
     model = opened.model
-    card = opened.card
+    card = opened.model.card
     weights = _weights(opened, kind, dtype)
     out.remove_unfinished("", of=name)
-    if kind != "single-file" and model.lora:
-        model.lora.write_file(out, name, kind, model.family, weights, card)
+    if kind != "single-file" and model.spec.lora:
+        model.spec.lora.write_file(out, name, kind, model.family, weights, card)
     else:
         tensors = single_file.tensors(model.family, weights, dtype)
         with out.create(name) as file:

@@ -4,16 +4,15 @@ import argparse
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 from PIL.Image import Image
 
-from lit_dreambooth.adapters.strength import at_strength
 from lit_dreambooth.cli.opening import Opened
 from lit_dreambooth.data.limits import BadSample
 from lit_dreambooth.data.sources.text import decode
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.quality.subjects import name_subject
 from lit_dreambooth.settings import SampleSettings
 
 
@@ -38,18 +37,10 @@ def asked_prompts(own: argparse.Namespace) -> list[str]:
     return list(dict.fromkeys([*own.prompt, *(read_prompts(own.prompts) if own.prompts else ())]))
 
 
-def with_subject(templates: Sequence[str], opened: Opened) -> list[str]:
-    """Puts the run's trigger or instance prompt in the place of {subject} and [trigger]."""
-    data = opened.trainer.data
-    known = (opened.saved and opened.saved.manifest.get("triggers")) or opened.prompts
-    return name_subject(templates, data.instance_prompt, data.trigger, known)
-
-
 def settings_for(own: argparse.Namespace, opened: Opened) -> SampleSettings:
-    given = {
-        name: value for name in ("steps", "guidance_scale", "sampler") if (value := getattr(own, name)) is not None
-    }
-    return opened.model.resolved_samples(replace(opened.trainer.settings.samples, **given))
+    given = {name: getattr(own, name) for name in ("steps", "guidance_scale", "sampler")}
+    samples = replace(opened.settings.samples, **{name: value for name, value in given.items() if value is not None})
+    return opened.module.sampling.resolved_samples(samples)
 
 
 def seeds_of(own: argparse.Namespace) -> range:
@@ -57,14 +48,13 @@ def seeds_of(own: argparse.Namespace) -> range:
 
 
 def sample(own: argparse.Namespace, opened: Opened, prompts: Sequence[str]) -> dict[str, list[Image]]:
-    model = opened.model
-    if any(side % model.family.size_multiple for side in own.size or ()):
-        raise UserError(f"--size must be multiples of {model.family.size_multiple}.")
-    model.check_strength(own.lora_scale)
-    sampler = model.sampler(settings_for(own, opened))
-    (negative,) = with_subject([own.negative_prompt], opened)
-    sampler.check_negative(negative)
-    opened.load([negative, *prompts])
-    wanted = dict.fromkeys(prompts, seeds_of(own))
-    with at_strength(model.network, own.lora_scale):
-        return model.generator().generate(wanted, sampler, own.size or model.square, negative)
+    sampling = opened.module.sampling
+    multiple = opened.model.family.size_multiple
+    if any(side % multiple for side in own.size or ()):
+        raise UserError(f"--size must be multiples of {multiple}.")
+    sampling.check_strength(own.lora_scale)
+    sampling.sampler(settings_for(own, opened)).check_negative(own.negative_prompt)
+    prompts = list(dict.fromkeys(prompts))
+    names = ("count", "seed", "steps", "guidance_scale", "size", "negative_prompt", "sampler", "lora_scale")
+    images = iter(opened.generate(prompts, **{name: getattr(own, name) for name in names}))
+    return {prompt: list(islice(images, own.count)) for prompt in prompts}

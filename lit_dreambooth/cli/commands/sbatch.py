@@ -17,7 +17,7 @@ from lit_dreambooth.doctor.speed import Hardware
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.job import places
 from lit_dreambooth.job.run_trainer import RunTrainer
-from lit_dreambooth.model.memory_plan import why_not
+from lit_dreambooth.model.memory_rules import why_not
 from lit_dreambooth.planning import cards, choosing
 from lit_dreambooth.system.console import memory_size
 
@@ -31,9 +31,13 @@ _SDXL_CHECKPOINT_BYTES = 12 * 2.6e9
 
 def _ram_bytes(trainer: RunTrainer, meant: Hardware, planned_bytes: int) -> float:
     """Gives the RAM that a node needs. For a GPU that is not known, it is enough to offload all that `auto` may."""
-    model = trainer.module
-    if meant.card is None and "offload_blocks" in model.keys_to_plan and not why_not(model, "offload_blocks", 1, 1):
-        footprint = trainer.sizing.footprint(meant.kind, model.square)
+    module = trainer.module
+    if (
+        meant.card is None
+        and "offload_blocks" in module.spec.keys_to_plan
+        and not why_not(module.model, "offload_blocks", 1, 1)
+    ):
+        footprint = trainer.sizing.footprint(meant.kind, module.model.square)
         placement = trainer.sizing.placement(meant.devices, meant.nodes)
         planned_bytes = choosing.host_bytes(footprint, replace(placement, offloaded=len(footprint.waiting_bytes)))
     return max(planned_bytes, meant.devices // meant.nodes * _LEAST_RAM_BYTES) / choosing.HOST_SHARE
@@ -41,7 +45,7 @@ def _ram_bytes(trainer: RunTrainer, meant: Hardware, planned_bytes: int) -> floa
 
 def _built(parsed: DreamBoothCLI, meant: Hardware, is_dry: bool) -> RunTrainer:
     trainer = build_for(parsed, meant)
-    trainer.module.may_outline = is_dry
+    trainer.module.spec.may_outline = is_dry
     return trainer
 
 
@@ -93,7 +97,7 @@ def main(argv: list[str]) -> None:
         folder=os.getcwd(),
         logs=logs,
         output_dir=trainer.settings.output_dir,
-        seed=trainer.module.seed,
+        seed=trainer.module.model.seed,
         flags=portable.as_flags(values),
         sweep=own.sweep,
         trials=own.count or 1,

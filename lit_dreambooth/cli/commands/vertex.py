@@ -26,7 +26,7 @@ def _check(parsed: DreamBoothCLI, machine: dict[str, Any], gpus: int) -> None:
     nodes = parsed.config.trainer.num_nodes
     meant = submitting.hardware_of(card, gpus or 1, nodes, ram_bytes(machine["machineType"]), on_gpus=bool(gpus))
     trainer = build_for(parsed, meant)
-    models = [location for _, location in trainer.module.locations()] + [trainer.settings.samples.base or ""]
+    models = [location for _, location in trainer.module.spec.locations()] + [trainer.settings.samples.base or ""]
     if any(storage.is_url(location) or location.startswith("/gcs/") for location in models):
         log.warning("The job was not checked, since its model lies in a bucket.")
     elif submitting.can_see_base(trainer):

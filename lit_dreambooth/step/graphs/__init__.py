@@ -5,11 +5,9 @@ in an eager step. No graph is used before a replay has given what the eager work
 """
 
 import logging
-import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -17,6 +15,7 @@ from torch import Tensor
 from lit_dreambooth.data.contract import MicroBatch, Step
 from lit_dreambooth.model.network import Network
 from lit_dreambooth.parallel.strategy import Parallel
+from lit_dreambooth.planning.graphs import Worth
 from lit_dreambooth.step.graphs.passes import RecordedPass
 from lit_dreambooth.step.graphs.recording import Recorder
 from lit_dreambooth.step.graphs.update import RecordedUpdate, can_record
@@ -28,16 +27,6 @@ log = logging.getLogger(__name__)
 EAGER_STEPS = 2
 """The first step makes the gradients and the optimizer's state, and in the second DDP moves the gradients."""
 MOST_SHAPES = 32
-
-
-@dataclass(frozen=True)
-class Worth:
-    """What a graph must promise for it to be made and kept. The defaults take every graph."""
-
-    fewest_replays: int = 0
-    least_speed_up: float = 0.0
-    most_bytes: float = math.inf
-    """All graphs together may hold this much of the GPU."""
 
 
 class StepGraphs:
@@ -84,7 +73,7 @@ class StepGraphs:
         gradients = [weight.grad for weight in self._weights if weight.grad is not None]
         return [tensor.data_ptr() for tensor in (*self._weights, *gradients)]
 
-    def prepare(self, step: Step, constants: Hashable, reseed: Callable[[], None]) -> None:
+    def prepare(self, step: Step, constants: object, reseed: Callable[[], None]) -> None:
         """Records and checks graphs for the step's passes. `constants` are the numbers that a graph would fix."""
         self._steps += 1
         if not self.is_on:

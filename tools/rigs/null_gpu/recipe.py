@@ -74,7 +74,7 @@ class Watch(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
         self.note("training")
-        self.replayed_passes = pl_module._graphs.replayed_passes if pl_module._graphs else 0
+        self.replayed_passes = pl_module.shortcuts.graphs.replayed_passes if pl_module.shortcuts.graphs else 0
         self.compiled_blocks = sum(
             "forward" in vars(block) for block in pl_module.network.blocks(pl_module.family.repeated_blocks)
         )
@@ -118,7 +118,7 @@ def _fit(flags: list[str], watch: Watch) -> dict[str, Any]:
     footprint = sizing.footprint()
     placement = sizing.placement()
     return {
-        "plan": trainer.module.memory_plan.in_use(),
+        "plan": trainer.module.spec.memory_plan.in_use(),
         "precision": trainer.precision,
         "steps": trainer.global_step,
         "images_in_pass": min(placement.micro_batch_size, placement.images),

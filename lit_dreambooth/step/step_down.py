@@ -5,7 +5,7 @@ import math
 from dataclasses import replace
 
 from lit_dreambooth.data.contract import MicroBatch, Step
-from lit_dreambooth.model.memory_plan import why_not
+from lit_dreambooth.model.memory_rules import why_not
 from lit_dreambooth.model.model import Model
 from lit_dreambooth.model.transforms import offloading
 from lit_dreambooth.planning import memory
@@ -37,26 +37,26 @@ class StepDown:
         model = self._model
         largest = max(len(images.keys) for images in self.passes_of(step))
         # Dropout's masks follow the passes, and several passes keep the gradients that step_in_backward frees.
-        if not self._may_split or largest == 1 or model.network.has_dropout or model.memory_plan.step_in_backward:
+        if not self._may_split or largest == 1 or model.network.has_dropout or model.spec.memory_plan.step_in_backward:
             return None
         self._images_at_once = math.ceil(largest / 2)
         return f"--data.micro_batch_size {self._images_at_once}"
 
     def _more_checkpointing(self) -> str | None:
         model = self._model
-        share = model.memory_plan.gradient_checkpointing
-        if "gradient_checkpointing" not in model.keys_to_plan or share >= 1:
+        share = model.spec.memory_plan.gradient_checkpointing
+        if "gradient_checkpointing" not in model.spec.keys_to_plan or share >= 1:
             return None
         share = round(min(share + SHARE_STEP, 1.0), 2)
         model.network.recompute_activations(share)
-        model.follow(replace(model.memory_plan, gradient_checkpointing=share))
+        model.spec.follow(replace(model.spec.memory_plan, gradient_checkpointing=share))
         return f"--model.gradient_checkpointing {share:g}"
 
     def _more_offloading(self) -> str | None:
         model = self._model
         device = model.parallel.root_device
         if (
-            "offload_blocks" not in model.keys_to_plan
+            "offload_blocks" not in model.spec.keys_to_plan
             or not gpu.is_gpu(device)
             or why_not(model, "offload_blocks", 1, 1)
         ):
@@ -66,6 +66,6 @@ class StepDown:
         if not more or sum(map(offloading.waiting_bytes, more)) > memory.host_room():
             return None
         model.network.offload(more)
-        count = model.memory_plan.offload_blocks + len(more)
-        model.follow(replace(model.memory_plan, offload_blocks=count))
+        count = model.spec.memory_plan.offload_blocks + len(more)
+        model.spec.follow(replace(model.spec.memory_plan, offload_blocks=count))
         return f"--model.offload_blocks {count}"

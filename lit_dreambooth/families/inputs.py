@@ -1,0 +1,42 @@
+"""What the denoiser is given. Training, sampling and every model of a pass's cost build it here."""
+
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from lit_dreambooth.families.contract import Family
+from lit_dreambooth.families.text import Text
+
+MIDDLE_TIMESTEP = 500
+
+
+class Inputs(NamedTuple):
+    """Each tensor has a row for each image."""
+
+    noisy: Tensor
+    timesteps: Tensor
+    text: Text
+    """Token ids where the text encoders train, and else embeddings."""
+    conditions: Tensor
+    text_mask: Tensor | None = None
+    """It is 0 for each image whose text is ignored."""
+
+    @classmethod
+    def stand_in(
+        cls, family: Family, images: int, size: tuple[int, int], tokens: int, dtype: torch.dtype, device: torch.device
+    ) -> Self:
+        """Gives noise in the shapes of a pass with so many images, of that width and height."""
+        width, height = size
+        shape = (images, family.latent_channels, height // family.downscale, width // family.downscale)
+        shapes = family.embedding_shapes(tokens)
+        return cls(
+            noisy=torch.randn(shape, dtype=dtype, device=device),
+            timesteps=torch.full((images,), float(MIDDLE_TIMESTEP), device=device),
+            text={name: torch.randn(images, *sizes, dtype=dtype, device=device) for name, sizes in shapes.items()},
+            conditions=torch.zeros(images, 6, device=device),
+        )
+
+    def predict(self, family: Family, denoiser: nn.Module) -> Tensor:
+        """`text` must hold embeddings."""
+        return family.predict(denoiser, self.noisy, self.timesteps, self.text, self.conditions)

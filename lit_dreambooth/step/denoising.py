@@ -1,0 +1,86 @@
+"""The two sides of the loss: what the network predicts for noised images, and what it should predict."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from lit_dreambooth.data.contract import MicroBatch
+from lit_dreambooth.families.inputs import Inputs
+from lit_dreambooth.model.model import Model
+from lit_dreambooth.model.network import Network
+from lit_dreambooth.step.prior import BasePredictor
+
+
+class Denoising:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._base_copy: BasePredictor | None = None
+        self._stand_in: Network | None = None
+        self._targets_ahead: dict[MicroBatch, Tensor] = {}
+
+    def noised(self, images: MicroBatch, noise_offset: float) -> tuple[Inputs, Tensor, Tensor]:
+        """Gives the network's inputs, the target, and the timesteps' weights."""
+        model = self._model
+        moments = model.frozen.moments(images.pixels) if images.pixels is not None else images.moments
+        assert moments is not None
+        latents = model.family.draw_latents(moments, images.latent_draw)
+        noise = images.noise + noise_offset * images.offset_draw if noise_offset else images.noise
+        noisy, timesteps, target, time_weight = model.objective.add_noise(latents, noise, images.time_draw)
+
+        text = images.text or images.tokens
+        assert text is not None
+        if images.text is None and not model.keys.train_text_encoder:
+            text = model.frozen.embed(text)
+        inputs = Inputs(noisy, timesteps, text, model.family.conditions(images.geometry, model.keys.guidance))
+
+        if images in self._targets_ahead:
+            target = self._targets_ahead[images]
+        elif images.follows_base:
+            target = self.base().targets(inputs, images.follows_base, target)
+        return inputs, target, time_weight
+
+    def predict(self, inputs: Inputs) -> Tensor:
+        if self._stand_in is not None:
+            return self._stand_in(inputs)
+        return self._model.parallel.forward(self._model.network, inputs)
+
+    def base(self) -> BasePredictor:
+        """Where all weights train, it loads a copy of the base on first use."""
+        model = self._model
+        parallel = model.parallel
+        if self._stand_in is not None:  # A copy of the base would take as long as the network itself.
+            return BasePredictor(self._stand_in, self._stand_in)
+        if model.spec.lora:
+            return BasePredictor(self.predict, model.network, parallel.gathers_weights)
+        if self._base_copy is None:
+            with torch.inference_mode(False):
+                network = model.network_with({}).eval()
+            if model.spec.frozen_loras:
+                model.spec.frozen_loras.attach(network.denoiser, parallel.mixed.dtype, parallel.root_device)
+            self._base_copy = BasePredictor(network)
+        return self._base_copy
+
+    def release_base(self) -> None:
+        self._base_copy = None
+
+    @contextmanager
+    def targets_ahead(self, passes: Sequence[MicroBatch]) -> Iterator[None]:
+        """Makes the base's predictions now, for a schedule that runs the network only once in each pass."""
+        try:
+            for images in passes:
+                if images.follows_base and any(images.follows_base):
+                    _, self._targets_ahead[images], _ = self.noised(images, self._model.keys.noise_offset)
+            yield
+        finally:
+            self._targets_ahead.clear()
+
+    @contextmanager
+    def through(self, network: Network) -> Iterator[None]:
+        """That network predicts meanwhile, with no strategy around it, so that a pass can be timed alone."""
+        self._stand_in = network
+        try:
+            yield
+        finally:
+            self._stand_in = None
