@@ -29,9 +29,10 @@ CARD_SENTENCE = rb"\nTrained for [\d,]+ steps with lit-dreambooth \S+\. The base
 FIRST_CARD = re.compile(
     rb"---\n(?:(?:library_name|instance_prompt|tags|base_model):[^\n]*\n|[- ] [^\n]*\n)+---\n\n# A DreamBooth [^\n]+\n"
     + CARD_SENTENCE
-    + rb"\n## Trigger\n\n(?:    [^\n]*\n\n)*## Settings\n\n(?:    [^\n]*\n)+"
+    + rb"\n(?:To load it in diffusers, take peft [\d.]+ or later\. With older ones, [^.\n]+ left out\.\n\n)?"
+    + rb"(?:## Trigger\n\n(?:    [^\n]*\n\n)*)?## Settings\n\n(?:    [^\n]*\n)+"
 )
-"""This matches the whole of a card as release 0.1 wrote it."""
+"""This matches the whole of a card that nobody has added to."""
 
 
 def _begins(head: bytes, opening: bytes) -> bool:
