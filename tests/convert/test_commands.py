@@ -1,6 +1,8 @@
 """`convert` reads what users have, and what it prints trains."""
 
+import json
 import re
+import shutil
 
 import pytest
 
@@ -35,7 +37,12 @@ def test_each_case_converts_and_trains(
     given = "".join((cases / name).read_text() for name in files if name.endswith((".sh", ".toml")))
     assert all(name in text for name in re.findall(r"(?m)(?:--|^)([a-z_]+) ?=(?!0\s)", given))
     (tmp_path / "config.yaml").write_text(text)
-    small = {"model.base": tiny_base(family), "data.instance_data": mixed_photos, "data.resolution": 32}
+    photos = mixed_photos
+    if "train_text_to_image.py" in given:  # That script reads its captions from a metadata file.
+        photos = shutil.copytree(mixed_photos, tmp_path / "photos", ignore=shutil.ignore_patterns("*.txt"))
+        rows = [json.dumps({"file_name": file.name, "text": "a thing"}) for file in photos.iterdir()]
+        (photos / "metadata.jsonl").write_text("\n".join(rows))
+    small = {"model.base": tiny_base(family), "data.instance_data": photos, "data.resolution": 32}
     small |= {"data.bucket_step": 8, "data.min_bucket_size": 16, "data.max_bucket_size": 64, "data.class_data": None}
     small |= {
         "data.num_class_images": 2,
