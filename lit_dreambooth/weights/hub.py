@@ -1,29 +1,24 @@
 """A repository on the model hub. A file counts as absent only when the hub has said so.
 
 What was fetched once is used as it is, with no request: a node may have no internet, and a resume needs the same
-weights.
+weights. huggingface_hub keeps the list of files in its cache, and retries.
 """
 
 import errno
+import glob
 import json
-import logging
-import time
-from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
-from lit_dreambooth import storage
+from tqdm import tqdm
+
 from lit_dreambooth.errors import UserError
 
-log = logging.getLogger(__name__)
-
-T = TypeVar("T")
-LISTING_VERSION = 1
-SECONDS_BEFORE_RETRIES = (1, 4, 10)
 SECONDS_FOR_AN_ANSWER = 20
 SECONDS_FOR_AN_OPTIONAL_ANSWER = 3
+DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
 TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 # By name, since huggingface_hub's HTTP library differs between its versions.
 NO_CONNECTION = ("ConnectError", "ConnectTimeout", "ProxyError", "OfflineModeIsEnabled")
@@ -33,21 +28,8 @@ class Unreachable(UserError):
     """A file is not in the cache, and there is no connection to the hub."""
 
 
-def _status(error: BaseException | None) -> int | None:
-    while error is not None:
-        if (response := getattr(error, "response", None)) is not None:
-            return int(response.status_code)
-        error = error.__cause__
-    return None
-
-
-def _cause(error: BaseException) -> str:
-    status = _status(error)
-    return f"HTTP {status}" if status else type(error).__name__
-
-
-def _is_disk_fault(error: BaseException) -> bool:
-    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
+def _status(error: BaseException) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
 
 
 class Repository:
@@ -57,106 +39,101 @@ class Repository:
         self.key = key
         self.is_cache_alone = False
         """Whether the hub gave no list of files, so that the cached files stand for all."""
+        self._has_answered = False
 
     def find(self, relative: str) -> Path | None:
         """The file, which is downloaded if need be, or None if the repository has no such file."""
-        from huggingface_hub import try_to_load_from_cache
+        from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
+        from huggingface_hub.errors import RemoteEntryNotFoundError
 
         cached = try_to_load_from_cache(self.name, relative)
         if isinstance(cached, str):
             return Path(cached)
         is_known_absent = cached is not None
-        if is_known_absent or relative not in self._files:
+        if is_known_absent or self.is_cache_alone:
             return None
-        return self._download(relative)
 
-    @property
-    def _cache(self) -> Path:
-        from huggingface_hub import constants
+        # Later files come from the cached files' commit, even if the repository has moved on.
+        cache = Path(constants.HF_HUB_CACHE) / f"models--{self.name.replace('/', '--')}"
+        reference = cache / "refs/main"
+        commit = reference.read_text().strip() if reference.is_file() else None
+        files = self._cached_list(cache, commit) if commit else None
+        if files is not None and relative not in files:
+            return None
 
-        return Path(constants.HF_HUB_CACHE) / f"models--{self.name.replace('/', '--')}"
-
-    @property
-    def _commit(self) -> str | None:
-        """The commit of the cached files. Later files come from it too, even if the repository has moved on."""
-        reference = self._cache / "refs/main"
-        return reference.read_text().strip() if reference.is_file() else None
-
-    def _listing(self, commit: str) -> Path:
-        """It lies in the hub's cache, so that it is copied to other machines with the files."""
-        return self._cache / ".lit-dreambooth" / f"{commit}.json"
-
-    @cached_property
-    def _files(self) -> frozenset[str]:
-        commit = self._commit
-        if commit is None:
-            return self._with_retries("its list of files", lambda: self._list("main", SECONDS_FOR_AN_ANSWER))
-        with suppress(OSError, ValueError, KeyError):
-            return frozenset(json.loads(self._listing(commit).read_bytes())["files"])
-        # Another program filled the cache. Its files must serve a node with no internet, so the hub is asked once.
         try:
-            return self._list(commit, SECONDS_FOR_AN_OPTIONAL_ANSWER)
+            if not self._has_answered:
+                self._connect(commit, relative, has_list=files is not None)
+            return None if self.is_cache_alone else Path(hf_hub_download(self.name, relative, revision=commit))
+        except RemoteEntryNotFoundError:
+            return None
         except Exception as error:
-            if _status(error) in TRANSIENT_STATUSES:
-                return self._with_retries("its list of files", lambda: self._list(commit, SECONDS_FOR_AN_ANSWER))
+            if isinstance(error, OSError) and error.errno in DISK_FAULTS:
+                raise
+            raise self._explain(relative, error) from error
+
+    def _cached_list(self, cache: Path, commit: str) -> list[str] | None:
+        from huggingface_hub import get_cached_repo_tree
+        from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+        with suppress(CachedRepoTreeNotFoundError):
+            return [file.path for file in get_cached_repo_tree(self.name, revision=commit)]
+        with suppress(OSError, ValueError, KeyError):  # Release 0.2 kept the list here.
+            return list(json.loads((cache / ".lit-dreambooth" / f"{commit}.json").read_bytes())["files"])
+        return None
+
+    def _connect(self, commit: str | None, relative: str, has_list: bool) -> None:
+        """Makes sure that the hub answers, and has the list of files put into the cache."""
+        from huggingface_hub import constants, snapshot_download
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
+
+        # If another program filled the cache, its files must serve a node with no internet.
+        is_optional = commit is not None and not has_list
+        try:
+            # With no network, huggingface_hub's own calls would retry for 23 silent seconds, or wait without end.
+            answer = http_backoff(
+                "GET",
+                f"{constants.ENDPOINT}/api/models/{self.name}/revision/{commit or 'main'}",
+                headers=build_hf_headers(),
+                timeout=SECONDS_FOR_AN_OPTIONAL_ANSWER if is_optional else SECONDS_FOR_AN_ANSWER,
+                retry_on_exceptions=(),
+            )
+            hf_raise_for_status(answer)
+        except Exception as error:
+            if not is_optional or _status(error) in TRANSIENT_STATUSES:
+                raise
             self.is_cache_alone = True
-            return frozenset()
+            return
+        if not has_list:  # No other call of huggingface_hub stores the list.
+            bar: Any = partial(tqdm, disable=None, leave=False)  # Its own bar would also write into a log file.
+            snapshot_download(
+                self.name, revision=answer.json()["sha"], allow_patterns=glob.escape(relative), tqdm_class=bar
+            )
+        self._has_answered = True
 
-    def _list(self, revision: str, timeout: float) -> frozenset[str]:
-        from huggingface_hub import HfApi
+    def _explain(self, wanted: str, error: BaseException) -> UserError:
+        from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError
 
-        facts = HfApi().model_info(self.name, revision=None if revision == "main" else revision, timeout=timeout)
-        files = sorted(file.rfilename for file in facts.siblings or ())
-        listing = json.dumps({"version": LISTING_VERSION, "files": files}).encode()
-        with suppress(OSError, UserError):  # The cache may be read-only.
-            storage.write_atomic(self._listing(facts.sha or revision), listing)
-        return frozenset(files)
-
-    def _download(self, relative: str) -> Path:
-        from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
-
-        def download() -> Path:
-            # Asked first, since the download itself retries for 23 silent seconds, also where there is no network.
-            url = hf_hub_url(self.name, relative, revision=self._commit)
-            get_hf_file_metadata(url, timeout=max(SECONDS_FOR_AN_ANSWER, constants.HF_HUB_ETAG_TIMEOUT))
-            return Path(hf_hub_download(self.name, relative, revision=self._commit))
-
-        return self._with_retries(relative, download)
-
-    def _with_retries(self, wanted: str, request: Callable[[], T]) -> T:
-        waits = list(SECONDS_BEFORE_RETRIES)
-        while True:
-            try:
-                return request()
-            except Exception as error:
-                if _is_disk_fault(error):
-                    raise
-                status = _status(error)
-                is_final = type(error).__name__ in NO_CONNECTION or status not in (None, *TRANSIENT_STATUSES)
-                if is_final or not waits:
-                    raise self._explain(wanted, error) from error
-                log.warning(f"{self.name}: the hub did not give {wanted} ({_cause(error)}). Trying again.")
-            time.sleep(waits.pop(0))
-
-    def _explain(self, wanted: str, error: Exception) -> UserError:
-        from huggingface_hub.errors import GatedRepoError
-
+        if isinstance(error, LocalEntryNotFoundError):
+            error = error.__cause__ or error
+        status = _status(error)
+        cause = f"HTTP {status}" if status else type(error).__name__
         log_in = "run `hf auth login` or set HF_TOKEN"
         if isinstance(error, GatedRepoError):
             terms = f"https://huggingface.co/{self.name}"
             return UserError(f"{self.key}: {self.name} is gated. Accept its terms at {terms}, then {log_in}.")
-        if type(error).__name__ in NO_CONNECTION:
+        if cause in NO_CONNECTION:
             return Unreachable(
-                f"{self.key}: {self.name} is no folder here, and the hub cannot be reached for {wanted} "
-                f"({_cause(error)}). Check the name and the connection. For a node with no internet, first run "
-                "`lit-dreambooth fetch` with the same config where there is."
+                f"{self.key}: {self.name} is no folder here, and the hub cannot be reached for {wanted} ({cause}). "
+                "Check the name and the connection. For a node with no internet, first run `lit-dreambooth fetch` "
+                "with the same config where there is."
             )
-        if _status(error) in (None, *TRANSIENT_STATUSES):
+        if status in (None, *TRANSIENT_STATUSES):
             return UserError(
-                f"{self.key}: the hub did not give {wanted} of {self.name} ({_cause(error)}). "
+                f"{self.key}: the hub did not give {wanted} of {self.name} ({cause}). "
                 "Run the same command again later; the files that did arrive are kept."
             )
         return UserError(
-            f"{self.key}: {self.name} is no folder here, and the hub refused {wanted} ({_cause(error)}). "
+            f"{self.key}: {self.name} is no folder here, and the hub refused {wanted} ({cause}). "
             f"Check the name; for a private or gated model, {log_in}."
         )

@@ -6,7 +6,6 @@ import pytest
 import published_layouts
 import random_models
 from hub_server import Hub
-from lit_dreambooth.weights import hub as hub_client
 from lit_dreambooth.weights.published import T5_TOKENIZER
 from tests.published import files
 
@@ -40,11 +39,10 @@ def single_files(published, tmp_path_factory):
 
 @pytest.fixture
 def hub(hub_root, tmp_path, monkeypatch):
-    """This process uses the stand-in hub, with an empty cache and no pause before a retry."""
+    """This process uses the stand-in hub, with an empty cache."""
     with Hub(hub_root) as server:
         server.cache = tmp_path / "hub-cache"
         files.use_hub(server.endpoint, server.cache, monkeypatch.setattr)
-        monkeypatch.setattr(hub_client, "SECONDS_BEFORE_RETRIES", (0, 0))
         yield server
 
 

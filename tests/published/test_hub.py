@@ -1,5 +1,6 @@
 """Whatever the hub does to one file, the result is the undisturbed one or a clear error."""
 
+import json
 import re
 import shutil
 import socket
@@ -13,14 +14,14 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import published_layouts
-from hub_server import CUT, Fault
+from hub_server import COMMIT, CUT, GATED, Fault
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.export.pipeline import copied_files
 from lit_dreambooth.families.tokens import Tokenizers
 from lit_dreambooth.quality.encoders import Encoder
 from lit_dreambooth.weights.opening import open_family
 from tests.encoders import write_clip
-from tests.published.files import save
+from tests.published.files import save, use_hub
 from tests.published.test_folders import edit
 from tests.running import ROOT, flags, offline, report
 
@@ -48,7 +49,7 @@ def repositories(hub_root, tiny_base):
 
 @pytest.fixture(autouse=True)
 def waits(monkeypatch):
-    """The pauses that were asked for, by this package or by huggingface_hub. None is taken."""
+    """The pauses that were asked for, by huggingface_hub. None is taken."""
     asked = []
     monkeypatch.setattr(time, "sleep", asked.append)
     return asked
@@ -72,22 +73,36 @@ READERS = {BASE: base_as_read, CLIP: clip_as_read}
 
 @pytest.mark.parametrize("name", READERS)
 @pytest.mark.parametrize("kind", ["429", "503", CUT])
-def test_a_fault_at_any_one_file_is_retried_and_then_named(hub, hub_root, name, kind):
+def test_a_fault_at_any_one_file_is_retried_and_then_named(hub, hub_root, name, kind, monkeypatch):
     read = READERS[name]
     expected = read(str(hub_root / name))
     assert read() == expected
-    downloads = [request for request in hub.requests if request.startswith("GET") and name in request]
-    assert len(downloads) > 6
-    for request in downloads:
-        file = re.sub(r".*/resolve/\w+/", "", request) if "/resolve/" in request else None
-        pattern = f"/resolve/\\w+/{re.escape(file)}$" if file else "/api/models/"
-        shutil.rmtree(hub.cache)
+    files = re.findall(r"GET \S+/resolve/\w+/(\S+)", "\n".join(hub.requests))
+    assert len(files) > 5
+    for number, file in enumerate(files):
+        use_hub(hub.endpoint, hub.cache / str(number), monkeypatch.setattr)
+        pattern = f"/resolve/\\w+/{re.escape(file)}$"
         hub.faults = [Fault(pattern, kind)]
-        with pytest.raises(UserError, match=f"did not give {file or 'its list of files'} .*same command again"):
+        with pytest.raises(UserError, match=f"did not give {file} .*same command again"):
             read()
         hub.faults = [passing := Fault(pattern, kind, times=1)]
         assert read() == expected
         assert passing.times == 0
+
+
+@pytest.mark.parametrize("request_for", ["/revision/", "/tree/"])
+def test_a_busy_hub_is_never_taken_to_lack_a_file(hub, hub_root, request_for):
+    hub.faults = [Fault(request_for, "503")]
+    with pytest.raises(UserError, match=r"did not give model_index\.json .*HTTP 503.*same command again"):
+        base_as_read()
+    hub.faults = [Fault("/revision/", "429", times=1)]
+    assert base_as_read() == base_as_read(str(hub_root / BASE))
+
+
+def test_a_gated_file_names_the_terms_and_the_login(hub):
+    hub.faults = [Fault("/resolve/", GATED)]
+    with pytest.raises(UserError, match=r"someone/base is gated\. Accept its terms.*HF_TOKEN"):
+        open_family(BASE)
 
 
 def test_the_scorers_tokenizer_is_fetched_into_an_empty_cache(hub):
@@ -128,8 +143,40 @@ def refuse_connections(monkeypatch):
     monkeypatch.setattr(socket.socket, "connect", refuse)
 
 
+def move_without_list(hub, monkeypatch):
+    """Gives the base's folder in the moved cache. huggingface_hub remembers a list of files by its path."""
+    cache = hub.cache.rename(hub.cache.with_name("moved"))
+    use_hub(hub.endpoint, cache, monkeypatch.setattr)
+    shutil.rmtree(cache / "models--someone--base/trees")
+    return cache / "models--someone--base"
+
+
+def test_the_list_of_files_that_release_0_2_kept_still_says_what_is_absent(hub, hub_root, monkeypatch):
+    expected = base_as_read()
+    folder = move_without_list(hub, monkeypatch)
+    files = [str(file.relative_to(hub_root / BASE)) for file in (hub_root / BASE).rglob("*.*")]
+    (folder / ".lit-dreambooth").mkdir()
+    (folder / f".lit-dreambooth/{COMMIT}.json").write_text(json.dumps({"version": 1, "files": files}))
+    hub.requests.clear()
+    assert base_as_read() == expected and hub.requests == []
+    (folder / f"snapshots/{COMMIT}/unet/diffusion_pytorch_model.safetensors").unlink()
+    refuse_connections(monkeypatch)
+    with pytest.raises(UserError, match=r"cannot be reached for unet/diffusion_pytorch_model\.safetensors"):
+        base_as_read()
+
+
+def test_a_cache_with_no_list_gets_one_and_then_needs_no_request(hub, hub_root, monkeypatch):
+    open_family(BASE)
+    move_without_list(hub, monkeypatch)
+    expected = base_as_read(str(hub_root / BASE))
+    assert base_as_read() == expected
+    hub.requests.clear()
+    assert base_as_read() == expected and hub.requests == []
+
+
 def test_a_cache_that_another_program_filled_serves_with_no_network_and_no_pause(hub, hub_root, waits, monkeypatch):
     snapshot_download(BASE)
+    move_without_list(hub, monkeypatch)
     refuse_connections(monkeypatch)
     assert base_as_read() == base_as_read(str(hub_root / BASE))
     assert waits == []

@@ -19,6 +19,7 @@ from typing import Self
 
 COMMIT = "a" * 40
 CUT = "cut"
+GATED = "gated"
 ROUTE = re.compile(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(resolve|tree|revision)/[^/]+(?:/(.+))?)?")
 
 
@@ -27,7 +28,7 @@ class Fault:
     pattern: str
     """It is searched for in the request's method and path, such as `GET /owner/name/resolve/main/config.json`."""
     kind: str
-    """An HTTP status, or `cut` for a download that ends half-way."""
+    """An HTTP status, `cut` for a download that ends half-way, or `gated` for terms that were not accepted."""
     times: float = math.inf
 
 
@@ -87,6 +88,8 @@ class Handler(BaseHTTPRequestHandler):
         path = self.path.partition("?")[0]
         self.server.requests.append(f"{self.command} {path}")
         self.fault = self.server.take_fault(f"{self.command} {path}")
+        if self.fault == GATED:
+            return self.answer(403, {"X-Error-Code": "GatedRepo"})
         if self.fault not in (None, CUT):
             return self.answer(int(self.fault))
         asked = ROUTE.fullmatch(path)
