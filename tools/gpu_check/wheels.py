@@ -17,6 +17,7 @@ ASSUMED = [
     "accelerate",
     "fsspec",
     "huggingface-hub",
+    "jinja2",
     "lightning",
     "numpy",
     "packaging",
