@@ -1,10 +1,12 @@
-"""Parts for the families that run diffusers' blocks themselves.
+"""The way into a denoiser's blocks, and parts for the families that run diffusers' blocks themselves.
 
 Some of diffusers' transformers read captions' lengths on the host, or give a caption another result beside a longer
 one. A family that calls their blocks in its own `predict` keeps each caption's length on the device.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +14,29 @@ from torch import Tensor, nn
 from torch.nn.functional import pad, rms_norm
 
 from lit_dreambooth.families.text import MASK, Text
+
+
+def find_blocks(model: nn.Module, classes: Collection[str]) -> dict[str, nn.Module]:
+    """Gives the modules of those classes by their paths, in the order of their definition, outer ones first."""
+    return {path: module for path, module in model.named_modules() if type(module).__name__ in classes}
+
+
+@contextmanager
+def wrap_calls(blocks: Mapping[str, nn.Module], wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Meanwhile, `wrapper(path, call, *args, **kwargs)` takes each call of a block, in the order in which they run.
+
+    `call` is the block with its hooks, its compiled code and earlier wrappers, so all of that is skipped with it.
+    Checkpointing calls a block again, through the wrapper only if the backward pass lies inside too.
+    """
+    # Hooks cannot skip a call, and `forward` lies inside them. torch tries this attribute before either.
+    earlier = {block: block._compiled_call_impl for block in blocks.values()}
+    for path, block in blocks.items():
+        block._compiled_call_impl = partial(wrapper, path, earlier[block] or block._call_impl)
+    try:
+        yield
+    finally:
+        for block, call in earlier.items():
+            block._compiled_call_impl = call
 
 
 def run_block(denoiser: Any, block: nn.Module, *inputs: Any) -> Any:

@@ -17,7 +17,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.parallel import internals
+from lit_dreambooth.families.blocks import wrap_calls
 
 Key = tuple[str, int]
 """This names an output by its unit's path and its place among that unit's outputs."""
@@ -107,26 +107,16 @@ class StagePasses:
         self._group = group
         self._device = device
         self._known: dict[Hashable, Any] = {}
-        self._call: Callable[..., Any] | None = None
-        for path in owners:
-            unit = denoiser.get_submodule(path)
-            internals.wrap_call(unit, partial(self._enter, path))
-
-    @property
-    def is_running(self) -> bool:
-        return self._call is not None
-
-    def _enter(self, path: str, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._call is None:  # Checkpointing computes a unit again in the backward pass.
-            return run(*args, **kwargs)
-        return self._call(path, partial(run, *args, **kwargs), (args, kwargs))
+        self._units = {path: denoiser.get_submodule(path) for path in owners}
+        self.is_running = False
 
     def _with(self, call: Callable[..., Any], work: Callable[[], Tensor]) -> Tensor:
-        self._call = call
+        self.is_running = True
         try:
-            return work()
+            with wrap_calls(self._units, call):
+                return work()
         finally:
-            self._call = None
+            self.is_running = False
 
     def _filled(self, path: str, output: Any, make: Callable[[Key, Like], Tensor]) -> Any:
         leaves, structure = tree_flatten(output)
@@ -160,14 +150,14 @@ class StagePasses:
             leaves[key] = self.zeros(Like(torch.Size(), like.dtype)).requires_grad_()
             return leaves[key].expand(like.shape).clone()
 
-        def call(path: str, run: Callable[[], Any], inputs: Any) -> Any:
+        def call(path: str, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             if path in route.outputs:
                 raise UserError(
                     "A pipeline runs the network once for each image, and this loss calls it again. Set "
                     "trainer.strategy to fsdp or ddp."
                 )
-            read_by_stage[self._owners[path].stage] |= _leaves_behind(inputs)
-            route.outputs[path] = self._output_of(path, run, inputs)
+            read_by_stage[self._owners[path].stage] |= _leaves_behind((args, kwargs))
+            route.outputs[path] = self._output_of(path, partial(run, *args, **kwargs), (args, kwargs))
             return self._filled(path, route.outputs[path], stand_in)
 
         with torch.enable_grad():
@@ -193,10 +183,10 @@ class StagePasses:
         def stand_in(key: Key, like: Like) -> Tensor:
             return received[key].clone() if key in received else self.zeros(like)
 
-        def call(path: str, run: Callable[[], Any], _inputs: Any) -> Any:
+        def call(path: str, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             if self._owners[path].stage != self._stage:
                 return self._filled(path, route.outputs[path], stand_in)
-            output = run()
+            output = run(*args, **kwargs)
             for place, leaf in enumerate(tree_leaves(output)):
                 if (path, place) in leaving:
                     kept[path, place] = leaf.clone()

@@ -1,8 +1,9 @@
 """Cuts a transformer into a pipeline's stages. It needs no weights, and knows no family's layout."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
+from lit_dreambooth.families.blocks import find_blocks, wrap_calls
 from lit_dreambooth.families.contract import Family
 from lit_dreambooth.weights.components import build_empty
 
@@ -29,14 +31,13 @@ class Unit:
 
     path: str
     weights: int
-    flops: int = 0
-    output_values: int = 0
-    calls: int = 0
+    flops: int
+    output_values: int
 
 
 def _unit_paths(module: nn.Module, blocks: Sequence[str], prefix: str = "") -> Iterator[str]:
     for name, child in module.named_children():
-        holds_blocks = any(type(inner).__name__ in blocks for inner in child.modules() if inner is not child)
+        holds_blocks = any(inner is not child for inner in find_blocks(child, blocks).values())
         if isinstance(child, nn.ModuleList | nn.ModuleDict) or holds_blocks:
             yield from _unit_paths(child, blocks, f"{prefix}{name}.")
         elif next(child.parameters(), None) is not None:
@@ -46,29 +47,25 @@ def _unit_paths(module: nn.Module, blocks: Sequence[str], prefix: str = "") -> I
 def units_of(family: Family) -> list[Unit]:
     """Gives the units that one image's pass calls once, in that order. All stages hold whatever else has weights."""
     denoiser = nn.Module.to(build_empty(family, family.denoiser), "meta", torch.float32)
+    modules = {path: denoiser.get_submodule(path) for path in _unit_paths(denoiser, family.repeated_blocks)}
     counter = FlopCounterMode(display=False)
     called: list[Unit] = []
 
-    def enter(unit: Unit, *_: Any) -> None:
-        unit.flops -= counter.get_total_flops()
-        unit.calls += 1
-        called.append(unit)
+    def measure(path: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        before = counter.get_total_flops()
+        output = call(*args, **kwargs)
+        weights = sum(weight.numel() for weight in modules[path].parameters())
+        values = sum(leaf.numel() for leaf in tree_leaves(output) if isinstance(leaf, Tensor))
+        called.append(Unit(path, weights, counter.get_total_flops() - before, values))
+        return output
 
-    def leave(unit: Unit, _module: nn.Module, _inputs: Any, output: Any) -> None:
-        unit.flops += counter.get_total_flops()
-        unit.output_values = sum(leaf.numel() for leaf in tree_leaves(output) if isinstance(leaf, Tensor))
-
-    for path in _unit_paths(denoiser, family.repeated_blocks):
-        module = denoiser.get_submodule(path)
-        unit = Unit(path, sum(weight.numel() for weight in module.parameters()))
-        module.register_forward_pre_hook(partial(enter, unit))
-        module.register_forward_hook(partial(leave, unit))
-    with torch.device("meta"), counter:
+    with torch.device("meta"), counter, wrap_calls(modules, measure):
         text = {name: torch.empty(1, *shape) for name, shape in family.embedding_shapes(CAPTION_TOKENS).items()}
         cells = family.resolution // family.downscale
         noisy = torch.empty(1, family.latent_channels, cells, cells)
         family.predict(denoiser, noisy, torch.empty(1), text, torch.empty(1, 6))
-    return [unit for unit in called if unit.calls == 1]
+    calls = Counter(unit.path for unit in called)
+    return [unit for unit in called if calls[unit.path] == 1]
 
 
 def balance(units: Sequence[Unit], count: int) -> list[Sequence[Unit]]:
