@@ -1,4 +1,4 @@
-"""A transformer's weights, or its LoRA, under the original names, where one layer holds several of diffusers'."""
+"""A transformer's LoRA under the original names, where one layer holds several of diffusers'."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -7,14 +7,10 @@ import torch
 from torch import Tensor
 
 from lit_dreambooth.families.contract import Family
-from lit_dreambooth.families.fused_format import joined, swap_halves
+from lit_dreambooth.families.original_format import joined, swap_halves
 from lit_dreambooth.storage.tensorfile import Lazy
 from lit_dreambooth.weights.components import base_weights, build_empty, shapes_of
 from lit_dreambooth.weights.loras.layers import DIFFUSERS_PARTS, DOWN, KOHYA_PARTS, MAGNITUDE, UP
-
-
-def weights(family: Family, ours: Mapping[str, Lazy]) -> dict[str, Lazy]:
-    return family.need_original_format().denoiser_tensors(ours)
 
 
 def with_unit_axes(shape: tuple[int, ...], axes: int) -> tuple[int, ...]:

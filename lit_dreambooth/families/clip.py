@@ -31,7 +31,7 @@ class ClipEncoding(TextEncoding):
 
     @property
     def _window(self) -> int:
-        configs = (self.family.configs[name] for name in self.family.trainable_encoders)
+        configs = (self.family.configs[name] for name in self.family.text_encoders if self.trains(name))
         return min(config.get("max_position_embeddings", CLIP_POSITIONS) for config in configs)
 
     @property

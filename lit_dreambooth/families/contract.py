@@ -15,7 +15,7 @@ from lit_dreambooth.families.original_format import LdmFormat, ModelSpec, Origin
 from lit_dreambooth.families.spec import FamilySpec
 from lit_dreambooth.families.tensor_plan import TensorPlan
 from lit_dreambooth.families.text import TextEncoding
-from lit_dreambooth.families.vae import USUAL_CHANNELS, USUAL_SCALE, ScaledVae, Vae
+from lit_dreambooth.families.vae import USUAL_CHANNELS, ScaledVae, Vae
 from lit_dreambooth.settings import USUAL_SAMPLING_STEPS
 from lit_dreambooth.storage.tensorfile import Lazy
 from lit_dreambooth.weights.doubts import Doubt
@@ -30,11 +30,7 @@ USUAL_CELLS = 64
 class Family(FamilySpec):
     """One base model of a family. The defaults are those of a UNet that reads CLIP and is trained by diffusion."""
 
-    denoiser: ClassVar[str] = "unet"
-    """This folder of the pipeline holds the model that trains."""
     predictions: ClassVar[tuple[str, ...]] = ("epsilon", "v_prediction")
-    patch: ClassVar[int] = 1
-    """So many latent cells lie along one side of what the denoiser takes as one."""
     packing: ClassVar[int] = 1
     """The denoiser has so many input channels for each of a latent's."""
     repeated_blocks: ClassVar[tuple[str, ...]] = ("ResnetBlock2D", "BasicTransformerBlock")
@@ -57,8 +53,6 @@ class Family(FamilySpec):
 
     tokenizer_of: ClassVar[dict[str, str]] = {"text_encoder": "tokenizer"}
     """It holds each text encoder's folder, with its tokenizer's."""
-    t5: ClassVar[str] = ""
-    """For the default `make_text`, this text encoder is a T5 and the others are CLIPs."""
     t5_tokens: ClassVar[int] = 0
 
     overflows_fp16: ClassVar[bool] = False
@@ -127,12 +121,7 @@ class Family(FamilySpec):
         return ScaledVae(self)
 
     def make_original_format(self) -> OriginalFormat | None:
-        return LdmFormat(self) if self.original_prefixes else None
-
-    @property
-    def name(self) -> str:
-        """It may tell the family's versions apart."""
-        return self.title
+        return LdmFormat(self, self.original_prefixes) if self.original_prefixes else None
 
     @property
     def resolution(self) -> int:
@@ -173,16 +162,6 @@ class Family(FamilySpec):
     def unused(self, component: str) -> tuple[str, ...]:
         """Gives the prefixes of the component's parameters that get no gradient."""
         return ()
-
-    @property
-    def latent_scale(self) -> float:
-        """A `ScaledVae` multiplies its latents by this."""
-        return float(self.configs["vae"].get("scaling_factor", USUAL_SCALE))
-
-    @property
-    def latent_shift(self) -> float:
-        """A `ScaledVae` first subtracts this."""
-        return float(self.configs["vae"].get("shift_factor") or 0.0)
 
     # ---- Defaults for sampling ----
 
@@ -343,13 +322,6 @@ class Family(FamilySpec):
         """Refuses `model.train_text_encoder` where it would train nothing."""
         if not self.trainable_encoders:
             raise UserError(f"model.train_text_encoder: {self.name} has no text encoder that trains. Set it to false.")
-
-    def other_noise_levels(self) -> UserError:
-        """Gives the error for a model that has the family's network, and other noise levels or latents."""
-        return UserError(
-            f"model.base: {self.source.name} was trained on EDM's noise levels or on normalised latents, as "
-            f"Playground 2.5 and CosXL were. It cannot be trained here. Use a model made from {self.name} itself."
-        )
 
     def _check_noise_levels(self) -> None:
         scheduler = self.scheduler_config.get("_class_name", "")

@@ -10,25 +10,12 @@ from torch import Tensor, nn
 
 from lit_dreambooth.families.attention import kept_fused
 from lit_dreambooth.families.contract import Family
-from lit_dreambooth.families.fused_format import FusedFormat
 from lit_dreambooth.families.objectives import FlowMatching, TimestepSettings
-from lit_dreambooth.families.original_format import Fused, OriginalFormat
 from lit_dreambooth.families.text import Text
 
 T5_XXL_WIDTH = 4096
 SHIFT_DEFAULTS = {"base_image_seq_len": 256, "max_image_seq_len": 4096, "base_shift": 0.5, "max_shift": 1.15}
 """diffusers takes these where a scheduler's config lacks them."""
-
-
-def joint_attention(block: str, side: str) -> Fused:
-    """Gives the layers of a block's image or text stream, by their part in it."""
-    image = {"qkv": "attn.to_q attn.to_k attn.to_v", "out": "attn.to_out.0", "norm_q": "attn.norm_q"}
-    image |= {"norm_k": "attn.norm_k", "modulation": "norm1.linear", "up": "ff.net.0.proj", "down": "ff.net.2"}
-    text = {"qkv": "attn.add_q_proj attn.add_k_proj attn.add_v_proj", "out": "attn.to_add_out"}
-    text |= {"norm_q": "attn.norm_added_q", "norm_k": "attn.norm_added_k", "modulation": "norm1_context.linear"}
-    text |= {"up": "ff_context.net.0.proj", "down": "ff_context.net.2"}
-    stream = image if side == "image" else text
-    return {part: [block + name for name in names.split()] for part, names in stream.items()}
 
 
 class FlowFamily(Family):
@@ -43,7 +30,6 @@ class FlowFamily(Family):
         for name in ("to_q", "to_k", "to_v", "to_out.0", "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
     )
     kohya_prefixes: ClassVar = {"transformer": "lora_unet"}
-    kohya_uses_original_names = True
 
     def __init_subclass__(cls, **arguments: Any) -> None:
         """A transformer is sharded by its repeated blocks, unless its family says otherwise."""
@@ -104,27 +90,3 @@ class FlowFamily(Family):
         # It overflows fp16, so its weights' type decides.
         with torch.autocast(ids.device.type, enabled=False), kept_fused(ids.device):
             return encoders[self.t5](ids).last_hidden_state
-
-    # ---- The original file format ----
-
-    transformer_prefix: ClassVar[str] = ""
-    """This goes before each of the transformer's names in a single file."""
-    single_file_has_vae: ClassVar[bool] = False
-
-    def make_original_format(self) -> OriginalFormat | None:
-        return FusedFormat(self) if self.original_layers() else None
-
-    def original_layers(self) -> Fused:
-        """Gives each layer of the original model but its last two, with diffusers' layers whose outputs it joins."""
-        return {}
-
-    @property
-    def swapped_layers(self) -> tuple[str, ...]:
-        """The original model has these layers' two halves, scale and shift, the other way round."""
-        return ("norm_out.linear",)
-
-    def fused_layers(self) -> Fused:
-        return self.original_layers() | {
-            "final_layer.linear": ["proj_out"],
-            "final_layer.adaLN_modulation.1": ["norm_out.linear"],
-        }

@@ -10,14 +10,55 @@ from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from lit_dreambooth.families.clip import CLIP_BLOCKS
 from lit_dreambooth.families.constants import computed_once
-from lit_dreambooth.families.flow import FlowFamily, joint_attention
+from lit_dreambooth.families.flow import FlowFamily
 from lit_dreambooth.families.objectives import FLOW_TIMESTEPS
-from lit_dreambooth.families.original_format import Fused, ModelSpec
+from lit_dreambooth.families.original_format import ModelSpec
+from lit_dreambooth.families.renamed_format import RenamedFormat
 from lit_dreambooth.families.tensor_plan import JOINT_ATTENTION
 from lit_dreambooth.families.text import Text
 
 BLACK_FOREST_LABS = "https://github.com/black-forest-labs/flux"
 RESOLUTION = 1024
+SHARED_NAMES = {
+    r"^x_embedder": "img_in",
+    r"^context_embedder": "txt_in",
+    r"^time_\w+\.timestep_embedder": "time_in",
+    r"^time_\w+\.guidance_embedder": "guidance_in",
+    r"\.linear_1\.": ".in_layer.",
+    r"\.linear_2\.": ".out_layer.",
+    r"^norm_out\.linear": "final_layer.adaLN_modulation.1",
+    r"^proj_out": "final_layer.linear",
+    r"^transformer_blocks": "double_blocks",
+    r"^single_transformer_blocks(\.\d+)(\.attn)?": r"single_blocks\1",
+    r"attn\.to_q\.": "img_attn.qkv.",
+    r"attn\.to_k\.": "img_attn.qkv.",
+    r"attn\.to_v\.": "img_attn.qkv.",
+    r"attn\.add_q_proj": "txt_attn.qkv",
+    r"attn\.add_k_proj": "txt_attn.qkv",
+    r"attn\.add_v_proj": "txt_attn.qkv",
+    r"attn\.to_out\.0": "img_attn.proj",
+    r"attn\.to_add_out": "txt_attn.proj",
+    r"attn\.norm_added_": "txt_attn.norm_",
+    r"\.attn\.norm_": ".img_attn.norm_",
+    r"norm_q\.weight": "norm.query_norm.scale",
+    r"norm_k\.weight": "norm.key_norm.scale",
+    r"\.ff\.": ".img_mlp.",
+    r"\.ff_context\.": ".txt_mlp.",
+}
+"""FLUX.1 and FLUX.2 have these rules in common."""
+ORIGINAL_NAMES = SHARED_NAMES | {
+    r"^time_text_embed\.text_embedder": "vector_in",
+    r"norm1\.linear": "img_mod.lin",
+    r"norm1_context\.linear": "txt_mod.lin",
+    r"net\.(\d)(\.proj)?": r"\1",
+    # The rest is of the single blocks.
+    r"norm\.linear": "modulation.lin",
+    r"to_q": "linear1",
+    r"to_k": "linear1",
+    r"to_v": "linear1",
+    r"proj_mlp": "linear1",
+    r"proj_out": "linear2",
+}
 
 
 class Flux(FlowFamily):
@@ -36,8 +77,6 @@ class Flux(FlowFamily):
     repeated_blocks = ("FluxTransformerBlock", "FluxSingleTransformerBlock")
     sharded_blocks = (*repeated_blocks, *CLIP_BLOCKS, "T5Block")
     tensor_plan = JOINT_ATTENTION
-    transformer_prefix = ""
-    single_file_has_vae = False
 
     @property
     def resolution(self) -> int:
@@ -88,26 +127,5 @@ class Flux(FlowFamily):
         architecture = "flux-1-dev" if self.configs["transformer"].get("guidance_embeds") else "flux-1-schnell"
         return ModelSpec(architecture, "flux1", BLACK_FOREST_LABS)
 
-    def original_layers(self) -> Fused:
-        config = self.configs["transformer"]
-        layers: Fused = {"img_in": ["x_embedder"], "txt_in": ["context_embedder"]}
-        for theirs, ours in {"time": "timestep", "vector": "text", "guidance": "guidance"}.items():
-            layers[f"{theirs}_in.in_layer"] = [f"time_text_embed.{ours}_embedder.linear_1"]
-            layers[f"{theirs}_in.out_layer"] = [f"time_text_embed.{ours}_embedder.linear_2"]
-        parts = {"qkv": "attn.qkv", "out": "attn.proj", "modulation": "mod.lin", "up": "mlp.0", "down": "mlp.2"}
-        parts |= {"norm_q": "attn.norm.query_norm", "norm_k": "attn.norm.key_norm"}
-        for n in range(config["num_layers"]):
-            for side, stream in (("image", "img"), ("text", "txt")):
-                named = joint_attention(f"transformer_blocks.{n}.", side)
-                layers |= {f"double_blocks.{n}.{stream}_{parts[part]}": names for part, names in named.items()}
-        single = {
-            "linear1": ["attn.to_q", "attn.to_k", "attn.to_v", "proj_mlp"],
-            "linear2": ["proj_out"],
-            "modulation.lin": ["norm.linear"],
-            "norm.query_norm": ["attn.norm_q"],
-            "norm.key_norm": ["attn.norm_k"],
-        }
-        for n in range(config["num_single_layers"]):
-            for theirs, names in single.items():
-                layers[f"single_blocks.{n}.{theirs}"] = [f"single_transformer_blocks.{n}.{name}" for name in names]
-        return layers
+    def make_original_format(self) -> RenamedFormat:
+        return RenamedFormat(self, ORIGINAL_NAMES, swapped=("norm_out.linear",))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad, pixel_shuffle
 
+from lit_dreambooth.families.flux import SHARED_NAMES
 from lit_dreambooth.families.language_flow import LanguageFlowFamily
 from lit_dreambooth.families.objectives import FLOW_TIMESTEPS
 from lit_dreambooth.families.original_format import ModelSpec
@@ -25,32 +26,8 @@ DEV_SYSTEM_MESSAGE = (
     "You are an AI that reasons about image descriptions. You give structured responses focusing on object "
     "relationships, object\nattribution and actions without speculation."
 )
-ORIGINAL_NAMES = {
-    r"^x_embedder": "img_in",
-    r"^context_embedder": "txt_in",
-    r"^time_guidance_embed\.timestep_embedder": "time_in",
-    r"^time_guidance_embed\.guidance_embedder": "guidance_in",
-    r"\.linear_1\.": ".in_layer.",
-    r"\.linear_2\.": ".out_layer.",
+ORIGINAL_NAMES = SHARED_NAMES | {
     r"(_stream_modulation\w*)\.linear": r"\1.lin",
-    r"^norm_out\.linear": "final_layer.adaLN_modulation.1",
-    r"^proj_out": "final_layer.linear",
-    r"^transformer_blocks": "double_blocks",
-    r"^single_transformer_blocks(\.\d+)\.attn": r"single_blocks\1",
-    r"attn\.to_q\.": "img_attn.qkv.",
-    r"attn\.to_k\.": "img_attn.qkv.",
-    r"attn\.to_v\.": "img_attn.qkv.",
-    r"attn\.add_q_proj": "txt_attn.qkv",
-    r"attn\.add_k_proj": "txt_attn.qkv",
-    r"attn\.add_v_proj": "txt_attn.qkv",
-    r"attn\.to_out\.0": "img_attn.proj",
-    r"attn\.to_add_out": "txt_attn.proj",
-    r"attn\.norm_added_": "txt_attn.norm_",
-    r"\.attn\.norm_": ".img_attn.norm_",
-    r"norm_q\.weight": "norm.query_norm.scale",
-    r"norm_k\.weight": "norm.key_norm.scale",
-    r"\.ff\.": ".img_mlp.",
-    r"\.ff_context\.": ".txt_mlp.",
     r"linear_in": "0",
     r"linear_out": "2",
     r"to_qkv_mlp_proj": "linear1",

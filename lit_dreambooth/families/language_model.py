@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,13 +11,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.families.attention import kept_fused
+from lit_dreambooth.families.pretrained import Pretrained
 from lit_dreambooth.families.prompts import Prompt
 from lit_dreambooth.families.text import MASK, Text, TextEncoding, TokenizerOf
 from lit_dreambooth.storage.tensorfile import Lazy
 from lit_dreambooth.weights.classes import library_class
-
-if TYPE_CHECKING:
-    from lit_dreambooth.families.contract import Family
 
 DROPPED = "dropped"
 WORDS = "words"
@@ -45,7 +43,7 @@ class LanguageModelEncoding(TextEncoding):
 
     def __init__(
         self,
-        family: "Family",
+        family: Pretrained,
         prompt: Prompt,
         layers: Sequence[int],
         normed: bool = True,

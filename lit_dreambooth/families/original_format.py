@@ -1,16 +1,15 @@
 """The part of a family that names weights as its first code base did. Single files and kohya's LoRAs use those."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from lit_dreambooth.errors import UserError
+from lit_dreambooth.families.pretrained import Pretrained
 from lit_dreambooth.storage.tensorfile import Lazy
 from lit_dreambooth.weights import original_names
-
-if TYPE_CHECKING:
-    from lit_dreambooth.families.contract import Family
 
 Fused = dict[str, list[str]]
 """It holds each layer of the original model, with diffusers' layers whose outputs that layer joins."""
@@ -30,20 +29,23 @@ class ModelSpec(NamedTuple):
     is_sd2: bool = False
 
 
-class OriginalFormat:
-    """A single file holds the denoiser alone. Its layers have diffusers' names, unless a subclass renames them.
+def swap_halves(tensor: Tensor) -> Tensor:
+    return tensor.roll(len(tensor) // 2, dims=0)
 
-    Args:
-        family: The family that this is a part of.
-        prefix: This goes before each of the denoiser's names in a single file.
-    """
 
+def joined(parts: list[Lazy], swapped: bool) -> Lazy:
+    """Joins the tensors along their first axis."""
+
+    def load() -> Tensor:
+        whole = torch.cat([part.load() for part in parts])
+        return swap_halves(whole) if swapped else whole
+
+    return Lazy((sum(part.shape[0] for part in parts), *parts[0].shape[1:]), parts[0].dtype, load)
+
+
+class OriginalFormat(ABC):
     dotted_lora = False
     """If this holds, a LoRA file has ai-toolkit's form of the original names, and not kohya's."""
-
-    def __init__(self, family: "Family", prefix: str = "") -> None:
-        self.family = family
-        self.prefix = prefix
 
     def fused_layers(self) -> Fused:
         """Gives the table of a format in which one layer may hold several of diffusers'."""
@@ -53,30 +55,25 @@ class OriginalFormat:
         """Says whether the original has the two halves of this layer's outputs the other way round."""
         return False
 
+    @abstractmethod
     def original_layers(self, layers: Collection[str]) -> Fused:
         """Gives the original's layers that are made of these layers of the denoiser."""
-        return {layer: [layer] for layer in layers}
 
     def read(self, stored: dict[str, Lazy]) -> dict[str, Lazy]:
         """Gives the denoiser's tensors by diffusers' names, whether they were stored by those or by the original's."""
         return stored
 
-    def denoiser_tensors(self, weights: Mapping[str, Lazy]) -> dict[str, Lazy]:
-        """Gives the denoiser's tensors as a single file holds them."""
-        return {self.prefix + name: lazy for name, lazy in weights.items()}
-
+    @abstractmethod
     def single_file(self, weights_of: WeightsOf, trained: Collection[str]) -> dict[str, Lazy]:
         """Gives all tensors of a single file. `trained` names the components that differ from the base's."""
-        if set(trained) - {self.family.denoiser}:
-            raise UserError(
-                f"A single file of {self.family.name} holds no text encoders, and they were trained. "
-                "Use --format diffusers."
-            )
-        return self.denoiser_tensors(weights_of(self.family.denoiser))
 
 
 class LdmFormat(OriginalFormat):
-    """A single file holds a whole UNet pipeline, under the family's `original_prefixes`."""
+    """A single file holds a whole UNet pipeline, with each component under its prefix."""
+
+    def __init__(self, family: Pretrained, prefixes: Mapping[str, str]) -> None:
+        self.family = family
+        self.prefixes = prefixes
 
     def original_layers(self, layers: Collection[str]) -> Fused:
         pairs = original_names.unet_pairs(self.family.configs[self.family.denoiser])
@@ -86,7 +83,7 @@ class LdmFormat(OriginalFormat):
     def single_file(self, weights_of: WeightsOf, trained: Collection[str]) -> dict[str, Lazy]:
         family = self.family
         tensors: dict[str, Lazy] = {}
-        for component, prefix in family.original_prefixes.items():
+        for component, prefix in self.prefixes.items():
             tensors |= original_names.to_original(prefix, family.configs[component], weights_of(component))
         # Without these markers, other programs take any model for one that predicts the noise.
         if family.prediction_type == "v_prediction":

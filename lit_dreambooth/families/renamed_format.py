@@ -4,15 +4,19 @@ import math
 import re
 from collections.abc import Collection, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING
 
-from lit_dreambooth.families.fused_format import joined, rows
-from lit_dreambooth.families.original_format import Fused, OriginalFormat
+from lit_dreambooth.errors import UserError
+from lit_dreambooth.families.contract import Family
+from lit_dreambooth.families.original_format import Fused, OriginalFormat, WeightsOf, joined
 from lit_dreambooth.storage.tensorfile import Lazy
-from lit_dreambooth.weights.components import build_empty, shapes_of
+from lit_dreambooth.weights.components import build_empty, shapes_of, stored_buffers
 
-if TYPE_CHECKING:
-    from lit_dreambooth.families.contract import Family
+QKV_LAYERS = 3
+
+
+def _rows(whole: Lazy, start: int, end: int) -> Lazy:
+    count = len(range(whole.shape[0])[start:end])
+    return Lazy((count, *whole.shape[1:]), whole.dtype, lambda: whole.load()[start:end].clone())
 
 
 def _reshaped(whole: Lazy, shape: tuple[int, ...]) -> Lazy:
@@ -34,14 +38,14 @@ class RenamedFormat(OriginalFormat):
 
     def __init__(
         self,
-        family: "Family",
+        family: Family,
         rules: Mapping[str, str],
         swapped: Collection[str] = (),
         flat: str | None = None,
         ignored: tuple[str, ...] = (),
         dotted_lora: bool = False,
     ) -> None:
-        super().__init__(family)
+        self.family = family
         self.rules = rules
         self.swapped = swapped
         self.flat = flat
@@ -51,7 +55,7 @@ class RenamedFormat(OriginalFormat):
     @cached_property
     def _shapes(self) -> dict[str, tuple[int, ...]]:
         model = build_empty(self.family, self.family.denoiser)
-        return {name: tuple(shape) for name, shape in shapes_of(model).items()}
+        return {name: tuple(shape) for name, shape in (shapes_of(model) | stored_buffers(model)).items()}
 
     def _renamed(self, name: str) -> tuple[list[int], str]:
         """Gives the numbers of the rules that apply, and the original name."""
@@ -81,7 +85,14 @@ class RenamedFormat(OriginalFormat):
         return layer in self.swapped
 
     def original_layers(self, layers: Collection[str]) -> Fused:
-        return {name: paths for name, paths in self.fused_layers().items() if all(path in layers for path in paths)}
+        found = {}
+        for name, paths in self.fused_layers().items():
+            if all(path in layers for path in paths):
+                found[name] = paths
+                if name.endswith(".linear1") and len(paths) > QKV_LAYERS:
+                    # XLabs and ComfyUI can adapt its q, k and v without its MLP.
+                    found[f"{name}_qkv"] = paths[:QKV_LAYERS]
+        return found
 
     def read(self, stored: dict[str, Lazy]) -> dict[str, Lazy]:
         """A tensor that has no place in diffusers' model keeps its name, so that it is noticed as left over."""
@@ -109,14 +120,20 @@ class RenamedFormat(OriginalFormat):
         parts = {}
         start = 0
         for name in first:
-            parts[name] = rows(whole, start, start + self._shapes[name][0])
+            parts[name] = _rows(whole, start, start + self._shapes[name][0])
             start += self._shapes[name][0]
-        return parts | {last: rows(whole, start, whole.shape[0])}
+        return parts | {last: _rows(whole, start, whole.shape[0])}
 
     def _is_flat(self, name: str) -> bool:
         return bool(self.flat and re.search(self.flat, name))
 
-    def denoiser_tensors(self, weights: Mapping[str, Lazy]) -> dict[str, Lazy]:
+    def single_file(self, weights_of: WeightsOf, trained: Collection[str]) -> dict[str, Lazy]:
+        if set(trained) - {self.family.denoiser}:
+            raise UserError(
+                f"A single file of {self.family.name} holds no text encoders, and they were trained. "
+                "Use --format diffusers."
+            )
+        weights = weights_of(self.family.denoiser)
         tensors = {}
         for original, names in self._tensors.items():
             whole = joined([weights[name] for name in names], self.is_swapped(names[0].rpartition(".")[0]))

@@ -1,7 +1,7 @@
 """Stable Diffusion 1.x and 2.x."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 from packaging.version import Version
 from torch import Tensor, nn
@@ -17,8 +17,6 @@ from lit_dreambooth.weights import original_names
 class StableDiffusion(Family):
     title = "SD 1.x and 2.x"
     pipelines = ("StableDiffusionPipeline", "StableDiffusionImg2ImgPipeline")
-    tokenizer_of: ClassVar = {"text_encoder": "tokenizer"}
-    kohya_prefixes: ClassVar = {"unet": "lora_unet", "text_encoder": "lora_te"}
     kohya_uses_original_names = False
     full_learning_rate = 2e-6
     guidance_scale = 7.5

@@ -1,6 +1,6 @@
 """Stable Diffusion 3 and 3.5: two CLIPs and an optional T5, and a transformer trained by flow matching."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import ClassVar
 
 import torch
@@ -8,13 +8,42 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from lit_dreambooth.families.clip import CLIP_BLOCKS
-from lit_dreambooth.families.flow import FlowFamily, joint_attention
-from lit_dreambooth.families.original_format import STABILITY, Fused, ModelSpec
+from lit_dreambooth.families.flow import FlowFamily
+from lit_dreambooth.families.original_format import STABILITY, ModelSpec, WeightsOf
+from lit_dreambooth.families.renamed_format import RenamedFormat
 from lit_dreambooth.families.tensor_plan import JOINT_ATTENTION
 from lit_dreambooth.families.text import Text
+from lit_dreambooth.storage.tensorfile import Lazy
+from lit_dreambooth.weights import original_names
 
 USUAL_PROJECTION = 512
 """transformers takes this where a CLIP's config has no `projection_dim`."""
+ORIGINAL_NAMES = {
+    r"^pos_embed\.pos_embed": "pos_embed",
+    r"^pos_embed\.proj": "x_embedder.proj",
+    r"^time_text_embed\.timestep_embedder": "t_embedder",
+    r"^time_text_embed\.text_embedder": "y_embedder",
+    r"\.linear_1\.": ".mlp.0.",
+    r"\.linear_2\.": ".mlp.2.",
+    r"^norm_out\.linear": "final_layer.adaLN_modulation.1",
+    r"^proj_out": "final_layer.linear",
+    r"^transformer_blocks(\.\d+)(?=.*(add|context))": r"joint_blocks\1.context_block",
+    r"^transformer_blocks(\.\d+)": r"joint_blocks\1.x_block",
+    r"to_q|add_q_proj": "qkv",
+    r"to_k|add_k_proj": "qkv",
+    r"to_v|add_v_proj": "qkv",
+    r"to_out\.0|to_add_out": "proj",
+    r"norm_(added_)?([qk])": r"ln_\2",
+    r"norm1(_context)?\.linear": "adaLN_modulation.1",
+    r"ff(_context)?\.net\.0\.proj": "mlp.fc1",
+    r"ff(_context)?\.net\.2": "mlp.fc2",
+}
+
+
+class _FormatWithVae(RenamedFormat):
+    def single_file(self, weights_of: WeightsOf, trained: Collection[str]) -> dict[str, Lazy]:
+        tensors = {original_names.UNET + name: lazy for name, lazy in super().single_file(weights_of, trained).items()}
+        return tensors | original_names.to_original(original_names.VAE, self.family.configs["vae"], weights_of("vae"))
 
 
 class StableDiffusion3(FlowFamily):
@@ -34,8 +63,6 @@ class StableDiffusion3(FlowFamily):
     repeated_blocks = ("JointTransformerBlock",)
     sharded_blocks = (*repeated_blocks, *CLIP_BLOCKS, "T5Block")
     tensor_plan = JOINT_ATTENTION
-    transformer_prefix = "model.diffusion_model."
-    single_file_has_vae = True
 
     @property
     def name(self) -> str:
@@ -70,35 +97,7 @@ class StableDiffusion3(FlowFamily):
         size = "medium" if self.configs["transformer"].get("dual_attention_layers") else "large"
         return ModelSpec(f"stable-diffusion-v3.5-{size}", f"5-{size}", STABILITY)
 
-    def original_layers(self) -> Fused:
-        layers: Fused = {
-            "pos_embed": ["pos_embed.pos_embed"],
-            "x_embedder.proj": ["pos_embed.proj"],
-            "context_embedder": ["context_embedder"],
-            "t_embedder.mlp.0": ["time_text_embed.timestep_embedder.linear_1"],
-            "t_embedder.mlp.2": ["time_text_embed.timestep_embedder.linear_2"],
-            "y_embedder.mlp.0": ["time_text_embed.text_embedder.linear_1"],
-            "y_embedder.mlp.2": ["time_text_embed.text_embedder.linear_2"],
-        }
-        parts = {"qkv": "attn.qkv", "out": "attn.proj", "norm_q": "attn.ln_q", "norm_k": "attn.ln_k"}
-        parts |= {"modulation": "adaLN_modulation.1", "up": "mlp.fc1", "down": "mlp.fc2"}
-        for n in range(self.configs["transformer"]["num_layers"]):
-            ours = f"transformer_blocks.{n}."
-            theirs = f"joint_blocks.{n}."
-            for side, stream in (("image", "x_block"), ("text", "context_block")):
-                layers |= {
-                    f"{theirs}{stream}.{parts[part]}": names for part, names in joint_attention(ours, side).items()
-                }
-            for part in ("qkv", "out", "norm_q", "norm_k"):  # SD 3.5 Medium's second attention.
-                first = layers[f"{theirs}x_block.{parts[part]}"]
-                layers[f"{theirs}x_block.{parts[part].replace('attn', 'attn2')}"] = [
-                    x.replace("attn", "attn2") for x in first
-                ]
-        return layers
-
-    @property
-    def swapped_layers(self) -> tuple[str, ...]:
-        return (
-            "norm_out.linear",
-            f"transformer_blocks.{self.configs['transformer']['num_layers'] - 1}.norm1_context.linear",
-        )
+    def make_original_format(self) -> RenamedFormat:
+        last = self.configs["transformer"]["num_layers"] - 1
+        swapped = ("norm_out.linear", f"transformer_blocks.{last}.norm1_context.linear")
+        return _FormatWithVae(self, ORIGINAL_NAMES, swapped)

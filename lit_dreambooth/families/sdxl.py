@@ -18,7 +18,6 @@ class StableDiffusionXL(Family):
     pipelines = ("StableDiffusionXLPipeline",)
     tokenizer_of: ClassVar = {"text_encoder": "tokenizer", "text_encoder_2": "tokenizer_2"}
     kohya_prefixes: ClassVar = {"unet": "lora_unet", "text_encoder": "lora_te1", "text_encoder_2": "lora_te2"}
-    kohya_uses_original_names = True
     full_learning_rate = 5e-6
     guidance_scale = 5.0
     class_image_steps = 30

@@ -7,11 +7,12 @@ from typing import ClassVar
 from torch import Tensor, nn
 
 from lit_dreambooth.families.original_format import OriginalFormat
+from lit_dreambooth.families.pretrained import Pretrained
 from lit_dreambooth.families.text import Text, TextEncoding
 from lit_dreambooth.families.vae import Vae
 
 
-class FamilySpec(ABC):
+class FamilySpec(Pretrained, ABC):
     """A family subclasses `Family` or `FlowFamily`, which hold defaults for the `make_` methods and for the rest."""
 
     title: ClassVar[str]

@@ -3,15 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from lit_dreambooth.families.pretrained import Pretrained
 from lit_dreambooth.storage.tensorfile import Lazy
-
-if TYPE_CHECKING:
-    from lit_dreambooth.families.contract import Family
 
 Text = dict[str, Tensor]
 """It holds token ids by text encoder, or embeddings by the family's own names. Each tensor is batch first."""
@@ -33,7 +31,7 @@ class TextEncoding(ABC):
     is_large: ClassVar[bool] = False
     """If this holds, all captions are encoded before the denoiser loads, however many they are."""
 
-    def __init__(self, family: "Family") -> None:
+    def __init__(self, family: Pretrained) -> None:
         self.family = family
 
     # ---- Tokens ----

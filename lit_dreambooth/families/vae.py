@@ -2,17 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.families.pretrained import Pretrained
 from lit_dreambooth.storage.tensorfile import Lazy
-
-if TYPE_CHECKING:
-    from lit_dreambooth.families.contract import Family
 
 # The VAEs published with SD 1.x and 2.x use the names on the right.
 OLD_ATTENTION_NAMES = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
@@ -37,7 +35,7 @@ class Vae(ABC):
     """At its peak on a GPU, the decoder holds so many tensors of the image's size and of its first level's width."""
     ENCODER_ACTIVATIONS = 6.0
 
-    def __init__(self, family: "Family", samples: bool = True) -> None:
+    def __init__(self, family: Pretrained, samples: bool = True) -> None:
         self.family = family
         self.config = family.configs["vae"]
         self.samples = samples
@@ -113,12 +111,12 @@ class Vae(ABC):
 class ScaledVae(Vae):
     """Its config has one `shift_factor` and one `scaling_factor` for all channels."""
 
-    def __init__(self, family: "Family", samples: bool = True) -> None:
+    def __init__(self, family: Pretrained, samples: bool = True) -> None:
         super().__init__(family, samples)
         if self.config.get("latents_mean"):
             raise family.other_noise_levels()
-        self.scale = family.latent_scale
-        self.shift = family.latent_shift
+        self.scale = float(self.config.get("scaling_factor", USUAL_SCALE))
+        self.shift = float(self.config.get("shift_factor") or 0.0)
 
     def normalize(self, latents: Tensor) -> Tensor:
         return (latents - self.shift) * self.scale
@@ -130,7 +128,7 @@ class ScaledVae(Vae):
 class StandardizedVae(Vae):
     """Its config has a mean and a deviation for each channel, as `latents_mean` and `latents_std`."""
 
-    def __init__(self, family: "Family", samples: bool = True) -> None:
+    def __init__(self, family: Pretrained, samples: bool = True) -> None:
         super().__init__(family, samples)
         self._statistics: dict[torch.device, tuple[Tensor, Tensor]] = {}
 
@@ -172,7 +170,7 @@ class BatchNormVae(StandardizedVae):
 
     def read_statistics(self) -> tuple[Tensor, Tensor]:
         """Only these two tensors are read, so a run with cached latents never loads the VAE."""
-        stored = self.family.weights("vae")
+        stored = self.family.source.weights("vae")
         if not {"bn.running_mean", "bn.running_var"} <= stored.keys():
             raise self._misfit("no batch norm")
         variance = stored["bn.running_var"].load().float()

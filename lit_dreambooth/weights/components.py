@@ -1,8 +1,7 @@
 """A base's models, built empty and filled one tensor at a time, so that a strategy can shard them in between."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -10,20 +9,19 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.families.blocks import find_blocks
 from lit_dreambooth.families.contract import Family
 from lit_dreambooth.storage.tensorfile import Lazy
 from lit_dreambooth.weights.classes import library_class, without_code
 
 TRAINING_STATE = ("loss.", "model_ema.")
 """Files may hold these beside a model's weights."""
-_WITH_BLANK_BUFFERS: WeakKeyDictionary[nn.Module, Callable[[], nn.Module]] = WeakKeyDictionary()
-"""These models' stored buffers still hold zeros. Each has a function that builds it with computed ones."""
 
 
 def _check_blocks(family: Family, denoiser: nn.Module) -> None:
     """A wrong name would turn off compiling, quantizing and sharding in silence."""
-    classes = {type(module).__name__ for module in denoiser.modules()}
-    if classes.isdisjoint(family.repeated_blocks):
+    if not find_blocks(denoiser, family.repeated_blocks):
+        classes = {type(module).__name__ for module in denoiser.modules()}
         raise UserError(
             f"{type(family).__name__}.repeated_blocks is {family.repeated_blocks}, but the {family.denoiser} of "
             f"model.base has no such module. Name its blocks, out of: {', '.join(sorted(classes))}."
@@ -72,7 +70,6 @@ def _with_blank_buffers(family: Family, component: str) -> nn.Module | None:
     for name, buffer in list(model.named_buffers()):
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, _untouched_zeros(buffer))
-        _WITH_BLANK_BUFFERS[model] = partial(_with_computed_buffers, family, component)
     return model
 
 
@@ -179,18 +176,8 @@ def stored_buffers(model: nn.Module) -> dict[str, torch.Size]:
     return {name: buffer.shape for name, buffer in model.named_buffers() if name in stored}
 
 
-def _compute_blank_buffers(model: nn.Module) -> None:
-    """A program that fills only the parameters gets the buffers that the model's constructor computes."""
-    build = _WITH_BLANK_BUFFERS.pop(model, None)
-    if build and not any(model.get_buffer(name).any() for name in stored_buffers(model)):
-        for name, computed in build().named_buffers():
-            model.get_buffer(name).copy_(computed)
-
-
 def fill(model: nn.Module, weights: Mapping[str, Lazy], device: torch.device) -> None:
     """Gives the named empty parameters their values on the device, keeping their types and whether they train."""
-    for module in model.modules():
-        _compute_blank_buffers(module)
     for name, lazy in weights.items():
         owner, _, attribute = name.rpartition(".")
         empty = model.get_parameter(name)
@@ -199,7 +186,6 @@ def fill(model: nn.Module, weights: Mapping[str, Lazy], device: torch.device) ->
 
 
 def fill_buffers(model: nn.Module, weights: Mapping[str, Lazy]) -> None:
-    _WITH_BLANK_BUFFERS.pop(model, None)
     for name in stored_buffers(model):
         model.get_buffer(name).copy_(weights[name].load())
 

@@ -157,8 +157,8 @@ def test_knowledge_of_a_family_is_noticed(line):
 
 
 def test_nothing_outside_families_knows_clip_t5_or_the_vaes_class():
-    """Only the table of old names does, and the readers of other trainers' settings."""
-    exempt = ("families", "convert", "_moved.py")
+    """Only the readers of published weights and of other trainers' settings do."""
+    exempt = ("families", "weights", "convert")
     files = [file for file in PACKAGE.rglob("*.py") if file.relative_to(PACKAGE).parts[0] not in exempt]
     found = {str(file.relative_to(PACKAGE)): family_knowledge(file.read_text()) for file in files}
     assert "model/frozen.py" in found

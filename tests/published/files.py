@@ -53,7 +53,7 @@ def write_single_files(base, folder):
     clip_l = joined_shards(base / "text_encoder")
     clip_l.pop("text_projection.weight", None)
     keys["text_encoders"] = [save(t5, folder / "t5xxl.safetensors"), save(clip_l, folder / "clip_l.safetensors")]
-    if family.single_file_has_vae:
+    if family.title.startswith("SD 3"):
         keys["text_encoders"].insert(0, save(joined_shards(base / "text_encoder_2"), folder / "clip_g.safetensors"))
     else:
         vae = original_names.to_original(original_names.VAE, family.configs["vae"], checked_weights(family, "vae"))

@@ -45,7 +45,7 @@ def test_files_give_the_tensors_and_tokens_of_their_folder(published, single_fil
     theirs = Tokenizers(folder, None)(["a photo of sks dog"])
     ours = Tokenizers(files, None)(["a photo of sks dog"])
     assert all(ours[encoder].equal(theirs[encoder]) for encoder in theirs)
-    pads_with_zero = [encoder for encoder in files.clips if ours[encoder][0, 0, -1] == 0]
+    pads_with_zero = [encoder for encoder in files.trainable_encoders if ours[encoder][0, 0, -1] == 0]
     assert pads_with_zero == {"sd21": ["text_encoder"], "sdxl": ["text_encoder_2"], "sd35": ["text_encoder_2"]}.get(
         name, []
     )

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.families.contract import Family
-from lit_dreambooth.families.fused_format import swap_halves
+from lit_dreambooth.families.original_format import swap_halves
 from lit_dreambooth.storage import shipped
 from lit_dreambooth.storage.tensorfile import Lazy
 from lit_dreambooth.weights.components import stored_name

@@ -20,10 +20,6 @@ LOKR_DOWN = "lokr_w2_b.default"
 LOKR_PARTS = (LOKR_SMALL, LOKR_LARGE, LOKR_UP, LOKR_DOWN)
 DIFFUSERS_PARTS = {DOWN: "lora_A.weight", UP: "lora_B.weight", MAGNITUDE: "lora_magnitude_vector.weight"}
 KOHYA_PARTS = {DOWN: "lora_down.weight", UP: "lora_up.weight", MAGNITUDE: "dora_scale"}
-OLDER_PARTS = (
-    {DOWN: "lora.down.weight", UP: "lora.up.weight", MAGNITUDE: "lora_magnitude_vector"},
-    {DOWN: "lora_linear_layer.down.weight", UP: "lora_linear_layer.up.weight"},
-)
 DORA_NORM = "lit_dreambooth.dora_norm"
 """A key of a file's metadata. It is "base" where a DoRA's magnitudes are those that ComfyUI needs."""
 
@@ -43,8 +39,8 @@ class Layer:
     def diffusers_name(self) -> str:
         return f"{self.component}.{stored_name(self.component, self.path)}"
 
-    def kohya_name(self, family: Family, original: bool | None = None) -> str:
+    def kohya_name(self, family: Family) -> str:
         path = stored_name(self.component, self.path)
-        if self.component == "unet" and (family.kohya_uses_original_names if original is None else original):
+        if self.component == "unet" and family.kohya_uses_original_names:
             path = original_names.rename(path, original_names.unet_pairs(family.configs[self.component])) or path
         return f"{family.kohya_prefixes[self.component]}_{path.replace('.', '_')}"
