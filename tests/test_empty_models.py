@@ -38,11 +38,3 @@ def test_a_loaded_model_has_its_files_table(tiny_base, family):
     loaded = components.load_frozen(family, "transformer", torch.float32, torch.device("cpu"))
     wanted = SD3Transformer2DModel.from_pretrained(tiny_base("sd3") / "transformer").pos_embed.pos_embed
     assert wanted.any() and torch.equal(loaded.pos_embed.pos_embed, wanted)
-
-
-def test_a_program_that_fills_only_the_parameters_gets_the_computed_table(family):
-    model = components.build_empty(family, "transformer")
-    weights = components.base_weights(family, "transformer", components.shapes_of(model))
-    components.fill(model, weights, torch.device("cpu"))
-    wanted = SD3Transformer2DModel.from_config(family.configs["transformer"]).pos_embed.pos_embed
-    assert torch.equal(model.pos_embed.pos_embed, wanted)

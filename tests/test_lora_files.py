@@ -357,7 +357,7 @@ def true_flux(tmp_path_factory):
         pytest.skip("needs the published LoRAs' key lists in ../shared/published")
     assert {file.stem for file in lists.glob("*.json")} == set(PUBLISHED)
     family = open_family(str(true_size.write("flux", tmp_path_factory.mktemp("flux"))))
-    models = {name: build_empty(family, name) for name in (family.denoiser, *family.clips)}
+    models = {name: build_empty(family, name) for name in (family.denoiser, *family.trainable_encoders)}
     return SimpleNamespace(lists=lists, family=family, models=models)
 
 

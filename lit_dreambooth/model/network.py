@@ -1,7 +1,7 @@
 """The models that training runs through: the denoiser, and the text encoders if they train."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lit_dreambooth.adapters import strength
 from lit_dreambooth.adapters.adapter import Adapter
+from lit_dreambooth.families.blocks import find_blocks
 from lit_dreambooth.families.contract import Family
 from lit_dreambooth.families.inputs import Inputs
 from lit_dreambooth.model.memory_plan import MemoryPlan
@@ -171,9 +172,9 @@ class Network(nn.Module):
     def trained(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
 
-    def blocks(self, kinds: Iterable[str]) -> list[nn.Module]:
+    def blocks(self, kinds: Collection[str]) -> list[nn.Module]:
         """Gives the modules of those classes, inner ones first."""
-        return [module for module in reversed(list(self.modules())) if type(module).__name__ in kinds]
+        return list(find_blocks(self, kinds).values())[::-1]
 
     def initial_weights(self, seed: int) -> dict[str, Lazy]:
         """Gives each parameter's value before the first step."""
@@ -198,8 +199,7 @@ class Network(nn.Module):
         return {name: weights[name] for name, parameter in self.named_parameters() if parameter.is_meta}
 
     def _repeated_blocks(self) -> dict[str, nn.Module]:
-        kinds = self.family.repeated_blocks
-        return {path: block for path, block in self.named_modules() if type(block).__name__ in kinds}
+        return find_blocks(self, self.family.repeated_blocks)
 
     def offloadable_blocks(self) -> dict[str, nn.Module]:
         return {path: block for path, block in self._repeated_blocks().items() if offloading.can_wait(block)}

@@ -1,9 +1,8 @@
-"""Every use of Lightning's and torch's private attributes. pyproject.toml pins Lightning's minor version for this."""
+"""Every use of Lightning's private attributes. pyproject.toml pins Lightning's minor version for this."""
 
 import traceback
 from collections.abc import Callable
 from datetime import timedelta
-from functools import partial
 from subprocess import Popen
 from typing import Any
 
@@ -155,8 +154,3 @@ def announce_optimizer_step(precision: Precision, module: Any, optimizer: Optimi
 def keep_from_ddp(module: torch.nn.Module, names: list[str]) -> None:
     """A stock DDP would broadcast these buffers before each pass, and these parameters before the first."""
     vars(module)["_ddp_params_and_buffers_to_ignore"] = names
-
-
-def wrap_call(module: torch.nn.Module, wrapper: Callable[..., Any]) -> None:
-    """Has `wrapper(call, *args, **kwargs)` take the module's calls. `call` includes its hooks, and may be compiled."""
-    vars(module)["_compiled_call_impl"] = partial(wrapper, module._compiled_call_impl or module._call_impl)

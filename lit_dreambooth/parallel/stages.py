@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from lit_dreambooth.families.blocks import find_blocks, wrap_calls
 from lit_dreambooth.families.contract import Family
+from lit_dreambooth.families.inputs import Inputs
 from lit_dreambooth.weights.components import build_empty
 
 WEIGHT_ALLOWANCE = 1.2
@@ -59,11 +60,9 @@ def units_of(family: Family) -> list[Unit]:
         called.append(Unit(path, weights, counter.get_total_flops() - before, values))
         return output
 
-    with torch.device("meta"), counter, wrap_calls(modules, measure):
-        text = {name: torch.empty(1, *shape) for name, shape in family.embedding_shapes(CAPTION_TOKENS).items()}
-        cells = family.resolution // family.downscale
-        noisy = torch.empty(1, family.latent_channels, cells, cells)
-        family.predict(denoiser, noisy, torch.empty(1), text, torch.empty(1, 6))
+    with torch.device("meta") as meta, counter, wrap_calls(modules, measure):
+        size = (family.resolution, family.resolution)
+        Inputs.stand_in(family, 1, size, CAPTION_TOKENS, torch.float32, meta).predict(family, denoiser)
     calls = Counter(unit.path for unit in called)
     return [unit for unit in called if calls[unit.path] == 1]
 

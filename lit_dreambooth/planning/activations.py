@@ -1,9 +1,9 @@
 """Counts what a pass takes of a device, by running the denoiser on empty tensors."""
 
+import statistics
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from lit_dreambooth.families.blocks import find_blocks, wrap_calls
 from lit_dreambooth.families.contract import Family
 from lit_dreambooth.families.inputs import Inputs
 from lit_dreambooth.planning.allocator import Allocator
@@ -79,8 +80,14 @@ class Kept(NamedTuple):
     by_block: dict[str, int]
     inputs: dict[str, int]
     """A block that is checkpointed keeps only these."""
+    crossing: int
+    """A block's output takes this much."""
     gaps: float
     """CUDA's allocator reserves this many times as much."""
+
+
+def _bytes_in(output: Tensor | Sequence[Tensor | None]) -> int:
+    return output.nbytes if isinstance(output, Tensor) else sum(one.nbytes for one in output if one is not None)
 
 
 def _predict(family: Family, denoiser: nn.Module, images: int, size: Size, tokens: int, dtype: torch.dtype) -> None:
@@ -104,6 +111,7 @@ def kept_for_backward(
     total = [0]
     inputs: dict[str, int] = {}
     inside: dict[str, int] = {}
+    outputs: list[int] = []
 
     def keep(tensor: Tensor) -> Tensor:
         if (storage := tensor.untyped_storage())._cdata not in kept:
@@ -111,39 +119,37 @@ def kept_for_backward(
             total[0] += storage.nbytes()
         return tensor
 
-    def enter(path: str, _block: nn.Module, args: tuple, kwargs: dict) -> None:
-        inside[path] = inside.get(path, 0) - total[0]
+    def measure(path: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        before = total[0]
         inputs[path] = (args[0] if args else kwargs["hidden_states"]).nbytes
+        output = call(*args, **kwargs)
+        inside[path] = inside.get(path, 0) + total[0] - before
+        outputs.append(_bytes_in(output))
+        return output
 
-    def leave(path: str, *_: object) -> None:
-        inside[path] += total[0]
-
-    hooks = []
-    for path, block in denoiser.named_modules():
-        if type(block).__name__ in family.repeated_blocks:
-            hooks.append(block.register_forward_pre_hook(partial(enter, path), with_kwargs=True))
-            hooks.append(block.register_forward_hook(partial(leave, path)))
+    measuring = wrap_calls(find_blocks(denoiser, family.repeated_blocks), measure)
     allocator = Allocator()
     saving = torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor)
-    with torch.enable_grad(), saving, mode, allocator if mode.is_gpu else nullcontext():
+    with torch.enable_grad(), saving, measuring, mode, allocator if mode.is_gpu else nullcontext():
         _predict(family, denoiser, 1, size, tokens, dtype)
-    for hook in hooks:
-        hook.remove()
     working = max(inside.values())  # The gradients in flight, while the largest block runs backward.
     outside = total[0] - sum(inside.values())
     plain = total[0] + working // 2
     checkpointed = outside + sum(inputs.values()) + 3 * working // 2
-    return Kept(plain, checkpointed, inside, inputs, gaps=max(allocator.reserved / plain, 1.0))
+    return Kept(
+        plain, checkpointed, inside, inputs, statistics.median_high(outputs), gaps=max(allocator.reserved / plain, 1.0)
+    )
 
 
 def reserved_for_sampling(
     family: Family, denoiser: nn.Module, images: int, size: Size, tokens: int, dtype: torch.dtype, mode: AsOnDevice
 ) -> int:
-    """Gives what CUDA's allocator reserves for a forward pass alone. The denoiser is used up."""
+    """Gives what CUDA's allocator reserves for a forward pass alone."""
     calls: Counter[str] = Counter()
     results: dict[str, Any] = {}
 
-    def run(kind: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def run(path: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        kind = path.rpartition(".")[0] if family.denoiser != "unet" else path
         calls[kind] += 1
         if calls[kind] > BLOCKS_TO_SETTLE:
             return tree_map_only(Tensor, torch.empty_like, results[kind])
@@ -151,10 +157,7 @@ def reserved_for_sampling(
         results[kind] = tree_map_only(Tensor, lambda tensor: tensor.new_empty(()).expand(tensor.shape), result)
         return result
 
-    for path, block in denoiser.named_modules():
-        if type(block).__name__ in family.repeated_blocks:
-            siblings = path.rpartition(".")[0] if family.denoiser != "unet" else path
-            block.forward = partial(run, siblings, block.forward)
-    with torch.no_grad(), mode, Allocator() as allocator:
+    skipping = wrap_calls(find_blocks(denoiser, family.repeated_blocks), run)
+    with torch.no_grad(), skipping, mode, Allocator() as allocator:
         _predict(family, denoiser, images, size, tokens, dtype)
     return allocator.reserved

@@ -2,7 +2,6 @@
 
 import math
 import resource
-import statistics
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import psutil
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from lit_dreambooth.families.contract import Family
 from lit_dreambooth.model.frozen import TILE_CELLS, class_image_shares, vae_batch_size
@@ -57,10 +56,6 @@ PIECE_COPIES = 3
 
 def _count(model: nn.Module) -> int:
     return sum(weight.numel() for weight in model.parameters())
-
-
-def _bytes_in(output: Tensor | Sequence[Tensor | None]) -> int:
-    return output.nbytes if isinstance(output, Tensor) else sum(one.nbytes for one in output if one is not None)
 
 
 def _saved_bytes(waiting: Sequence[int]) -> int:
@@ -193,25 +188,19 @@ class Footprint:
         trained = [tuple(p.shape) for p in network.parameters() if p.requires_grad]
         trained_bytes = next((p.element_size() for p in network.parameters() if p.requires_grad), FP32_BYTES)
         frozen = sum(p.numel() for p in network.parameters() if not p.requires_grad)
-        blocks = (block for block in network.modules() if type(block).__name__ in family.sharded_blocks)
-        largest = max(map(_count, blocks))
+        largest = max(map(_count, network.blocks(family.sharded_blocks)))
         denoiser = network.get_submodule(family.denoiser)
         uses_autocast = dtype.itemsize == 2 and not network.is_plain
         norms_in_fp32 = uses_autocast and device_type == "cuda"
         can_wait = network.offloadable_blocks().values() if network.lora else ()
         waiting = tuple(map(offloading.waiting_bytes, can_wait))
-        between: list[int] = []
-        for block in denoiser.modules():
-            if type(block).__name__ in family.repeated_blocks:
-                block.register_forward_hook(lambda _block, _inputs, output: between.append(_bytes_in(output)))
         is_gpu = device_type != "cpu"
         mode = activations.AsOnDevice(is_gpu, norms_in_fp32)
         nn.Module.to(denoiser, "meta", dtype)
         with network.settle().one_pass() if is_gpu and network.lora else nullcontext([]) as copies:
-            plain, checkpointed, by_block, inputs, gaps = activations.kept_for_backward(
+            plain, checkpointed, by_block, inputs, crossing, gaps = activations.kept_for_backward(
                 family, denoiser, size, tokens, dtype, mode, copies
             )
-        crossing = statistics.median_high(between)
         sampled = images_at_once(size) * (2 if family.needs_negative(family.usual_guidance) else 1)
         sampling = (
             activations.reserved_for_sampling(family, denoiser, sampled, size, tokens, dtype, mode) if is_gpu else 0

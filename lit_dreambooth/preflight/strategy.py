@@ -5,6 +5,7 @@ import math
 import torch
 
 from lit_dreambooth.errors import Fixable, UserError
+from lit_dreambooth.families.blocks import find_blocks
 from lit_dreambooth.job.run_trainer import RunTrainer
 from lit_dreambooth.model import checks
 from lit_dreambooth.parallel.ddp import DDP
@@ -95,9 +96,7 @@ def check_strategy(trainer: RunTrainer, on_node: int) -> None:
 
 def _check_stages(trainer: RunTrainer, stages: int, devices: int) -> None:
     family = trainer.module.family
-    most = sum(
-        type(block).__name__ in family.repeated_blocks for block in build_empty(family, family.denoiser).modules()
-    )
+    most = len(find_blocks(build_empty(family, family.denoiser), family.repeated_blocks))
     if not 1 <= stages <= most or devices % stages:
         counts = ", ".join(str(count) for count in range(1, min(devices, most) + 1) if not devices % count)
         raise UserError(
