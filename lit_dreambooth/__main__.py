@@ -23,7 +23,6 @@ COMMANDS = {
     "ray": "Train on a Ray cluster.",
     "vertex": "Print the spec of a Vertex AI custom job.",
 }
-WITHOUT_CONFIG = ("pack", "convert")
 USAGE = "\n".join(
     [
         "usage: lit-dreambooth COMMAND [--config FILE]... [--key value]...\n",
@@ -54,22 +53,13 @@ def run(argv: Sequence[str]) -> int:
     if argv[0] == "fit" and console.speaks() and _trains_here(argv):
         console.log.info(f"lit-dreambooth {__version__} is starting.")  # The imports that follow take seconds.
 
-    from lit_dreambooth.cli.arguments import early
-    from lit_dreambooth.cli.commands import flags
+    from lit_dreambooth.cli import early
 
     try:
         if argv[0] not in COMMANDS:
             raise UserError(f"There is no command {argv[0]}. The commands are {', '.join(COMMANDS)}.")
-        if {"-h", "--help"} & set(argv):
-            from lit_dreambooth.cli.commands.help import quick_parser
-
-            if parser := quick_parser(argv[0], argv[1:]):
-                parser.print_help()
-                return 0
-        else:
-            flags.check(argv[0], argv[1:])
-            if argv[0] not in WITHOUT_CONFIG:
-                early.check(argv[1:])
+        if early.answer(argv[0], argv[1:]):
+            return 0
         import_module(f"lit_dreambooth.cli.commands.{argv[0]}").main(list(argv[1:]))
     except Stopped as stop:
         console.log.info(str(stop))

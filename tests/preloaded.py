@@ -17,7 +17,8 @@ import diffusers  # noqa: E402
 import peft  # noqa: E402, F401
 import transformers  # noqa: E402
 
-import lit_dreambooth.cli.lightning_cli  # noqa: E402, F401
+import lit_dreambooth.cli.lightning_cli  # noqa: E402
+import lit_dreambooth.trainer  # noqa: E402, F401
 
 LAZY = (
     diffusers.UNet2DConditionModel,

@@ -15,7 +15,7 @@ import yaml
 from jsonargparse import Namespace
 
 from lit_dreambooth.callbacks.comparison import Comparison
-from lit_dreambooth.cli import checks, inheritance, lightning_cli
+from lit_dreambooth.cli import inheritance, lightning_cli
 from lit_dreambooth.cli.commands import export
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
 from lit_dreambooth.errors import UserError
@@ -37,10 +37,8 @@ PATHS = [*config_paths.PLACES.split(), *config_paths.MODELS.split(), *config_pat
 @pytest.fixture(scope="module")
 def hints():
     """The type of every config key that the parser knows."""
-    parser = DreamBoothCLI([]).parser
-    keys = set(parser.get_defaults().keys()) - {"config", "config_version"}
-    found = {key: hint for key, hint in parser.hints().items() if key in keys}
-    assert found.keys() == keys and len(keys) > 100
+    found = {key: hint for key, hint in DreamBoothCLI([]).reader.hints.items() if key != "config_version"}
+    assert typing.Any not in found.values() and len(found) > 100
     return found
 
 
@@ -100,7 +98,8 @@ def plain(value):
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 12))])
 def test_every_value_of_every_key_is_read_back_as_it_was_saved(hints, tmp_path, monkeypatch, seed):
     """Each round sets all keys. The config that it follows on the command line is the round before."""
-    monkeypatch.setattr(checks, "check_values", lambda *_, **__: None)  # The values need not go together.
+    monkeypatch.setattr(options, "check", lambda _: None)  # The values need not go together.
+    monkeypatch.setattr(lightning_cli, "check_together", lambda _: None)
     monkeypatch.setattr(inheritance, "from_source_run", lambda *_: None)  # The run in start_from need not exist.
     rng = random.Random(seed)
     choices = {key: NARROWER.get(key) or values_for(key, hint, rng) for key, hint in hints.items()}
@@ -111,9 +110,8 @@ def test_every_value_of_every_key_is_read_back_as_it_was_saved(hints, tmp_path, 
         wanted = {key: values[number % len(values)] for key, values in choices.items()}
         for key, value in wanted.items():
             parsed.config[key] = value
-        dumped = json.loads(parsed.parser.dump(parsed.config, format="json", skip_unset=False))
         files.append(tmp_path / f"{number}.yaml")
-        files[-1].write_bytes(saved_config.as_yaml(saved_config.for_saving(dumped)))
+        files[-1].write_bytes(saved_config.as_yaml(saved_config.for_saving(parsed.as_dict())))
         loaded = DreamBoothCLI([f"--config={file}" for file in files[-2:]]).config
         for key, value in wanted.items():
             assert plain(loaded[key]) == value, key

@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
+from lit_dreambooth.cli.arguments.parser import make_parser
 from lit_dreambooth.preflight import options
 from lit_dreambooth.settings import trainer
 
@@ -33,12 +33,12 @@ These are Lightning's own keys. Those not named here, such as `logger`, `callbac
 
 
 def page() -> str:
-    parser = DreamBoothCLI([]).parser
+    parser = make_parser("fit")
     defaults, sections = parser.get_defaults(), {}
-    helps = {action.dest: action.help for action in parser._actions} | {"seed_everything": trainer.SEED[1]}
+    helps = {action.dest: action.help for action in parser._actions}
     for key, default in defaults.items():
         section, _, name = key.rpartition(".")
-        if section != "trainer" and key != "config":
+        if section != "trainer":
             text = re.sub(r"\s+", " ", helps[key] or "").replace("%%", "%").replace("|", "\\|")
             sections.setdefault(section or "The run", []).append(f"| `{name}` | `{json.dumps(default)}` | {text} |")
     table = "\n\n| key | default | meaning |\n|---|---|---|\n"

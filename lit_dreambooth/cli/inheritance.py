@@ -1,15 +1,13 @@
 """The keys that a config leaves open, and that follow from the run that it starts from or resumes."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 
 from jsonargparse import Namespace
 
-from lit_dreambooth import trained
 from lit_dreambooth.cli.arguments.overrides import Outdated
 from lit_dreambooth.cli.arguments.sources import Setting
-from lit_dreambooth.job import fork
 from lit_dreambooth.run import Run, checkpoint, config_paths, saved_config
 
 log = logging.getLogger(__name__)
@@ -18,9 +16,13 @@ BASE_KEYS = (
     *("base", "base_config", "vae", "text_encoders", "prediction_type", "clip_skip", "max_caption_tokens"),
     *("frozen_lora", "guidance", "train_distilled"),
 )
-ADAPTER_KEYS = (*fork.SHAPING_KEYS, "lora_targets")
 RETUNED = (("*-lora.yaml", "data.num_class_images", 200), ("sd15-lora.yaml", "trainer.max_steps", 800))
 """These recipes had these values in release 0.1."""
+
+
+def before_retuning(recipes: Mapping[str, str]) -> dict[str, int]:
+    """`recipes` has the path of the recipe that sets each key. Gives the keys that had other values, with those."""
+    return {key: value for pattern, key, value in RETUNED if PurePath(recipes.get(key, "")).match(pattern)}
 
 
 def _is_same_place(base: str, saved: str) -> bool:
@@ -31,6 +33,9 @@ def from_source_run(config: Namespace, settings: Sequence[Setting]) -> None:
     """With `start_from`, what defines the model is that run's unless the user gives it. A recipe is not the user."""
     if not config.start_from:
         return
+    from lit_dreambooth import trained  # It imports all that a model needs, which `inspect` does without.
+    from lit_dreambooth.job import fork
+
     own = next(checkpoint.readable(Run(config.output_dir)), None)
     if own and not own.manifest.get("start_from"):
         return  # The run refuses this.
@@ -42,7 +47,7 @@ def from_source_run(config: Namespace, settings: Sequence[Setting]) -> None:
         names += BASE_KEYS
     is_lora = bool(config.model.lora_rank)
     if theirs.get("lora_rank") and (is_lora or "lora_rank" not in given):
-        names += ADAPTER_KEYS
+        names += [*fork.SHAPING_KEYS, "lora_targets"]
     if not (is_lora or theirs.get("lora_rank")):
         names.append("weights_dtype")
     for name in sorted(set(names) & theirs.keys() - given):
@@ -54,11 +59,7 @@ def from_source_run(config: Namespace, settings: Sequence[Setting]) -> None:
 def from_own_run(config: Namespace, settings: Sequence[Setting]) -> None:
     """A run that began under an earlier release's recipe keeps that recipe's values, so the same command resumes it."""
     last = {setting.key: setting.source for setting in settings}
-    earlier = {
-        key: value
-        for pattern, key, value in RETUNED
-        if key in last and last[key].kind == "recipe" and PurePath(last[key].name).match(pattern)
-    }
+    earlier = before_retuning({key: source.name for key, source in last.items() if source.kind == "recipe"})
     run = Run(config.output_dir)
     if not earlier or not checkpoint.steps(run):
         return

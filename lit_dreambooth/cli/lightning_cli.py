@@ -1,89 +1,81 @@
-"""The LightningCLI: from arguments to the module, the data and the trainer."""
+"""From a command's arguments to its config, and from that to the module, the data and the trainer."""
 
 import json
 import logging
 import os
-import secrets
+import sys
 from collections.abc import Sequence
-from dataclasses import fields
-from typing import Any
+from dataclasses import fields, is_dataclass
+from typing import TYPE_CHECKING, Any, get_type_hints
 
-from jsonargparse import Namespace
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+import torch
+from jsonargparse import Namespace, register_unresolvable_import_paths
+from lightning.pytorch import Trainer, seed_everything
 
-from lit_dreambooth.cli import checks, inheritance, portable, subclasses
-from lit_dreambooth.cli.arguments import overrides
-from lit_dreambooth.cli.arguments.layers import Layers
-from lit_dreambooth.cli.arguments.parser import Parser
-from lit_dreambooth.cli.arguments.reader import Reader, flag_text
-from lit_dreambooth.cli.arguments.sources import SourceEntry
+from lit_dreambooth.cli import inheritance, portable, subclasses
+from lit_dreambooth.cli.arguments import layers, overrides
+from lit_dreambooth.cli.arguments.parser import Parser, is_own, make_parser, parse
+from lit_dreambooth.cli.arguments.reader import Reader
+from lit_dreambooth.cli.arguments.scalars import flag_text
 from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.module import DreamBooth
-from lit_dreambooth.parallel import children, strategy_names
+from lit_dreambooth.parallel import children
+from lit_dreambooth.preflight import options
 from lit_dreambooth.run import Run, checkpoint, saved_config
-from lit_dreambooth.settings import Settings
+from lit_dreambooth.settings import Settings, limits
+from lit_dreambooth.settings.model import ModelKeys, check_together
 from lit_dreambooth.system import console, libraries
-from lit_dreambooth.trainer import DreamBoothTrainer, make_trainer
+
+if TYPE_CHECKING:  # They are imported where they are built, which `inspect` never does.
+    from lit_dreambooth.module import DreamBooth
+    from lit_dreambooth.trainer import DreamBoothTrainer
 
 log = logging.getLogger(__name__)
+register_unresolvable_import_paths(torch)  # A class's argument may be one of torch's functions.
 
 TRAINING_COMMANDS = ("fit", "doctor", "sbatch", "ray", "vertex")
 
 
-class DreamBoothCLI(LightningCLI):
+class DreamBoothCLI:
     """Parses, and builds only what a command asks for."""
 
     def __init__(self, argv: Sequence[str], command: str = "fit") -> None:
         console.quiet_libraries()
         self.command = command
-        # The classes come first, since their arguments are the keys. A config that is a pipe can only be read once.
-        self._entries: list[SourceEntry] | None = Layers(saved_config.corrections_for).entries(argv)
-        super().__init__(
-            subclasses.named_in(self._entries, DreamBooth),
-            subclasses.named_in(self._entries, DreamBoothDataModule),
-            args=list(argv),
-            run=False,
-            save_config_callback=None,
-            seed_everything_default=0,
-            trainer_defaults={"devices": 1},
-            auto_configure_optimizers=False,
-            load_from_checkpoint_support=False,
-            parser_class=Parser,
-            parser_kwargs={
-                "prog": f"lit-dreambooth {command}",
-                "description": "Configs stack: each --config and --key overrides what came before it.",
-                "env_prefix": "LIT_DREAMBOOTH",
-                "default_env": True,
-                "dump_header": None,
-            },
-        )
+        entries = layers.entries(argv, saved_config.corrections_for)
 
-    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_class_arguments(Settings, instantiate=False)
-        for base in (DreamBooth, DreamBoothDataModule):
-            subclasses.add_key(parser, base)
+        # The classes come first, since their arguments are the keys.
+        self._model_class: Any = subclasses.named_in("model", entries)
+        self._data_class: Any = subclasses.named_in("data", entries) or DreamBoothDataModule
+        classes = (self._model_class or ModelKeys, self._data_class)
+        self.parser = make_parser(command, *classes, trainer=Trainer)
+        defaults = dict(self.parser.get_defaults().items())
+        stated = limits.HINTS | {f"trainer.{name}": hint for name, hint in get_type_hints(Trainer.__init__).items()}
+        for kind in classes:
+            stated |= subclasses.hints_of(kind, defaults)
 
-    def parse_arguments(self, parser: Any, args: Any) -> None:
-        entries = Layers(saved_config.corrections_for).entries(args) if self._entries is None else self._entries
-        self._entries = None
-        self.reader = Reader(parser)
-        self.config = self.reader.parse(entries)
+        self.reader = Reader(command, {key: stated.get(key, Any) for key in defaults}, defaults)
+        self.reader.add(entries)
+        with self.reader.locating_errors():
+            self.config = parse(self.parser, self.reader)
+        if self.reader.prints_config:
+            print(saved_config.as_yaml(self.as_dict()).decode(), end="")
+            sys.exit(0)
+
         self._root_dir_as_output_dir()
         self._wandb_of_our_own()
         with self.reader.locating_errors():
             if self._sees_own_run:
                 inheritance.from_own_run(self.config, self.reader.settings)
-            if self.command in (*TRAINING_COMMANDS, "fetch"):
+            if command in (*TRAINING_COMMANDS, "fetch"):
                 inheritance.from_source_run(self.config, self.reader.settings)
-            if self.command in TRAINING_COMMANDS:
+            if command in TRAINING_COMMANDS:
                 outdated = overrides.outdated(self.config, self.reader.settings)
                 inheritance.give_way(self.config, outdated, self._sees_own_run)
-            if isinstance(self.config.seed_everything, bool):
-                example = secrets.randbelow(1000)
-                raise UserError(f"seed_everything must be a number, such as {example}: a resume needs it.")
-            checks.check_values(self.config)
+            options.check(dict(self.config.items()))
+            check_together(self.config.model)
         self._give_notices()
+        seed_everything(self.config.seed_everything, workers=True, verbose=False)
 
     @property
     def _sees_own_run(self) -> bool:
@@ -124,7 +116,10 @@ class DreamBoothCLI(LightningCLI):
             config.output_dir = config.output_dir.rstrip("/") + trial
 
     def _parse_trainer_key(self, name: str, value: Any) -> Any:
-        return self.parser.parse_object({"trainer": {name: value}}, env=False).trainer[name]
+        # The whole parser would ask for the keys that a subclass requires.
+        parser = Parser()
+        parser.add_argument(f"--trainer.{name}", type=self.reader.hints[f"trainer.{name}"])
+        return parser.parse_object({"trainer": {name: value}}, env=False).trainer[name]
 
     def _given_arguments(self, name: str, asked: Namespace) -> dict[str, Any]:
         """Gives the arguments of the class in `trainer.NAME` that are not at their defaults."""
@@ -146,14 +141,14 @@ class DreamBoothCLI(LightningCLI):
     def changed(self, leave_out: tuple[str, ...] = (), absolute: bool = False) -> dict[str, str]:
         """The keys that are not at their defaults, as text, for a command that runs elsewhere."""
         config = portable.with_absolute_paths(self.config) if absolute else self.config
-        defaults = self.parser.get_defaults()
+        defaults = self.reader.defaults
         # At their defaults, these would be taken for forgotten there, or be taken from the run that is forked.
         also = overrides.switches_left_off(config, defaults)
         also += [setting.key for setting in self.reader.settings if setting.source.is_typed and config.start_from]
         values = portable.changed(config, defaults, leave_out, also)
         return {key: flag_text(text) if isinstance(config[key], str) else text for key, text in values.items()}
 
-    def build_elsewhere(self, gpu_precision: str = "bf16-mixed") -> DreamBoothTrainer:
+    def build_elsewhere(self, gpu_precision: str = "bf16-mixed") -> "DreamBoothTrainer":
         """Builds for a look from a machine that need not have the run's devices."""
         asked = self.config.trainer
         precision = asked.precision or (None if asked.accelerator == "cpu" else gpu_precision)
@@ -162,11 +157,10 @@ class DreamBoothCLI(LightningCLI):
             here["strategy"] = "auto"
         return self.build(joins_cluster=False, **here)
 
-    def instantiate_classes(self) -> None:
-        """This is left to `build`."""
-
     def _strategy_of_our_own(self, config: Namespace) -> None:
         """A class path of Lightning's means our subclass of it."""
+        from lit_dreambooth.parallel import strategy_names
+
         asked = config.trainer.strategy
         if isinstance(asked, str) and "." in asked:
             asked = self._parse_trainer_key("strategy", {"class_path": asked})
@@ -175,28 +169,65 @@ class DreamBoothCLI(LightningCLI):
             ours = strategy_names.for_lightning_class(asked.class_path, self._given_arguments("strategy", asked))
             config.trainer.strategy = self._parse_trainer_key("strategy", ours)
 
-    def build(self, joins_cluster: bool = True, **trainer_overrides: Any) -> DreamBoothTrainer:
-        """Gives the trainer, with the module and the data attached. No weights are loaded."""
+    def _not_own(self, prefix: str = "") -> Namespace:
+        """Gives the keys of Lightning's and of a subclass's, which may hold any type."""
+        keys = [key for key in self.reader.hints if key.startswith(prefix) and not is_own(key, self.reader)]
+        return Namespace({key: self.config[key] for key in keys})
+
+    def as_dict(self) -> saved_config.Values:
+        """Gives the config as plain data, in which each object is a class path with arguments."""
+        values: saved_config.Values = self.config.as_dict()
+        dumped = self.parser.dump(self._not_own(), format="json", skip_unset=False, skip_validation=True)
+        for section, inside in json.loads(dumped).items():
+            values[section] |= inside
+        return values
+
+    def _arguments(self, section: str) -> dict[str, Any]:
+        """Gives a section's keys as its class takes them, with the objects built."""
+        values: dict[str, Any] = self.config[section].as_dict()
+        values.pop("class_path", None)
+        built = self.parser.instantiate(self._not_own(f"{section}."))
+        return {name: built.get(f"{section}.{name}", value) for name, value in values.items()}
+
+    def build_settings(self) -> Settings:
+        values = self.config.as_dict()
+        for field in fields(Settings):
+            if is_dataclass(field.type):
+                values[field.name] = field.type(**values[field.name])  # type: ignore[operator]
+        return Settings(**{field.name: values[field.name] for field in fields(Settings)})
+
+    def build_data(self) -> DreamBoothDataModule:
+        data: DreamBoothDataModule = self._data_class(**self._arguments("data"))
+        return data
+
+    def build_model(self) -> "DreamBooth":
+        """No weights are loaded."""
+        from lit_dreambooth.module import DreamBooth
+
+        console.quiet_libraries()
+        model: DreamBooth = (self._model_class or DreamBooth)(**self._arguments("model"))
+        return model
+
+    def build(self, joins_cluster: bool = True, **trainer_overrides: Any) -> "DreamBoothTrainer":
+        """Gives the trainer, with the module and the data attached."""
+        from lit_dreambooth.trainer import make_trainer
+
         libraries.import_bitsandbytes()
+        model = self.build_model()
+        data = self.build_data()
         self._strategy_of_our_own(self.config)
-        as_given = json.loads(self.parser.dump(self.config, format="json", skip_unset=False))
-        built = self.parser.instantiate(self.config)
-        own = {field.name: built[field.name] for field in fields(Settings)}
         trainer = make_trainer(
             seed_everything=self.config.seed_everything,
             joins_cluster=joins_cluster,
-            config=as_given,
-            **own,
-            **(vars(built.trainer) | trainer_overrides),
+            config=self.as_dict(),
+            **vars(self.build_settings()),
+            **(self._arguments("trainer") | trainer_overrides),
         )
-        trainer.attach(built.model, built.data)
+        trainer.attach(model, data)
         return trainer
 
-    def build_data(self) -> DreamBoothDataModule:
-        return subclasses.build(self.datamodule_class, self.config.data)
 
-
-def fit(argv: Sequence[str]) -> DreamBoothTrainer:
+def fit(argv: Sequence[str]) -> "DreamBoothTrainer":
     """Trains as `lit-dreambooth fit` does with these arguments."""
     children.follow_parent()
     console.speak_up()

@@ -1,7 +1,7 @@
 """A config in a form that means the same in another folder, in another process, and later."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -23,12 +23,14 @@ def _plain(value: Any) -> Any:
 
 
 def changed(
-    config: Namespace, defaults: Namespace, leave_out: tuple[str, ...] = (), also: Collection[str] = ()
+    config: Namespace, defaults: Mapping[str, Any], leave_out: tuple[str, ...] = (), also: Collection[str] = ()
 ) -> dict[str, str]:
     """The keys that differ from their defaults or are in `also`, with values as the command line takes them."""
     values = {}
     for key, default in defaults.items():
-        if ((value := config.get(key)) != default or key in also) and not key.startswith(("config", *leave_out)):
+        if ((value := config.get(key)) != default or key in also) and not key.startswith(
+            ("config_version", *leave_out)
+        ):
             values[key] = value if isinstance(value, str) else json.dumps(value, default=_plain, ensure_ascii=False)
     return values
 

@@ -3,71 +3,63 @@
 import inspect
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from importlib import import_module
-from typing import Any, TypeVar
+from types import SimpleNamespace
+from typing import Any, get_type_hints
 
-from jsonargparse import ArgumentParser, Namespace
-
+import lit_dreambooth
 from lit_dreambooth.cli.arguments import scalars
-from lit_dreambooth.cli.arguments.parser import Parser
-from lit_dreambooth.cli.arguments.sources import SourceEntry
+from lit_dreambooth.cli.arguments.layers import Entry
+from lit_dreambooth.cli.arguments.sources import Node
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.settings.keys import Keys
 
-K = TypeVar("K", bound=Keys)
+BASES = {"model": "DreamBooth", "data": "DreamBoothDataModule"}
 
 
-def _import(key: str, path: str, base: type[K]) -> type[K]:
-    module, _, name = path.rpartition(".")
+def entry_for(section: str, entries: Sequence[Entry]) -> Node | None:
+    """Gives the class path that holds for the section, if that may be a subclass's."""
+    node = dict(entries).get(f"{section}.class_path")
+    if node is None or not node.is_text or scalars.is_nothing(node) or node.text == BASES[section]:
+        return None
+    return node
+
+
+def named_in(section: str, entries: Sequence[Entry]) -> type[Keys] | None:
+    node = entry_for(section, entries)
+    if node is None:
+        return None
+    key = f"{section}.class_path"
+    module, _, name = node.text.rpartition(".")
     if not module:
-        raise UserError(f"{key} is {path}, but must name the class's module too, as in my_file.{path}.")
+        node.refuse(f"{key} is {name}, but must name the class's module too, as in my_file.{name}.")
     if os.getcwd() not in sys.path:  # An installed command does not look in the current folder, as `python` does.
         sys.path.append(os.getcwd())
     try:
-        found = getattr(import_module(module), name)
+        found: type[Keys] = getattr(import_module(module), name)
     except Exception as error:  # A module's own code can raise anything.
-        raise UserError(
-            f"{key}: cannot import {path} ({type(error).__name__}: {error}). Its module must be installed, or lie in "
-            "the current folder or on PYTHONPATH."
-        ) from error
-    if not (inspect.isclass(found) and issubclass(found, base)):
-        raise UserError(f"{key}: {path} is no subclass of lit_dreambooth.{base.__name__}. Derive it from that.")
+        problem = f"{key}: cannot import {node.text} ({type(error).__name__}: {error})."
+        fix = "Its module must be installed, or lie in the current folder or on PYTHONPATH."
+        raise UserError(node.says(f"{problem} {fix}")) from error
+    if not (inspect.isclass(found) and issubclass(found, getattr(lit_dreambooth, BASES[section]))):
+        node.refuse(f"{key}: {node.text} is no subclass of lit_dreambooth.{BASES[section]}. Derive it from that.")
     return found
 
 
-def named_in(entries: Sequence[SourceEntry], base: type[K]) -> type[K]:
-    """Gives the subclass that the last entry for its section names, or else that class itself."""
-    key = f"{base.section}.class_path"
-    entry = next((entry for entry in reversed(entries) if entry.key == key and entry.node), None)
-    path = entry and entry.node and entry.node.value
-    if not entry or not isinstance(path, str) or scalars.is_nothing(path) or path == base.__name__:
-        return base
-    try:
-        return _import(key, path, base)
-    except UserError as error:
-        entry.source.refuse(entry.name, str(error))
-
-
-def add_key(parser: ArgumentParser, base: type[Keys]) -> None:
-    """Call once the parser has the class's own arguments."""
-    section = base.section
-    known = {action.dest for action in parser._actions}
-    lacking = [name for name in base.parameters_of_keys() if f"{section}.{name}" not in known]
-    if lacking:
-        raise UserError(
-            f"{section}.class_path: the class takes no {lacking[0]}, but must take every key. Pass **kwargs on to "
-            "super().__init__. To change a key's default, name that key in the signature."
-        )
-    parser.add_argument(
-        f"--{section}.class_path",
-        type=str | None,
-        help=f"This subclass of {base.__name__} is used. Its arguments are keys of this section too.",
-    )
-
-
-def build(kind: Any, section: Namespace) -> Any:
-    """Builds the class of one section alone."""
-    parser = Parser()
-    parser.add_class_arguments(kind, kind.section)
-    return parser.instantiate(Namespace(**{kind.section: section}))[kind.section]
+def hints_of(kind: type[Keys], keys: Collection[str]) -> dict[str, Any]:
+    """Gives the types that a class states. `keys` are those that jsonargparse has found in the signatures."""
+    for name in kind.own_hints():
+        if name != "return" and f"{kind.section}.{name}" not in keys:
+            raise UserError(
+                f"{kind.section}.class_path: the class takes no {name}, but must take every key. Pass **kwargs on to "
+                "super().__init__. To change a key's default, name that key in the signature."
+            )
+    hints: dict[str, Any] = {}
+    for owner in reversed(kind.__mro__):
+        constructor = inspect.unwrap(owner.__init__)  # type: ignore[misc]
+        for name, annotation in getattr(constructor, "__annotations__", {}).items():
+            with suppress(NameError):  # A type that is imported for type checkers alone is left to jsonargparse.
+                hints |= get_type_hints(SimpleNamespace(__annotations__={name: annotation}), constructor.__globals__)
+    return {f"{kind.section}.{name}": hint for name, hint in hints.items()}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from lit_dreambooth.cli.arguments.layers import Layers
+from lit_dreambooth.cli.arguments import layers
 from lit_dreambooth.cli.arguments.sources import Setting
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
 from lit_dreambooth.module import DreamBooth
@@ -47,8 +47,7 @@ def _changes(setting: Setting, parsed: DreamBoothCLI, stored: saved_config.Value
 
 def check(parsed: DreamBoothCLI, arguments: Sequence[str], stored: saved_config.Values) -> None:
     """`arguments` are the user's, and `stored` is the run's config, or empty for a model from elsewhere."""
-    entries = Layers(reads_pipes=False).entries(arguments)
-    typed = {(entry.key, entry.source.name) for entry in entries if entry.source.kind in ("flag", "file")}
+    typed = {(key, node.source.name) for key, node in layers.entries(arguments) if node.source.kind in ("flag", "file")}
     for setting in parsed.reader.settings:
         key = setting.key.removesuffix("+")
         is_obeyed = any(fnmatchcase(key, pattern) for pattern in OBEYED[parsed.command])
@@ -58,4 +57,4 @@ def check(parsed: DreamBoothCLI, arguments: Sequence[str], stored: saved_config.
                 if key.startswith("model.")
                 else (f"`lit-dreambooth {parsed.command} --help` lists its own flags")
             )
-            setting.source.refuse(setting.name, f"`{parsed.command}` does not use {key}. Leave it out. {fix}.")
+            setting.node.refuse(f"`{parsed.command}` does not use {key}. Leave it out. {fix}.")

@@ -1,8 +1,8 @@
-"""Every key's range in one mapping, for the checks that come before any object is built."""
+"""Every key's type and range in one mapping each, for the checks that come before any object is built."""
 
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
-from typing import Any
+from typing import Any, get_type_hints
 
 from lit_dreambooth.settings import Settings, ranges
 from lit_dreambooth.settings.data import DataKeys
@@ -25,6 +25,15 @@ LIGHTNING_LIMITS = {
 _SECTIONS: dict[str, Any] = {"": Settings, "model.": ModelKeys.__init__, "data.": DataKeys.__init__}
 _SECTIONS |= {f"{field.name}.": field.type for field in fields(Settings) if is_dataclass(field.type)}
 
+HINTS = {
+    prefix + name: hint
+    for prefix, owner in _SECTIONS.items()
+    for name, hint in get_type_hints(owner).items()
+    if name != "return" and not is_dataclass(hint)
+}
+"""These are the types of the package's own keys."""
+HINTS |= {"seed_everything": int, "model.class_path": str | None, "data.class_path": str | None}
+
 LIMITS = LIGHTNING_LIMITS | {
     prefix + name: allowed for prefix, owner in _SECTIONS.items() for name, allowed in ranges.stated_by(owner).items()
 }
@@ -36,3 +45,7 @@ def check(values: Mapping[str, Any]) -> None:
     for key, allowed in LIMITS.items():
         value = values.get(key)
         ranges.check(key, len(value) if isinstance(value, list) else value, allowed)
+    for number, subject in enumerate(values.get("data.subjects") or []):
+        for name, value in subject.items():
+            if f"data.{name}" in LIMITS:
+                ranges.check(f"data.subjects[{number}].{name}", value, LIMITS[f"data.{name}"])

@@ -36,6 +36,8 @@ class Range:
         other = "" if self.also is None else f", or {self.also}"
         return f"{low} {_shown(self.low)} and {high} {_shown(self.high)}{other}"
 
+    __repr__ = __str__  # jsonargparse's help shows a key's type, and so this.
+
 
 SAMPLING_STEPS = Range(1, 1000)
 GUIDANCE = Range(0, 1000)

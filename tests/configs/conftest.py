@@ -2,13 +2,9 @@ import logging
 
 import pytest
 
+from lit_dreambooth.cli import early
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
-
-
-@pytest.fixture(scope="session")
-def shared_cli():
-    """Building the parser takes longer than a parse."""
-    return DreamBoothCLI([])
+from lit_dreambooth.errors import UserError
 
 
 @pytest.fixture
@@ -24,15 +20,25 @@ def said():
 
 
 @pytest.fixture
-def parse(shared_cli, tmp_path, monkeypatch):
-    """parse(*argv, file=TEXT) gives the config. TEXT is written to my.yaml, which comes first unless argv names it."""
+def cli(tmp_path, monkeypatch):
+    """cli(*argv, file=TEXT) parses. TEXT is written to my.yaml, which comes first unless argv names it."""
     monkeypatch.chdir(tmp_path)
 
     def run(*argv, file=None):
         if file is not None:
             (tmp_path / "my.yaml").write_bytes(file if isinstance(file, bytes) else file.encode())
             argv = argv if "my.yaml" in argv else ("--config", "my.yaml", *argv)
-        shared_cli.parse_arguments(shared_cli.parser, list(argv))
-        return shared_cli.config
+        parsed = DreamBoothCLI(argv)
+        try:
+            early.answer("fit", argv)
+        except UserError as error:
+            pytest.fail(f"The check before the imports refuses what the command takes: {error}")
+        return parsed
 
     return run
+
+
+@pytest.fixture
+def parse(cli):
+    """As `cli`, but it gives the config."""
+    return lambda *argv, file=None: cli(*argv, file=file).config

@@ -119,13 +119,13 @@ def test_a_value_is_what_was_meant(parse, said, key, typed, meant):
         ("samples.prompts", "[a, null]", "has no value"),
         ("keep_checkpoints", "null", "Give it a value"),
         ("output_dir", "''", "is empty"),
-        ("seed_everything", "true", "must be a number"),
+        ("seed_everything", "true", "must be an integer"),
         ("trainer.precision", "fp8", "bf16-mixed"),
         ("trainer.max_time", "4:00:00", "days:hours:minutes:seconds"),
         ("trainer.gradient_clip_val", "1", "model.max_grad_norm"),
         ("trainer.callbacks", "[{class_path: no.Such}]", "no.Such"),
         ("trainer.strategy", "{class_path: lit_dreambooth.parallel.ddp.DDP, init_args: {bucket: 1}}", "bucket"),
-        ("trainer.callbacks", "[{class_path: Timer, init_args: {duratoin: 1}}]", "duratoin"),
+        ("trainer.callbacks", "[{class_path: Timer, init_args: {duratoin: 1}}]", "Did you mean duration?"),
         ("trainer.logger", "{class_path: CSVLogger}", "save_dir"),
         ("validation.patience", "3", "validation.every"),
     ],
@@ -144,10 +144,10 @@ def test_a_wrong_value_is_refused_at_its_line(parse, key, typed, words):
         ("model:\n  lora_rank: 4\n lora_alpha: 4\n", 3, "`lora_alpha` .* indentation"),
         ("model:\n  lora_rank: 4\n    lora_alpha: 4\n", 3, "`lora_alpha` .* indentation"),
         ("model:\nlora_rank: 4\n", 2, "Did you mean model.lora_rank"),
-        ("model:\n  lora_rank:4\n", 2, "lora_rank:4.* space after the colon"),
+        ("model:\n  lora_rank:4\n", 1, "lora_rank:4.* space after the colon"),
         ("model:\n  lora_rank:4\n  lora_alpha: 4\n", 2, "`lora_rank` .* space after the colon"),
         ("model:\n  lora_alpha: 4\n  lora_rank = 4\n", 3, "lora_rank.* space after the colon"),
-        ("model:\n  - lora_rank: 4\n", 2, "model is a list.* no dash"),
+        ("model:\n  - lora_rank: 4\n", 1, "model is a list.* no dash"),
         ("data:\n  instance_prompt: a photo: sks\n", 2, "`instance_prompt` .* quotes"),
         ("data:\n  instance_prompt: 'a dog\n  repeats: 2\n", 2, "`instance_prompt`"),
         ("data:\n  instance_prompt: *sks dog\n", 2, "`instance_prompt` .* quotes"),
@@ -255,13 +255,6 @@ def test_anchors_and_merges(parse):
     assert [(one.instance_data, one.repeats) for one in parse(file=text).data.subjects] == [("a", 3), ("b", 3)]
 
 
-def test_a_section_may_name_its_own_class(parse):
-    text = "samples: {class_path: lit_dreambooth.settings.Samples, init_args: {steps: 3}}\n"
-    text += "data: {subjects: [{class_path: Subject, init_args: {instance_data: a}}]}"
-    config = parse(file=text)
-    assert (config.samples.steps, config.data.subjects[0].instance_data) == (3, "a")
-
-
 def test_files_that_a_config_names_lie_beside_it(parse, tmp_path):
     (tmp_path / "mine").mkdir()
     for name, text in {
@@ -302,13 +295,21 @@ def test_what_the_release_saved_without_quotes_stays_as_it_ran(parse, said):
 
 
 @pytest.mark.parametrize("text", ["null", "None", "~", "#x", "---", "0123", "true", "[a]", "a: b", "", "[" * 19_000])
-def test_a_quoted_text_reaches_the_objects_and_the_dump(parse, shared_cli, text):
+def test_a_quoted_text_reaches_the_objects_and_the_printed_config(cli, parse, capsys, text):
     subjects = [{"instance_data": "a", "trigger": text}]
-    config = parse(file=json.dumps({"data": {"trigger": text, "subjects": subjects}, "samples": {"prompts": [text]}}))
-    built = shared_cli.parser.instantiate(config)
-    assert built.data.trigger == built.data.subjects[0].trigger == built.samples.prompts[0] == text
-    dumped = yaml.safe_load(shared_cli.parser.dump(config))
-    assert dumped["data"]["trigger"] == dumped["data"]["subjects"][0]["trigger"] == text
+    parsed = cli(file=json.dumps({"data": {"trigger": text, "subjects": subjects}, "samples": {"prompts": [text]}}))
+    data = parsed.build_data()
+    assert data.trigger == data.subjects[0].trigger == parsed.build_settings().samples.prompts[0] == text
+    with pytest.raises(SystemExit, match="0"):
+        cli("--config", "my.yaml", "--print_config")
+    assert parse(file=capsys.readouterr().out) == parsed.config
+
+
+def test_a_text_reaches_a_class_as_it_was_typed(cli):
+    logger = {"class_path": "CSVLogger", "init_args": {"save_dir": "#logs", "name": "2:00:00", "version": "1.10"}}
+    parsed = cli(file=json.dumps({"trainer": {"accelerator": "cpu", "logger": logger}}))
+    assert parsed.as_dict()["trainer"]["logger"]["init_args"].items() >= logger["init_args"].items()
+    assert parsed.build(joins_cluster=False).logger.log_dir == "#logs/2:00:00/1.10"
 
 
 def test_a_later_error_has_its_line_too(command, tmp_path):

@@ -134,7 +134,7 @@ def test_a_wrong_variable_is_named(parse, monkeypatch):
         parse()
 
 
-def test_the_flags_for_a_cluster_give_the_same_config(parse, shared_cli):
+def test_the_flags_for_a_cluster_give_the_same_config(parse, cli):
     text = """
 data: {trigger: "None", class_prompt: "null", instance_prompt: "#1 [dog]", subjects: [{instance_data: 007}]}
 model: {max_grad_norm: null, optimizer_args: {eps: 1e-8}}
@@ -142,5 +142,5 @@ samples: {prompts: ["None", "a \\\\(b\\\\)"]}
 slurm: {account: 0123, options: {qos: 010}}
 trainer: {strategy: {class_path: lit_dreambooth.parallel.fsdp.FSDP}, devices: [0, 1], max_time: 00:01:00:00}
 """
-    config = parse(file=text)
-    assert parse(*portable.as_flags(shared_cli.changed())) == config
+    parsed = cli(file=text)
+    assert parse(*portable.as_flags(parsed.changed())) == parsed.config

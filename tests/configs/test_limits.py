@@ -14,14 +14,15 @@ from unittest import mock
 
 import pytest
 
-from lit_dreambooth import preflight
 from lit_dreambooth.__main__ import COMMANDS
-from lit_dreambooth.cli.arguments import early, sizes
+from lit_dreambooth.cli import early
+from lit_dreambooth.cli.arguments import documents
 from lit_dreambooth.cli.arguments.scalars import Allowed
 from lit_dreambooth.cli.commands import flags
 from lit_dreambooth.data.checked_keys import Subject
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.parallel import strategy_names
+from lit_dreambooth.preflight import options
 from lit_dreambooth.settings import limits
 from tests.running import ROOT, metrics
 
@@ -33,13 +34,13 @@ def is_numeric(hint):
     return bool(Allowed.of(hint).types & {int, float})
 
 
-def test_no_numeric_key_lacks_a_limit(shared_cli):
-    numeric = {key for key, hint in shared_cli.parser.hints().items() if is_numeric(hint)}
+def test_no_numeric_key_lacks_a_limit(cli):
+    numeric = {key for key, hint in cli().reader.hints.items() if is_numeric(hint)}
     numeric |= {f"data.{name}" for name, hint in get_type_hints(Subject).items() if is_numeric(hint)}
     for kind, _ in strategy_names.NAMES.values():
         arguments = get_type_hints(kind.__init__)
         numeric |= {f"trainer.strategy.init_args.{name}" for name, hint in arguments.items() if is_numeric(hint)}
-    numeric -= {f"trainer.{name}" for name in preflight.REFUSED_TRAINER_KEYS}  # They only take their defaults.
+    numeric -= {f"trainer.{name}" for name in options.REFUSED_TRAINER_KEYS}  # They only take their defaults.
     numeric -= {"slurm.account", "config_version"}  # One is a name, and a later version is refused.
     assert numeric == set(limits.LIMITS)
     assert all(math.isfinite(allowed.low + allowed.high) for allowed in limits.LIMITS.values())
@@ -109,7 +110,7 @@ OVERSIZE = {
     "merges": (bomb("{x: 1}", "{<<: [@, @]}"), "limit of 100,000 keys and values"),
     "aliased text": (bomb("x" * 10**5, "[@, @]"), "limit of 4 MiB of text"),
     "deep aliases": (bomb("x", "[" * 30 + "@" + "]" * 30), "limit of 32 levels"),
-    "an alias in itself": ("model: &a {optimizer_args: *a}", "line 1: `model` is no valid YAML"),
+    "an alias in itself": ("model: &a {optimizer_args: *a}", "limit of 32 levels"),
     "many values": ("a: b\n" * 500_000, "limit of 100,000 keys and values"),
     "itself": ("config: my.yaml", "no config names itself"),
     "20 GB": (None, "limit of 4 MiB"),
@@ -136,12 +137,12 @@ def test_an_oversize_config_is_refused_within_5_seconds_and_2_gb(tmp_path, name)
     assert words in message and "my.yaml" in message
 
 
-def test_the_early_check_leaves_a_pipe_to_the_parser(parse):
+def test_a_pipe_can_be_read_before_the_imports_and_after(parse):
     reading, writing = os.pipe()
     os.write(writing, b"timeout: 5")
     os.close(writing)
     argv = [f"--config=/dev/fd/{reading}"]
-    early.check(argv)
+    early.answer("fit", argv)
     assert parse(*argv).timeout == 5
     os.close(reading)
 
@@ -192,7 +193,7 @@ def test_the_manual_states_each_limit():
     rows = [line.split("|")[1:3] for line in page.splitlines() if line.startswith("| `")]
     stated = {key.strip(" `"): limit.strip() for keys, limit in rows for key in keys.split(",")}
     assert {key: stated.get(key) for key in limits.LIMITS} == {key: str(one) for key, one in limits.LIMITS.items()}
-    for size in (sizes.MAX_VALUES, sizes.MAX_DEPTH, sizes.MAX_ITEMS, sizes.MAX_TEXT_CHARACTERS):
+    for size in (documents.MAX_VALUES, documents.MAX_DEPTH, documents.MAX_ITEMS, documents.MAX_TEXT_CHARACTERS):
         assert f"| {size:,} " in page
 
 

@@ -103,9 +103,9 @@ def test_a_run_that_began_with_such_a_value_keeps_it(parse, tmp_path):
     assert parse("--config=sd15-lora", "--model.optimizer=sgd", f"--output_dir={run}").model.learning_rate == 1e-4
 
 
-def test_a_job_elsewhere_is_not_refused_for_a_key_that_is_off_on_purpose(parse, shared_cli):
-    parse("--model.loss=mse", file="model: {loss: huber, huber_c: 0.5}")
-    assert parse(*(f"--{key}={text}" for key, text in shared_cli.changed().items())).model.huber_c == 0.5
+def test_a_job_elsewhere_is_not_refused_for_a_key_that_is_off_on_purpose(parse, cli):
+    parsed = cli("--model.loss=mse", file="model: {loss: huber, huber_c: 0.5}")
+    assert parse(*(f"--{key}={text}" for key, text in parsed.changed().items())).model.huber_c == 0.5
 
 
 def test_a_replaced_secret_is_not_shown(parse, said):

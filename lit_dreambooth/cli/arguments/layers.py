@@ -7,12 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from lit_dreambooth.cli.arguments import documents, nodes, scalars
-from lit_dreambooth.cli.arguments.configs import CONFIG_VARIABLE, find_config
-from lit_dreambooth.cli.arguments.sizes import MAX_TEXT_CHARACTERS
-from lit_dreambooth.cli.arguments.sources import COMMAND_LINE, ConfigSource, SourceEntry
+from lit_dreambooth.cli.arguments import documents, scalars
+from lit_dreambooth.cli.arguments.sources import COMMAND_LINE, ConfigSource, Node
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.storage import shipped
 
@@ -31,10 +27,54 @@ VARIABLE_PREFIX = "LIT_DREAMBOOTH_"
 FLAG = re.compile(r"(--[^\s=]*|-[ch])(=.*)?", re.DOTALL)
 MAX_FILES = 1000
 MAX_NESTED_FILES = 16
-"""Configs may name other configs, and so each other."""
 
+Entry = tuple[str, Node]
 Corrections = Callable[[str], dict[str, Any]]
 """Gives, for the path of a run's saved config, the keys that no longer say what they meant, with values that do."""
+
+
+def entries(argv: Sequence[str], corrections: Corrections | None = None) -> list[Entry]:
+    """A word of the command line that is no flag and no flag's value comes with an empty key."""
+    given = []
+    # The config comes first, and a section before its keys, which are to win.
+    for variable in sorted(os.environ, key=lambda name: (name != f"{VARIABLE_PREFIX}CONFIG", name)):
+        if variable.startswith(VARIABLE_PREFIX):
+            key = variable.removeprefix(VARIABLE_PREFIX).replace("__", ".").lower()
+            given.append((key, Node(ConfigSource("variable", variable), text=os.environ[variable])))
+
+    waiting = deque(argv)
+    while waiting:
+        argument = waiting.popleft()
+        flag, equals, text = argument.partition("=")
+        key = {"-c": "config", "-h": "help"}.get(flag, flag.removeprefix("--"))
+        if not FLAG.fullmatch(argument):
+            given.append(("", Node(COMMAND_LINE, text=argument)))
+        elif equals:
+            given.append((key, Node(COMMAND_LINE, text=text)))
+        elif waiting and not FLAG.fullmatch(waiting[0]):
+            given.append((key, Node(COMMAND_LINE, text=waiting.popleft())))
+        elif key in ("config", *SECTIONS, *LIGHTNINGS_KEYS, *NOT_USED):
+            raise UserError(f"--{key} has no value. Give it one, or leave it out.")
+        else:
+            given.append((key, Node(COMMAND_LINE, is_blank=True)))
+    return list(_Flattener(corrections).keys(given))
+
+
+def find_config(node: Node) -> str:
+    """Gives the file that is named, or else the shipped config of that name."""
+    if os.path.isfile(node.as_path):
+        return node.as_path
+    name = node.text
+    location = shipped.resolve(name)
+    if os.path.exists(location) and not os.path.isdir(location):
+        return location
+    configs = {file.stem: file for file in sorted(shipped.configs_folder().glob("*.yaml"))}
+    stem = Path(name).name.removesuffix(".yaml")
+    if Path(name).parent in (Path(), Path("configs")) and stem in configs:
+        return str(configs[stem])
+    if os.path.isdir(location):
+        node.refuse(f"The config {name} is a folder. Name a YAML file, such as a run's config.yaml.")
+    node.refuse(f"The config {name} does not exist. Check the path, or name a shipped one: {', '.join(configs)}.")
 
 
 def _our_name(key: str) -> str:
@@ -51,139 +91,67 @@ def _our_name(key: str) -> str:
     return f"{section}.{name}" if name else section
 
 
-def _is_saved(root: yaml.Node) -> bool:
-    """A run writes its config with a version and an absolute output_dir. `--print_config` keeps a relative one."""
-    if not isinstance(root, yaml.MappingNode):
-        return False
-    values = {name.value: node.value for name, node in root.value if isinstance(name, yaml.ScalarNode)}
-    output_dir = str(values.get("output_dir"))
-    return "config_version" in values and (os.path.isabs(output_dir) or "://" in output_dir)
+class _Flattener:
+    """Puts the keys of sections and of configs in their place, and counts the files, which may name each other."""
 
-
-def open_file(path: str) -> tuple[yaml.Node, ConfigSource]:
-    text = documents.read_text(path)
-    root = documents.compose_file(path, text)
-    lines = documents.lines_of(text)
-    if _is_saved(root):
-        return root, ConfigSource("saved", path, lines)
-    is_shipped = Path(path).resolve().parent == shipped.configs_folder().resolve()
-    return root, ConfigSource("recipe" if is_shipped else "file", path, lines)
-
-
-class Layers:
-    """A word of the command line that is no flag and no flag's value comes as an entry with no key."""
-
-    def __init__(self, corrections: Corrections | None = None, reads_pipes: bool = True) -> None:
+    def __init__(self, corrections: Corrections | None) -> None:
         self.corrections = corrections
-        self.reads_pipes = reads_pipes
-        self._opened = 0
-        self._depth = 0
+        self.opened = 0
+        self.depth = 0
 
-    def entries(self, argv: Sequence[str]) -> list[SourceEntry]:
-        return [*self._variables(), *self._flags(argv)]
+    def keys(self, pairs: Sequence[Entry], prefix: str = "") -> Iterator[Entry]:
+        for name, node in pairs:
+            key = _our_name(prefix + name)
+            if len(node.text) > documents.MAX_TEXT_CHARACTERS and not node.text.startswith(("[", "{")):
+                node.refuse(f"{key} {documents.TOO_LONG}")
+            if key in NOT_USED:
+                if not scalars.is_nothing(node):
+                    node.refuse(f"{key} is not used here. {NOT_USED[key]}")
+            elif key == "config":
+                yield from self._config(documents.unfolded(key, node))
+            elif key in (*SECTIONS, *LIGHTNINGS_KEYS):
+                yield from self._section(key, documents.unfolded(key, node))
+            elif not key.endswith("$schema"):  # Editors read that one.
+                yield key, node
 
-    def _variables(self) -> Iterator[SourceEntry]:
-        # The config comes first, and a section before its keys, which are to win.
-        for variable in sorted(os.environ, key=lambda name: (name != CONFIG_VARIABLE, name)):
-            if variable.startswith(VARIABLE_PREFIX):
-                key = variable.removeprefix(VARIABLE_PREFIX).replace("__", ".").lower()
-                value = documents.scalar(os.environ[variable])
-                yield from self._key(key, value, value, ConfigSource("variable", variable))
-
-    def _flags(self, argv: Sequence[str]) -> Iterator[SourceEntry]:
-        waiting = deque(argv)
-        while waiting:
-            argument = waiting.popleft()
-            flag, equals, text = argument.partition("=")
-            key = {"-c": "config", "-h": "help"}.get(flag, flag.removeprefix("--"))
-            name = documents.scalar(argument)
-            if not FLAG.fullmatch(argument):
-                yield SourceEntry("", name, None, COMMAND_LINE)
-            elif equals:
-                yield from self._key(key, name, documents.scalar(text), COMMAND_LINE)
-            elif waiting and not FLAG.fullmatch(waiting[0]):
-                yield from self._key(key, name, documents.scalar(waiting.popleft()), COMMAND_LINE)
-            else:
-                yield SourceEntry(key, name, None, COMMAND_LINE)
-
-    def _key(self, key: str, name: yaml.Node, node: yaml.Node, source: ConfigSource) -> Iterator[SourceEntry]:
-        if not source.is_file and len(node.value) > MAX_TEXT_CHARACTERS and not str(node.value).startswith(("[", "{")):
-            source.refuse(node, f"{key} passes the limit of {MAX_TEXT_CHARACTERS:,} characters in a text. Shorten it.")
-        key = _our_name(key)
-        if key in NOT_USED:
-            if not (isinstance(node, yaml.ScalarNode) and scalars.is_nothing(node.value)):
-                source.refuse(name, f"{key} is not used here. {NOT_USED[key]}")
-        elif key in LIGHTNINGS_KEYS:
-            if not (isinstance(node, yaml.ScalarNode) and scalars.is_nothing(node.value)):
-                yield from self._lightnings_class(key, name, node, source)
-        elif key == "config":
-            yield from self._config(nodes.unfolded(key, node, source), source)
-        elif key in SECTIONS:
-            yield from self._section(key, nodes.unfolded(key, node, source), source)
-        elif not key.endswith("$schema"):  # Editors read that one.
-            yield SourceEntry(key, name, node, source)
-
-    def _lightnings_class(
-        self, key: str, name: yaml.Node, node: yaml.Node, source: ConfigSource
-    ) -> Iterator[SourceEntry]:
-        """Reads LightningCLI's `optimizer` or `lr_scheduler`, which is a class path or has one beside its arguments."""
-        node = nodes.unfolded(key, node, source)
-        if not isinstance(node, yaml.MappingNode):
-            yield from self._key(f"{key}.class_path", name, node, source)
-            return
-        for inner, value in nodes.plain_keys(node, source):
-            if inner.value in ARGUMENTS and isinstance(value, yaml.MappingNode):
-                yield from self._keys(value, f"{key}.", source)
-            else:
-                yield from self._key(f"{key}.{inner.value}", inner, value, source)
-
-    def _keys(self, node: yaml.MappingNode, prefix: str, source: ConfigSource) -> Iterator[SourceEntry]:
-        for name, value in nodes.plain_keys(node, source):
-            yield from self._key(prefix + name.value, name, value, source)
-
-    def _config(self, node: yaml.Node, source: ConfigSource) -> Iterator[SourceEntry]:
-        if isinstance(node, yaml.MappingNode):
-            yield from self._keys(node, "", source)
-        elif isinstance(node, yaml.SequenceNode):
-            for item in node.value:
-                yield from self._config(item, source)
-        elif source.kind == "flag" or not scalars.is_nothing(node.value):
-            beside = source.beside(node.value)
-            try:
-                path = beside if os.path.isfile(beside) else find_config(node.value)
-            except UserError as error:
-                source.refuse(node, str(error))
+    def _config(self, node: Node) -> Iterator[Entry]:
+        if node.pairs is not None:
+            yield from self.keys(node.pairs)
+        elif node.items is not None:
+            for item in node.items:
+                yield from self._config(item)
+        elif node.source.kind == "flag" or not scalars.is_nothing(node):
+            path = find_config(node)
             yield from self._file(path, "")
+            if self.corrections and (corrected := self.corrections(path)):
+                text = Node(ConfigSource("saved", path), text=documents.dump(corrected))
+                yield from self._config(documents.unfolded("config", text))
 
-    def _section(self, section: str, node: yaml.Node, source: ConfigSource) -> Iterator[SourceEntry]:
-        is_word = isinstance(node, yaml.ScalarNode)
-        if isinstance(node, yaml.MappingNode):
-            yield from self._keys(node, f"{section}.", source)
-        elif is_word and os.path.isfile(source.beside(node.value)):
-            yield from self._file(source.beside(node.value), f"{section}.")
-        elif is_word and section in SUBCLASS_SECTIONS and CLASS_PATH.fullmatch(node.value):
-            yield SourceEntry(f"{section}.class_path", node, node, source)
-        elif not (is_word and scalars.is_nothing(node.value)):  # All of a section's lines may be comments.
-            found = repr(node.value[:60]) if is_word else "a list"
-            in_a_file = "Indent each below it as `key: value`, with a space after the colon and no dash."
-            fix = in_a_file if source.is_file else f"Set one as --{section}.KEY VALUE, or name a file of them."
-            source.refuse(node, f"{section} is {found}, but must hold keys. {fix}")
-
-    def _file(self, path: str, prefix: str) -> Iterator[SourceEntry]:
-        if not (self.reads_pipes or os.path.isfile(path)):
+    def _section(self, section: str, node: Node) -> Iterator[Entry]:
+        if scalars.is_nothing(node):  # All of a section's lines may be comments.
             return
-        self._opened += 1
-        if self._depth == MAX_NESTED_FILES or self._opened > MAX_FILES:
+        if node.pairs is not None:
+            yield from self.keys(node.pairs, f"{section}.")
+        elif os.path.isfile(node.as_path):
+            yield from self._file(node.as_path, f"{section}.")
+        elif section in LIGHTNINGS_KEYS or (section in SUBCLASS_SECTIONS and CLASS_PATH.fullmatch(node.text)):
+            yield _our_name(f"{section}.class_path"), node
+        else:
+            found = repr(node.text[:60]) if node.is_text else "a list"
+            in_a_file = "Indent each below it as `key: value`, with a space after the colon and no dash."
+            fix = in_a_file if node.source.is_file else f"Set one as --{section}.KEY VALUE, or name a file of them."
+            node.refuse(f"{section} is {found}, but must hold keys. {fix}")
+
+    def _file(self, path: str, prefix: str) -> Iterator[Entry]:
+        self.opened += 1
+        if self.depth == MAX_NESTED_FILES or self.opened > MAX_FILES:
             raise UserError(
                 f"{path} passes the limit of {MAX_FILES:,} configs, or of {MAX_NESTED_FILES} inside each other. "
                 "Check that no config names itself."
             )
-        root, source = open_file(path)
-        if not isinstance(root, yaml.MappingNode):
-            source.refuse(root, "This config has no keys. Write lines such as `output_dir: runs/dog`.")
-        self._depth += 1
-        yield from self._keys(root, prefix, source)
-        self._depth -= 1
-        if self.corrections and not prefix and (corrected := self.corrections(path)):
-            node = documents.compose_file(path, documents.dump(corrected))
-            yield from self._config(node, ConfigSource("saved", path))
+        root = documents.load_file(path)
+        if root.pairs is None:
+            root.refuse("This config has no keys. Write lines such as `output_dir: runs/dog`.")
+        self.depth += 1
+        yield from self.keys(root.pairs, prefix)
+        self.depth -= 1

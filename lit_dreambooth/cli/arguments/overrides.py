@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jsonargparse import Namespace
@@ -115,7 +115,7 @@ def _shown(setting: Setting) -> str:
 
 
 def _stated(setting: Setting) -> str:
-    return f"{setting.key} is {_shown(setting)} ({setting.place})"
+    return f"{setting.key} is {_shown(setting)} ({setting.node.place})"
 
 
 def _replaces(later: Setting, earlier: Setting) -> bool:
@@ -135,7 +135,7 @@ def replaced(settings: Sequence[Setting]) -> list[Notice]:
         is_surprise = winner.source.kind == "recipe" or (winner.source.is_file and not lost.source.is_file)
         if is_surprise and winner.value != lost.value:
             fix = "Give it as a flag instead" if lost.source.kind == "variable" else "Put that config first"
-            said = f"{_stated(winner)}, not {_shown(lost)} ({lost.place}), since what comes later wins."
+            said = f"{_stated(winner)}, not {_shown(lost)} ({lost.node.place}), since what comes later wins."
             is_lost_to_recipe = winner.source.kind == "recipe" and lost.source.kind != "variable"
             notices.append(
                 Notice(
@@ -207,13 +207,13 @@ def outdated(config: Namespace, settings: Sequence[Setting]) -> list[Outdated]:
     return found
 
 
-def switches_left_off(config: Namespace, defaults: Namespace) -> list[str]:
+def switches_left_off(config: Namespace, defaults: Mapping[str, Any]) -> list[str]:
     """A job that gets the other keys as flags needs these too, or it would take them for forgotten."""
     idle = (need for need in NEEDS if not need.holds(config) and any(config[key] != defaults[key] for key in need.keys))
     return [need.switch for need in idle if need.switch]
 
 
-def _without_effect(config: Namespace, defaults: Namespace, last: dict[str, Setting]) -> Iterator[Notice]:
+def _without_effect(config: Namespace, defaults: Mapping[str, Any], last: dict[str, Setting]) -> Iterator[Notice]:
     for need in NEEDS:
         for key in need.keys:
             is_typed = key in last and last[key].source.is_typed and config[key] not in (defaults[key], None)
@@ -222,10 +222,10 @@ def _without_effect(config: Namespace, defaults: Namespace, last: dict[str, Sett
                 said = (
                     f"{key} has no effect unless {need.condition}.{'' if is_meant else ' Set that, or leave it out.'}"
                 )
-                yield Notice(last[key].source.says(last[key].name, said), is_doubt=not is_meant)
+                yield Notice(last[key].node.says(said), is_doubt=not is_meant)
 
 
-def outweighed(config: Namespace, defaults: Namespace, settings: Sequence[Setting]) -> list[Notice]:
+def outweighed(config: Namespace, defaults: Mapping[str, Any], settings: Sequence[Setting]) -> list[Notice]:
     """Names the typed keys that hold, but that another key's recipe value or default undoes in training."""
     last = _last_of(settings)
     return [*map(Notice, _length(config, last)), *_without_effect(config, defaults, last)]

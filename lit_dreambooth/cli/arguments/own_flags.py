@@ -21,7 +21,7 @@ def refuse_repeats(parser: argparse.ArgumentParser) -> None:
 
 
 class OwnFlags(argparse.ArgumentParser):
-    """A command's own flags. `parse_known_args` leaves the config's for `Parser`."""
+    """A command's own flags. `parse_known_args` leaves the config's for `DreamBoothCLI`."""
 
     def __init__(self, command: str, description: str, takes_config: bool = True) -> None:
         if takes_config:

@@ -2,9 +2,12 @@
 
 import math
 import re
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, field
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Any, Literal, Union, get_args, get_origin
+
+from lit_dreambooth.cli.arguments.sources import Node
+from lit_dreambooth.settings.data import Subject
 
 TRUE_WORDS = ("true", "yes", "on")
 FALSE_WORDS = ("false", "no", "off")
@@ -14,15 +17,6 @@ THOUSANDS = re.compile(r"\d{1,3}\.\d{3}")
 """1.000 is a thousand in much of Europe, so it is not read as the whole number 1."""
 LONGEST_NUMBER = 100
 """In characters. Python refuses to read a whole number of thousands of digits."""
-
-
-def bare(hint: Any) -> Any:
-    """Gives a type hint without its range."""
-    if get_origin(hint) is Annotated:
-        return get_args(hint)[0]
-    if get_origin(hint) is Union:  # jsonargparse wraps the hint of a key whose default is None in Optional.
-        return Union[tuple(map(bare, get_args(hint)))]  # noqa: UP007
-    return hint
 
 
 @dataclass
@@ -37,7 +31,6 @@ class Allowed:
     @classmethod
     def of(cls, hint: Any) -> "Allowed":
         allowed = cls()
-        hint = bare(hint)
         for member in get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]:
             if get_origin(member) is Literal:
                 allowed.choices += get_args(member)
@@ -49,7 +42,7 @@ class Allowed:
 
     @property
     def takes_null(self) -> bool:
-        return NoneType in self.types
+        return NoneType in self.types or Any in self.types
 
     @property
     def takes_objects(self) -> bool:
@@ -66,9 +59,9 @@ class Allowed:
         return self.types - {NoneType} == {dict}
 
     @property
-    def has_records(self) -> bool:
-        """Whether it is a list of dataclasses."""
-        return is_dataclass(self.item)
+    def holds_classes(self) -> bool:
+        """Whether the value may name a class, whose arguments only jsonargparse knows."""
+        return (self.takes_objects and not self.is_mapping) or self.item not in (None, str, int, float, bool, Subject)
 
     def __str__(self) -> str:
         words = {int: "an integer", float: "a number", bool: "true or false", str: "text"}
@@ -83,8 +76,13 @@ class Allowed:
         return " or ".join(kinds) if len(kinds) < 3 else f"one of {', '.join(kinds)}"
 
 
-def is_nothing(text: str) -> bool:
-    return text.strip().lower() in ("", *NULL_WORDS)
+def is_nothing(node: Node) -> bool:
+    return node.is_text and node.text.strip().lower() in ("", *NULL_WORDS)
+
+
+def flag_text(text: str) -> str:
+    """Gives what a flag must hold to set this text. A word for null takes quotes, as in a file."""
+    return f'"{text}"' if text.strip().lower() in NULL_WORDS else text
 
 
 def truth(text: str) -> bool | None:
@@ -167,6 +165,6 @@ def typed(text: str, allowed: Allowed, quoted: bool) -> Any:
             return float(found)
         if bool in allowed.types and found in (0, 1):
             return bool(found)
-    if str in allowed.types or (allowed.takes_objects and not allowed.is_mapping):
+    if str in allowed.types or allowed.holds_classes:
         return text
     raise ValueError(text)

@@ -1,11 +1,9 @@
-"""Where a value was typed."""
+"""What was typed, and where."""
 
 import logging
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, NoReturn
-
-import yaml
 
 from lit_dreambooth.errors import UserError
 
@@ -24,7 +22,6 @@ class ConfigSource:
 
     kind: Literal["file", "recipe", "saved", "variable", "flag"]
     name: str
-    lines: list[str] = field(default_factory=list, repr=False)
 
     @property
     def is_file(self) -> bool:
@@ -35,53 +32,61 @@ class ConfigSource:
         """Whether the user wrote it."""
         return self.kind in ("file", "variable", "flag")
 
-    def beside(self, path: str) -> str:
-        """A config that a file names lies relative to that file."""
-        return os.path.join(os.path.dirname(self.name), path) if self.is_file else path
-
-    def place(self, node: yaml.Node) -> str:
-        if not self.is_file:
-            return self.name
-        name = f"the recipe {os.path.basename(self.name)}" if self.kind == "recipe" else self.name
-        return f"{name}, line {node.start_mark.line + 1}"
-
-    def says(self, node: yaml.Node, message: str) -> str:
-        """Puts the place before a message. A flag needs none, since the message names its key."""
-        return message if self.kind == "flag" else f"{self.place(node)}: {message}"
-
-    def refuse(self, node: yaml.Node, message: str) -> NoReturn:
-        raise UserError(self.says(node, message)) from None
-
-    def warn(self, node: yaml.Node, message: str) -> None:
-        log.warning(self.says(node, message))
-
-    def doubt(self, node: yaml.Node, message: str) -> Notice:
-        return Notice(self.says(node, message), is_doubt=True)
-
 
 COMMAND_LINE = ConfigSource("flag", "the command line")
 
 
 @dataclass(frozen=True)
-class SourceEntry:
-    """One key as it was typed, before its type is known."""
+class Node:
+    """A value before its type is known: a list if it has `items`, a mapping if it has `pairs`, and else a text."""
 
-    key: str
-    name: yaml.Node
-    node: yaml.Node | None
-    """None for a flag with no value."""
     source: ConfigSource
+    line: int = 1
+    text: str = ""
+    items: list["Node"] | None = None
+    pairs: list[tuple[str, "Node"]] | None = None
+    is_quoted: bool = False
+    is_blank: bool = False
+    """The key has no value at all, which is not the same as an empty text."""
+    rest_of_line: str = ""
+
+    @property
+    def is_text(self) -> bool:
+        return self.items is None and self.pairs is None
+
+    @property
+    def as_path(self) -> str:
+        """A config that a file names lies relative to that file."""
+        return os.path.join(os.path.dirname(self.source.name), self.text) if self.source.is_file else self.text
+
+    @property
+    def place(self) -> str:
+        if self.source.kind == "recipe":
+            return f"the recipe {os.path.basename(self.source.name)}, line {self.line}"
+        return f"{self.source.name}, line {self.line}" if self.source.is_file else self.source.name
+
+    def says(self, message: str) -> str:
+        """Puts the place before a message. A flag needs none, since the message names its key."""
+        return message if self.source.kind == "flag" else f"{self.place}: {message}"
+
+    def refuse(self, message: str) -> NoReturn:
+        raise UserError(self.says(message)) from None
+
+    def warn(self, message: str) -> None:
+        log.warning(self.says(message))
+
+    def doubt(self, message: str) -> Notice:
+        return Notice(self.says(message), is_doubt=True)
 
 
 @dataclass(frozen=True)
 class Setting:
-    """The value that one entry gives to its key."""
+    """The value that a config, a variable or a flag gives to a key."""
 
     key: str
     value: Any
-    name: yaml.Node
-    source: ConfigSource
+    node: Node
 
     @property
-    def place(self) -> str:
-        return self.source.place(self.name)
+    def source(self) -> ConfigSource:
+        return self.node.source

@@ -1,16 +1,14 @@
-"""From a YAML node to the value that its key's type asks for."""
+"""From what was typed to the value that its key's type asks for."""
 
-import dataclasses
 import difflib
 import os
 import re
 from typing import Any, get_type_hints
 
-import yaml
-
-from lit_dreambooth.cli.arguments import documents, layers, nodes, scalars, texts
+from lit_dreambooth.cli.arguments import documents, scalars, texts
 from lit_dreambooth.cli.arguments.scalars import Allowed
-from lit_dreambooth.cli.arguments.sources import ConfigSource, Notice
+from lit_dreambooth.cli.arguments.sources import Node, Notice
+from lit_dreambooth.settings.data import Subject
 
 PRECISIONS = {
     "32-true": ("fp32", "float32", "float", "no"),
@@ -20,145 +18,122 @@ PRECISIONS = {
 """Our precisions, with their names in other trainers."""
 COMMA_SEPARATED = ("model.lora_targets", "wandb.tags")
 """These lists' items hold no commas, so `a,b` is two of them."""
-STANDARD_TAGS = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|timestamp|value|merge|yaml|seq|map)")
-
-Places = dict[str, tuple[ConfigSource, yaml.Node]]
-
-
-def note_repeat(key: str, earlier: yaml.Node, later: yaml.Node, source: ConfigSource) -> None:
-    if source.is_file:
-        line = earlier.start_mark.line + 1
-        source.warn(later, f"{key} is set again, and replaces its value of line {line}. Remove one of the two.")
+SUBJECT_HINTS = get_type_hints(Subject)
+LIST_OF_TEXTS = re.compile(r"\s*\[(\s*['\"]|.*\]\s*$)", re.DOTALL)
+"""`{subject} at sea` and `[V] dog` are no such lists, though they begin with a bracket."""
 
 
-def _is_one_text(node: yaml.Node, allowed: Allowed) -> bool:
-    """In place of a list of texts, `{subject} at sea` and `[V] dog` are texts, though they begin with a bracket."""
-    if allowed.item is not str or not isinstance(node, yaml.ScalarNode):
-        return False
-    return not re.match(r"\s*\[(\s*['\"]|.*\]\s*$)", node.value, re.DOTALL)
+def was_saved_as_text(word: str) -> bool:
+    """Release 0.1 saved the prompt "None" with no quotes. Says whether that word of a saved config is such a text."""
+    return word.lower() == "none"
+
+
+def note_repeat(key: str, earlier: Node, later: Node) -> None:
+    if later.source.is_file:
+        later.warn(f"{key} is set again, and replaces its value of line {earlier.line}. Remove one of the two.")
 
 
 class Values:
-    """Reads the nodes of one source, and notes in `places` where each value stands."""
+    """Reads values, and notes where each stands and which are in doubt."""
 
-    def __init__(self, source: ConfigSource, places: Places, notices: list[Notice]) -> None:
-        self.source = source
-        self.places = places
-        self.notices = notices
+    def __init__(self) -> None:
+        self.places: dict[str, Node] = {}
+        self.notices: list[Notice] = []
 
-    def read(self, key: str, node: yaml.Node, hint: Any) -> Any:
+    def read(self, key: str, node: Node, hint: Any) -> Any:
         """Gives None for a word for null, whether or not the key admits it."""
         allowed = Allowed.of(hint)
-        self.places[key] = (self.source, node)
-        if not STANDARD_TAGS.fullmatch(node.tag):
-            self.source.refuse(node, f"{key} has the tag {node.tag}, which is not supported. Write the plain value.")
-        if hint is not Any and not allowed.is_text:
-            if self._names_a_file(node, allowed):
-                root, source = layers.open_file(self.source.beside(node.value))
-                return Values(source, self.places, self.notices)._by_shape(key, root, hint)
-            if not _is_one_text(node, allowed):
-                node = nodes.unfolded(key, node, self.source)
-        return self._by_shape(key, node, hint)
+        self.places[key] = node
+        if node.is_text and hint is not Any and not allowed.is_text:
+            # A class with its arguments, or a list of subjects, may stand in a file of its own.
+            is_a_name = str in allowed.types and not node.text.endswith((".yaml", ".yml", ".json"))
+            if (allowed.takes_objects or allowed.item is Subject) and not is_a_name and os.path.isfile(node.as_path):
+                node = documents.load_file(node.as_path)
+            elif allowed.item is not str or LIST_OF_TEXTS.match(node.text):
+                node = documents.unfolded(key, node)
 
-    def _names_a_file(self, node: yaml.Node, allowed: Allowed) -> bool:
-        """A class with its arguments, or a list of subjects, may stand in a file of its own."""
-        if not (isinstance(node, yaml.ScalarNode) and (allowed.takes_objects or allowed.has_records)):
-            return False
-        is_a_name = str in allowed.types and not node.value.endswith((".yaml", ".yml", ".json"))
-        return not is_a_name and os.path.isfile(self.source.beside(node.value))
-
-    def _by_shape(self, key: str, node: yaml.Node, hint: Any) -> Any:
-        allowed = Allowed.of(hint)
-        if isinstance(node, yaml.ScalarNode):
-            return self._scalar(key, node, allowed)
-        takes_any_list = allowed.takes_objects and not allowed.is_mapping and not dataclasses.is_dataclass(hint)
-        if isinstance(node, yaml.SequenceNode) and (allowed.item or takes_any_list):
-            return self._list(key, node, allowed.item or Any)
-        if isinstance(node, yaml.MappingNode) and allowed.has_records:
-            return [self._mapping(f"{key}[0]", node, allowed.item)]
-        if isinstance(node, yaml.MappingNode) and allowed.takes_objects:
-            return self._mapping(key, node, hint)
-        found = "a list" if isinstance(node, yaml.SequenceNode) else "keys and values"
+        if node.is_text:
+            return self._text(key, node, allowed)
+        if node.items is not None and (allowed.item or (allowed.holds_classes and hint is not Subject)):
+            items = [self.read(f"{key}[{number}]", item, allowed.item or Any) for number, item in enumerate(node.items)]
+            if None in items and allowed.item not in (None, Any):
+                number = items.index(None)
+                node.items[number].refuse(f"{key}[{number}] has no value. Give it one, or remove the item.")
+            return items
+        if node.pairs is not None and allowed.item is Subject:
+            return [self.read(f"{key}[0]", node, Subject)]
+        if node.pairs is not None and (allowed.takes_objects or allowed.holds_classes):
+            values = {}
+            for name, inner in node.pairs:
+                if name in values:
+                    note_repeat(f"{key}.{name}", self.places[f"{key}.{name}"], inner)
+                values[name] = self.field(key, name, inner, in_subject=hint is Subject)
+            return values
+        found = "keys and values" if node.items is None else "a list"
         fix = "Check the indentation, and put quotes around a text that holds `: ` or begins with a bracket."
-        self.source.refuse(node, f"{key} holds {found}, but must be {allowed}. {fix}")
+        node.refuse(f"{key} holds {found}, but must be {allowed}. {fix}")
 
-    def _list(self, key: str, node: yaml.SequenceNode, hint: Any) -> list[Any]:
-        items = [self.read(f"{key}[{number}]", item, hint) for number, item in enumerate(node.value)]
-        if None in items and hint is not Any:
-            number = items.index(None)
-            self.source.refuse(node.value[number], f"{key}[{number}] has no value. Give it one, or remove the item.")
-        return items
-
-    def _mapping(self, key: str, node: yaml.MappingNode, hint: Any) -> dict[str, Any]:
-        fields = get_type_hints(hint) if dataclasses.is_dataclass(hint) else None
-        values = {}
-        seen: dict[str, yaml.Node] = {}
-        pairs = nodes.plain_keys if fields else nodes.pairs
-        for name, value in pairs(node, self.source):
-            if name.value in seen:
-                note_repeat(f"{key}.{name.value}", seen[name.value], name, self.source)
-            seen[name.value] = name
-            values[name.value] = self.field(key, name, value, fields)
-        return values
-
-    def field(self, owner: str, name: yaml.Node, node: yaml.Node, fields: dict[str, Any] | None) -> Any:
-        """Reads one key inside a value. With no `fields`, any key is admitted."""
-        key = f"{owner}.{name.value}"
-        if fields and name.value not in fields:
-            close = difflib.get_close_matches(name.value, fields, n=1) or fields
-            self.source.refuse(name, f"Unknown key {key}. Did you mean {' or '.join(close)}?")
-        if documents.is_blank(node) and re.search(r"[:=]|\)$", name.value):
+    def field(self, owner: str, name: str, node: Node, in_subject: bool = False) -> Any:
+        """Reads one key inside a value. Outside a subject, any key is admitted."""
+        key = f"{owner}.{name}"
+        self.places[key] = node
+        if in_subject and name not in SUBJECT_HINTS:
+            close = difflib.get_close_matches(name, SUBJECT_HINTS, n=1) or SUBJECT_HINTS
+            node.refuse(f"Unknown key {key}. Did you mean {' or '.join(close)}?")
+        if node.is_blank and re.search(r"[:=]|\)$", name):
             fix = "Write `key: value`, with a space after the colon, and a list in square brackets."
-            self.source.refuse(name, f"{owner} has the key {name.value!r}, with no value. {fix}")
+            node.refuse(f"{owner} has the key {name!r}, with no value. {fix}")
         if owner == "slurm.options":
-            if not isinstance(node, yaml.ScalarNode):
-                self.source.refuse(node, f"{key} must be one word or text, as sbatch takes it. Put quotes around it.")
-            return scalars.slurm_option(node.value)
-        return self.read(key, node, fields[name.value] if fields else Any)
+            if not node.is_text:
+                node.refuse(f"{key} must be one word or text, as sbatch takes it. Put quotes around it.")
+            return scalars.slurm_option(node.text)
+        return self.read(key, node, SUBJECT_HINTS[name] if in_subject else Any)
 
-    def _scalar(self, key: str, node: yaml.ScalarNode, allowed: Allowed) -> Any:
-        text = node.value
-        if node.style and key.startswith("model.optimizer_args.") and self.source.kind != "saved":
+    def _text(self, key: str, node: Node, allowed: Allowed) -> Any:
+        text = node.text
+        if node.is_quoted and key.startswith("model.optimizer_args.") and node.source.kind != "saved":
             return scalars.quoted_argument(text)
         if Any in allowed.types:
-            return text if node.style else scalars.untyped(text)
-        self.notices += texts.doubts(key, node, self.source)
-        if documents.is_blank(node) and self.source.is_file:
+            return text if node.is_quoted else scalars.untyped(text)
+        self.notices += texts.doubts(key, node)
+        if node.is_blank and node.source.is_file:
             return None
         if key == "trainer.precision":
             text = next((ours for ours, theirs in PRECISIONS.items() if text.lower() in theirs), text)
         try:
-            value = scalars.typed(text, allowed, quoted=self._is_literal(key, node, allowed))
+            value = scalars.typed(text, allowed, quoted=_is_literal(key, node, allowed))
         except ValueError:
             if allowed.item is str and text:
                 return self._one_for_a_list(key, node)
             wanted = " or ".join(PRECISIONS) if key == "trainer.precision" else allowed
             fix = " Write a number as 1000 or 0.001, with no separator or unit." if re.match(r"\d", text) else ""
-            self.source.refuse(node, f"{key} is {text[:60]!r}, but must be {wanted}.{'' if allowed.choices else fix}")
-        if isinstance(value, str) and any(map(dataclasses.is_dataclass, allowed.types)):
-            self.source.refuse(node, f"{key} is {text[:60]!r}, but must hold keys, as in `- instance_data: photos`.")
-        return texts.meant(key, node, self.source) if value == node.value else value
+            node.refuse(f"{key} is {text[:60]!r}, but must be {wanted}.{'' if allowed.choices else fix}")
+        if isinstance(value, str) and Subject in allowed.types:
+            node.refuse(f"{key} is {text[:60]!r}, but must hold keys, as in `- instance_data: photos`.")
+        return texts.meant(key, node) if value == node.text else value
 
-    def _one_for_a_list(self, key: str, node: yaml.ScalarNode) -> list[str]:
+    def _one_for_a_list(self, key: str, node: Node) -> list[str]:
         if key in COMMA_SEPARATED:
-            return [word.strip() for word in node.value.split(",") if word.strip()]
-        if key.endswith("prompts") and node.value.endswith((".txt", ".json", ".yaml", ".yml", ".toml", ".csv")):
-            self.source.refuse(node, f"{key} names a file, but must be the prompts themselves, as in ['a dog'].")
-        if "\n" in node.value.strip():
-            return [line for line in node.value.splitlines() if line.strip()]
+            return [word.strip() for word in node.text.split(",") if word.strip()]
+        if key.endswith("prompts") and node.text.endswith((".txt", ".json", ".yaml", ".yml", ".toml", ".csv")):
+            node.refuse(f"{key} names a file, but must be the prompts themselves, as in ['a dog'].")
+        if "\n" in node.text.strip():
+            return [line for line in node.text.splitlines() if line.strip()]
         return [self.read(f"{key}[0]", node, str)]
 
-    def _is_literal(self, key: str, node: yaml.ScalarNode, allowed: Allowed) -> bool:
-        """Whether a word is a text even though it could mean null."""
-        if node.style:
-            return True
-        if node.value.lower() != "none" or str not in allowed.types:
-            return False
-        if self.source.kind == "saved":  # Release 0.1 saved the prompt "None" with no quotes.
-            self.source.warn(node, f"{key} is the text {node.value!r}, as the run saved it. For none, write null.")
-            return True
-        if not allowed.takes_null:
-            return node.value != "None" or key.endswith("]")
-        if node.value != "None":
-            self.source.warn(node, f'{key} is {node.value}, which is read as null. For the word, write "{node.value}".')
+
+def _is_literal(key: str, node: Node, allowed: Allowed) -> bool:
+    """Whether a word is a text even though it could mean null."""
+    word = node.text
+    if node.is_quoted or str not in allowed.types:
+        return node.is_quoted
+    if node.source.kind == "saved" and was_saved_as_text(word):
+        node.warn(f"{key} is the text {word!r}, as the run saved it. For none, write null.")
+        return True
+    if word.lower() != "none":
         return False
+    if not allowed.takes_null:
+        return word != "None" or key.endswith("]")
+    if word != "None":
+        node.warn(f'{key} is {word}, which is read as null. For the word, write "{word}".')
+    return False

@@ -14,6 +14,7 @@ def main(argv: list[str]) -> None:
     with libraries.uncollected():
         import torch.distributed as dist
 
+        import lit_dreambooth.trainer  # noqa: F401
         from lit_dreambooth.cli import lightning_cli
         from lit_dreambooth.parallel import children
 

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable, Sequence
 
-from lit_dreambooth.cli.arguments import OwnFlags
+from lit_dreambooth.cli.arguments.own_flags import OwnFlags
 
 
 def between(low: int, high: int) -> Callable[[str], int]:
