@@ -20,7 +20,6 @@ from lit_dreambooth.cli.arguments.scalars import flag_text
 from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.parallel import children
-from lit_dreambooth.preflight import options
 from lit_dreambooth.run import Run, checkpoint, saved_config
 from lit_dreambooth.settings import Settings, limits
 from lit_dreambooth.settings.model import ModelKeys, check_together
@@ -47,7 +46,7 @@ class DreamBoothCLI:
         # The classes come first, since their arguments are the keys.
         self._model_class: Any = subclasses.named_in("model", entries)
         self._data_class: Any = subclasses.named_in("data", entries) or DreamBoothDataModule
-        classes = (self._model_class or ModelKeys, self._data_class)
+        classes: tuple[Any, Any] = (self._model_class or ModelKeys, self._data_class)
         self.parser = make_parser(command, *classes, trainer=Trainer)
         defaults = dict(self.parser.get_defaults().items())
         stated = limits.HINTS | {f"trainer.{name}": hint for name, hint in get_type_hints(Trainer.__init__).items()}
@@ -72,10 +71,18 @@ class DreamBoothCLI:
             if command in TRAINING_COMMANDS:
                 outdated = overrides.outdated(self.config, self.reader.settings)
                 inheritance.give_way(self.config, outdated, self._sees_own_run)
-            options.check(dict(self.config.items()))
-            check_together(self.config.model)
+            self._check_values()
         self._give_notices()
         seed_everything(self.config.seed_everything, workers=True, verbose=False)
+
+    def _check_values(self) -> None:
+        if self.command == "inspect":  # It uses none of the Trainer's keys, and their checks import the whole model.
+            limits.check(dict(self.config.items()))
+        else:
+            from lit_dreambooth.preflight import options
+
+            options.check(dict(self.config.items()))
+        check_together(self.config.model)
 
     @property
     def _sees_own_run(self) -> bool:

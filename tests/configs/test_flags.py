@@ -144,3 +144,17 @@ trainer: {strategy: {class_path: lit_dreambooth.parallel.fsdp.FSDP}, devices: [0
 """
     parsed = cli(file=text)
     assert parse(*portable.as_flags(parsed.changed())) == parsed.config
+
+
+@pytest.mark.parametrize(
+    ("argv", "words"),
+    [
+        (["--config=demo", "--help"], "--trainer.max_time"),
+        (["--trainer.logger.help", LOGGER], "--trainer.logger.save_dir"),
+        (["--data.subjects.help"], "--data.subjects.instance_data"),
+    ],
+)
+def test_the_full_help_has_lightnings_keys_and_a_classs_arguments(parse, capsys, argv, words):
+    with pytest.raises(SystemExit, match="0"):
+        parse(*argv)
+    assert words in capsys.readouterr().out

@@ -17,7 +17,9 @@ def launched(*argv):
     """Gives the finished process, and the modules that it has imported."""
     words = [sys.executable, "-X", "importtime", "-m", "lit_dreambooth", *map(str, argv)]
     done = subprocess.run(words, cwd=ROOT, capture_output=True, text=True)
-    return done, set(re.findall(r"^import time:.*\| +(\S+)$", done.stderr, re.MULTILINE))
+    modules = set(re.findall(r"^import time:.*\| +(\S+)$", done.stderr, re.MULTILINE))
+    # A package that `import_module` loads is listed only by its parts.
+    return done, modules | {name.partition(".")[0] for name in modules}
 
 
 @pytest.mark.parametrize(
@@ -79,12 +81,16 @@ def test_the_keys_of_a_subclass_wait_for_its_import(cli, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("line", "unused"),
     [
-        ("inspect demo:photos --data.resolution 32 --json", {"diffusers", "lit_dreambooth.module"}),
+        (
+            "inspect demo:photos --data.resolution 32 --json",
+            {"diffusers", "peft", "bitsandbytes", "lit_dreambooth.module"},
+        ),
         ("sbatch --dry_run --config demo", set()),
     ],
     ids=["inspect", "sbatch"],
 )
 def test_a_command_imports_only_what_it_uses(line, unused):
+    """`sbatch` sizes the model, so it needs diffusers, which imports peft."""
     done, modules = launched(*line.split())
     assert done.returncode == 0, done.stderr[-2000:]
-    assert "lightning" in modules and not modules & {"peft", "wandb", "deepspeed", *unused}
+    assert "lightning" in modules and not modules & {"wandb", "deepspeed", *unused}
