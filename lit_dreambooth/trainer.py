@@ -23,6 +23,7 @@ from lit_dreambooth.clusters import hardware, launch, slurm
 from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.errors import RunError, Stopped, UserError
 from lit_dreambooth.job import identity
+from lit_dreambooth.job import options as option_checks
 from lit_dreambooth.job.run_trainer import RunTrainer
 from lit_dreambooth.module import DreamBooth
 from lit_dreambooth.parallel import children, internals, strategy_names
@@ -32,7 +33,6 @@ from lit_dreambooth.parallel.strategy import Parallel
 from lit_dreambooth.parallel.sync.cost import Sync
 from lit_dreambooth.parallel.xla import SpmdAccelerator
 from lit_dreambooth.planning import advice
-from lit_dreambooth.preflight import options as option_checks
 from lit_dreambooth.settings import DEFAULT_STEPS, Mode, Settings
 from lit_dreambooth.settings.keys import plain
 from lit_dreambooth.system import console, libraries, signals, told

@@ -200,6 +200,17 @@ def test_each_commands_help_imports_nothing_heavy(name):
 def test_the_quick_help_lists_every_key_but_lightnings_rarer_ones(command):
     from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
 
-    keys = {key for key, _ in DreamBoothCLI([]).parser.get_defaults().items() if not key.endswith("class_path")}
-    listed = set(re.findall(r"^  --([\w.]+)", command("fit", "--help").wait().stdout, re.M)) - {"print_config"}
+    keys = set(DreamBoothCLI([]).parser.get_defaults().keys())
+    listed = set(re.findall(r"^  --([\w.]+)", command("fit", "--help").wait().stdout, re.M))
+    listed -= {
+        "print_config",
+        "model",
+        "data",
+        "samples",
+        "validation",
+        "wandb",
+        "slurm",
+        "vertex",
+        "data.subjects.help",
+    }
     assert {key for key in keys if not key.startswith("trainer.")} < listed <= keys

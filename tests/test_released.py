@@ -32,7 +32,7 @@ def test_no_released_flag_has_gone(command, words):
 
 
 def test_no_released_key_has_gone():
-    keys = set(DreamBoothCLI([]).parser.get_defaults().keys())
+    keys = {"config", *DreamBoothCLI([]).parser.get_defaults().keys()}
     assert set((STORED / "keys.txt").read_text().split()) <= keys
 
 

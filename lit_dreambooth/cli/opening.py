@@ -2,12 +2,11 @@
 
 import argparse
 import logging
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from lit_dreambooth import storage, trained
+from lit_dreambooth import trained
 from lit_dreambooth.cli import unused
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
 from lit_dreambooth.clusters import hardware
@@ -15,7 +14,7 @@ from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.export.card import Card
 from lit_dreambooth.module import DreamBooth
-from lit_dreambooth.run import CHECKPOINTS, CONFIG, Run, checkpoint, saved_config
+from lit_dreambooth.run import CHECKPOINTS, Run, checkpoint, saved_config
 from lit_dreambooth.run.checkpoint import Checkpoint
 from lit_dreambooth.settings.model import ADAPTER_DEFAULTS
 from lit_dreambooth.storage import shipped
@@ -93,13 +92,6 @@ def _opened(
     return Opened(module, weights, parsed.build_settings(), saved, data)
 
 
-def _parse_over(values: saved_config.Values, rest: Sequence[str], command: str) -> DreamBoothCLI:
-    with tempfile.TemporaryDirectory() as scratch:
-        path = Path(scratch, CONFIG)
-        storage.write_atomic(path, saved_config.as_yaml(values))
-        return DreamBoothCLI([f"--config={path}", *rest, *ALONE], command)
-
-
 def _checkpoint_around(location: str) -> Checkpoint | None:
     """Gives the newest checkpoint of the run in whose model/ or loras/ that file or folder lies."""
     for folder in Path(location).absolute().parents[:DEEPEST_LORA]:
@@ -121,7 +113,7 @@ def _open_foreign(own: argparse.Namespace, rest: Sequence[str], command: str) ->
         values = saved_config.updated(
             trained.config_of(around), {f"model.{key}": value for key, value in NO_ADAPTER.items()}
         )
-        parsed = _parse_over(values, [*_base_flags(base), *rest, *flags], command)
+        parsed = DreamBoothCLI([*_base_flags(base), *rest, *flags, *ALONE], command, values)
     else:
         values = {}
         parsed = DreamBoothCLI([*_base_flags(base), *rest, *flags, *ALONE], command)
@@ -152,7 +144,7 @@ def open_model(own: argparse.Namespace, rest: Sequence[str], command: str, forei
         return _open_foreign(own, rest, command)
     saved, weights = trained.open_checkpoint(run, own.checkpoint, own.ema)
     values = trained.config_of(saved)
-    parsed = _parse_over(values, [*_base_flags(base), *rest], command)
+    parsed = DreamBoothCLI([*_base_flags(base), *rest, *ALONE], command, values)
     unused.check(parsed, rest, values)
     module = parsed.build_model()
     trained.match_checkpoint(module.model, saved, is_other_base=bool(base))
