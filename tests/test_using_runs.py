@@ -139,7 +139,8 @@ def test_what_cannot_be_exported_is_refused(command, fit, lora_run, tmp_path):
         (tmp_path, ["--format=diffusers"], "is no run"),
         (full, ["--format=diffusers", f"--out={lora_run}"], "--overwrite"),
     ]:
-        result = command("export", run, f"--out={tmp_path}/out", *more).wait()
+        out = [] if more[-1].startswith("--out") else [f"--out={tmp_path}/out"]
+        result = command("export", run, *out, *more).wait()
         assert result.status == 2 and said in result.stderr
     assert not list(tmp_path.iterdir())
 
@@ -181,7 +182,8 @@ def test_evaluate_scores_a_run_and_other_trainers_files_alike(command, export, l
     ours = evaluate(lora_run, {})
     assert (ours.pop("step"), ours.pop("images")) == (4, 12)
     assert ours.pop("encoders")["dino"] == validating["validation.image_encoder"]
-    outside = {**usual, **validating, "data.instance_prompt": "a photo of sks thing"}
+    read = {key: value for key, value in usual.items() if key.startswith(("model.base", "data.", "trainer.accel"))}
+    outside = {**read, **validating, "data.instance_prompt": "a photo of sks thing"}
     as_lora = evaluate(lora_run / "model/kohya/lora.safetensors", outside)
     assert {name: as_lora[name] for name in ours} == pytest.approx(ours, abs=2e-3)
     merged = evaluate(export(lora_run, "diffusers"), outside)
