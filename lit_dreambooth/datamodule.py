@@ -43,7 +43,6 @@ from lit_dreambooth.data.plan.samples import Part, Samples
 from lit_dreambooth.data.ranks import run_on_all
 from lit_dreambooth.data.sources import opening
 from lit_dreambooth.data.sources.index import Skip, name_of
-from lit_dreambooth.data.sources.reading import FIRST_WITH_PAIRS
 from lit_dreambooth.data.sources.remarks import MASKS_ARE_OFF, NAMES_IN_A_WARNING, STORED_FAULTS, Remarks
 from lit_dreambooth.data.steps import Options, Steps
 from lit_dreambooth.data.survey import Survey, Truncation
@@ -51,6 +50,7 @@ from lit_dreambooth.data.words import counted
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.parallel import internals
 from lit_dreambooth.parallel.ranks import Ranks
+from lit_dreambooth.run import migrations
 from lit_dreambooth.storage import cache_root, redact
 from lit_dreambooth.system.console import gigabytes
 
@@ -138,7 +138,7 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
         self.instances_fingerprint = self.instances.fingerprint()
         if len(set(ranks.gather(self.instances_fingerprint))) > 1:
             raise UserError("The ranks see different images or captions. Give every node the same data.")
-        self._select_class_images(ranks, by_shape=self._pairs and len(self.instances) > 0)
+        self._select_class_images(ranks, by_shape=self.rules.pairs_class_images and len(self.instances) > 0)
         self.problems = self._problems()
         if strict and self.problems:
             raise UserError(self.problems[0])
@@ -164,17 +164,11 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
 
     def _samples(self, parts: list[Part]) -> Samples:
         views = Views(self.random_flip, self.random_crop)
-        samples = Samples(
-            parts, self._buckets, views, self.reads_folder_names, self.caption_lines, self.reading_version
-        )
+        samples = Samples(parts, self._buckets, views, self.reads_folder_names, self.caption_lines, self.rules)
         if self.masks != "files":
             for number in np.flatnonzero(samples.index.rows["mask_length"]).tolist():
                 samples.remarks.add(samples.key(number), MASKS_ARE_OFF)
         return samples
-
-    @property
-    def _pairs(self) -> bool:
-        return self.reading_version >= FIRST_WITH_PAIRS
 
     def _select_class_images(self, ranks: RankGroup, by_shape: bool) -> None:
         self._selected_by_shape = by_shape
@@ -232,7 +226,7 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
                 f"Some images have no caption ({', '.join(self._survey.wordless)}), and there is no prompt for them. "
                 'Set data.instance_prompt, as in "a photo of sks dog", or give each a caption.'
             )
-        return problems + (self._doubts() if self.reads_strictly else [])
+        return problems + (self._doubts() if self.rules.refuses_doubts else [])
 
     def _doubts(self) -> list[str]:
         """Where the captions can be meant in two ways, a key must say which."""
@@ -275,10 +269,19 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
         return super().given() | ({"resolution": None} if self._chose_resolution else {})
 
     def keep_reading_of(self, manifest: Mapping[str, Any]) -> None:
-        before = self.reading_version
-        super().keep_reading_of(manifest)
-        if self.reading_version != before:
+        """Reads the data by the rules that a checkpoint's run began with."""
+        rules = migrations.rules_of(manifest)
+        if rules != self.rules:
+            self.rules = rules
             self._needs = None
+
+    @property
+    def reading_version(self) -> int:
+        return self.rules.version
+
+    @property
+    def reads_strictly(self) -> bool:
+        return self.rules == migrations.CURRENT_RULES
 
     @property
     def is_indexed(self) -> bool:
@@ -407,7 +410,6 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
             self.max_skipped_share,
             self.tag_dropout,
             self.stratify_timesteps,
-            self.reads_strictly,
         )
 
     def is_prepared_for(self, base: Base, last_step: int) -> bool:
@@ -419,7 +421,7 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
         self.first_step = first_step
         self.last_step = last_step
         if not isinstance(base, PixelsOnly):
-            if self._pairs and not self._selected_by_shape:
+            if self.rules.pairs_class_images and not self._selected_by_shape:
                 self._select_class_images(ranks, by_shape=True)
             for group in self._classes:
                 run_on_all(ranks, partial(group.compare_with, base, self._buckets.square))
@@ -445,9 +447,7 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
         self._truncation.check(longest, complete=len(longest) == len(self.instances) + len(self.classes))
         generated = {size for one in self._classes for size in one.quotas or {}}
         echo = self.class_prompts[0] if self.has_prior and not self._classes else None
-        self.steps = Steps(
-            sets, self._seed, self.global_batch_size, base, self.store, self.options, self._pairs, generated, echo
-        )
+        self.steps = Steps(sets, self._seed, self.global_batch_size, base, self.store, self.options, generated, echo)
         self._filled = Filled()
         if self.cache not in ("off", False) and not isinstance(base, PixelsOnly):
             self._filled = Filler(self.steps, ranks, first_step, last_step, self.cache in ("on", True)).fill()

@@ -12,7 +12,7 @@ from lit_dreambooth.job import identity, places
 from lit_dreambooth.job.run_trainer import RunTrainer
 from lit_dreambooth.model.memory_plan import AUTO
 from lit_dreambooth.quality.choosing import split_choice
-from lit_dreambooth.run import Run, config_paths, saved_config
+from lit_dreambooth.run import Run, config_paths, migrations, saved_config
 from lit_dreambooth.run.checkpoint import Checkpoint
 from lit_dreambooth.run.record import UNKNOWN
 from lit_dreambooth.storage.secrecy import without_secrets
@@ -38,22 +38,21 @@ def _changes(then: dict[str, list[int]], now: dict[str, list[int]]) -> list[str]
     return changes
 
 
-def _digest_of_lora(location: str | None) -> str | None:
-    files = find_files(location) if location else []
-    return " ".join(map(file_digest, files)) or None
-
-
 class Comparison:
     """Each method notes facts for the job's checkpoints, and compares them with the saved ones. Call on all ranks.
 
-    Release 0.1 noted fewer. What its manifests lack is taken from the config that the run saved, or is not compared.
+    A fact that the saved checkpoint lacks is not compared.
     """
 
     def __init__(self, trainer: RunTrainer, saved: Checkpoint | None, earlier: saved_config.Values | None) -> None:
         """`earlier` is the config that is saved in the run's folder."""
         self.trainer = trainer
         self.saved = saved
-        self.earlier = earlier
+        self.earlier = saved_config.dotted(earlier or {})
+        self.noted: dict[str, Any] = {}
+        """These are the saved checkpoint's facts."""
+        if saved:
+            self.noted = migrations.upgraded_manifest(saved.manifest, self.earlier, self._digest_of_lora)
         self.facts: dict[str, Any] = {}
         self._began_from: str | None = None
 
@@ -65,26 +64,26 @@ class Comparison:
             + (fork if self.saved and can_fork else "")
         )
 
+    def _digest_of_lora(self, location: str | None) -> str | None:
+        if not location:
+            return None
+        return self.trainer.parallel.ranks.first(lambda: " ".join(map(file_digest, find_files(location)))) or None
+
     def _note(self, name: str, digest: str, difference: str, detail: str = "") -> None:
         self.facts[name] = digest
-        if self.saved and self.saved.manifest.get(name, digest) != digest:
+        if self.noted.get(name, digest) != digest:
             run = self.trainer.run.name
             raise self.refusal(f"{difference} from those that the run in {run} was trained with{detail}")
 
     def lora_init(self) -> None:
         """A checkpoint holds all that came from the file, so the file may be gone, and the key null."""
         given = self.trainer.module.lora_init
-        now = self.facts["lora_init"] = self.trainer.parallel.ranks.first(lambda: _digest_of_lora(given))
+        now = self.facts["lora_init"] = self._digest_of_lora(given)
         if not self.saved:
             return
-        place = saved_config.get(self.earlier or {}, "model.lora_init")
-        if "lora_init" in self.saved.manifest:
-            then = self.saved.manifest["lora_init"]
-            had_none = then is None and place is None
-        else:
-            then = self.trainer.parallel.ranks.first(lambda: _digest_of_lora(place))
-            had_none = self.earlier is not None and place is None
-        self.facts["lora_init"] = then
+        place = self.earlier.get("model.lora_init")
+        then = self.facts["lora_init"] = self.noted.get("lora_init")
+        had_none = "lora_init" in self.noted and then is None and place is None
         if given and (had_none or (now and then and now != then)):
             began = "none" if had_none else "another LoRA"
             raise self.refusal(
@@ -99,7 +98,7 @@ class Comparison:
     def origin(self) -> None:
         """As with lora_init, the run that was started from may be gone, and the key null."""
         trainer = self.trainer
-        then = self.facts["start_from"] = self.saved.manifest.get("start_from") if self.saved else trainer.origin
+        then = self.facts["start_from"] = self.noted.get("start_from") if self.saved else trainer.origin
         given = trainer.settings.start_from
         if not (self.saved and given):
             return
@@ -128,14 +127,14 @@ class Comparison:
         self.facts["config"] = json.loads(json.dumps(identity.identity(trainer)))
         if not self.saved:
             return
-        trained_with = self.saved.manifest["config"]
+        trained_with = self.noted["config"]
         chosen = identity.chosen(trainer)
         for key, now in self.facts["config"].items():
             if key in trained_with:
                 then = without_secrets(trained_with[key], key)
-                if then is None and now is not None:
-                    then = identity.in_place_of_null(trainer, key)
-            elif key.startswith("data.subjects[") and "lora_init" not in self.saved.manifest:
+                if then is None and now is not None and (hint := identity.type_of(trainer, key)):
+                    then = migrations.in_place_of_null(hint, identity.default_of(trainer, key))
+            elif key.startswith("data.subjects[") and not self.noted["lists_subjects"]:
                 then = self._saved_for_subject(key, now)
             else:
                 then = now if key in chosen else json.loads(json.dumps(identity.default_of(trainer, key)))
@@ -148,7 +147,7 @@ class Comparison:
     def _saved_for_subject(self, key: str, now: Any) -> Any:
         """Another number of subjects shows as other instance images."""
         number, name = key.removeprefix("data.subjects[").split("].")
-        subjects = saved_config.get(self.earlier or {}, "data.subjects") or []
+        subjects = self.earlier.get("data.subjects") or []
         if int(number) >= len(subjects):
             return now
         then = subjects[int(number)].get(name, identity.default_of(self.trainer, key))
@@ -157,7 +156,7 @@ class Comparison:
     def instance_images(self) -> None:
         data = self.trainer.data
         now = self.facts["instance_files"] = data.instances.marks() if len(data.instances) <= MOST_MARKS else None
-        then = self.saved.manifest.get("instance_files") if self.saved else None
+        then = self.noted.get("instance_files")
         changes = _changes(then, now) if then and now else []
         more = f", and {len(changes) - CHANGES_SHOWN:,} more" if len(changes) > CHANGES_SHOWN else ""
         detail = f": {', '.join(changes[:CHANGES_SHOWN])}{more}" if changes else ""
@@ -179,7 +178,7 @@ class Comparison:
     def _frozen_loras(self) -> None:
         loras = self.trainer.module.frozen_loras
         now = self.facts["frozen_lora"] = loras and self.trainer.parallel.ranks.first(loras.digest)
-        if self.saved and self.saved.manifest.get("frozen_lora") != now:
+        if self.saved and self.noted.get("frozen_lora") != now:
             raise self.refusal(
                 f"The LoRAs of model.frozen_lora differ from those that the run in {self.trainer.run.name} was "
                 "trained with"
@@ -195,11 +194,8 @@ class Comparison:
         data = self.trainer.data
         has_folder = bool(data.class_data) or any(one.class_data for one in data.subjects or [])
         self.facts |= {"data": data.fingerprint, "class_data": data.classes.fingerprint(), "has_class_data": has_folder}
-        if self.saved and self.saved.manifest["data"] != data.fingerprint:
-            had_folder = self.saved.manifest.get(
-                "has_class_data", saved_config.get(self.earlier or {}, "data.class_data")
-            )
-            if has_folder or had_folder or not data.class_images_lacking:
+        if self.saved and self.noted["data"] != data.fingerprint:
+            if has_folder or self.noted["has_class_data"] or not data.class_images_lacking:
                 raise self.refusal(
                     f"The class images (class_data) differ from those that {self.trainer.run.name} was trained with"
                 )
@@ -216,7 +212,7 @@ class Comparison:
 
     def is_same_job(self) -> bool:
         """Says whether the run in the folder trained the same, where no checkpoint tells. Call after `base`."""
-        if self.earlier is None:
+        if not self.earlier:
             return False
         now = {key: value for key, value in self.facts["config"].items() if "[" not in key}
         noted = self.trainer.run.record.training
@@ -226,7 +222,7 @@ class Comparison:
                 now[key] = config_paths.absolute(key, saved_config.get(config, key))
         elif noted != self.inputs_digest():
             return False
-        then = {key: saved_config.get(self.earlier, key, absent=value) for key, value in now.items()}
+        then = {key: self.earlier.get(key, value) for key, value in now.items()}
         then |= {key: now[key] for key, value in then.items() if value == AUTO}
         subjects = [key for key in self.facts["config"] if "[" in key]
         now |= {key: self.facts["config"][key] for key in subjects}
@@ -240,14 +236,14 @@ class Comparison:
         now["trainer.max_steps"] = trainer.max_steps
         if not self.saved or self.saved.step >= trainer.max_steps:
             return
-        then = self.saved.manifest.get("adjustable") or {key: saved_config.get(self.earlier or {}, key) for key in now}
+        then = self.noted["adjustable"]
         for key in identity.ADJUSTABLE_KEYS:
             if then.get(key) not in (None, now[key]):
                 log.warning(
                     f"{key} is {now[key]}, but was {then[key]} up to step {self.saved.step:,}. The run goes on, and "
                     "can end with a slightly different model."
                 )
-        length = then["trainer.max_steps"]
+        length = then.get("trainer.max_steps")
         length = length if length and length > 0 else finished_steps
         if length and length != trainer.max_steps:
             self._say_rate_change(self.saved.step, length)

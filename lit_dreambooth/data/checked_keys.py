@@ -1,10 +1,8 @@
 """What can be checked of the `data` keys before any image is read."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 from PIL import ImageColor
 
@@ -14,8 +12,9 @@ from lit_dreambooth.data.plan.classes import ClassSet
 from lit_dreambooth.data.sources import captions, files, kohya_folders, opening, text
 from lit_dreambooth.data.sources.folders import ImageFolder
 from lit_dreambooth.data.sources.naming import kohya_name
-from lit_dreambooth.data.sources.reading import FIRST_STRICT, READING_VERSION, Reading
+from lit_dreambooth.data.sources.reading import Reading
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.run.migrations import CURRENT_RULES
 from lit_dreambooth.settings import data as declared
 from lit_dreambooth.settings import ranges
 from lit_dreambooth.settings.data import Subject
@@ -32,21 +31,10 @@ def _text(key: str, value: str | None) -> str | None:
 class CheckedKeys(declared.DataKeys):
     """The keys, with all that follows from them alone."""
 
-    reading_version = READING_VERSION
+    rules = CURRENT_RULES
     """The rules by which files become images and captions."""
     prior = "images"
     """This is the `model.prior` of the module that the data is for."""
-
-    def keep_reading_of(self, manifest: Mapping[str, Any]) -> None:
-        """Reads the data by the rules that a checkpoint's run began with. Call it before `index`."""
-        version = manifest.get("reading_version", 1)
-        if version > READING_VERSION:
-            raise UserError("This run reads its data by the rules of a newer release. Upgrade lit-dreambooth.")
-        self.reading_version = version
-
-    @property
-    def reads_strictly(self) -> bool:
-        return self.reading_version >= FIRST_STRICT
 
     @property
     def reads_folder_names(self) -> bool:
@@ -63,7 +51,7 @@ class CheckedKeys(declared.DataKeys):
     def _passed_over_by_kohya(self) -> list[str]:
         """kohya reads a folder of class images by the same rules, where it has such folders."""
         folders = list(self._kohya_layout.passed_over) if self._kohya_layout else []
-        if self.kohya_folders == "strict" and self.class_data and self.reads_strictly:
+        if self.kohya_folders == "strict" and self.class_data and self.rules.checks_class_images:
             with suppress(UserError):  # It may be yet to be made.
                 classes = kohya_folders.read(self.class_data, "data.class_data")
                 folders += classes.passed_over if classes.used else []
@@ -90,7 +78,7 @@ class CheckedKeys(declared.DataKeys):
 
     def _trigger_of(self, key: str, subject: Subject) -> str | None:
         """An empty one says that none is wanted."""
-        is_own = subject.trigger or (subject.trigger == "" and self.reads_strictly)
+        is_own = subject.trigger or (subject.trigger == "" and self.rules.refuses_doubts)
         trigger = subject.trigger if is_own else self.trigger
         return None if trigger is None else _text(f"{key}trigger", trigger) or ""
 
@@ -125,7 +113,8 @@ class CheckedKeys(declared.DataKeys):
             if prompt := _text("data.class_prompt", owner.class_prompt):
                 place = None if owner.class_data is None else files.normalize(owner.class_data)
                 wanted = self.num_class_images if owner.num_class_images is None else owner.num_class_images
-                one = found.setdefault((place, prompt), ClassSet(place, prompt, 0, self._reads_subfolders(owner)))
+                new = ClassSet(place, prompt, 0, self._reads_subfolders(owner), self.rules)
+                one = found.setdefault((place, prompt), new)
                 one.wanted = max(one.wanted, wanted)
         return list(found.values())
 
@@ -144,7 +133,7 @@ class CheckedKeys(declared.DataKeys):
             mask_folder,
             leave_out,
             encoding,
-            self.reading_version,
+            self.rules,
             subfolders=self._reads_subfolders(subject),
             uses_masks=self.masks == "files",
         )

@@ -41,10 +41,8 @@ class Options:
     shuffle_tags: bool
     keep_tags: int
     max_skipped_share: float
-    tag_dropout: float = 0.0
-    stratifies_time: bool = False
-    is_strict: bool = True
-    """This is false for a stored run of an earlier reading version."""
+    tag_dropout: float
+    stratifies_time: bool
 
     @property
     def rewrites_tags(self) -> bool:
@@ -72,12 +70,13 @@ def read_view(
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """Returns a view's pixels, and its mask at 1 / `downscale` of their size."""
     data = samples.read(sample, cache)
+    strict = samples.rules.checks_images
     mask = None
     if options.masks == "alpha":
-        mask = decoding.render_mask(data, view, downscale, alpha_only=True, strict=options.is_strict)
+        mask = decoding.render_mask(data, view, downscale, alpha_only=True, strict=strict)
     elif options.masks == "files" and samples.member(sample, mask=True).length:
-        mask = decoding.render_mask(samples.read(sample, cache, mask=True), view, downscale, strict=options.is_strict)
-    return decoding.render(data, view, options.background, options.is_strict), mask
+        mask = decoding.render_mask(samples.read(sample, cache, mask=True), view, downscale, strict=strict)
+    return decoding.render(data, view, options.background, strict), mask
 
 
 def _fill_normal(random: np.random.Generator, first: np.ndarray, second: np.ndarray) -> None:
@@ -110,11 +109,10 @@ class Steps:
         base: Base,
         cache: Cache,
         options: Options,
-        pairs: bool = False,
         generated: Collection[Size] = (),
         echo_prompt: str | None = None,
     ) -> None:
-        """With `pairs`, class images follow the photos' shapes. `generated` names the buckets that got some.
+        """`generated` names the buckets that class images were generated for.
 
         With `echo_prompt` there are no class images. Each photo comes again, under its subject's class prompt or that.
         """
@@ -141,7 +139,7 @@ class Steps:
         self._is_paired = bool(echo_prompt)
         if echo_prompt:
             self.streams.append(Echo(streams[order.INSTANCE_STREAM]))
-        elif pairs and len(sets) > order.CLASS_STREAM:
+        elif len(sets) > order.CLASS_STREAM and sets[0].rules.pairs_class_images:
             photos, classes = sets
             paired = PairedStream(streams[order.INSTANCE_STREAM], photos, classes, generated)
             self._is_paired = paired.saves_passes
@@ -199,7 +197,7 @@ class Steps:
             random = order.generator(self.seed, order.CAPTION, slot.stream, step, slot.place)
             if random.random() < options.caption_dropout:
                 return ""
-            if options.rewrites_tags and not (options.is_strict and is_json(caption.text)):
+            if options.rewrites_tags and not (samples.rules.keeps_json_captions and is_json(caption.text)):
                 trigger = samples.parts[samples.part_of[slot.sample]].trigger
                 caption = caption._replace(text=self._rewritten_tags(caption.text, trigger, random))
         return str(caption)
@@ -211,7 +209,7 @@ class Steps:
         if mask == _NO_MASK_DIGEST:  # An image with no mask file shares its latents with runs that use no masks.
             mask = "none"
         content = rows["digest"][sample].tobytes()
-        decoder = decoding.DECODER_VERSIONS[options.is_strict]
+        decoder = decoding.DECODER_VERSIONS[self.sets[stream].rules.checks_images]
         return name_of(image_key or self.image_key, decoder, content, *view, options.background, mask)
 
     def text_name(self, caption: str, text_key: str | None = None) -> str:

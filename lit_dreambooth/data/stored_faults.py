@@ -1,4 +1,4 @@
-"""What a stored run of reading versions 1 to 3 goes on misreading, and a new run would not."""
+"""What a stored run with earlier rules goes on misreading, and a new run would not."""
 
 from collections.abc import Iterator
 

@@ -153,7 +153,7 @@ class Survey:
             what = f"Folder names like 10_words give images their repeats, and their prompt in place of data.{name}"
             advice = "If they are not meant as in kohya, set data.kohya_folders to false."
             self.remarks.add(f"{key} gets {prompt!r}", Remark(what, advice))
-        if "\n" in own and samples.caption_lines is None and not (samples.is_strict and is_json(own)):
+        if "\n" in own and samples.caption_lines is None and not (samples.rules.keeps_json_captions and is_json(own)):
             self.remarks.add(key, self._several_lines)
         if "[" in written or "|" in written or SUBJECT in written:  # Few captions do, and there may be millions.
             self._look_at_syntax(part, key, written, has_prompt=bool(own and prompt))
@@ -162,8 +162,8 @@ class Survey:
 
     def _look_at_syntax(self, part: int, key: str, written: str, has_prompt: bool) -> None:
         samples = self._samples
-        if PLACEHOLDER.search(written) or (samples.is_strict and SUBJECT in written):
-            if not samples.fills_placeholders:
+        if PLACEHOLDER.search(written) or (samples.rules.fills_subject and SUBJECT in written):
+            if not samples.rules.fills_placeholders:
                 self.remarks.add(key, PLACEHOLDER_KEPT)
             elif samples.parts[part].trigger is None and not self._of_class:
                 self.remarks.add(key, _NO_TRIGGER)

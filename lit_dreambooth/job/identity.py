@@ -2,8 +2,6 @@
 
 import dataclasses
 import json
-import typing
-from types import NoneType
 from typing import Any
 
 from lit_dreambooth.job.evaluation import samples_in_force
@@ -69,14 +67,11 @@ def default_of(trainer: RunTrainer, key: str) -> Any:
     return None if parameter is None or parameter.default is parameter.empty else plain(parameter.default)
 
 
-def in_place_of_null(trainer: RunTrainer, key: str) -> Any:
-    """Release 0.1 let null into keys of `identity` that take none. It acted as false, or as the default."""
+def type_of(trainer: RunTrainer, key: str) -> Any:
+    """Gives the type of one of the package's own `model` or `data` keys, and None for any other key."""
     section, _, name = key.rpartition(".")
     owner = _owners(trainer).get(section)
-    hint = owner and owner.own_hints().get(name)
-    if hint is None or NoneType in typing.get_args(hint):
-        return None
-    return False if hint is bool else default_of(trainer, key)
+    return owner and owner.own_hints().get(name)
 
 
 def is_data(value: Any) -> bool:

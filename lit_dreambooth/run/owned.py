@@ -14,7 +14,7 @@ from typing import IO
 
 from lit_dreambooth import storage
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.run import names, recognition
+from lit_dreambooth.run import migrations, names, recognition
 from lit_dreambooth.run.folder import Folder, checksum_of
 from lit_dreambooth.run.lease import LOCK, FileLock, Lease
 from lit_dreambooth.run.record import RECORD, UNKNOWN, RunRecord
@@ -72,7 +72,7 @@ class Run(Folder):
             return True
         signs = self.find([f"{names.CHECKPOINTS}/{names.STEP}/{re.escape(names.MANIFEST)}"])
         if any(recognition.is_saved_config(self, name) for name in (names.CONFIG, names.OTHER_CONFIG)):
-            if recognition.has_first_release_lock(self):
+            if migrations.FIRST_LOCK.fullmatch(self.head(LOCK, recognition.HEAD_BYTES) or b""):
                 return True
             signs += self.find([names.GRIDS, re.escape(names.METRICS), re.escape(names.REPORT)])
         return any(self.head(name, 1) and recognition.looks_like_ours(self, name) for name in signs)

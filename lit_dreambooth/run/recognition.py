@@ -3,7 +3,7 @@
 import re
 import zlib
 
-from lit_dreambooth.run import names, record
+from lit_dreambooth.run import migrations, names, record
 from lit_dreambooth.run.folder import Folder
 from lit_dreambooth.run.lease import LOCK
 
@@ -26,12 +26,6 @@ OPENINGS = {
 }
 TENSORS_OPENING = b'{"__metadata__":{"format":"pt"'
 CARD_SENTENCE = rb"\nTrained for [\d,]+ steps with lit-dreambooth \S+\. The base model's licence applies\.\n"
-FIRST_CARD = re.compile(
-    rb"---\n(?:(?:library_name|instance_prompt|tags|base_model):[^\n]*\n|[- ] [^\n]*\n)+---\n\n# A DreamBooth [^\n]+\n"
-    + CARD_SENTENCE
-    + rb"\n## Trigger\n\n(?:    [^\n]*\n\n)*## Settings\n\n(?:    [^\n]*\n)+"
-)
-"""This matches the whole of a card as release 0.1 wrote it."""
 
 
 def _begins(head: bytes, opening: bytes) -> bool:
@@ -69,11 +63,6 @@ def is_saved_config(folder: Folder, name: str) -> bool:
     return re.search(rb"^config_version: \d+", folder.head(name, MOST_TEXT_BYTES) or b"", re.M) is not None
 
 
-def has_first_release_lock(folder: Folder) -> bool:
-    """Release 0.1 locked a folder with one line, and then replaced its config.yaml."""
-    return re.fullmatch(rb"process \d+ on [^\n]*\n", folder.head(LOCK, HEAD_BYTES) or b"") is not None
-
-
 def is_exported_file(folder: Folder, name: str) -> bool:
     """A single file that we export holds the run's settings under a key of ours."""
     head = folder.head(name, MOST_TEXT_BYTES) or b""
@@ -88,7 +77,7 @@ def sealed(card: bytes) -> bytes:
 def is_unedited_card(folder: Folder, name: str) -> bool:
     card = folder.head(name, MOST_TEXT_BYTES) or b""
     seal_length = len(sealed(b""))
-    return card == sealed(card[:-seal_length]) or FIRST_CARD.fullmatch(card) is not None
+    return card == sealed(card[:-seal_length]) or migrations.FIRST_CARD.fullmatch(card) is not None
 
 
 def has_card(folder: Folder, relative: str) -> bool:

@@ -1,7 +1,6 @@
 """The config that a run saves, and what must be put right in it before it is used again."""
 
 import copy
-import html
 import json
 import logging
 import os
@@ -10,8 +9,7 @@ from typing import Any
 
 import yaml
 
-from lit_dreambooth import storage
-from lit_dreambooth.run import Run, checkpoint, config_paths
+from lit_dreambooth.run import Run, checkpoint, config_paths, migrations
 from lit_dreambooth.run.names import CONFIG, OTHER_CONFIG, REPORT_PAGE
 from lit_dreambooth.storage.secrecy import without_secrets
 
@@ -77,6 +75,15 @@ def get(values: Values, key: str, absent: Any = None) -> Any:
     return (values.get(section) or {}).get(name, absent) if section else values.get(name, absent)
 
 
+def dotted(values: Values) -> Values:
+    """Gives the config's values by keys such as model.base."""
+    found = dict(values)
+    for section, keys in values.items():
+        if isinstance(keys, dict):
+            found |= {f"{section}.{name}": value for name, value in keys.items()}
+    return found
+
+
 def updated(values: Values, changes: Values) -> Values:
     """Gives a copy of the config in which those dotted keys are set."""
     values = copy.deepcopy(values)
@@ -93,28 +100,11 @@ def began_from_lora(saved: checkpoint.Checkpoint) -> bool:
     return bool(is_inherited or saved.manifest.get("lora_init") or get(read(saved.run) or {}, "model.lora_init"))
 
 
-def _left_out(values: Values, run: Run) -> Values:
-    """Release 0.1 saved no nulls, and cut the URLs in prompts. The checkpoint's manifest has both."""
-    saved = next(checkpoint.readable(run), None)
-    if saved is None or None in values["model"].values():
-        return {}
-    found: Values = {} if "checkpoint_every" in values else {"checkpoint_every": None}
-    for key, trained_with in saved.manifest["config"].items():
-        is_lost = trained_with is None and get(values, key, absent=False) is False and "[" not in key
-        is_cut = isinstance(trained_with, str) and get(values, key) == storage.redact(trained_with) != trained_with
-        if is_lost or is_cut:
-            found[key] = trained_with
-    return found
-
-
 def _was_saved_in(folder: str, run: Run) -> bool:
     """Says whether the run was in that folder, or whether the user has since written that name into its config."""
     if run.record.location:
         return run.record.location == folder
-    # Release 0.1 noted the folder only in the report's title, as it was typed.
-    title = re.search(r"<title>(.*)</title>", (run.head(REPORT_PAGE, TITLE_BYTES) or b"").decode(errors="replace"))
-    typed = os.path.normpath(html.unescape(title[1])).lstrip("./~") if title else ""
-    return f"/{os.path.normpath(folder)}".endswith(f"/{typed}") or not typed
+    return migrations.may_have_run_in(folder, run.head(REPORT_PAGE, TITLE_BYTES) or b"")
 
 
 def _moved(values: Values, run: Run) -> Values:
@@ -144,7 +134,9 @@ def _moved(values: Values, run: Run) -> Values:
 
 def corrections(values: Values, run: Run) -> Values:
     """Gives the keys of a run's saved config that no longer say what they meant, with the values that do."""
-    return _left_out(values, run) | _moved(values, run)
+    saved = next(checkpoint.readable(run), None)
+    left_out = migrations.left_out_of(dotted(values), saved.manifest) if saved else {}
+    return left_out | _moved(values, run)
 
 
 def corrections_for(path: str) -> Values:

@@ -16,18 +16,18 @@ from tests.data.servers import http_server
 CAPPED = """
 import resource, sys, time
 from pathlib import Path
-from lit_dreambooth.data import sources
-from lit_dreambooth.data.cache import Cache
+from lit_dreambooth.data.cache.folder import Cache
 from lit_dreambooth.data.ranks import OneRank
-from lit_dreambooth.data.reading import Reading
+from lit_dreambooth.data.sources import opening
+from lit_dreambooth.data.sources.reading import Reading
 from lit_dreambooth.errors import UserError
 
 resource.setrlimit(resource.RLIMIT_DATA, (2 * 10**9, 2 * 10**9))
 seconds = int(time.process_time()) + 5
 resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds))
 try:
-    index = sources.open_source(sys.argv[1], "KEY", Reading(), Cache(Path(sys.argv[2]), 10**9), OneRank()).index
-    sources.check_skips(index.skipped, len(index), 0)
+    index = opening.open_source(sys.argv[1], "KEY", Reading(), Cache(Path(sys.argv[2]), 10**9), OneRank()).index
+    opening.check_skips(index.skipped, len(index), 0)
 except UserError as error:
     print(str(error)[-500:])
 """

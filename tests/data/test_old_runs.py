@@ -12,6 +12,7 @@ from lit_dreambooth.data.sources import packing
 from lit_dreambooth.data.sources.reading import READING_VERSION, Reading
 from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.run.migrations import rules_of
 from tests.data.fakes import captions_of, folder_of, indexed, warning_with
 from tests.running import metrics, report
 
@@ -74,7 +75,9 @@ def test_a_run_of_reading_version_3_goes_on_with_its_faults_and_names_them(comma
 
 def test_a_pack_that_assumed_an_encoding_needs_the_users_word_for_a_new_run(tmp_path):
     root = folder_of(tmp_path / "set", {"a.png": None, "a.txt": "sks café".encode("cp1252")})
-    packing.pack(str(root), str(tmp_path / "pack"), Reading(version=3), accept=lambda index: None)
+    packing.pack(
+        str(root), str(tmp_path / "pack"), Reading(rules=rules_of({"reading_version": 3})), accept=lambda index: None
+    )
     with pytest.raises(UserError, match=r"not Unicode, such as a\.txt.*data\.caption_encoding"):
         indexed(tmp_path / "pack")
     assert captions_of(indexed(tmp_path / "pack", caption_encoding="cp1252")) == {"a.png": "sks café"}
@@ -83,7 +86,9 @@ def test_a_pack_that_assumed_an_encoding_needs_the_users_word_for_a_new_run(tmp_
 
 def test_a_new_run_leaves_out_the_control_images_of_an_old_pack(tmp_path):
     root = folder_of(tmp_path / "set", {"a.png": None, "_controls/a.depth.png": None})
-    packing.pack(str(root), str(tmp_path / "pack"), Reading(version=1), accept=lambda index: None)
+    packing.pack(
+        str(root), str(tmp_path / "pack"), Reading(rules=rules_of({"reading_version": 1})), accept=lambda index: None
+    )
     assert len(read(tmp_path / "pack", MANIFEST).instances) == 2
     assert list(captions_of(indexed(tmp_path / "pack"))) == ["a.png"]
 

@@ -1,6 +1,6 @@
 """Image files of any kind to upright 8-bit sRGB pixels.
 
-With `strict` off, a file is read as a stored run of reading versions 1 to 3 began to read it.
+`strict` is a run's rule `checks_images`.
 """
 
 import hashlib

@@ -25,10 +25,11 @@ from lit_dreambooth.data.sources import files, opening, remarks
 from lit_dreambooth.data.sources.index import name_of
 from lit_dreambooth.data.sources.naming import GENERATED
 from lit_dreambooth.data.sources.opening import Source
-from lit_dreambooth.data.sources.reading import FIRST_WITH_PAIRS, Reading
+from lit_dreambooth.data.sources.reading import Reading
 from lit_dreambooth.data.sources.remarks import Remark
 from lit_dreambooth.data.words import counted
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.run.migrations import Rules
 from lit_dreambooth.storage import is_url, redact, write_atomic
 from lit_dreambooth.system.console import progress
 
@@ -104,7 +105,8 @@ class ClassSet:
     location: str | None
     prompt: str
     wanted: int
-    subfolders: bool = True
+    subfolders: bool
+    rules: Rules
     given: Source | None = None
     _takes_images: bool = False
     _generated: list[_Generated] = field(default_factory=list)
@@ -115,8 +117,6 @@ class ClassSet:
     _square: Size = (0, 0)
     _found: Source | None = None
     """This is all that class_data holds, of which `given` is what the run uses."""
-    _knows_only_squares: bool = False
-    _is_strict: bool = True
 
     @property
     def lacking(self) -> int:
@@ -141,8 +141,6 @@ class ClassSet:
             return None
 
     def open(self, reading: Reading, cache: Cache, ranks: RankGroup) -> None:
-        self._knows_only_squares = reading.version < FIRST_WITH_PAIRS
-        self._is_strict = reading.is_strict
         if self.location is None:
             return
         found = run_on_all(ranks, lambda: self.find(reading))
@@ -162,7 +160,7 @@ class ClassSet:
             root, "data.class_data", replace(reading, subfolders=self.subfolders), cache, ranks
         )
         reasons: dict[int, Remark] = {}
-        for one in run_on_all(ranks, lambda: _generated_in(source, cache)) if self._is_strict else ():
+        for one in run_on_all(ranks, lambda: _generated_in(source, cache)) if self.rules.checks_class_images else ():
             if one.prompt not in (None, self.prompt):
                 what = f"Class images that were generated for {one.prompt!r} are not used for {self.prompt!r}"
                 reasons |= dict.fromkeys(one.rows, Remark(what, _TO_ADOPT))
@@ -194,14 +192,14 @@ class ClassSet:
 
     def _cached_under(self, key: str, base: Base) -> str:
         """Another precision draws other images under the same names, so it has a folder of its own in the cache."""
-        return name_of(key, str(getattr(base, "dtype", None)))[:12] if self._is_strict else key
+        return name_of(key, str(getattr(base, "dtype", None)))[:12] if self.rules.checks_class_images else key
 
     def compare_with(self, base: Base, size: tuple[int, int]) -> None:
         """Judges the generated images that keep no prompt, by the hash in their names."""
         unnamed = [one for one in self._generated if one.prompt is None]
         if unnamed:
             self._own_key = self._key(base, size)
-        for one in unnamed if self._is_strict else ():
+        for one in unnamed if self.rules.checks_class_images else ():
             if one.key != self._own_key:
                 raise UserError(
                     f"{redact(str(self.location))} holds generated-{one.key}-*.png, made for another prompt, base "
@@ -235,7 +233,7 @@ class ClassSet:
                     surplus[one.row] = remarks.SURPLUS if set(self.quotas) <= {size} else remarks.SURPLUS_SHAPE
             return surplus
         needed = max(self.wanted - (len(source.index) - len(generated)), 0)
-        if self._knows_only_squares:
+        if not self.rules.pairs_class_images:
             surplus = {one.row: remarks.GENERATED_LATER for one in generated if one.size}
             generated = [one for one in generated if not one.size]
         if self.wanted:

@@ -17,8 +17,8 @@ from lit_dreambooth.data.sources import captions
 from lit_dreambooth.data.sources.index import Index, Member
 from lit_dreambooth.data.sources.naming import GENERATED, kohya_name
 from lit_dreambooth.data.sources.opening import Source
-from lit_dreambooth.data.sources.reading import FIRST_STRICT, READING_VERSION
 from lit_dreambooth.data.sources.remarks import Remarks
+from lit_dreambooth.run.migrations import Rules
 
 
 @dataclass
@@ -61,8 +61,8 @@ class Samples:
         buckets: Buckets,
         views: Views,
         folder_names: bool,
-        caption_lines: captions.Lines | None = None,
-        reading_version: int = READING_VERSION,
+        caption_lines: captions.Lines | None,
+        rules: Rules,
     ) -> None:
         self.parts = parts
         self.buckets = buckets
@@ -70,9 +70,8 @@ class Samples:
         self._folder_names = folder_names
         self.caption_lines = caption_lines
         """This is what the user set, and `lines` is what holds."""
-        self.lines: captions.Lines = caption_lines or ("comma" if reading_version > 1 else "space")
-        self.fills_placeholders = reading_version > 1
-        self.is_strict = reading_version >= FIRST_STRICT
+        self.lines: captions.Lines = caption_lines or ("comma" if rules.joins_lines_with_comma else "space")
+        self.rules = rules
         self.remarks = Remarks()
         for part in parts:
             self.remarks.update(part.source.index.remarks, part.label)
@@ -81,7 +80,6 @@ class Samples:
         self.shards = [shard for part in parts for shard in part.source.shards]
         self.skipped = [s._replace(key=part.label + s.key) for part in parts for s in part.source.index.skipped]
         self.part_of = np.repeat(np.arange(len(parts), dtype=np.int32), list(map(len, indexes)))
-        self._reading_version = reading_version
         self.sizes, self.bucket_of = self._assign()
         self._fallbacks: list[str] = []
         repeats = [np.empty(0, np.int32)]
@@ -125,7 +123,7 @@ class Samples:
         if not resolutions or not len(self):
             return self
         parts = [*self.parts, *(replace(part, resolution=one) for one in resolutions for part in self.parts)]
-        return Samples(parts, self.buckets, self.views, self._folder_names, self.caption_lines, self._reading_version)
+        return Samples(parts, self.buckets, self.views, self._folder_names, self.caption_lines, self.rules)
 
     def __len__(self) -> int:
         return len(self.index)
@@ -144,15 +142,15 @@ class Samples:
         """
         trigger = self.parts[part].trigger
         prompt = self.prompt(part, from_folder)
-        if self.is_strict:
+        if self.rules.fills_subject:
             prompt, own = (text.replace(captions.SUBJECT, "[trigger]") for text in (prompt, own))
-        if self.fills_placeholders:
+        if self.rules.fills_placeholders:
             prompt = captions.fill(prompt, trigger or "")
-        if self.is_strict and captions.is_json(own):
+        if self.rules.keeps_json_captions and captions.is_json(own):
             texts = [captions.PLACEHOLDER.sub(lambda _: trigger or prompt, own)]
         else:
             own = captions.tidy(own) if own.startswith("{") else own  # A new pack keeps JSON's indentation.
-            own = captions.fill(own, trigger or prompt) if self.fills_placeholders else own
+            own = captions.fill(own, trigger or prompt) if self.rules.fills_placeholders else own
             texts = captions.arrange(own or prompt, self.lines)
         return [Caption(trigger if trigger and not mentions(one, trigger) else "", one) for one in texts]
 

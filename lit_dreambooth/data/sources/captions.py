@@ -11,8 +11,7 @@ from lit_dreambooth.data.sources import remarks
 from lit_dreambooth.data.sources.metadata import caption_in
 from lit_dreambooth.data.sources.reading import Reading
 from lit_dreambooth.data.sources.remarks import Remark
-from lit_dreambooth.data.sources.stored_text import read_text
-from lit_dreambooth.data.sources.text import decode
+from lit_dreambooth.data.sources.text import decode, read_text
 from lit_dreambooth.settings.data import Lines
 
 TEXT_SUFFIXES = ("txt", "caption")
@@ -21,8 +20,7 @@ PLACEHOLDER = re.compile(r"\[(?:trigger|name)\]")
 SUBJECT = "{subject}"
 """This stands for the subject's words in the prompts that are sampled, and for the trigger in those that train."""
 _PUNCTUATION = tuple(",.;:!?\u3001\u3002\uff0c\uff1b\uff1a\uff01\uff1f")
-_REFUSED_BY_VERSION_1 = re.compile(rb"[\x80-\xff]{4}")
-"""A run that began without the images of such captions must resume without them."""
+_FAR_FROM_ASCII = re.compile(rb"[\x80-\xff]{4}")
 
 
 class Sidecar(NamedTuple):
@@ -113,23 +111,25 @@ def parse_json(data: bytes) -> dict[str, Any]:
 
 def read_caption(sidecars: Mapping[str, Sidecar], listed: Any, reading: Reading) -> Chosen:
     """Reads an image's caption from its sidecar files, given by suffix, and from what a metadata file lists for it."""
+    rules = reading.rules
     noted = []
 
     def text_of(suffix: str) -> str:
+        key, data = sidecars[suffix]
         try:
-            text = read_text(sidecars[suffix].data, sidecars[suffix].key, reading)
+            text = read_text(data, key, reading.caption_encoding, rules.assumes_encoding)
         except BadSample as error:
             raise BadSample(f"{error}, or set data.caption_encoding") from None
         if text.is_assumed:
-            if reading.version == 1 and _REFUSED_BY_VERSION_1.search(sidecars[suffix].data):
+            if not rules.assumes_any_bytes and _FAR_FROM_ASCII.search(data):
                 raise BadSample(f"its .{suffix} file is not Unicode text")
-            noted.append((sidecars[suffix].key, remarks.NOT_UNICODE))
+            noted.append((key, remarks.NOT_UNICODE))
         return text.content
 
     def caption_of(value: Any) -> str:
-        if reading.version > 1 and isinstance(value, list) and any(isinstance(part, dict) for part in value):
+        if rules.refuses_lists_of_objects and isinstance(value, list) and any(isinstance(part, dict) for part in value):
             raise BadSample("its caption is a list of JSON objects; make it a text or a list of texts")
-        return tidy(value, reading.is_strict)
+        return tidy(value, rules.keeps_json_captions)
 
     found = {f"its .{suffix} file": caption_of(text_of(suffix)) for suffix in sidecars if suffix != "json"}
     found["the metadata file"] = caption_of(listed)

@@ -101,7 +101,8 @@ class _Companions:
         self.images: list[str] = []
         for name in listing.files:
             stem, suffix = split_suffix(name)
-            if is_litter(name) or (reading.version > 1 and is_side_file(prefix + name) and suffix in decoding.SUFFIXES):
+            is_control_image = suffix in decoding.SUFFIXES and is_side_file(prefix + name)
+            if is_litter(name) or (is_control_image and reading.rules.skips_control_images):
                 continue
             if suffix not in decoding.SUFFIXES:
                 folded = printable(name).lower()
@@ -245,7 +246,7 @@ class ImageFolder:
     def _read_optional_metadata(self, here: _Companions, file: File) -> None:
         """Reads metadata.json or metadata.parquet. A bad one stops a run only where an image has no other caption."""
         table = here.prefix + files.split(file.location)[1]
-        if self.reading.version == 1:
+        if not self.reading.rules.reads_optional_metadata:
             self.remarks.add(table, remarks.NOT_READ_WHEN_BEGUN)
             return
         try:
@@ -254,7 +255,7 @@ class ImageFolder:
             raise
         except UserError as error:
             self.remarks.add(table, metadata.cannot_be_read(error))
-            if self.reading.is_strict and isinstance(error, metadata.Unreadable):
+            if self.reading.rules.checks_metadata and isinstance(error, metadata.Unreadable):
                 self._unreadable[here.prefix] = error
             return
         for key, caption in rows:
@@ -300,7 +301,7 @@ class ImageFolder:
 
     def _note_the_unclaimed(self) -> None:
         for key in self._listed:
-            if self.reading.version == 1 or not is_side_file(key):
+            if not (is_side_file(key) and self.reading.rules.skips_control_images):
                 self.skipped.append(Skip(key, "a metadata file lists it, but there is no such image"))
         for key, (table, _) in self._offered.items():
             self.remarks.add(f"{table}: {key}", remarks.ROW_WITH_NO_IMAGE)

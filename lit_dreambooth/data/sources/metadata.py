@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from lit_dreambooth.data.limits import MAX_METADATA_BYTES, MAX_PARQUET_ROWS, BadSample, check_size
 from lit_dreambooth.data.sources.reading import Reading
 from lit_dreambooth.data.sources.remarks import Remark
-from lit_dreambooth.data.sources.stored_text import read_text
+from lit_dreambooth.data.sources.text import read_text
 from lit_dreambooth.errors import UserError
 
 METADATA_FILES = ("metadata.jsonl", "metadata.csv")
@@ -132,11 +132,11 @@ def _json_document_rows(text: str, name: str, reading: Reading) -> Iterator[tupl
     try:
         document = json.loads(text) if text.strip() else []
     except (ValueError, RecursionError) as error:
-        if not (reading.is_strict and getattr(error, "msg", "") == "Extra data"):
+        if not (reading.rules.checks_metadata and getattr(error, "msg", "") == "Extra data"):
             raise Unreadable(f"{name} is not valid JSON ({error}). Mend it.") from None
         document = [row for _, row in _json_rows(text, name)]
     if isinstance(document, dict):
-        is_one_row = reading.is_strict and not set(FILE_COLUMNS).isdisjoint(map(_column, document))
+        is_one_row = reading.rules.checks_metadata and not set(FILE_COLUMNS).isdisjoint(map(_column, document))
         named = (_named_row(file, value, reading.caption_field) for file, value in document.items())
         document = [document] if is_one_row else list(named)
     if not isinstance(document, list) or not document or not all(isinstance(row, dict) for row in document):
@@ -211,7 +211,7 @@ def read_table(data: bytes, name: str, reading: Reading) -> Table:
     if kind == "parquet":
         return Table(_captions(_parquet_rows(data, name, field), name, "row", field), False)
     try:
-        text = read_text(data, name, reading)
+        text = read_text(data, name, reading.caption_encoding, reading.rules.assumes_encoding)
     except BadSample as error:
         raise Unreadable(f"Cannot read the captions: {error}, or set data.caption_encoding.") from None
     if kind == "json":

@@ -40,7 +40,7 @@ from lit_dreambooth.data.sources.packing import pack_into_cache, remake_cached_s
 from lit_dreambooth.data.sources.reader import Shard
 from lit_dreambooth.data.sources.reading import Reading
 from lit_dreambooth.data.sources.remarks import Remark
-from lit_dreambooth.data.sources.stored_text import ASSUMED_ENCODING
+from lit_dreambooth.data.sources.text import ASSUMED_ENCODING
 from lit_dreambooth.data.threads import REQUESTS_AT_ONCE, Pool, cores
 from lit_dreambooth.data.words import counted
 from lit_dreambooth.errors import UserError
@@ -202,7 +202,7 @@ def _only_photos(index: Index, reading: Reading) -> Index:
     noted = index.remarks
     ours = {name: one for one in remarks.BY_MARK.values() for name in noted.names.pop(one, ())}
     noted.counts = {one: count for one, count in noted.counts.items() if one in noted.names}
-    may_hold_side_images = reading.is_strict and (b"_controls/" in index.text or b"-condlabel" in index.text)
+    may_hold_side_images = reading.rules.checks_shards and (b"_controls/" in index.text or b"-condlabel" in index.text)
     if not (ours or may_hold_side_images):
         return index
     keys = [texts[0] for texts in index.all_texts()]
@@ -294,13 +294,13 @@ def _scan(wanted: Sequence[Shard], reading: Reading, cache: Cache, ranks: RankGr
 def _check_packed_captions(pack: Index, reading: Reading, name: str, noted: remarks.Remarks) -> None:
     """A pack keeps the captions that it was packed with."""
     assumed = [names for remark, names in pack.remarks.names.items() if remark.what == remarks.NOT_UNICODE.what]
-    if reading.is_strict and assumed and reading.caption_encoding != ASSUMED_ENCODING:
+    if reading.rules.checks_shards and assumed and reading.caption_encoding != ASSUMED_ENCODING:
         raise UserError(
             f"{name} was packed from captions that are not Unicode, such as {assumed[0][0]}, and read them as "
             f"Windows-1252. If they were, set data.caption_encoding to {ASSUMED_ENCODING}. If not, run `pack` again "
             "with --caption_encoding."
         )
-    if reading.is_strict and reading.caption_field not in (None, pack.notes.get("caption_field")):
+    if reading.rules.checks_shards and reading.caption_field not in (None, pack.notes.get("caption_field")):
         raise UserError(
             f"data.caption_field is {reading.caption_field}, but {name} keeps the captions that it was packed with. "
             "Run `pack` again with --caption_field, or set the key to null."

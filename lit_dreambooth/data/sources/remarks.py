@@ -90,7 +90,7 @@ PLACEHOLDER_KEPT = Remark(
     "[trigger] and [name] stay in captions as they are, as when this run began", "A new run puts data.trigger there."
 )
 STORED_FAULTS = (NOT_UNICODE, NOT_READ_WHEN_BEGUN, SIDE_IMAGES, PLACEHOLDER_KEPT)
-"""Only a stored run of an earlier reading version meets these."""
+"""Only a stored run with earlier rules meets these."""
 
 
 @dataclass

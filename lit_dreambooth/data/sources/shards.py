@@ -89,11 +89,11 @@ def read_entry(entry: Entry, reading: Reading, strips: bool = False) -> Sample |
         sidecars = {suffix: sidecar(suffix, file) for suffix, file in entry.sidecars.items()}
         caption = captions.read_caption(sidecars, entry.listed, reading)
         image = _read(entry.image, MAX_FILE_BYTES, "the file")
-        facts = decoding.examine(image, reading.is_strict)
+        facts = decoding.examine(image, reading.rules.checks_images)
         mask = None
         if entry.mask is not None:
             data = _read(entry.mask, MAX_FILE_BYTES, "its mask")
-            mask_facts = decoding.examine_mask(data, reading.is_strict and reading.uses_masks)
+            mask_facts = decoding.examine_mask(data, reading.rules.checks_images and reading.uses_masks)
             decoding.check_same_shape(mask_facts.size, facts.size)
             mask = picture(data, mask_facts, is_mask=True)
         ours = [(entry.key, remarks.BY_MARK[facts.mark])] if facts.mark in remarks.BY_MARK else []
@@ -220,6 +220,7 @@ class _Scan:
     def __init__(self, name: str, reading: Reading) -> None:
         self.name = name
         self.reading = reading
+        self.rules = reading.rules
         self.suffixes = captions.suffixes(reading.caption_field)
         self.images: list[tuple[str, Member, tuple[int, int] | BadSample]] = []
         self.masks: dict[str, tuple[str, Member, tuple[int, int] | BadSample]] = {}
@@ -244,14 +245,15 @@ class _Scan:
             return
         stem, suffix = split_suffix(path)
         base = path.rpartition("/")[2].lower()
-        if is_side_file(path) and (self.reading.version > 1 or suffix not in (*decoding.SUFFIXES, *self.suffixes)):
+        is_image_or_caption = suffix in (*decoding.SUFFIXES, *self.suffixes)
+        if is_side_file(path) and (self.rules.skips_control_images or not is_image_or_caption):
             return
         self._counts[path] += 1
         if suffix in decoding.SUFFIXES:
             self._take_image(path, member, source)
         elif member.isreg() and base in metadata.METADATA_FILES:
             self._take_metadata(path, member, source)
-        elif member.isreg() and base in metadata.OPTIONAL_FILES and self.reading.is_strict:
+        elif member.isreg() and base in metadata.OPTIONAL_FILES and self.rules.checks_metadata:
             metadata.size_check(f"{self.name}/{path}")(member.size)
             self.sidecars[path] = source.content(member)
         elif member.isreg() and any(path.lower().endswith(f".{end}") for end in self.suffixes):
@@ -273,9 +275,9 @@ class _Scan:
             check_size(member.size, MAX_FILE_BYTES, "the file")
             data = source.content(member)
             if owner is None:
-                facts = decoding.examine(data, self.reading.is_strict)
+                facts = decoding.examine(data, self.rules.checks_images)
             else:
-                facts = decoding.examine_mask(data, self.reading.is_strict and self.reading.uses_masks)
+                facts = decoding.examine_mask(data, self.rules.checks_images and self.reading.uses_masks)
             size = facts.size
             if facts.mark in remarks.BY_MARK:
                 self._marks[path] = remarks.BY_MARK[facts.mark]
@@ -312,7 +314,7 @@ class _Scan:
         listed: dict[str, Any] = {}
         for file, text in table.rows:
             key = folder + slash + printable(file).removeprefix("./")
-            if self.reading.is_strict and listed.get(key, text) != text:
+            if self.rules.checks_metadata and listed.get(key, text) != text:
                 raise UserError(f"{name} gives {key} a second, different caption. Keep one of them.")
             listed[key] = text
         if all(text in (None, "") for text in listed.values()):
@@ -367,7 +369,7 @@ class _Scan:
         self._matched.update([*names.values(), mask_path])
         if isinstance(size, BadSample):
             raise size
-        for name in (path, mask_path, *names.values()) if self.reading.is_strict else ():
+        for name in (path, mask_path, *names.values()) if self.rules.checks_shards else ():
             if self._counts[name] > 1:
                 raise BadSample(f"the shard holds {name} {self._counts[name]} times; give each file a name of its own")
         sidecars = {}
@@ -431,7 +433,7 @@ def scan(file: BinaryIO, name: str, size: int, reading: Reading) -> Index:
         # The last image may have lost its caption.
         del found.images[-1:]
         damage = Skip(name, f"the shard is cut off or damaged after {len(found.images)} images ({error})")
-    if reading.is_strict:
+    if reading.rules.checks_metadata:
         found.read_optional_metadata()
     records = []
     skipped = []

@@ -1,11 +1,21 @@
 """Turning the bytes of a user's text file into text."""
 
 import codecs
+from typing import NamedTuple
 
 import webencodings
 
 from lit_dreambooth.data.limits import BadSample
 from lit_dreambooth.errors import UserError
+
+ASSUMED_ENCODING = "cp1252"
+_UTF_32 = (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)
+
+
+class Text(NamedTuple):
+    content: str
+    is_assumed: bool = False
+    """This is true where a file that is not Unicode was read as Windows-1252."""
 
 
 def codec_name(encoding: str | None, key: str) -> str | None:
@@ -30,3 +40,15 @@ def decode(data: bytes, name: str, encoding: str | None = None) -> str:
         raise BadSample(f"{name} holds NUL bytes, as UTF-32 or UTF-16 with no byte-order mark does; save it as UTF-8")
     # Files that were joined keep their marks, and `copy` on Windows ends the result with Ctrl-Z.
     return text.replace("\ufeff", "").rstrip("\x1a")
+
+
+def read_text(data: bytes, name: str, encoding: str | None, may_assume: bool) -> Text:
+    """Decodes a caption or metadata file. `may_assume` is a run's rule `assumes_encoding`."""
+    try:
+        return Text(decode(data, name, encoding))
+    except BadSample:
+        if may_assume and data.startswith(_UTF_32):
+            return Text(decode(data.decode("utf-32", "replace").encode(), name))
+        if encoding or not may_assume:
+            raise
+    return Text(decode(data, name, ASSUMED_ENCODING), is_assumed=True)
