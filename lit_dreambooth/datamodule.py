@@ -21,7 +21,7 @@ from lit_dreambooth.data import pixels, stored_faults
 from lit_dreambooth.data.cache.filling import Filled, Filler, latent_bytes, unmasked_latent_bytes
 from lit_dreambooth.data.cache.folder import Cache
 from lit_dreambooth.data.cache.padding import join_texts
-from lit_dreambooth.data.checked_keys import CheckedKeys
+from lit_dreambooth.data.checked_keys import CheckedKeys, attachment_folders
 from lit_dreambooth.data.contract import (
     Base,
     Consumer,
@@ -42,6 +42,7 @@ from lit_dreambooth.data.plan.epochs import Epochs
 from lit_dreambooth.data.plan.samples import Part, Samples
 from lit_dreambooth.data.ranks import run_on_all
 from lit_dreambooth.data.sources import opening
+from lit_dreambooth.data.sources.attachments import KINDS, MASK
 from lit_dreambooth.data.sources.index import Skip, name_of
 from lit_dreambooth.data.sources.remarks import MASKS_ARE_OFF, NAMES_IN_A_WARNING, STORED_FAULTS, Remarks
 from lit_dreambooth.data.steps import Options, Steps
@@ -166,7 +167,7 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
         views = Views(self.random_flip, self.random_crop)
         samples = Samples(parts, self._buckets, views, self.reads_folder_names, self.caption_lines, self.rules)
         if self.masks != "files":
-            for number in np.flatnonzero(samples.index.rows["mask_length"]).tolist():
+            for number in np.flatnonzero(samples.index.has(MASK)).tolist():
                 samples.remarks.add(samples.key(number), MASKS_ARE_OFF)
         return samples
 
@@ -207,8 +208,12 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
         for (key, subject), part in zip(self._subjects().items(), self.instances.parts, strict=True):
             if not len(part.source.index):
                 problems.append(f"{key}instance_data: {redact(subject.instance_data)} holds no image that can be used.")
-            elif subject.mask_data and not part.source.index.rows["mask_length"].any():
-                problems.append(f"{key}mask_data: no mask is named like an image. Name the mask of a.jpg a.png.")
+                continue
+            for kind in attachment_folders(subject):
+                if not part.source.index.has(kind).any():
+                    problems.append(
+                        f"{key}{kind}_data: no {kind} is named like an image. Name the {kind} of a.jpg a.png."
+                    )
         if self._classes and not len(self.classes) and not self.class_images_lacking:
             problems.append("data.class_data holds no image that can be used. Raise data.num_class_images.")
         for samples in (self.trained_instances, self.classes):
@@ -351,9 +356,10 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
         sizes = self.trained_instances.sizes
         images += f" at {sizes[0][0]}x{sizes[0][1]}" if len(sizes) == 1 else f" in {len(sizes)} buckets"
         facts = [images, f"{self._survey.uncaptioned:,} with no caption of their own"]
-        masked = int((self.instances.index.rows["mask_length"] > 0).sum())
-        if self.masks == "files" and masked:
-            facts.append(f"{masked:,} with a mask")
+        for kind in KINDS:
+            count = int(self.instances.index.has(kind).sum())
+            if count and kind not in self.unused_attachments:
+                facts.append(f"{count:,} with a {kind}")
         lines = [", ".join(facts)]
         if self.has_prior and not self._classes:
             lines.append("no class images, since the prior is the base's own prediction")
@@ -410,6 +416,7 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
             self.max_skipped_share,
             self.tag_dropout,
             self.stratify_timesteps,
+            self.unused_attachments,
         )
 
     def is_prepared_for(self, base: Base, last_step: int) -> bool:

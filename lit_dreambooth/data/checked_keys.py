@@ -10,6 +10,7 @@ from lit_dreambooth.data.cache.folder import Cache
 from lit_dreambooth.data.limits import BadSample
 from lit_dreambooth.data.plan.classes import ClassSet
 from lit_dreambooth.data.sources import captions, files, kohya_folders, opening, text
+from lit_dreambooth.data.sources.attachments import KINDS, MASK
 from lit_dreambooth.data.sources.folders import ImageFolder
 from lit_dreambooth.data.sources.naming import kohya_name
 from lit_dreambooth.data.sources.reading import Reading
@@ -28,6 +29,11 @@ def _text(key: str, value: str | None) -> str | None:
         raise UserError(f"{key}: {error}. Shorten it.") from None
 
 
+def attachment_folders(subject: Subject) -> dict[str, str]:
+    named = {kind: getattr(subject, f"{kind}_data", None) for kind in KINDS}
+    return {kind: folder for kind, folder in named.items() if folder}
+
+
 class CheckedKeys(declared.DataKeys):
     """The keys, with all that follows from them alone."""
 
@@ -39,6 +45,10 @@ class CheckedKeys(declared.DataKeys):
     @property
     def reads_folder_names(self) -> bool:
         return self.kohya_folders is not False
+
+    @property
+    def unused_attachments(self) -> frozenset[str]:
+        return frozenset() if self.masks == "files" else frozenset({MASK})
 
     @cached_property
     def _kohya_layout(self) -> kohya_folders.KohyaLayout | None:
@@ -121,21 +131,22 @@ class CheckedKeys(declared.DataKeys):
     def _reading(self, subject: Subject | None = None) -> Reading:
         subject = subject or Subject("")
         others = [one.class_data for one in self._class_owners()]
-        others += [place for one in self._subjects().values() for place in (one.mask_data, one.instance_data)]
+        for one in self._subjects().values():
+            others += [one.instance_data, *attachment_folders(one).values()]
         others += self._passed_over_by_kohya
         cache = Cache(cache_root(self.cache_dir), 0)
         others += map(str, (cache.root, cache.packs, cache.scans, cache.downloads, cache.encodings, cache.class_images))
         leave_out = frozenset(files.normalize(place) for place in others if place)
-        mask_folder = files.normalize(subject.mask_data) if subject.mask_data else None
+        folders = {kind: files.normalize(folder) for kind, folder in attachment_folders(subject).items()}
         encoding = text.codec_name(self.caption_encoding, "data.caption_encoding")
         return Reading(
             self.caption_field,
-            mask_folder,
+            folders,
             leave_out,
             encoding,
             self.rules,
             subfolders=self._reads_subfolders(subject),
-            uses_masks=self.masks == "files",
+            unused_attachments=self.unused_attachments,
         )
 
     @property
@@ -176,10 +187,10 @@ class CheckedKeys(declared.DataKeys):
         for key, subject in self._subjects().items():
             reading = self._reading(subject)
             found = opening.find(subject.instance_data, f"{key}instance_data", reading.leave_out, reading.subfolders)
-            if subject.mask_data:
-                opening.find(subject.mask_data, f"{key}mask_data")
-                if self.masks != "files":
-                    raise UserError(f"{key}mask_data is set, but data.masks is {self.masks}. Set it to files.")
+            for kind, folder in attachment_folders(subject).items():
+                opening.find(folder, f"{key}{kind}_data")
+            if subject.mask_data and self.masks != "files":
+                raise UserError(f"{key}mask_data is set, but data.masks is {self.masks}. Set it to files.")
             is_kohya = self.reads_folder_names and kohya_name(files.split(found.root)[1])
             named = subject.instance_prompt or subject.trigger or is_kohya
             if need_captions and found.is_folder and not named:

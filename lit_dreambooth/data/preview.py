@@ -14,6 +14,7 @@ from lit_dreambooth.data.images import marks
 from lit_dreambooth.data.images.marks import CELL, CELL_HEIGHT, CELL_WIDTH, MARGIN, PAPER
 from lit_dreambooth.data.limits import BadSample
 from lit_dreambooth.data.plan.samples import Samples
+from lit_dreambooth.data.sources.attachments import KINDS
 from lit_dreambooth.data.steps import Options, read_view
 from lit_dreambooth.data.threads import REQUESTS_AT_ONCE, Pool
 
@@ -38,7 +39,7 @@ def describe(samples: Samples) -> Iterator[dict[str, Any]]:
             "bucket": list(view.size),
             "cropped": round(1 - math.prod(view.size) / math.prod(view.scaled), 4),
             "scale": round(max(view.scaled) / max(width, height), 4),
-            "mask": samples.member(number, mask=True).length > 0,
+            **{kind: samples.index.member(number, kind).length > 0 for kind in KINDS},
         }
 
 

@@ -13,7 +13,7 @@ from lit_dreambooth.data.cache.encodings import Encodings, Entry, serialize, sta
 from lit_dreambooth.data.cache.folder import Cache
 from lit_dreambooth.data.cache.padding import join_entries
 from lit_dreambooth.data.contract import Base, BatchingBase, Layout, MicroBatch, Step
-from lit_dreambooth.data.images import decoding
+from lit_dreambooth.data.images import decoding, masks
 from lit_dreambooth.data.images.decoding import View
 from lit_dreambooth.data.limits import BadSample
 from lit_dreambooth.data.plan import order
@@ -21,14 +21,14 @@ from lit_dreambooth.data.plan.buckets import Size
 from lit_dreambooth.data.plan.order import Echo, Slot, Stream
 from lit_dreambooth.data.plan.pairing import PairedStream
 from lit_dreambooth.data.plan.samples import Caption, Samples, mentions
+from lit_dreambooth.data.sources.attachments import MASK
 from lit_dreambooth.data.sources.captions import is_json
-from lit_dreambooth.data.sources.index import Member, Skip, name_of
+from lit_dreambooth.data.sources.index import Skip, name_of
 from lit_dreambooth.data.sources.opening import check_skips
 from lit_dreambooth.errors import RunError
 
 log = logging.getLogger(__name__)
 
-_NO_MASK_DIGEST = Member().digest
 _SKIPS_LOGGED = 5
 _BELOW_ONE = 1 - 2**-24
 
@@ -43,6 +43,7 @@ class Options:
     max_skipped_share: float
     tag_dropout: float
     stratifies_time: bool
+    unused_attachments: frozenset[str]
 
     @property
     def rewrites_tags(self) -> bool:
@@ -73,9 +74,9 @@ def read_view(
     strict = samples.rules.checks_images
     mask = None
     if options.masks == "alpha":
-        mask = decoding.render_mask(data, view, downscale, alpha_only=True, strict=strict)
-    elif options.masks == "files" and samples.member(sample, mask=True).length:
-        mask = decoding.render_mask(samples.read(sample, cache, mask=True), view, downscale, strict=strict)
+        mask = masks.render(data, view, downscale, strict, alpha_only=True)
+    elif options.masks == "files" and (file := samples.read(sample, cache, MASK)):
+        mask = masks.render(file, view, downscale, strict)
     return decoding.render(data, view, options.background, strict), mask
 
 
@@ -203,13 +204,14 @@ class Steps:
         return str(caption)
 
     def latent_name(self, stream: int, sample: int, view: View, image_key: str | None = None) -> str:
-        rows = self.sets[stream].index.rows
+        samples = self.sets[stream]
         options = self.options
-        mask = rows["mask_digest"][sample].tobytes() if options.masks == "files" else options.masks
-        if mask == _NO_MASK_DIGEST:  # An image with no mask file shares its latents with runs that use no masks.
-            mask = "none"
-        content = rows["digest"][sample].tobytes()
-        decoder = decoding.DECODER_VERSIONS[self.sets[stream].rules.checks_images]
+        mask: bytes | str = options.masks
+        if options.masks == "files":
+            file = samples.index.member(sample, MASK)
+            mask = file.digest if file.length else "none"  # Without one, it shares the latents of runs that use none.
+        content = samples.index.member(sample).digest
+        decoder = decoding.DECODER_VERSIONS[samples.rules.checks_images]
         return name_of(image_key or self.image_key, decoder, content, *view, options.background, mask)
 
     def text_name(self, caption: str, text_key: str | None = None) -> str:
@@ -298,7 +300,7 @@ class Steps:
             )
         tensors = {"moments": moments}
         if item.mask is not None:
-            tensors["mask"] = torch.from_numpy(item.mask)
+            tensors[MASK] = torch.from_numpy(item.mask)
         return to_entry(tensors)
 
     def encode_caption(self, caption: str) -> Entry:
@@ -361,15 +363,15 @@ class Steps:
 
     def _masks(self, items: list[Item], height: int, width: int) -> np.ndarray | None:
         """Returns None if no item has a mask. Otherwise, an item without one counts everywhere, as the prior does."""
-        masks = None
+        weights = None
         for row, item in enumerate(items):
-            own = stack([item.latent["mask"]]).numpy() if item.latent and "mask" in item.latent else item.mask
+            own = stack([item.latent[MASK]]).numpy() if item.latent and MASK in item.latent else item.mask
             if own is None or self.is_echo(item.slot.stream):
                 continue
-            if masks is None:
-                masks = np.ones((len(items), 1, height, width), np.float32)
-            masks[row] = own
-        return masks
+            if weights is None:
+                weights = np.ones((len(items), 1, height, width), np.float32)
+            weights[row] = own
+        return weights
 
     def _micro_batch(self, step: int, items: list[Item]) -> MicroBatch:
         count = len(items)

@@ -8,6 +8,7 @@ from lit_dreambooth.data.cache.folder import Cache
 from lit_dreambooth.data.images import decoding
 from lit_dreambooth.data.limits import BadSample
 from lit_dreambooth.data.plan.samples import Samples
+from lit_dreambooth.data.sources.attachments import KINDS
 from lit_dreambooth.data.sources.captions import is_json
 from lit_dreambooth.data.steps import Options
 
@@ -24,8 +25,9 @@ def _fault(samples: Samples, sample: int, cache: Cache, options: Options) -> str
     try:
         data = samples.read(sample, cache)
         then, now = (decoding.render(data, _SMALL, options.background, strict) for strict in (False, True))
-        if options.masks == "files" and samples.member(sample, mask=True).length:
-            decoding.examine_mask(samples.read(sample, cache, mask=True), must_count=True)
+        for kind in KINDS.keys() - options.unused_attachments:
+            if attached := samples.read(sample, cache, kind):
+                KINDS[kind].examine(attached, True)
     except BadSample as error:
         return str(error).partition(";")[0]
     return (

@@ -7,6 +7,7 @@ import re
 from lit_dreambooth.cli.arguments.own_flags import refuse_repeats
 from lit_dreambooth.cli.commands.flags import TYPES
 from lit_dreambooth.data.sources import files, opening, packing, text
+from lit_dreambooth.data.sources.attachments import MASK
 from lit_dreambooth.data.sources.index import Index
 from lit_dreambooth.data.sources.reading import Reading
 from lit_dreambooth.data.words import counted
@@ -58,7 +59,7 @@ def _as_flags(message: str) -> str:
 
 def main(argv: list[str]) -> None:
     arguments = _parse(argv)
-    masks = arguments.mask_data and opening.find(arguments.mask_data, "--mask_data").root
+    folders = {MASK: opening.find(arguments.mask_data, "--mask_data").root} if arguments.mask_data else {}
     found = opening.find(arguments.source, "SOURCE")
     if not found.is_folder:
         raise UserError(f"{redact(found.root)} holds shards already. Give it to `fit` as data.instance_data.")
@@ -68,7 +69,7 @@ def main(argv: list[str]) -> None:
 
     destination = files.normalize(arguments.destination)
     encoding = text.codec_name(arguments.caption_encoding, "--caption_encoding")
-    reading = Reading(arguments.caption_field, masks, caption_encoding=encoding)
+    reading = Reading(arguments.caption_field, folders, caption_encoding=encoding)
     try:
         index, reused = packing.pack(found.root, destination, reading, accept, arguments.shard_size, arguments.workers)
     except UserError as error:

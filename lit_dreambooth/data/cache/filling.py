@@ -14,6 +14,7 @@ from lit_dreambooth.data.plan.buckets import Size
 from lit_dreambooth.data.plan.order import Slot
 from lit_dreambooth.data.plan.samples import Samples
 from lit_dreambooth.data.ranks import rounds, run_on_all, share_of, sharing
+from lit_dreambooth.data.sources.attachments import MASK
 from lit_dreambooth.data.steps import Item, Steps
 from lit_dreambooth.data.threads import Pool, cores
 from lit_dreambooth.errors import UserError
@@ -40,8 +41,7 @@ def latent_bytes(base: Base, samples: Samples) -> np.ndarray:
     """Returns the size in the cache of one view of each sample, with its mask if a file gives one."""
     unmasked = np.array([unmasked_latent_bytes(base, size) for size in samples.sizes], np.int64)
     masks = np.array([_FP32_BYTES * math.prod(size) // base.downscale**2 for size in samples.sizes], np.int64)
-    has_mask = samples.index.rows["mask_length"] > 0
-    return unmasked[samples.bucket_of] + np.where(has_mask, masks[samples.bucket_of], 0)
+    return unmasked[samples.bucket_of] + np.where(samples.index.has(MASK), masks[samples.bucket_of], 0)
 
 
 @dataclass

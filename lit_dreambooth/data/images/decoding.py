@@ -41,9 +41,6 @@ TURNS = {
 _SIDEWAYS = (5, 6, 7, 8)
 """These orientations swap the width and the height."""
 _WHITE_16_BIT = 65535
-_MASK_ASPECT_TOLERANCE = 0.02
-_DARKEST_WHITE = 16
-"""A mask that stays below this is black to the eye. Segmenters write such labels, with 1 for the subject."""
 _ANIMATED_FORMATS = ("GIF", "PNG", "WEBP", "AVIF")
 """The other formats' further pictures are thumbnails, gain maps or second views."""
 
@@ -81,7 +78,8 @@ def digest(data: bytes) -> bytes:
 
 
 @contextmanager
-def _decoding(data: bytes) -> Iterator[Image.Image]:
+def opened(data: bytes) -> Iterator[Image.Image]:
+    """Whatever goes wrong while the image is open is raised as a BadSample."""
     too_large = f"above the limit of {MAX_PIXELS:,} pixels"
     try:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
@@ -119,7 +117,7 @@ def _refuse_animation(image: Image.Image) -> None:
 
 def examine(data: bytes, strict: bool = True) -> Facts:
     """Decodes the whole file, as only that finds one that is cut off."""
-    with _decoding(data) as image:
+    with opened(data) as image:
         size = image.size
         reduced = image.format in ("JPEG", "MPO") and image.draft(None, (1, 1))
         image.load()
@@ -127,7 +125,7 @@ def examine(data: bytes, strict: bool = True) -> Facts:
         if strict:
             _refuse_animation(image)
             colour.profile_of(image, data)
-            if image.has_transparency_data and not _eight_bits(image).convert("RGBA").getbbox():
+            if image.has_transparency_data and not eight_bits(image).convert("RGBA").getbbox():
                 raise BadSample("it is transparent all over")
             mark = "sheet" if marks.is_contact_sheet(image) else mark
         width, height = size if reduced else image.size
@@ -138,21 +136,21 @@ def examine(data: bytes, strict: bool = True) -> Facts:
 
 def png_text(data: bytes, name: str) -> str | None:
     """Returns the text that a PNG keeps under `name`, ahead of its pixels."""
-    with _decoding(data) as image:
+    with opened(data) as image:
         return image.info.get(name)
 
 
 def is_sound_png(data: bytes) -> bool:
     """Says whether all of a PNG's checksums hold. Decoding does not look at them."""
     try:
-        with _decoding(data) as image:
+        with opened(data) as image:
             image.verify()
     except BadSample:
         return False
     return True
 
 
-def _upright(image: Image.Image, view: View | None) -> Image.Image:
+def upright(image: Image.Image, view: View | None) -> Image.Image:
     if view and image.format in ("JPEG", "MPO"):
         # JPEG decodes much faster at 1/2 to 1/8 of its size. Twice what is needed keeps the resize sharp.
         width, height = view.scaled[::-1] if _orientation(image) in _SIDEWAYS else view.scaled
@@ -170,7 +168,7 @@ def _float_white(values: np.ndarray) -> int:
     return _WHITE_16_BIT
 
 
-def _eight_bits(image: Image.Image, strict: bool = True) -> Image.Image:
+def eight_bits(image: Image.Image, strict: bool = True) -> Image.Image:
     """Pillow's own conversion clips at 255, which turns a 16-bit image white."""
     if image.mode != "F" and not image.mode.startswith("I"):
         return image
@@ -186,7 +184,7 @@ def _seen(stored: Image.Image, data: bytes, view: View | None, strict: bool) -> 
     """Gives the upright image in sRGB, and its alpha if it has one."""
     if strict:
         _refuse_animation(stored)
-    image = _eight_bits(_upright(stored, view), strict)
+    image = eight_bits(upright(stored, view), strict)
     alpha = None
     if image.has_transparency_data:
         image = image.convert("LA" if image.mode in ("L", "LA") else "RGBA")
@@ -197,17 +195,17 @@ def _seen(stored: Image.Image, data: bytes, view: View | None, strict: bool) -> 
     return colour.to_srgb(image, profile, by_name=not strict), alpha
 
 
-def whole(data: bytes, is_mask: bool = False) -> Image.Image:
+def whole(data: bytes) -> Image.Image:
     """Gives the image as it trains, at its own size, and with nothing else that its file holds."""
-    with _decoding(data) as stored:
-        image, alpha = (_weights(stored, None), None) if is_mask else _seen(stored, data, None, strict=True)
+    with opened(data) as stored:
+        image, alpha = _seen(stored, data, None, strict=True)
         bare = Image.fromarray(np.array(image))
         if alpha is not None:
             bare.putalpha(alpha)
         return bare
 
 
-def _cut(image: Image.Image, view: View, size: tuple[int, int], resample: Image.Resampling) -> np.ndarray:
+def cut(image: Image.Image, view: View, size: tuple[int, int], resample: Image.Resampling) -> np.ndarray:
     across = image.width / view.scaled[0]
     down = image.height / view.scaled[1]
     right = (view.left + view.size[0]) * across
@@ -219,58 +217,8 @@ def _cut(image: Image.Image, view: View, size: tuple[int, int], resample: Image.
 
 def render(data: bytes, view: View, background: tuple[int, ...], strict: bool = True) -> np.ndarray:
     """Returns the view's pixels, as uint8 of shape (height, width, 3)."""
-    with _decoding(data) as stored:
+    with opened(data) as stored:
         image, alpha = _seen(stored, data, view, strict)
         if alpha is not None:
             image = Image.composite(image, Image.new("RGB", image.size, background), alpha)
-        return _cut(image, view, view.size, Image.Resampling.LANCZOS)
-
-
-def _weights(stored: Image.Image, view: View | None, alpha_only: bool = False, strict: bool = True) -> Image.Image:
-    """A mask file counts where it is white and opaque."""
-    image = _eight_bits(_upright(stored, view), strict)
-    if image.has_transparency_data:
-        grey, alpha = image.convert("RGBA").convert("LA").split()
-        # Editors also save a mask as black paint on a clear layer.
-        only_alpha = alpha_only or (grey.getbbox() is None and alpha.getextrema() != (255, 255))
-        image = alpha if only_alpha else Image.composite(grey, Image.new("L", image.size), alpha)
-    return image.convert("L")
-
-
-def _refuse_blank(weights: Image.Image) -> None:
-    brightest = int(np.asarray(weights).max())
-    if brightest < _DARKEST_WHITE:
-        what = f"its white is {brightest} of 255" if brightest else "it is black all over"
-        raise BadSample(f"its mask leaves nothing to learn, since {what}; paint the subject white, or remove the mask")
-
-
-def render_mask(
-    data: bytes, view: View, downscale: int, alpha_only: bool = False, strict: bool = True
-) -> np.ndarray | None:
-    """Returns a mask's mean in each latent cell, as fp32 of shape (1, h, w)."""
-    with _decoding(data) as stored:
-        if alpha_only and not stored.has_transparency_data:
-            return None
-        weights = _weights(stored, view, alpha_only, strict)
-        if strict:
-            _refuse_blank(weights)
-        cells = (view.size[0] // downscale, view.size[1] // downscale)
-        return _cut(weights, view, cells, Image.Resampling.BOX)[None].astype(np.float32) / 255
-
-
-def examine_mask(data: bytes, must_count: bool) -> Facts:
-    try:
-        facts = examine(data, strict=False)
-    except BadSample as error:
-        raise BadSample(f"its mask cannot be used: {error}") from None
-    if must_count:
-        with _decoding(data) as stored:
-            _refuse_blank(_weights(stored, None))
-    return facts
-
-
-def check_same_shape(mask_size: tuple[int, int], size: tuple[int, int]) -> None:
-    width, height = size
-    mask_width, mask_height = mask_size
-    if abs(mask_width * height / (mask_height * width) - 1) > _MASK_ASPECT_TOLERANCE:
-        raise BadSample(f"its mask is {mask_width}x{mask_height}, another shape than the image's {width}x{height}")
+        return cut(image, view, view.size, Image.Resampling.LANCZOS)

@@ -14,7 +14,8 @@ from lit_dreambooth.data.images.decoding import View
 from lit_dreambooth.data.plan.buckets import Buckets, Size, Views
 from lit_dreambooth.data.plan.order import GROUP_SAMPLES, WINDOW
 from lit_dreambooth.data.sources import captions
-from lit_dreambooth.data.sources.index import Index, Member
+from lit_dreambooth.data.sources.attachments import KINDS, MASK
+from lit_dreambooth.data.sources.index import IMAGE, Index
 from lit_dreambooth.data.sources.naming import GENERATED, kohya_name
 from lit_dreambooth.data.sources.opening import Source
 from lit_dreambooth.data.sources.remarks import Remarks
@@ -179,11 +180,10 @@ class Samples:
         buckets = self._buckets_at(self.parts[self.part_of[sample]].resolution)
         return self.views.view(number, buckets.scaled(self.size(sample), bucket), bucket)
 
-    def member(self, sample: int, mask: bool = False) -> Member:
-        return self.index.member(sample, mask)
-
-    def read(self, sample: int, cache: Cache, mask: bool = False) -> bytes:
-        return self.shards[self.index.rows["shard"][sample]].read(self.member(sample, mask), cache)
+    def read(self, sample: int, cache: Cache, name: str = IMAGE) -> bytes:
+        """Returns the file of a sample's image, or of one of its attachments. That is empty if it has none."""
+        member = self.index.member(sample, name)
+        return self.shards[self.index.rows["shard"][sample]].read(member, cache) if member.length else b""
 
     def window_bytes(self) -> int:
         """Estimates the most bytes that the plan uses at a time, of the shards that can only be read whole."""
@@ -214,6 +214,8 @@ class Samples:
             # Another GPU draws the same class image with other rounding, and a resume there must go on.
             if GENERATED.fullmatch(key):
                 digests[sample] = np.frombuffer(hashlib.sha256(key.encode()).digest()[:16], np.uint8)
-        for column in (digests, self.index.rows["mask_origin"], self.repeats, self.groups):
+        # Stored fingerprints cover the masks' column even where it is empty, and no other empty one.
+        attached = [self.index.column(kind, "origin") for kind in KINDS if kind == MASK or self.index.has(kind).any()]
+        for column in (digests, *attached, self.repeats, self.groups):
             total.update(column.astype("u1" if column.ndim == 2 else "<i4").tobytes())
         return total.hexdigest()

@@ -1,4 +1,4 @@
-"""Finding the images in a folder, and the captions, masks and repeats that go with each."""
+"""Finding the images in a folder, and the captions, attachments and repeats that go with each."""
 
 import os
 import posixpath
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from lit_dreambooth.data.images import decoding
 from lit_dreambooth.data.sources import captions, files, metadata, remarks
+from lit_dreambooth.data.sources.attachments import KINDS, attached_to
 from lit_dreambooth.data.sources.files import Info, Listing
 from lit_dreambooth.data.sources.index import Skip
 from lit_dreambooth.data.sources.naming import (
@@ -14,7 +15,6 @@ from lit_dreambooth.data.sources.naming import (
     is_litter,
     is_shard,
     is_side_file,
-    masked_stem,
     printable,
     split_suffix,
 )
@@ -41,7 +41,7 @@ class Entry(NamedTuple):
     sidecars: dict[str, File]
     listed: Any
     """This is the caption that a metadata file gives."""
-    mask: File | None
+    attachments: dict[str, File]
     repeats: int
     prompt: str
 
@@ -82,7 +82,7 @@ def walk(
 
 
 def why_unused(location: str, name: str) -> Remark:
-    """Says why a file that is neither a caption nor a mask is not used."""
+    """Says why a file that is neither a caption nor an attachment is not used."""
     if not is_url(location) and not os.path.exists(location):
         return remarks.DANGLING
     return remarks.SHARD_AMONG_IMAGES if is_shard(name) else remarks.UNKNOWN
@@ -97,7 +97,8 @@ class _Companions:
         self._listing = listing
         self._by_lower_case: dict[str, str] = {}
         self._taken: set[str] = set()
-        self.masks: dict[str, str] = {}
+        self.attachments: dict[str, dict[str, str]] = {kind: {} for kind in KINDS}
+        """For each kind, these are the files' names by their images' stems."""
         self.images: list[str] = []
         for name in listing.files:
             stem, suffix = split_suffix(name)
@@ -109,9 +110,9 @@ class _Companions:
                 if folded != name:
                     self._by_lower_case[folded] = name
                 continue
-            owner = masked_stem(stem)
-            if owner is not None:
-                self.masks[printable(owner)] = name
+            if attached := attached_to(stem):
+                kind, owner = attached
+                self.attachments[kind][printable(owner)] = name
             else:
                 self.images.append(name)
         self.images.sort(key=printable)
@@ -148,12 +149,14 @@ class ImageFolder:
         """These unclaimed captions are from metadata.json and metadata.parquet, each with that file's key."""
         self._unreadable: dict[str, metadata.Unreadable] = {}
         """This says, by its folder, why such a file could not be read."""
-        self._masks: dict[str, File] = {}
-        self._unmatched_masks: dict[str, str] = {}
-        """This holds the keys of the mask folder's images that no image has taken, by location."""
+        self._apart: dict[tuple[str, str], File] = {}
+        """These are the files in the attachments' own folders, by kind and by their path without its suffix."""
+        self._unmatched: dict[File, tuple[str, Remark]] = {}
+        """This is what to say of each of those that no image has taken."""
 
     def __iter__(self) -> Iterator[Entry]:
-        self._read_mask_folder()
+        for kind, folder in self.reading.attachment_folders.items():
+            self._read_attachment_folder(kind, folder)
         suffixes = captions.suffixes(self.reading.caption_field)
         folders = walk(self.root, self.reading.other_folders, self.remarks.add, self.reading.subfolders)
         for prefix, location, listing in folders:
@@ -176,7 +179,7 @@ class ImageFolder:
                     image=here.take(name),
                     sidecars=sidecars,
                     listed=listed,
-                    mask=self._mask(here, name),
+                    attachments=self._attachments(here, name),
                     repeats=repeats,
                     prompt=prompt,
                 )
@@ -188,15 +191,16 @@ class ImageFolder:
             if key.startswith(prefix):
                 raise metadata.lacks_caption(key, error)
 
-    def _mask(self, here: _Companions, name: str) -> File | None:
+    def _attachments(self, here: _Companions, name: str) -> dict[str, File]:
         stem = printable(split_suffix(name)[0])
-        beside = here.masks.get(printable(name)) or here.masks.get(stem)
-        if beside:
-            return here.take(beside)
-        mask = self._masks.get(here.prefix + stem) or self._masks.get(stem)
-        if mask:
-            self._unmatched_masks.pop(mask.location, None)
-        return mask
+        found = {}
+        for kind, names in here.attachments.items():
+            if beside := names.get(printable(name)) or names.get(stem):
+                found[kind] = here.take(beside)
+            elif apart := self._apart.get((kind, here.prefix + stem)) or self._apart.get((kind, stem)):
+                found[kind] = apart
+                self._unmatched.pop(apart, None)
+        return found
 
     def _claim(self, key: str, has_caption_file: bool) -> Any:
         if not self._listed and not self._offered:
@@ -262,21 +266,17 @@ class ImageFolder:
             if self._offered.setdefault(key, (table, caption))[1] != caption:
                 self.remarks.add(f"{table}: {key}", remarks.OUTRANKED_ROW)
 
-    def _read_mask_folder(self) -> None:
-        folder = self.reading.mask_folder
-        if folder is None:
-            return
+    def _read_attachment_folder(self, kind: str, folder: str) -> None:
         for prefix, location, listing in walk(folder):
             here = _Companions(prefix, location, listing, self.reading)
             label = printable(f"{redact(files.split(folder)[1])}/{prefix}")
-            stems = {printable(split_suffix(name)[0]): name for name in here.images} | here.masks
+            stems = {printable(split_suffix(name)[0]): name for name in here.images} | here.attachments[kind]
             for stem, name in stems.items():
-                mask = here.take(name)
-                self._masks[prefix + stem] = mask
-                self._unmatched_masks[mask.location] = label + printable(name)
+                file = self._apart[kind, prefix + stem] = here.take(name)
+                self._unmatched[file] = label + printable(name), remarks.unmatched(kind)
             for name in here.rest():
                 if not is_litter(name):
-                    self.remarks.add(label + printable(name), remarks.NOT_A_MASK)
+                    self.remarks.add(label + printable(name), remarks.among_attachments(kind))
 
     def _note_the_rest(self, here: _Companions) -> None:
         rest = here.rest()
@@ -284,6 +284,7 @@ class ImageFolder:
         for name in rest:
             stem, suffix = split_suffix(printable(name))
             key = here.prefix + printable(name)
+            attached = attached_to(stem)
             if suffix == "icloud" and split_suffix(stem)[1] in decoding.SUFFIXES:
                 self.skipped.append(Skip(here.prefix + stem.lstrip("."), "it is in iCloud only; download it first"))
             elif is_litter(name) or (suffix in _TWIN_SUFFIXES and stem.lower() in stems):
@@ -292,8 +293,8 @@ class ImageFolder:
                 self.skipped.append(Skip(key, f".{suffix} files cannot be read; export it as JPEG or PNG"))
             elif name.lower() == "default.txt":
                 self.remarks.add(key, remarks.DEFAULT_CAPTION)
-            elif suffix in captions.TEXT_SUFFIXES or (suffix in decoding.SUFFIXES and masked_stem(stem)):
-                owner = (masked_stem(stem) or stem).lower()
+            elif suffix in captions.TEXT_SUFFIXES or (suffix in decoding.SUFFIXES and attached):
+                owner = (attached[1] if attached else stem).lower()
                 has_image = owner in stems or split_suffix(owner)[0] in stems
                 self.remarks.add(key, remarks.OUTRANKED if has_image else remarks.NO_IMAGE)
             else:
@@ -305,5 +306,5 @@ class ImageFolder:
                 self.skipped.append(Skip(key, "a metadata file lists it, but there is no such image"))
         for key, (table, _) in self._offered.items():
             self.remarks.add(f"{table}: {key}", remarks.ROW_WITH_NO_IMAGE)
-        for key in self._unmatched_masks.values():
-            self.remarks.add(key, remarks.UNMATCHED_MASK)
+        for key, remark in self._unmatched.values():
+            self.remarks.add(key, remark)

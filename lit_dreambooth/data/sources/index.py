@@ -14,33 +14,29 @@ import safetensors.numpy
 
 from lit_dreambooth.data.limits import MAX_INDEX_BYTES
 from lit_dreambooth.data.sources import files
+from lit_dreambooth.data.sources.attachments import KINDS
 from lit_dreambooth.data.sources.remarks import Remark, Remarks
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.storage import redact
 
 VERSION = 1
 INDEX_NAME = "lit-dreambooth.index"
+IMAGE = "image"
+PREFIXES = {IMAGE: "", **{kind: f"{kind}_" for kind in KINDS}}
+"""A sample's files are its image and its attachments. Each has the columns of a `Member`, under its prefix."""
+_MEMBER_COLUMNS = {"offset": "<i8", "length": "<i4", "digest": "(16,)u1", "origin": "(16,)u1"}
+_SAMPLE_COLUMNS = {
+    "shard": "<i4",
+    "width": "<i4",
+    "height": "<i4",
+    "repeats": "<i4",
+    "text_offset": "<i8",
+    "text_length": "<i4",
+}
 ROW = np.dtype(
-    [
-        ("shard", "<i4"),
-        ("offset", "<i8"),
-        ("length", "<i4"),
-        ("digest", "u1", (16,)),
-        ("mask_offset", "<i8"),
-        ("mask_length", "<i4"),
-        ("mask_digest", "u1", (16,)),
-        ("width", "<i4"),
-        ("height", "<i4"),
-        ("repeats", "<i4"),
-        ("text_offset", "<i8"),
-        ("text_length", "<i4"),
-        ("origin", "u1", (16,)),
-        ("mask_origin", "u1", (16,)),
-    ]
+    list(_SAMPLE_COLUMNS.items())
+    + [(prefix + column, dtype) for prefix in PREFIXES.values() for column, dtype in _MEMBER_COLUMNS.items()]
 )
-COLUMNS: tuple[str, ...] = ROW.names or ()
-_ORIGINS = {"origin": "digest", "mask_origin": "mask_digest"}
-"""An index may lack these columns, and its files are then their own origins."""
 _ROWS_AT_ONCE = 4096
 
 
@@ -61,8 +57,8 @@ class Record(NamedTuple):
     """The prompt comes from the name of a kohya folder."""
     repeats: int
     size: tuple[int, int]
-    image: Member
-    mask: Member
+    members: dict[str, Member]
+    """These are its files, by the names in `PREFIXES`."""
 
 
 class Skip(NamedTuple):
@@ -93,21 +89,18 @@ class Index:
 
     @classmethod
     def of_shard(cls, shard: dict[str, Any], records: Sequence[Record], skipped: list[Skip]) -> Self:
-        texts = [f"{one.key}\0{one.caption}\0{one.prompt}".encode() for one in records]
-        starts = np.cumsum([0, *map(len, texts)]).tolist()
-
-        def place(member: Member) -> tuple[int, int, np.ndarray]:
-            return member.offset, member.length, np.frombuffer(member.digest, np.uint8)
-
-        def origins(one: Record) -> list[np.ndarray]:
-            return [np.frombuffer(member.origin or member.digest, np.uint8) for member in (one.image, one.mask)]
-
-        # The values are in the order of ROW's columns.
-        rows = [
-            (0, *place(one.image), *place(one.mask), *one.size, one.repeats, start, len(text), *origins(one))
-            for one, text, start in zip(records, texts, starts, strict=False)
-        ]
-        return cls(np.array(rows, ROW), b"".join(texts), [shard], skipped)
+        rows = []
+        text = bytearray()
+        for record in records:
+            words = f"{record.key}\0{record.caption}\0{record.prompt}".encode()
+            # The values are in the order of ROW's columns.
+            row: list[Any] = [0, *record.size, record.repeats, len(text), len(words)]
+            for name in PREFIXES:
+                offset, length, digest, origin = record.members.get(name, Member())
+                row += [offset, length, np.frombuffer(digest, np.uint8), np.frombuffer(origin or digest, np.uint8)]
+            rows.append(tuple(row))
+            text += words
+        return cls(np.array(rows, ROW), bytes(text), [shard], skipped)
 
     @classmethod
     def join(cls, parts: Sequence["Index"]) -> Self:
@@ -148,9 +141,16 @@ class Index:
             noted.add(self.texts(row)[0], reasons[row])
         return replace(self, rows=np.delete(self.rows, sorted(reasons)), remarks=noted)
 
-    def member(self, row: int, mask: bool = False) -> Member:
-        kind = "mask_" if mask else ""
-        offset, length, digest = (self.rows[kind + column][row] for column in ("offset", "length", "digest"))
+    def column(self, name: str, column: str) -> np.ndarray:
+        """Returns a field of `Member` for that file of every sample. It is zero where a sample has no such file."""
+        return self.rows[PREFIXES[name] + column]
+
+    def has(self, kind: str) -> np.ndarray:
+        """Says for each sample whether it has that attachment."""
+        return self.column(kind, "length") > 0
+
+    def member(self, row: int, name: str = IMAGE) -> Member:
+        offset, length, digest = (self.column(name, column)[row] for column in ("offset", "length", "digest"))
         return Member(int(offset), int(length), digest.tobytes())
 
     def texts(self, row: int) -> list[str]:
@@ -173,7 +173,7 @@ class Index:
         ]
         about = {"version": VERSION, "shards": shards, "skipped": self.skipped, "notes": self.notes}
         about["remarks"] = self.remarks.to_json()
-        tensors = {name: np.ascontiguousarray(self.rows[name]) for name in COLUMNS}
+        tensors = {name: np.ascontiguousarray(self.rows[name]) for name in ROW.names or ()}
         tensors["text"] = np.frombuffer(self.text, np.uint8)
         tensors["about"] = np.frombuffer(json.dumps(about).encode(), np.uint8)
         return safetensors.numpy.save(tensors | {"checksum": _checksum(tensors)})
@@ -189,9 +189,15 @@ class Index:
                 )
             if not np.array_equal(tensors.pop("checksum"), _checksum(tensors)):
                 raise DamagedIndex
-            rows = np.empty(len(tensors["shard"]), ROW)
-            for column in COLUMNS:
-                rows[column] = tensors.pop(column) if column in tensors else rows[_ORIGINS[column]]
+            rows = np.zeros(len(tensors["shard"]), ROW)
+            for column in _SAMPLE_COLUMNS:
+                rows[column] = tensors.pop(column)
+            for name, prefix in PREFIXES.items():
+                # An index may be older than a kind of attachment. With no origins, its files are their own.
+                if name == IMAGE or f"{prefix}digest" in tensors:
+                    tensors.setdefault(f"{prefix}origin", tensors[f"{prefix}digest"])
+                    for column in _MEMBER_COLUMNS:
+                        rows[prefix + column] = tensors.pop(prefix + column)
             skipped = [Skip(*skip) for skip in about["skipped"]]
             remarks = Remarks.from_json(about.get("remarks", []))
             text = tensors["text"].tobytes()

@@ -3,8 +3,9 @@
 import re
 import unicodedata
 
+from lit_dreambooth.data.sources.attachments import attached_to
+
 SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz")
-MASK_ENDINGS = (".mask", "-masklabel")
 GENERATED = re.compile(r"generated-[0-9a-f]{12}-(?:(?P<width>\d+)x(?P<height>\d+)-)?(?P<number>\d{5,})\.png")
 """This is the name of a generated class image. One that was made for the square bucket has no size in it."""
 _LITTER = frozenset({"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"})
@@ -45,8 +46,8 @@ def split_suffix(name: str) -> tuple[str, str]:
 
 
 def masked_stem(stem: str) -> str | None:
-    """Returns the stem of the image that a file with this stem is the mask of."""
-    return next((stem[: -len(end)] for end in MASK_ENDINGS if stem.lower().endswith(end)), None)
+    found = attached_to(stem)
+    return found[1] if found else None
 
 
 def printable(name: str) -> str:

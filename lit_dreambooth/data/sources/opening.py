@@ -27,6 +27,7 @@ from lit_dreambooth.data.sources.files import Info, Listing
 from lit_dreambooth.data.sources.folders import walk
 from lit_dreambooth.data.sources.index import (
     INDEX_NAME,
+    PREFIXES,
     VERSION,
     DamagedIndex,
     Index,
@@ -242,7 +243,7 @@ def _read_index(found: Found) -> Index | None:
             and sum(counts) == len(rows)
             and np.array_equal(rows["shard"], np.repeat(range(len(counts)), counts))
         )
-        if not sound or (len(rows) and max(rows["length"].max(), rows["mask_length"].max()) > MAX_FILE_BYTES):
+        if not sound or any((index.column(file, "length") > MAX_FILE_BYTES).any() for file in PREFIXES):
             raise DamagedIndex
     except DamagedIndex:
         raise UserError(f"{name} is damaged. Run `pack` again, or delete it so that the shards are scanned.") from None
@@ -359,8 +360,8 @@ def _open_shards(found: Found, reading: Reading, cache: Cache, ranks: RankGroup)
     ]
     index.skipped += [Skip(name, "the shard is missing", expected(name)) for name in locations if name not in kept]
     ends = np.zeros(len(present), np.int64)
-    for place in ("", "mask_"):
-        np.maximum.at(ends, index.rows["shard"], index.rows[f"{place}offset"] + index.rows[f"{place}length"])
+    for file in PREFIXES:
+        np.maximum.at(ends, index.rows["shard"], index.column(file, "offset") + index.column(file, "length"))
     for shard, about, end in zip(present, index.shards, ends.tolist(), strict=True):
         shard.compressed = about.get("compressed", False)
         shard.end = end
@@ -382,8 +383,8 @@ def open_source(location: str, key: str, reading: Reading, cache: Cache, ranks: 
         raise UserError(f"{key}: the ranks see different files in {redact(location)}. Give every node the same data.")
     if found.is_folder:
         return open_folder(found.root, reading, cache, ranks)
-    if reading.mask_folder:
-        raise UserError(f"mask_data goes with a folder of images, but {key} holds shards. Pack with --mask_data.")
+    for kind in reading.attachment_folders:
+        raise UserError(f"{kind}_data goes with a folder of images, but {key} holds shards. Pack with --{kind}_data.")
     return _open_shards(found, reading, cache, ranks)
 
 

@@ -46,14 +46,14 @@ def _with_info(entry: Entry) -> Entry:
         return file
 
     sidecars = {suffix: known(file) for suffix, file in entry.sidecars.items()}
-    return entry._replace(image=known(entry.image), sidecars=sidecars, mask=entry.mask and known(entry.mask))
+    attachments = {kind: known(file) for kind, file in entry.attachments.items()}
+    return entry._replace(image=known(entry.image), sidecars=sidecars, attachments=attachments)
 
 
 def _file_facts(entry: Entry) -> tuple[object, ...]:
     """Returns what tells whether an entry has changed. Its repr enters the names of cached shards."""
     sidecars = [(suffix, file.info) for suffix, file in entry.sidecars.items()]
-    facts = (entry.key, entry.image.info, sidecars, entry.listed)
-    return (*facts, entry.mask.info) if entry.mask else facts
+    return entry.key, entry.image.info, sidecars, entry.listed, *(file.info for file in entry.attachments.values())
 
 
 def _chunks(

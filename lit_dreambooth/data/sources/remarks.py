@@ -42,10 +42,6 @@ JSON_WITH_NO_CAPTION = Remark(
 METADATA_WITH_NO_CAPTION = Remark(
     "Metadata files that give no caption are not used", "Check their rows, and data.caption_field."
 )
-NOT_A_MASK = Remark("Other files in the mask folder are not used", "Keep one mask for each image, as a PNG or JPEG.")
-UNMATCHED_MASK = Remark(
-    "Masks that no image takes are not used", "Name each like its image. A mask beside the image comes first."
-)
 RUN_FOLDER = Remark(
     "Folders that look like a run, with config.yaml and samples/ or checkpoints/, are not used",
     "To train on one, make it a subject of its own.",
@@ -91,6 +87,17 @@ PLACEHOLDER_KEPT = Remark(
 )
 STORED_FAULTS = (NOT_UNICODE, NOT_READ_WHEN_BEGUN, SIDE_IMAGES, PLACEHOLDER_KEPT)
 """Only a stored run with earlier rules meets these."""
+
+
+def among_attachments(kind: str) -> Remark:
+    return Remark(
+        f"Other files in the {kind} folder are not used", f"Keep one {kind} for each image, as a PNG or JPEG."
+    )
+
+
+def unmatched(kind: str) -> Remark:
+    advice = f"Name each like its image. A {kind} beside the image comes first."
+    return Remark(f"{kind.capitalize()}s that no image takes are not used", advice)
 
 
 @dataclass

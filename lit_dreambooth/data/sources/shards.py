@@ -7,23 +7,19 @@ import re
 import tarfile
 import zlib
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, cast
+
+from PIL.Image import Image
 
 from lit_dreambooth.data.images import decoding
 from lit_dreambooth.data.limits import MAX_FILE_BYTES, MAX_SHARD_TEXT_BYTES, MAX_SIDECAR_BYTES, BadSample, check_size
 from lit_dreambooth.data.sources import captions, files, metadata, remarks
+from lit_dreambooth.data.sources.attachments import KINDS, attached_to
 from lit_dreambooth.data.sources.folders import Entry, File
-from lit_dreambooth.data.sources.index import VERSION, Index, Member, Record, Skip
-from lit_dreambooth.data.sources.naming import (
-    innermost_kohya_name,
-    is_litter,
-    is_side_file,
-    masked_stem,
-    printable,
-    split_suffix,
-)
+from lit_dreambooth.data.sources.index import IMAGE, PREFIXES, VERSION, Index, Member, Record, Skip
+from lit_dreambooth.data.sources.naming import innermost_kohya_name, is_litter, is_side_file, printable, split_suffix
 from lit_dreambooth.data.sources.reading import Reading
 from lit_dreambooth.data.sources.remarks import Remark, Remarks
 from lit_dreambooth.data.sources.stripping import stripped
@@ -56,9 +52,9 @@ class Sample(NamedTuple):
     entry: Entry
     caption: str
     size: tuple[int, int]
-    image: Picture
-    mask: Picture | None
-    remarks: Sequence[tuple[str, Remark]] = ()
+    pictures: dict[str, Picture]
+    """These are the image, which comes first, and its attachments."""
+    remarks: Sequence[tuple[str, Remark]]
     """Each remark comes with the key of the file that it is about."""
 
 
@@ -82,22 +78,23 @@ def read_entry(entry: Entry, reading: Reading, strips: bool = False) -> Sample |
         key = folder + slash + printable(files.split(file.location)[1])
         return captions.Sidecar(key, _read(file, MAX_SIDECAR_BYTES, f"its .{suffix} file"))
 
-    def picture(data: bytes, facts: decoding.Facts, is_mask: bool = False) -> Picture:
-        return Picture(*(stripped(data, facts, is_mask) if strips else (data, facts.suffix)), decoding.digest(data))
+    def picture(data: bytes, facts: decoding.Facts, whole: Callable[[bytes], Image]) -> Picture:
+        stored, suffix = stripped(data, facts, whole) if strips else (data, facts.suffix)
+        return Picture(stored, suffix, decoding.digest(data))
 
     try:
         sidecars = {suffix: sidecar(suffix, file) for suffix, file in entry.sidecars.items()}
         caption = captions.read_caption(sidecars, entry.listed, reading)
         image = _read(entry.image, MAX_FILE_BYTES, "the file")
         facts = decoding.examine(image, reading.rules.checks_images)
-        mask = None
-        if entry.mask is not None:
-            data = _read(entry.mask, MAX_FILE_BYTES, "its mask")
-            mask_facts = decoding.examine_mask(data, reading.rules.checks_images and reading.uses_masks)
-            decoding.check_same_shape(mask_facts.size, facts.size)
-            mask = picture(data, mask_facts, is_mask=True)
+        pictures = {IMAGE: picture(image, facts, decoding.whole)}
+        for kind, file in entry.attachments.items():
+            data = _read(file, MAX_FILE_BYTES, f"its {kind}")
+            its_facts = KINDS[kind].examine(data, reading.checks(kind))
+            KINDS[kind].check_shape(its_facts.size, facts.size)
+            pictures[kind] = picture(data, its_facts, KINDS[kind].whole)
         ours = [(entry.key, remarks.BY_MARK[facts.mark])] if facts.mark in remarks.BY_MARK else []
-        return Sample(entry, caption.text, facts.size, picture(image, facts), mask, caption.remarks + ours)
+        return Sample(entry, caption.text, facts.size, pictures, caption.remarks + ours)
     except BadSample as error:
         return Skip(entry.key, str(error))
 
@@ -110,34 +107,22 @@ def _add_member(writer: "TarWriter", stem: str, suffix: str, data: bytes) -> int
     return writer.tarstream.offset - padding - len(data)
 
 
-def _add_image(writer: "TarWriter", stem: str, kind: str, picture: Picture) -> Member:
-    offset = _add_member(writer, stem, kind + picture.suffix, picture.data)
-    return Member(offset, len(picture.data), decoding.digest(picture.data), picture.origin)
-
-
 def _add_sample(writer: "TarWriter", sample: Sample) -> Record:
     entry = sample.entry
     stem = member_stem(entry.key)
-    image = _add_image(writer, stem, "", sample.image)
-    mask = _add_image(writer, stem, "mask.", sample.mask) if sample.mask else Member()
+    ours = {"version": VERSION, "repeats": entry.repeats, "prompt": entry.prompt}
+    members = {}
+    for name, (data, suffix, origin) in sample.pictures.items():
+        offset = _add_member(writer, stem, suffix if name == IMAGE else f"{name}.{suffix}", data)
+        members[name] = Member(offset, len(data), decoding.digest(data), origin)
+        if origin != members[name].digest:
+            ours[f"{PREFIXES[name]}origin"] = origin.hex()
     if sample.caption:
         _add_member(writer, stem, "txt", sample.caption.encode())
     width, height = sample.size
-    ours = {"version": VERSION, "repeats": entry.repeats, "prompt": entry.prompt}
-    for name, member in {"origin": image, "mask_origin": mask}.items():
-        if member.origin and member.origin != member.digest:
-            ours[name] = member.origin.hex()
     about = {"file_name": entry.key, "width": width, "height": height, OUR_FIELD: ours}
     _add_member(writer, stem, "json", json.dumps(about).encode())
-    return Record(
-        key=entry.key,
-        caption=sample.caption,
-        prompt=entry.prompt,
-        repeats=entry.repeats,
-        size=sample.size,
-        image=image,
-        mask=mask,
-    )
+    return Record(entry.key, sample.caption, entry.prompt, entry.repeats, sample.size, members)
 
 
 def write(samples: Iterable[Sample | Skip], target: BinaryIO, name: str) -> Index:
@@ -200,18 +185,24 @@ def _as_packed(record: Record, about: dict[str, Any]) -> Record:
     repeats = ours.get("repeats", 1)
     if not isinstance(repeats, int) or not 1 <= repeats <= MAX_REPEATS:
         raise BadSample(f"its repeats are {repeats!r}, not a count from 1 to {MAX_REPEATS:,}")
-
-    def with_origin(member: Member, name: str) -> Member:
-        is_noted = re.fullmatch(r"[0-9a-f]{32}", str(ours.get(name)))
-        return member._replace(origin=bytes.fromhex(is_noted[0])) if is_noted else member
-
+    members = dict(record.members)
+    for name, prefix in PREFIXES.items():
+        if noted := re.fullmatch(r"[0-9a-f]{32}", str(ours.get(f"{prefix}origin"))):
+            members[name] = members.get(name, Member())._replace(origin=bytes.fromhex(noted[0]))
     return record._replace(
         key=printable(str(about.get("file_name", record.key)).replace("\0", "")),
         prompt=captions.clean(ours.get("prompt")),
         repeats=repeats,
-        image=with_origin(record.image, "origin"),
-        mask=with_origin(record.mask, "mask_origin"),
+        members=members,
     )
+
+
+class _Seen(NamedTuple):
+    """This is a picture in a shard."""
+
+    path: str
+    member: Member
+    size: tuple[int, int] | BadSample
 
 
 class _Scan:
@@ -222,8 +213,9 @@ class _Scan:
         self.reading = reading
         self.rules = reading.rules
         self.suffixes = captions.suffixes(reading.caption_field)
-        self.images: list[tuple[str, Member, tuple[int, int] | BadSample]] = []
-        self.masks: dict[str, tuple[str, Member, tuple[int, int] | BadSample]] = {}
+        self.images: list[_Seen] = []
+        self.attachments: dict[tuple[str, str], _Seen] = {}
+        """These are by their kind and their image's stem."""
         self.sidecars: dict[str, bytes | BadSample] = {}
         self.listed: dict[str, Any] = {}
         self._offered: dict[str, Any] = {}
@@ -234,7 +226,7 @@ class _Scan:
         self.remarks = Remarks()
         self._text_bytes = 0
         self._matched: set[str] = set()
-        """These captions and masks have been taken by an image."""
+        """These captions and attachments have been taken by an image."""
 
     def _remark(self, path: str, remark: Remark) -> None:
         self.remarks.add(f"{self.name}/{path}", remark)
@@ -268,28 +260,29 @@ class _Scan:
     def _take_image(self, path: str, member: tarfile.TarInfo, source: _Watched) -> None:
         place = Member()
         size: tuple[int, int] | BadSample
-        owner = masked_stem(split_suffix(path)[0])
+        attached = attached_to(split_suffix(path)[0])
         try:
             if not member.isreg() or member.issparse():
                 raise BadSample("it is a link or a special file, not the image; make the tar with --dereference")
             check_size(member.size, MAX_FILE_BYTES, "the file")
             data = source.content(member)
-            if owner is None:
-                facts = decoding.examine(data, self.rules.checks_images)
+            if attached:
+                kind, _ = attached
+                facts = KINDS[kind].examine(data, self.reading.checks(kind))
             else:
-                facts = decoding.examine_mask(data, self.rules.checks_images and self.reading.uses_masks)
+                facts = decoding.examine(data, self.rules.checks_images)
             size = facts.size
             if facts.mark in remarks.BY_MARK:
                 self._marks[path] = remarks.BY_MARK[facts.mark]
             place = Member(member.offset_data, len(data), decoding.digest(data))
         except BadSample as error:
             size = BadSample(str(error))  # Without the traceback, which holds the image.
-        if owner is None:
-            self.images.append((path, place, size))
+        if not attached:
+            self.images.append(_Seen(path, place, size))
             return
-        if owner in self.masks:
-            self._remark(self.masks[owner][0], remarks.OUTRANKED)
-        self.masks[owner] = path, place, size
+        if attached in self.attachments:
+            self._remark(self.attachments[attached].path, remarks.OUTRANKED)
+        self.attachments[attached] = _Seen(path, place, size)
 
     def _take_sidecar(self, stem: str, suffix: str, member: tarfile.TarInfo, source: _Watched) -> None:
         try:
@@ -365,11 +358,15 @@ class _Scan:
         folder, slash, base = path.rpartition("/")
         stems = (path, split_suffix(path)[0], folder + slash + base.partition(".")[0])
         names = self._sidecar_names(stems)
-        mask_path, mask, mask_size = next((self.masks[s] for s in stems if s in self.masks), ("", Member(), size))
-        self._matched.update([*names.values(), mask_path])
+        attachments = {}
+        for kind in KINDS:
+            if seen := next(filter(None, (self.attachments.get((kind, stem)) for stem in stems)), None):
+                attachments[kind] = seen
+        companions = [*(seen.path for seen in attachments.values()), *names.values()]
+        self._matched.update(companions)
         if isinstance(size, BadSample):
             raise size
-        for name in (path, mask_path, *names.values()) if self.rules.checks_shards else ():
+        for name in (path, *companions) if self.rules.checks_shards else ():
             if self._counts[name] > 1:
                 raise BadSample(f"the shard holds {name} {self._counts[name]} times; give each file a name of its own")
         sidecars = {}
@@ -378,10 +375,13 @@ class _Scan:
             if isinstance(content, BadSample):
                 raise content
             sidecars[end] = captions.Sidecar(f"{self.name}/{name}", content)
-        if isinstance(mask_size, BadSample):
-            raise mask_size
-        decoding.check_same_shape(mask_size, size)
-        record = Record(printable(f"{self.name}/{path}"), "", prompt="", repeats=1, size=size, image=image, mask=mask)
+        members = {IMAGE: image}
+        for kind, seen in attachments.items():
+            if isinstance(seen.size, BadSample):
+                raise seen.size
+            KINDS[kind].check_shape(seen.size, size)
+            members[kind] = seen.member
+        record = Record(printable(f"{self.name}/{path}"), "", prompt="", repeats=1, size=size, members=members)
         has_our_field = "json" in sidecars and OUR_FIELD.encode() in sidecars["json"].data
         about = captions.parse_json(sidecars["json"].data) if has_our_field else {}
         listed = self._listed_for(path, stems, sidecars)
@@ -402,11 +402,11 @@ class _Scan:
 
     def note_the_rest(self) -> None:
         """Notes what no image has taken. Call it once every image has been recorded."""
-        for path in (*self.sidecars, *(mask[0] for mask in self.masks.values())):
+        for path in (*self.sidecars, *(seen.path for seen in self.attachments.values())):
             if path not in self._matched:
                 is_metadata = path.rpartition("/")[2].lower() in metadata.OPTIONAL_FILES
                 self._remark(path, remarks.NOT_READ_WHEN_BEGUN if is_metadata else remarks.NO_IMAGE)
-        for path in sorted(self.listed.keys() - {image[0] for image in self.images}):
+        for path in sorted(self.listed.keys() - {image.path for image in self.images}):
             self._remark(path, remarks.ROW_WITH_NO_IMAGE)
 
 

@@ -7,7 +7,7 @@ import io
 import re
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from PIL import Image
 
@@ -97,8 +97,8 @@ def _webp_parts(data: bytes, exif: bytes) -> Iterator[bytes]:
         yield _riff_chunk(b"EXIF", exif)
 
 
-def stripped(data: bytes, facts: decoding.Facts, is_mask: bool = False) -> tuple[bytes, str]:
-    """Gives a file of the same pixels, and its suffix. Any other format becomes a PNG, which loses nothing."""
+def stripped(data: bytes, facts: decoding.Facts, whole: Callable[[bytes], Image.Image]) -> tuple[bytes, str]:
+    """Gives a file of the same pixels, and its suffix. Any other format becomes a PNG of what `whole` gives."""
     exif = _exif(facts.orientation)
     if facts.suffix == "jpg":
         return b"".join(_jpeg_parts(data, exif)), facts.suffix
@@ -106,6 +106,6 @@ def stripped(data: bytes, facts: decoding.Facts, is_mask: bool = False) -> tuple
         return b"".join(_png_parts(data, exif)), facts.suffix
     if facts.suffix == "webp":
         return _riff_chunk(b"RIFF", b"".join(_webp_parts(data, exif))), facts.suffix
-    decoding.whole(data, is_mask).save(png := io.BytesIO(), "PNG")
+    whole(data).save(png := io.BytesIO(), "PNG")
     check_size(png.tell(), MAX_FILE_BYTES, "its copy as a PNG")
     return png.getvalue(), "png"
