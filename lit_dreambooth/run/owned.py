@@ -154,16 +154,18 @@ class Run(Folder):
         found = self.find(patterns)
         return [name for name in found if not self.owns(name) or (changed_too and not self.is_unchanged(name))]
 
+    def objection_to(self, name: str) -> str:
+        if name in self.record.files:
+            return "was changed after lit-dreambooth wrote it, and would be replaced"
+        return "is not lit-dreambooth's, and would be replaced"
+
     def refuse(self, foreign: list[str]) -> None:
         """Raises an error that names the files, if there are any."""
         if foreign:
             name = foreign[0]
-            how = (
-                "was changed after lit-dreambooth wrote it" if name in self.record.files else "is not lit-dreambooth's"
-            )
-            others = f" So would {len(foreign) - 1} more." if len(foreign) > 1 else ""
+            others = f" That holds for {len(foreign) - 1} more." if len(foreign) > 1 else ""
             raise UserError(
-                f"{self.key}: {self.name}/{name} {how}, and would be replaced.{others} "
+                f"{self.key}: {self.name}/{name} {self.objection_to(name)}.{others} "
                 f"Move it away, or choose another {self.key}."
             )
 

@@ -88,8 +88,16 @@ def test_a_released_pack_and_a_damaged_one_are_ours_and_one_that_was_added_to_is
         assert contents(folder) == whole
     with tarfile.open(folder / "000001.tar", "a") as tar:
         tar.add(tmp_path / "set" / "000.png", "added.png")
-    with pytest.raises(UserError, match=r"000001\.tar, which `pack` did not write there, or which has changed"):
+    with pytest.raises(UserError, match=r"000001\.tar was not written there by `pack`, or has changed"):
         pack.main(arguments)
+
+
+def test_an_unfinished_pack_is_ours_even_where_a_shard_lacks_its_index(tmp_path):
+    arguments = [str(photos(tmp_path / "set", 6)), str(tmp_path / "pack"), "--shard_size=2"]
+    interrupted_pack(arguments)
+    (tmp_path / "pack" / PARTS_FOLDER / "000001.tar.index").unlink()
+    pack.main(arguments)
+    assert len(indexed(tmp_path / "pack").instances) == 6
 
 
 def test_pack_writes_a_deleted_shard_again(tmp_path):
@@ -109,7 +117,7 @@ def test_pack_keeps_a_foreign_shard_in_a_bucket(tmp_path):
         pack.main(arguments)
         assert not fs.exists(f"{path}/000001.tar")
         fs.pipe_file(f"{path}/000001.tar", b"mine")
-        with pytest.raises(UserError, match=r"holds 000001\.tar"):
+        with pytest.raises(UserError, match=r"000001\.tar was not written there"):
             pack.main(arguments)
         assert fs.cat_file(f"{path}/000001.tar") == b"mine"
 

@@ -134,7 +134,7 @@ def test_pack_refuses_bad_files_and_bad_destinations(tmp_path):
     source = photos(tmp_path / "set", 3)
     for destination, message in {
         source / "out": "outside the source",
-        img2dataset(tmp_path / "theirs"): "new folder",
+        img2dataset(tmp_path / "theirs"): "another DEST",
     }.items():
         with pytest.raises(UserError, match=message):
             pack.main([str(source), str(destination)])

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import re
+from contextlib import nullcontext
 
 from lit_dreambooth.cli.arguments.own_flags import refuse_repeats
 from lit_dreambooth.cli.commands.flags import TYPES
@@ -12,7 +13,7 @@ from lit_dreambooth.data.sources.index import Index
 from lit_dreambooth.data.sources.reading import Reading
 from lit_dreambooth.data.words import counted
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.storage import redact
+from lit_dreambooth.storage import is_url, redact
 from lit_dreambooth.system.console import gigabytes
 
 log = logging.getLogger(__name__)
@@ -71,7 +72,10 @@ def main(argv: list[str]) -> None:
     encoding = text.codec_name(arguments.caption_encoding, "--caption_encoding")
     reading = Reading(arguments.caption_field, folders, caption_encoding=encoding)
     try:
-        index, reused = packing.pack(found.root, destination, reading, accept, arguments.shard_size, arguments.workers)
+        with files.reaching(destination) if is_url(destination) else nullcontext():
+            index, reused = packing.pack(
+                found.root, destination, reading, accept, arguments.shard_size, arguments.workers
+            )
     except UserError as error:
         raise UserError(_as_flags(str(error))) from None
     except OSError as error:

@@ -6,7 +6,8 @@ import io
 import os
 import re
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from http import HTTPStatus
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 from urllib.parse import quote, unquote, urljoin, urlsplit
@@ -63,10 +64,11 @@ def split(location: str) -> tuple[str, str]:
     return (folder or "/") + mark + query, unquote(name) if is_http(location) else name
 
 
-def remotely(location: str, fn: Callable[[], T]) -> T:
-    """Calls `fn` with retries. It raises FileNotFoundError, or an error that names the location and holds no secret."""
+@contextmanager
+def reaching(location: str) -> Iterator[None]:
+    """Turns a client's error into FileNotFoundError, or into one that names the location and holds no secret."""
     try:
-        return retrying(fn)
+        yield
     except FileNotFoundError:
         raise FileNotFoundError(f"{redact(location)} does not exist") from None
     except (UserError, RunError, BadSample):
@@ -78,6 +80,11 @@ def remotely(location: str, fn: Callable[[], T]) -> T:
         if is_transient(error):
             raise RunError(f"{cause} Check the address and the server, then run the same command again.") from None
         raise UserError(f"{cause} Check the address, and that your credentials allow it.") from None
+
+
+def remotely(location: str, fn: Callable[[], T]) -> T:
+    with reaching(location):
+        return retrying(fn)
 
 
 def _get(url: str, start: int | None = None, end: int = 0) -> Any:
