@@ -22,17 +22,7 @@ from lit_dreambooth.data.cache.filling import Filled, Filler, latent_bytes, unma
 from lit_dreambooth.data.cache.folder import Cache
 from lit_dreambooth.data.cache.padding import join_texts
 from lit_dreambooth.data.checked_keys import CheckedKeys, attachment_folders
-from lit_dreambooth.data.contract import (
-    Base,
-    Consumer,
-    Layout,
-    MicroBatch,
-    Needs,
-    RankGroup,
-    Step,
-    embedding_bytes,
-    has_large_encoder,
-)
+from lit_dreambooth.data.contract import Base, Consumer, Layout, MicroBatch, Needs, Step
 from lit_dreambooth.data.limits import MAX_EPOCH_IMAGES
 from lit_dreambooth.data.loader import Loader
 from lit_dreambooth.data.pixels import PixelsOnly
@@ -40,7 +30,7 @@ from lit_dreambooth.data.plan.buckets import Buckets, Size, Views
 from lit_dreambooth.data.plan.classes import follow_photos
 from lit_dreambooth.data.plan.epochs import Epochs
 from lit_dreambooth.data.plan.samples import Part, Samples
-from lit_dreambooth.data.ranks import run_on_all
+from lit_dreambooth.data.ranks import RankGroup, run_on_all
 from lit_dreambooth.data.sources import opening
 from lit_dreambooth.data.sources.attachments import KINDS, MASK
 from lit_dreambooth.data.sources.index import Skip, name_of
@@ -72,7 +62,7 @@ _FAULTS_SHOWN = 8
 def _encode(images: MicroBatch, base: Base) -> None:
     """Puts latents and embeddings in the place of pixels and tokens."""
     assert images.pixels is not None
-    images.moments = torch.stack([base.encode_image(image) for image in images.pixels])
+    images.moments = torch.cat([base.encode_images(image[None]) for image in images.pixels])
     images.pixels = None
     if not base.trains_text:
         texts = [base.encode_caption(caption) for caption in images.captions]
@@ -399,7 +389,7 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
         if not base.trains_text and not self.options.rewrites_tags:
             captioned = len(self.instances) - self._survey.uncaptioned
             prompts = len(self.class_prompts) + (len(self.prompts) if self._survey.uncaptioned else 0)
-            total += (min(uses, captioned) + prompts) * embedding_bytes(base, self.longest_caption)
+            total += (min(uses, captioned) + prompts) * base.embedding_bytes(self.longest_caption)
         return int(total)
 
     # Class images and the cache
@@ -458,7 +448,7 @@ class DreamBoothDataModule(CheckedKeys, LightningDataModule):
         self._filled = Filled()
         if self.cache not in ("off", False) and not isinstance(base, PixelsOnly):
             self._filled = Filler(self.steps, ranks, first_step, last_step, self.cache in ("on", True)).fill()
-        if has_large_encoder(base) and self.needs_text_encoders and last_step > first_step:
+        if base.has_large_encoder and self.needs_text_encoders and last_step > first_step:
             log.warning(f"The text encoder stays on the device beside the denoiser, {self._why_text_is_not_cached()}.")
         self._base = base
 

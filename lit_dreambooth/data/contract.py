@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
-from typing import Any, Protocol, Self, TypeVar, runtime_checkable
+from typing import Any, Protocol, Self, runtime_checkable
 
 import torch
 from PIL.Image import Image
 from torch import Tensor
 
-T = TypeVar("T")
+from lit_dreambooth.data.ranks import RankGroup
 
 
 class Base(Protocol):
@@ -27,15 +27,15 @@ class Base(Protocol):
         """Most tokens of a caption that reach the model."""
 
     @property
-    def caption_bytes(self) -> int:
-        """The largest size of one `encode_caption` result, known without weights."""
+    def has_large_encoder(self) -> bool:
+        """Whether its text encoder should be gone before the denoiser loads, however many captions there are."""
 
     @property
     def trains_text(self) -> bool:
         """Whether the text encoders train, so that their output cannot be kept."""
 
     def image_key(self) -> str:
-        """A digest of all that changes the result of `encode_image`, apart from its argument."""
+        """A digest of all that changes the result of `encode_images`, apart from its argument."""
 
     def text_key(self) -> str:
         """The same for `encode_caption`."""
@@ -43,8 +43,14 @@ class Base(Protocol):
     def generation_key(self) -> str:
         """The same for `generate`."""
 
-    def encode_image(self, pixels: Tensor) -> Tensor:
-        """uint8 (height, width, 3) to the VAE's mean and log-variance: fp32 (2 * channels, h, w) on the CPU."""
+    def vae_batch_size(self, size: tuple[int, int]) -> int:
+        """How many images of that width and height it takes at once."""
+
+    def encode_images(self, pixels: Tensor) -> Tensor:
+        """uint8 (n, height, width, 3) to the VAE's mean and log-variance: fp32 (n, 2 * channels, h, w) on the CPU."""
+
+    def embedding_bytes(self, caption: str) -> int:
+        """The size of that caption's `encode_caption` result, known without weights."""
 
     def encode_caption(self, caption: str) -> dict[str, Tensor]:
         """A caption's embeddings on the CPU, with no batch axis. Only their first axis may depend on the caption."""
@@ -56,53 +62,6 @@ class Base(Protocol):
 
     def generate(self, prompt: str, seeds: Sequence[int], size: tuple[int, int]) -> list[Image]:
         """One image of (width, height) for each seed, from the untrained model."""
-
-
-@runtime_checkable
-class BatchingBase(Protocol):
-    """A base that can also encode several images of one size together."""
-
-    def vae_batch_size(self, size: tuple[int, int]) -> int:
-        """How many images of that width and height it takes at once."""
-
-    def encode_images(self, pixels: Tensor) -> Tensor:
-        """As `Base.encode_image`, with a batch axis in front."""
-
-
-@runtime_checkable
-class MeasuringBase(Protocol):
-    """A base that knows more of its text encoders than the largest embedding's size."""
-
-    @property
-    def has_large_encoder(self) -> bool:
-        """Whether its text encoder should be gone before the denoiser loads, however many captions there are."""
-
-    def embedding_bytes(self, caption: str) -> int:
-        """The size of that caption's `encode_caption` result, known without weights."""
-
-
-def embedding_bytes(base: Base, caption: str) -> int:
-    return base.embedding_bytes(caption) if isinstance(base, MeasuringBase) else base.caption_bytes
-
-
-def has_large_encoder(base: Base) -> bool:
-    return isinstance(base, MeasuringBase) and base.has_large_encoder
-
-
-class RankGroup(Protocol):
-    """The processes that share the work before training. They may not share a file system."""
-
-    @property
-    def rank(self) -> int: ...
-
-    @property
-    def size(self) -> int: ...
-
-    def gather(self, value: T) -> list[T]:
-        """Every rank's value. Raises `Stopped` on all ranks once one has been signalled.
-
-        Long work calls this between short rounds, so that no rank waits out the time-out and a stop is prompt.
-        """
 
 
 @dataclass(frozen=True)
@@ -135,6 +94,13 @@ class Layout:
     """A micro-batch has at most this many images. None puts all of one shape into one."""
     equal_passes: bool = False
     """Every rank gets equally many micro-batches, padded with ones of a single real image at weight 0."""
+
+
+def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Gives a micro-batch's fields with each tensor and list changed."""
+    if isinstance(value, dict):
+        return {name: _mapped(inner, change) for name, inner in value.items()}
+    return None if value is None else change(value)
 
 
 @dataclass(eq=False)
@@ -171,14 +137,7 @@ class MicroBatch:
     """These images' target is the frozen base's prediction. It is None unless `model.prior` is prediction."""
 
     def _with_rows(self, pick: Callable[[Any], Any]) -> "MicroBatch":
-        """Gives what `pick` takes of each tensor and list."""
-
-        def rows(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {name: rows(tensor) for name, tensor in value.items()}
-            return None if value is None else pick(value)
-
-        return MicroBatch(**rows(vars(self)))
+        return MicroBatch(**_mapped(vars(self), pick))
 
     def repeated(self, count: int) -> "MicroBatch":
         """Gives that many images, which are these over and over."""
@@ -207,12 +166,10 @@ class Step:
         self.images = images
         """Images that train in this step over all ranks, class images included."""
 
-    def to(self, device: torch.device | str, non_blocking: bool = True) -> Self:
-        def move(value: object) -> object:
-            if isinstance(value, dict):
-                return {name: move(tensor) for name, tensor in value.items()}
-            return value.to(device, non_blocking=non_blocking) if isinstance(value, Tensor) else value
-
-        for one in self.micro_batches:
-            vars(one).update({name: move(value) for name, value in vars(one).items()})
+    def change_tensors(self, change: Callable[[Tensor], Tensor]) -> Self:
+        for fields in map(vars, self.micro_batches):
+            fields.update(_mapped(fields, lambda value: change(value) if isinstance(value, Tensor) else value))
         return self
+
+    def to(self, device: torch.device | str, non_blocking: bool = True) -> Self:
+        return self.change_tensors(lambda tensor: tensor.to(device, non_blocking=non_blocking))

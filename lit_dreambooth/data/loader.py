@@ -8,8 +8,6 @@ from concurrent.futures import Future
 from functools import cached_property
 from typing import Self
 
-from torch import Tensor
-
 from lit_dreambooth.data.contract import Layout, MicroBatch, Step
 from lit_dreambooth.data.steps import Item, Steps
 from lit_dreambooth.data.survey import Truncation
@@ -28,19 +26,6 @@ class _LateStep(Step):
     @cached_property
     def micro_batches(self) -> list[MicroBatch]:  # type: ignore[override]
         return self._load().micro_batches
-
-
-def _pin(step: Step, device: int) -> Step:
-    def pin(value: object) -> object:
-        if isinstance(value, dict):
-            return {name: pin(tensor) for name, tensor in value.items()}
-        return pinning.copy_of(value) if isinstance(value, Tensor) else value
-
-    # A new thread starts on device 0, and would open a context there.
-    with gpu.backend().device(device):
-        for one in step.micro_batches:
-            vars(one).update({name: pin(value) for name, value in vars(one).items()})
-    return step
 
 
 class Loader:
@@ -62,7 +47,11 @@ class Loader:
 
     def _finish(self, number: int, passes: list[list[Item]]) -> Step:
         step = self._steps.assemble(number, passes)
-        return step if self._device is None else _pin(step, self._device)
+        if self._device is None:
+            return step
+        # A new thread starts on device 0, and would open a context there.
+        with gpu.backend().device(self._device):
+            return step.change_tensors(pinning.copy_of)
 
     def _build(self, number: int) -> Step | list[list[Item]]:
         passes = self._steps.read(number, self._layout, self._readers.map)

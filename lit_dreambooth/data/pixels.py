@@ -18,7 +18,7 @@ class PixelsOnly:
     latent_channels = 4
     downscale = SIZE_MULTIPLE
     token_limit = sys.maxsize
-    caption_bytes = 0
+    has_large_encoder = False
     trains_text = True
 
     def tokenize(self, captions: Sequence[str]) -> dict[str, Tensor]:
@@ -30,5 +30,5 @@ class PixelsOnly:
             "data.class_data, or lower that number."
         )
 
-    image_key = text_key = generation_key = _needs_a_model
-    encode_image = encode_caption = count_tokens = generate = _needs_a_model
+    image_key = text_key = generation_key = vae_batch_size = embedding_bytes = _needs_a_model
+    encode_images = encode_caption = count_tokens = generate = _needs_a_model

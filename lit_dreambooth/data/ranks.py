@@ -1,25 +1,36 @@
 """Sharing work over ranks, so that none waits long and all meet the same error."""
 
-from __future__ import annotations
-
 import errno
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import Protocol, TypeVar
 
 from lit_dreambooth.data.threads import Pool
 from lit_dreambooth.errors import RunError, Stopped, UserError
 from lit_dreambooth.storage import TEMPORARY_SUFFIX, redact
 
-if TYPE_CHECKING:
-    from lit_dreambooth.data.contract import RankGroup
-
 T = TypeVar("T")
 
 ROUND_SECONDS = 1.0
+
+
+class RankGroup(Protocol):
+    """The processes that share the work before training. They may not share a file system."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value. Raises `Stopped` on all ranks once one has been signalled.
+
+        Long work calls this between short rounds, so that no rank waits out the time-out and a stop is prompt.
+        """
 
 
 class OneRank:

@@ -12,7 +12,7 @@ import torch
 from lit_dreambooth.data.cache.encodings import Encodings, Entry, serialize, stack, to_entry
 from lit_dreambooth.data.cache.folder import Cache
 from lit_dreambooth.data.cache.padding import join_entries
-from lit_dreambooth.data.contract import Base, BatchingBase, Layout, MicroBatch, Step
+from lit_dreambooth.data.contract import Base, Layout, MicroBatch, Step
 from lit_dreambooth.data.images import decoding, masks
 from lit_dreambooth.data.images.decoding import View
 from lit_dreambooth.data.limits import BadSample
@@ -274,22 +274,9 @@ class Steps:
                 return False
         return True
 
-    def encode_image(self, item: Item) -> Entry:
-        width, height = (side // self._downscale for side in item.view.size)
-        if item.lost:
-            return to_entry({"moments": torch.zeros(2 * self._channels, height, width)})
-        return self.encode_images([item])[0]
-
-    def vae_batch_size(self, size: tuple[int, int]) -> int:
-        return self.base.vae_batch_size(size) if isinstance(self.base, BatchingBase) else 1
-
     def encode_images(self, items: Sequence[Item]) -> list[Entry]:
         """Encodes items of one size, none of which is lost."""
-        pixels = [torch.from_numpy(item.pixels) for item in items]
-        if isinstance(self.base, BatchingBase):
-            moments = list(self.base.encode_images(torch.stack(pixels)))
-        else:
-            moments = [self.base.encode_image(one) for one in pixels]
+        moments = self.base.encode_images(torch.stack([torch.from_numpy(item.pixels) for item in items]))
         return [self._latent_entry(item, one) for item, one in zip(items, moments, strict=True)]
 
     def _latent_entry(self, item: Item, moments: torch.Tensor) -> Entry:
@@ -335,7 +322,8 @@ class Steps:
         lacking: dict[str, list[Item]] = {}
         for item in items:
             if item.lost:
-                item.latent = self.encode_image(item)
+                width, height = (side // self._downscale for side in item.view.size)
+                item.latent = to_entry({"moments": torch.zeros(2 * self._channels, height, width)})
             elif item.latent is None:
                 name = self.latent_name(item.slot.stream, item.slot.sample, item.view)
                 item.latent = self.encodings.get(name)

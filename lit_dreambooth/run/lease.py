@@ -9,9 +9,9 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
 
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.run.folder import Folder
 
 log = logging.getLogger(__name__)
 
@@ -19,14 +19,6 @@ LOCK = ".lock"
 RENEW_SECONDS = 5.0
 MISSED_RENEWALS = 3
 _LOOKS_PER_RENEWAL = 5
-
-
-class LockableFolder(Protocol):
-    name: str
-
-    def read(self, relative: str) -> bytes | None: ...
-    def write(self, relative: str, data: bytes) -> None: ...
-    def remove(self, relative: str) -> None: ...
 
 
 def _holder() -> str:
@@ -63,7 +55,7 @@ class FileLock:
 class Lease:
     """A bucket has no locks. The holder keeps rewriting an object, and one that stays the same is a dead job's."""
 
-    def __init__(self, folder: LockableFolder) -> None:
+    def __init__(self, folder: Folder) -> None:
         self.folder = folder
         self._mine = f"{_holder()}\n{secrets.token_hex(8)}\n".encode()
         self._wait_until_free()

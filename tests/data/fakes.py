@@ -25,6 +25,7 @@ class FakeBase:
     downscale = 4
     token_limit = 10
     caption_bytes = 12
+    has_large_encoder = False
 
     def __init__(self, name="base", trains_text=False):
         self.name, self.trains_text = name, trains_text
@@ -39,6 +40,15 @@ class FakeBase:
         self.images += 1
         self.threads.add(threading.current_thread())
         return moments_of(pixels)
+
+    def vae_batch_size(self, size):
+        return 1
+
+    def encode_images(self, pixels):
+        return torch.stack([self.encode_image(image) for image in pixels])
+
+    def embedding_bytes(self, caption):
+        return self.caption_bytes
 
     def encode_caption(self, caption):
         self.captions.append(caption)

@@ -9,11 +9,11 @@ from typing import Literal, TypeVar
 import numpy as np
 
 from lit_dreambooth.data.cache.encodings import serialize
-from lit_dreambooth.data.contract import Base, RankGroup, embedding_bytes, has_large_encoder
+from lit_dreambooth.data.contract import Base
 from lit_dreambooth.data.plan.buckets import Size
 from lit_dreambooth.data.plan.order import Slot
 from lit_dreambooth.data.plan.samples import Samples
-from lit_dreambooth.data.ranks import rounds, run_on_all, share_of, sharing
+from lit_dreambooth.data.ranks import RankGroup, rounds, run_on_all, share_of, sharing
 from lit_dreambooth.data.sources.attachments import MASK
 from lit_dreambooth.data.steps import Item, Steps
 from lit_dreambooth.data.threads import Pool, cores
@@ -178,7 +178,7 @@ class Filler:
                     continue
                 size = item.view.size
                 waiting.setdefault(size, []).append(result)
-                if len(waiting[size]) == steps.vae_batch_size(size):
+                if len(waiting[size]) == steps.base.vae_batch_size(size):
                     yield from encoded(waiting.pop(size))
         for batch in waiting.values():
             yield from encoded(batch)
@@ -209,12 +209,12 @@ class Filler:
         text_key = run_on_all(self.ranks, steps.base.text_key)
 
         def entry_bytes(caption: str) -> int:
-            return embedding_bytes(steps.base, caption) + _ENTRY_OVERHEAD
+            return steps.base.embedding_bytes(caption) + _ENTRY_OVERHEAD
 
         captions = self._captions(most=self.room // entry_bytes(""))
         named = ((steps.text_name(caption, text_key), caption) for caption in captions)
         size = sum(map(entry_bytes, captions))
-        mode, jobs = self._choose(len(captions), size, named, all_ahead=has_large_encoder(steps.base))
+        mode, jobs = self._choose(len(captions), size, named, all_ahead=steps.base.has_large_encoder)
         steps.text_key = None if mode == "off" else text_key
         return mode, jobs
 

@@ -14,13 +14,13 @@ import numpy as np
 from PIL import PngImagePlugin
 
 from lit_dreambooth.data.cache.folder import Cache
-from lit_dreambooth.data.contract import Base, RankGroup
+from lit_dreambooth.data.contract import Base
 from lit_dreambooth.data.images import decoding
 from lit_dreambooth.data.limits import BadSample
 from lit_dreambooth.data.plan.buckets import Buckets, Size
 from lit_dreambooth.data.plan.quotas import share_out
 from lit_dreambooth.data.plan.samples import Samples
-from lit_dreambooth.data.ranks import rounds, run_on_all, share_of, sharing
+from lit_dreambooth.data.ranks import RankGroup, rounds, run_on_all, share_of, sharing
 from lit_dreambooth.data.sources import files, opening, remarks
 from lit_dreambooth.data.sources.index import name_of
 from lit_dreambooth.data.sources.naming import GENERATED

@@ -71,7 +71,7 @@ class Destination(Run):
         return lost_its_part and (not stem or stem in self._stems())
 
     def _at(self, name: str) -> str:
-        return files.join(self.location, name)
+        return files.join(self._given, name)
 
     def _stored_index(self, name: str) -> Index | None:
         with suppress(FileNotFoundError, DamagedIndex):

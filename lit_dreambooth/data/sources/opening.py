@@ -1,7 +1,5 @@
 """From what the user named (a folder, shards, a pattern, a URL) to an index and shards that can be read."""
 
-from __future__ import annotations
-
 import difflib
 import logging
 import math
@@ -12,7 +10,6 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,7 +17,7 @@ from lit_dreambooth.data.cache.folder import Cache
 from lit_dreambooth.data.images import decoding
 from lit_dreambooth.data.limits import MAX_FILE_BYTES
 from lit_dreambooth.data.plan.order import GROUP_SAMPLES
-from lit_dreambooth.data.ranks import rounds, run_on_all, share_of
+from lit_dreambooth.data.ranks import RankGroup, rounds, run_on_all, share_of
 from lit_dreambooth.data.sources import files, patterns, remarks, shards
 from lit_dreambooth.data.sources.destination import UNFINISHED_NAME
 from lit_dreambooth.data.sources.files import Info, Listing
@@ -47,9 +44,6 @@ from lit_dreambooth.data.words import counted
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.storage import is_http, is_url, redact, write_atomic
 from lit_dreambooth.system.console import gigabytes, progress
-
-if TYPE_CHECKING:
-    from lit_dreambooth.data.contract import RankGroup
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +82,7 @@ class Source:
     groups: np.ndarray
     """A sample's group is the stretch of storage that it lies in. The plan keeps reads within a few at a time."""
 
-    def without(self, reasons: Mapping[int, Remark]) -> Source:
+    def without(self, reasons: Mapping[int, Remark]) -> "Source":
         return Source(self.index.without(reasons), self.shards, np.delete(self.groups, sorted(reasons)))
 
 

@@ -1,17 +1,15 @@
 """A folder to shards: in the cache for `fit`, or at a place of the user's choice for `pack`."""
 
-from __future__ import annotations
-
 import os
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from lit_dreambooth.data.cache.folder import Cache
-from lit_dreambooth.data.ranks import rounds, run_on_all, sharing
+from lit_dreambooth.data.ranks import RankGroup, rounds, run_on_all, sharing
 from lit_dreambooth.data.sources import files, shards
 from lit_dreambooth.data.sources.destination import Destination
 from lit_dreambooth.data.sources.folders import Entry, File, ImageFolder
@@ -21,9 +19,6 @@ from lit_dreambooth.data.threads import REQUESTS_AT_ONCE, Pool, cores
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.storage import atomic_file, is_http, is_url, redact, write_atomic
 from lit_dreambooth.system.console import progress
-
-if TYPE_CHECKING:
-    from lit_dreambooth.data.contract import RankGroup
 
 SHARD_SAMPLES = 1000
 SHARD_BYTES = 2**30
