@@ -119,6 +119,6 @@ def test_a_small_parquet_file_that_unpacks_to_20_gb(refusal, tmp_path):
 
 
 def test_too_many_images_with_their_repeats(tmp_path, monkeypatch):
-    monkeypatch.setattr("lit_dreambooth.datamodule.MAX_EPOCH_IMAGES", 19_999)
+    monkeypatch.setattr("lit_dreambooth.data.indexed.MAX_EPOCH_IMAGES", 19_999)
     with pytest.raises(UserError, match=r"are 20,000, above the limit of 19,999\. Lower data\.repeats"):
         indexed(photos(tmp_path / "set", 2), repeats=10_000)
