@@ -201,7 +201,7 @@ class IndexedData(CheckedKeys):
         found += [warning for group in self._classes for warning in group.warnings()]
         found += self._doubts()
         for samples in (self.instances, self.classes):
-            found += stored_faults.find(samples, self.store, self.options)
+            found += stored_faults.find(samples, self.store, self.options.background, self.unused_attachments)
         if found:
             more = [f"And {len(found) - _FAULTS_SHOWN:,} more."] if len(found) > _FAULTS_SHOWN else []
             said = ["This run goes on reading its data as it began, with these faults:", *found[:_FAULTS_SHOWN]]
@@ -238,7 +238,6 @@ class IndexedData(CheckedKeys):
             self.max_skipped_share,
             self.tag_dropout,
             self.stratify_timesteps,
-            self.unused_attachments,
         )
 
     def training_keys(self) -> dict[str, Any]:

@@ -43,7 +43,6 @@ class Options:
     max_skipped_share: float
     tag_dropout: float
     stratifies_time: bool
-    unused_attachments: frozenset[str]
 
     @property
     def rewrites_tags(self) -> bool:

@@ -10,7 +10,6 @@ from lit_dreambooth.data.limits import BadSample
 from lit_dreambooth.data.plan.samples import Samples
 from lit_dreambooth.data.sources.attachments import KINDS
 from lit_dreambooth.data.sources.captions import is_json
-from lit_dreambooth.data.steps import Options
 
 MOST_LOOKED_AT = 200
 """Each image is decoded twice, so only so many are."""
@@ -18,14 +17,16 @@ _SMALL = decoding.View((16, 16), 0, 0, (16, 16), False)
 _ROUNDING = 2
 
 
-def _fault(samples: Samples, sample: int, cache: Cache, options: Options) -> str | None:
+def _fault(
+    samples: Samples, sample: int, cache: Cache, background: tuple[int, ...], unused: frozenset[str]
+) -> str | None:
     own = samples.index.texts(sample)[1]
     if "\n" in own and is_json(own) and samples.lines != "space":
         return "its JSON caption is taken apart at its lines"
     try:
         data = samples.read(sample, cache)
-        then, now = (decoding.render(data, _SMALL, options.background, strict) for strict in (False, True))
-        for kind in KINDS.keys() - options.unused_attachments:
+        then, now = (decoding.render(data, _SMALL, background, strict) for strict in (False, True))
+        for kind in KINDS.keys() - unused:
             if attached := samples.read(sample, cache, kind):
                 KINDS[kind].examine(attached, True)
     except BadSample as error:
@@ -35,7 +36,7 @@ def _fault(samples: Samples, sample: int, cache: Cache, options: Options) -> str
     )
 
 
-def find(samples: Samples, cache: Cache, options: Options) -> Iterator[str]:
+def find(samples: Samples, cache: Cache, background: tuple[int, ...], unused: frozenset[str]) -> Iterator[str]:
     for sample in range(min(len(samples), MOST_LOOKED_AT)):
-        if fault := _fault(samples, sample, cache, options):
+        if fault := _fault(samples, sample, cache, background, unused):
             yield f"{samples.key(sample)}: {fault}."

@@ -62,7 +62,6 @@ class Survey:
         self.lacking: dict[tuple[str, bool], tuple[int, str]] = {}
         """This counts the captions that lack a trigger, by the trigger and whether it is put in front."""
         self.longest: list[tuple[int, str, str]] = []
-        self.total = len(samples)
         self.doubt_about_folders: str | None = None
         self.doubt_about_syntax: str | None = None
         self.doubt_about_trigger: str | None = None

@@ -8,7 +8,7 @@ import os
 import re
 import typing
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from types import NoneType
 from typing import Any
 
@@ -18,78 +18,59 @@ from lit_dreambooth.storage import redact
 # ---- The rules by which a run reads its data ----
 
 
+def _since(version: int) -> Any:
+    return property(lambda rules: rules.version >= version)
+
+
 @dataclass(frozen=True)
 class Rules:
-    """A run keeps the rules that it began with, so that it resumes with the same images, captions and steps.
-
-    The defaults are a new run's. Where the same files would now give other steps, add a rule and raise `version`.
-    """
+    """A run keeps the rules that it began with, so that it resumes with the same images, captions and steps."""
 
     version: int = 4
-    """A checkpoint stores this as `reading_version`."""
-    cached_as: int = 4
-    """Versions that find the same in a source share its cached shards."""
-    checks_images: bool = True
-    """Colours are a viewer's. HDR, animations and blank masks are bad files."""
-    checks_shards: bool = True
-    """A name twice in a shard is a bad file. A pack's captions must fit the keys, and its control images stay out."""
-    checks_metadata: bool = True
-    """metadata.json may hold a row a line or lie in a shard, and an image that loses its caption with it is refused."""
-    checks_class_images: bool = True
-    """Generated ones serve only their own prompt and precision, and `kohya_folders: strict` holds for the rest."""
-    refuses_doubts: bool = True
-    """A key must settle captions that can be meant in two ways. A subject's empty trigger is such an answer."""
-    keeps_json_captions: bool = True
-    fills_subject: bool = True
-    """{subject} in a caption stands for the trigger."""
-    assumes_encoding: bool = False
-    """A caption that is not Unicode is read as Windows-1252."""
-    pairs_class_images: bool = True
-    """Class images are generated in the photos' buckets, and go with photos of their shape."""
-    skips_control_images: bool = True
-    reads_optional_metadata: bool = True
+    """Checkpoints call this `reading_version`. Raise it and add a rule when the same files would give other steps."""
+
+    skips_control_images = _since(2)
+    reads_optional_metadata = _since(2)
     """A folder's metadata.json and metadata.parquet give captions."""
-    fills_placeholders: bool = True
+    fills_placeholders = _since(2)
     """[trigger] and [name] in a caption stand for the trigger."""
-    joins_lines_with_comma: bool = True
-    refuses_lists_of_objects: bool = True
-    assumes_any_bytes: bool = True
+    joins_lines_with_comma = _since(2)
+    refuses_lists_of_objects = _since(2)
+    assumes_any_bytes = _since(2)
     """Without this, four bytes in a row beyond ASCII make a caption of an assumed encoding a bad file."""
+    pairs_class_images = _since(3)
+    """Class images are generated in the photos' buckets, and go with photos of their shape."""
+    checks_encoding = _since(4)
+    """Without this, a caption that is not Unicode is read as Windows-1252."""
+    checks_images = _since(4)
+    """Colours are a viewer's. HDR, animations and blank masks are bad files."""
+    checks_shards = _since(4)
+    """A name twice in a shard is a bad file. A pack's captions must fit the keys, and its control images stay out."""
+    checks_metadata = _since(4)
+    """metadata.json may hold a row a line or lie in a shard, and an image that loses its caption with it is refused."""
+    checks_class_images = _since(4)
+    """Generated ones serve only their own prompt and precision, and `kohya_folders: strict` holds for the rest."""
+    refuses_doubts = _since(4)
+    """A key must settle captions that can be meant in two ways. A subject's empty trigger is such an answer."""
+    keeps_json_captions = _since(4)
+    fills_subject = _since(4)
+    """{subject} in a caption stands for the trigger."""
+
+    @property
+    def cached_as(self) -> int:
+        """Version 3 finds the same in a source as version 2, and shares its cached shards."""
+        return 2 if self.version == 3 else self.version
 
 
 CURRENT_RULES = Rules()
-_RULES_3 = Rules(
-    version=3,
-    cached_as=2,
-    checks_images=False,
-    checks_shards=False,
-    checks_metadata=False,
-    checks_class_images=False,
-    refuses_doubts=False,
-    keeps_json_captions=False,
-    fills_subject=False,
-    assumes_encoding=True,
-)
-_RULES_2 = replace(_RULES_3, version=2, pairs_class_images=False)
-_RULES_1 = replace(
-    _RULES_2,
-    version=1,
-    cached_as=1,
-    skips_control_images=False,
-    reads_optional_metadata=False,
-    fills_placeholders=False,
-    joins_lines_with_comma=False,
-    refuses_lists_of_objects=False,
-    assumes_any_bytes=False,
-)
 
 
 def rules_of(manifest: Mapping[str, Any]) -> Rules:
     """Gives the rules that a checkpoint's run began with. Release 0.1 noted none."""
-    for rules in (_RULES_1, _RULES_2, _RULES_3, CURRENT_RULES):
-        if rules.version == manifest.get("reading_version", 1):
-            return rules
-    raise UserError("This run reads its data by the rules of a newer release. Upgrade lit-dreambooth.")
+    rules = Rules(manifest.get("reading_version", 1))
+    if rules.version > CURRENT_RULES.version:
+        raise UserError("This run reads its data by the rules of a newer release. Upgrade lit-dreambooth.")
+    return rules
 
 
 # ---- Release 0.1's checkpoints and saved configs. A config is given by its dotted keys. ----

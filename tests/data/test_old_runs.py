@@ -9,10 +9,10 @@ import pytest
 from lit_dreambooth.cli.commands import pack
 from lit_dreambooth.data.ranks import OneRank
 from lit_dreambooth.data.sources import packing
-from lit_dreambooth.data.sources.reading import READING_VERSION, Reading
+from lit_dreambooth.data.sources.reading import Reading
 from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.run.migrations import rules_of
+from lit_dreambooth.run.migrations import CURRENT_RULES, Rules
 from tests.data.fakes import captions_of, folder_of, indexed, warning_with
 from tests.running import metrics, report
 
@@ -29,7 +29,7 @@ def read(source, manifest, max_skipped_share=0.2):
 
 
 def test_an_old_run_and_a_new_one_read_one_folder_each_by_its_own_rules():
-    new = read(STORED / "photos", {"reading_version": READING_VERSION}, max_skipped_share=0.5)
+    new = read(STORED / "photos", {"reading_version": CURRENT_RULES.version}, max_skipped_share=0.5)
     old = read(STORED / "photos", MANIFEST)
     assert old.instances_fingerprint == MANIFEST["instance_data"]
     assert captions_of(old) == {
@@ -75,9 +75,7 @@ def test_a_run_of_reading_version_3_goes_on_with_its_faults_and_names_them(comma
 
 def test_a_pack_that_assumed_an_encoding_needs_the_users_word_for_a_new_run(tmp_path):
     root = folder_of(tmp_path / "set", {"a.png": None, "a.txt": "sks café".encode("cp1252")})
-    packing.pack(
-        str(root), str(tmp_path / "pack"), Reading(rules=rules_of({"reading_version": 3})), accept=lambda index: None
-    )
+    packing.pack(str(root), str(tmp_path / "pack"), Reading(rules=Rules(3)), accept=lambda index: None)
     with pytest.raises(UserError, match=r"not Unicode, such as a\.txt.*data\.caption_encoding"):
         indexed(tmp_path / "pack")
     assert captions_of(indexed(tmp_path / "pack", caption_encoding="cp1252")) == {"a.png": "sks café"}
@@ -86,9 +84,7 @@ def test_a_pack_that_assumed_an_encoding_needs_the_users_word_for_a_new_run(tmp_
 
 def test_a_new_run_leaves_out_the_control_images_of_an_old_pack(tmp_path):
     root = folder_of(tmp_path / "set", {"a.png": None, "_controls/a.depth.png": None})
-    packing.pack(
-        str(root), str(tmp_path / "pack"), Reading(rules=rules_of({"reading_version": 1})), accept=lambda index: None
-    )
+    packing.pack(str(root), str(tmp_path / "pack"), Reading(rules=Rules(1)), accept=lambda index: None)
     assert len(read(tmp_path / "pack", MANIFEST).instances) == 2
     assert list(captions_of(indexed(tmp_path / "pack"))) == ["a.png"]
 
@@ -100,4 +96,4 @@ def test_a_stored_run_still_reads_utf_32(tmp_path):
 
 def test_a_newer_releases_rules_are_refused():
     with pytest.raises(UserError, match="Upgrade"):
-        read(STORED / "photos", {"reading_version": READING_VERSION + 1})
+        read(STORED / "photos", {"reading_version": CURRENT_RULES.version + 1})

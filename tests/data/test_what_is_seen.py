@@ -16,7 +16,7 @@ from lit_dreambooth.data.sources.index import INDEX_NAME
 from lit_dreambooth.data.sources.reading import Reading
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.quality import grid
-from lit_dreambooth.run.migrations import rules_of
+from lit_dreambooth.run.migrations import Rules
 from tests.data.colours import (
     RED,
     RED_IN_P3,
@@ -116,9 +116,7 @@ def test_such_a_mask_stops_no_run_that_uses_none(tmp_path):
 
 def test_such_files_in_an_earlier_pack_stop_a_new_run(tmp_path):
     root = folder_of(tmp_path / "set", {"a.png": None, "a.mask.png": encoded(flat(0, "L"))})
-    packing.pack(
-        str(root), str(tmp_path / "pack"), Reading(rules=rules_of({"reading_version": 3})), accept=lambda index: None
-    )
+    packing.pack(str(root), str(tmp_path / "pack"), Reading(rules=Rules(3)), accept=lambda index: None)
     with pytest.raises(UserError, match="black all over"):
         prepared(tmp_path / "pack")
 

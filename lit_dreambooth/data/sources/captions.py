@@ -117,7 +117,7 @@ def read_caption(sidecars: Mapping[str, Sidecar], listed: Any, reading: Reading)
     def text_of(suffix: str) -> str:
         key, data = sidecars[suffix]
         try:
-            text = read_text(data, key, reading.caption_encoding, rules.assumes_encoding)
+            text = read_text(data, key, reading.caption_encoding, rules.checks_encoding)
         except BadSample as error:
             raise BadSample(f"{error}, or set data.caption_encoding") from None
         if text.is_assumed:

@@ -211,7 +211,7 @@ def read_table(data: bytes, name: str, reading: Reading) -> Table:
     if kind == "parquet":
         return Table(_captions(_parquet_rows(data, name, field), name, "row", field), False)
     try:
-        text = read_text(data, name, reading.caption_encoding, reading.rules.assumes_encoding)
+        text = read_text(data, name, reading.caption_encoding, reading.rules.checks_encoding)
     except BadSample as error:
         raise Unreadable(f"Cannot read the captions: {error}, or set data.caption_encoding.") from None
     if kind == "json":

@@ -42,13 +42,13 @@ def decode(data: bytes, name: str, encoding: str | None = None) -> str:
     return text.replace("\ufeff", "").rstrip("\x1a")
 
 
-def read_text(data: bytes, name: str, encoding: str | None, may_assume: bool) -> Text:
-    """Decodes a caption or metadata file. `may_assume` is a run's rule `assumes_encoding`."""
+def read_text(data: bytes, name: str, encoding: str | None, strict: bool) -> Text:
+    """Decodes a caption or metadata file. `strict` is a run's rule `checks_encoding`."""
     try:
         return Text(decode(data, name, encoding))
     except BadSample:
-        if may_assume and data.startswith(_UTF_32):
+        if not strict and data.startswith(_UTF_32):
             return Text(decode(data.decode("utf-32", "replace").encode(), name))
-        if encoding or not may_assume:
+        if strict or encoding:
             raise
     return Text(decode(data, name, ASSUMED_ENCODING), is_assumed=True)
