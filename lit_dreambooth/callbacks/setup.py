@@ -79,8 +79,7 @@ class Setup(RunCallback):
             ranks.first(self._take_over)
         module.preparation.encode_steps(data, first_step)
         self._comparison.all_class_images()
-        if not data.reads_strictly:
-            data.say_repeated_faults(f"To start from these weights, add {places.fork_flags(self.trainer.run)}.")
+        data.say_repeated_faults(f"To start from these weights, add {places.fork_flags(self.trainer.run)}.")
         if saved:
             ranks.first(self._take_over)
 

@@ -1,14 +1,13 @@
 """The keys that a config leaves open, and that follow from the run that it starts from or resumes."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from pathlib import PurePath
+from collections.abc import Sequence
 
 from jsonargparse import Namespace
 
 from lit_dreambooth.cli.arguments.overrides import Outdated
 from lit_dreambooth.cli.arguments.sources import Setting
-from lit_dreambooth.run import Run, checkpoint, config_paths, saved_config
+from lit_dreambooth.run import Run, checkpoint, config_paths, migrations, saved_config
 
 log = logging.getLogger(__name__)
 
@@ -16,13 +15,6 @@ BASE_KEYS = (
     *("base", "base_config", "vae", "text_encoders", "prediction_type", "clip_skip", "max_caption_tokens"),
     *("frozen_lora", "guidance", "train_distilled"),
 )
-RETUNED = (("*-lora.yaml", "data.num_class_images", 200), ("sd15-lora.yaml", "trainer.max_steps", 800))
-"""These recipes had these values in release 0.1."""
-
-
-def before_retuning(recipes: Mapping[str, str]) -> dict[str, int]:
-    """`recipes` has the path of the recipe that sets each key. Gives the keys that had other values, with those."""
-    return {key: value for pattern, key, value in RETUNED if PurePath(recipes.get(key, "")).match(pattern)}
 
 
 def _is_same_place(base: str, saved: str) -> bool:
@@ -59,7 +51,7 @@ def from_source_run(config: Namespace, settings: Sequence[Setting]) -> None:
 def from_own_run(config: Namespace, settings: Sequence[Setting]) -> None:
     """A run that began under an earlier release's recipe keeps that recipe's values, so the same command resumes it."""
     last = {setting.key: setting.source for setting in settings}
-    earlier = before_retuning({key: source.name for key, source in last.items() if source.kind == "recipe"})
+    earlier = migrations.before_retuning({key: source.name for key, source in last.items() if source.kind == "recipe"})
     run = Run(config.output_dir)
     if not earlier or not checkpoint.steps(run):
         return

@@ -45,9 +45,11 @@ class DreamBoothCLI(LightningCLI):
         self.command = command
         self._entries = layers.entries(argv, saved_config.corrections_for, stored)
         # The classes come first, since their arguments are the keys.
+        model_class: Any = subclasses.named_in("model", self._entries)
+        data_class: Any = subclasses.named_in("data", self._entries)
         super().__init__(
-            subclasses.named_in("model", self._entries),
-            subclasses.named_in("data", self._entries) or DreamBoothDataModule,
+            model_class,
+            data_class or DreamBoothDataModule,
             args=[],
             run=False,
             save_config_callback=None,

@@ -12,8 +12,8 @@ import torch
 from lit_dreambooth.data.cache.encodings import Encodings, Entry, serialize, stack, to_entry
 from lit_dreambooth.data.cache.folder import Cache
 from lit_dreambooth.data.cache.padding import join_entries
-from lit_dreambooth.data.contract import Base, BatchingBase, Layout, MicroBatch, Step
-from lit_dreambooth.data.images import decoding
+from lit_dreambooth.data.contract import Base, Layout, MicroBatch, Step
+from lit_dreambooth.data.images import decoding, masks
 from lit_dreambooth.data.images.decoding import View
 from lit_dreambooth.data.limits import BadSample
 from lit_dreambooth.data.plan import order
@@ -21,14 +21,14 @@ from lit_dreambooth.data.plan.buckets import Size
 from lit_dreambooth.data.plan.order import Echo, Slot, Stream
 from lit_dreambooth.data.plan.pairing import PairedStream
 from lit_dreambooth.data.plan.samples import Caption, Samples, mentions
+from lit_dreambooth.data.sources.attachments import MASK
 from lit_dreambooth.data.sources.captions import is_json
-from lit_dreambooth.data.sources.index import Member, Skip, name_of
+from lit_dreambooth.data.sources.index import Skip, name_of
 from lit_dreambooth.data.sources.opening import check_skips
 from lit_dreambooth.errors import RunError
 
 log = logging.getLogger(__name__)
 
-_NO_MASK_DIGEST = Member().digest
 _SKIPS_LOGGED = 5
 _BELOW_ONE = 1 - 2**-24
 
@@ -41,10 +41,8 @@ class Options:
     shuffle_tags: bool
     keep_tags: int
     max_skipped_share: float
-    tag_dropout: float = 0.0
-    stratifies_time: bool = False
-    is_strict: bool = True
-    """This is false for a stored run of an earlier reading version."""
+    tag_dropout: float
+    stratifies_time: bool
 
     @property
     def rewrites_tags(self) -> bool:
@@ -72,12 +70,13 @@ def read_view(
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """Returns a view's pixels, and its mask at 1 / `downscale` of their size."""
     data = samples.read(sample, cache)
+    strict = samples.rules.checks_images
     mask = None
     if options.masks == "alpha":
-        mask = decoding.render_mask(data, view, downscale, alpha_only=True, strict=options.is_strict)
-    elif options.masks == "files" and samples.member(sample, mask=True).length:
-        mask = decoding.render_mask(samples.read(sample, cache, mask=True), view, downscale, strict=options.is_strict)
-    return decoding.render(data, view, options.background, options.is_strict), mask
+        mask = masks.render(data, view, downscale, strict, alpha_only=True)
+    elif options.masks == "files" and (file := samples.read(sample, cache, MASK)):
+        mask = masks.render(file, view, downscale, strict)
+    return decoding.render(data, view, options.background, strict), mask
 
 
 def _fill_normal(random: np.random.Generator, first: np.ndarray, second: np.ndarray) -> None:
@@ -110,11 +109,10 @@ class Steps:
         base: Base,
         cache: Cache,
         options: Options,
-        pairs: bool = False,
         generated: Collection[Size] = (),
         echo_prompt: str | None = None,
     ) -> None:
-        """With `pairs`, class images follow the photos' shapes. `generated` names the buckets that got some.
+        """`generated` names the buckets that class images were generated for.
 
         With `echo_prompt` there are no class images. Each photo comes again, under its subject's class prompt or that.
         """
@@ -141,7 +139,7 @@ class Steps:
         self._is_paired = bool(echo_prompt)
         if echo_prompt:
             self.streams.append(Echo(streams[order.INSTANCE_STREAM]))
-        elif pairs and len(sets) > order.CLASS_STREAM:
+        elif len(sets) > order.CLASS_STREAM and sets[0].rules.pairs_class_images:
             photos, classes = sets
             paired = PairedStream(streams[order.INSTANCE_STREAM], photos, classes, generated)
             self._is_paired = paired.saves_passes
@@ -199,19 +197,20 @@ class Steps:
             random = order.generator(self.seed, order.CAPTION, slot.stream, step, slot.place)
             if random.random() < options.caption_dropout:
                 return ""
-            if options.rewrites_tags and not (options.is_strict and is_json(caption.text)):
+            if options.rewrites_tags and not (samples.rules.keeps_json_captions and is_json(caption.text)):
                 trigger = samples.parts[samples.part_of[slot.sample]].trigger
                 caption = caption._replace(text=self._rewritten_tags(caption.text, trigger, random))
         return str(caption)
 
     def latent_name(self, stream: int, sample: int, view: View, image_key: str | None = None) -> str:
-        rows = self.sets[stream].index.rows
+        samples = self.sets[stream]
         options = self.options
-        mask = rows["mask_digest"][sample].tobytes() if options.masks == "files" else options.masks
-        if mask == _NO_MASK_DIGEST:  # An image with no mask file shares its latents with runs that use no masks.
-            mask = "none"
-        content = rows["digest"][sample].tobytes()
-        decoder = decoding.DECODER_VERSIONS[options.is_strict]
+        mask: bytes | str = options.masks
+        if options.masks == "files":
+            file = samples.index.member(sample, MASK)
+            mask = file.digest if file.length else "none"  # Without one, it shares the latents of runs that use none.
+        content = samples.index.member(sample).digest
+        decoder = decoding.DECODER_VERSIONS[samples.rules.checks_images]
         return name_of(image_key or self.image_key, decoder, content, *view, options.background, mask)
 
     def text_name(self, caption: str, text_key: str | None = None) -> str:
@@ -274,22 +273,9 @@ class Steps:
                 return False
         return True
 
-    def encode_image(self, item: Item) -> Entry:
-        width, height = (side // self._downscale for side in item.view.size)
-        if item.lost:
-            return to_entry({"moments": torch.zeros(2 * self._channels, height, width)})
-        return self.encode_images([item])[0]
-
-    def vae_batch_size(self, size: tuple[int, int]) -> int:
-        return self.base.vae_batch_size(size) if isinstance(self.base, BatchingBase) else 1
-
     def encode_images(self, items: Sequence[Item]) -> list[Entry]:
         """Encodes items of one size, none of which is lost."""
-        pixels = [torch.from_numpy(item.pixels) for item in items]
-        if isinstance(self.base, BatchingBase):
-            moments = list(self.base.encode_images(torch.stack(pixels)))
-        else:
-            moments = [self.base.encode_image(one) for one in pixels]
+        moments = self.base.encode_images(torch.stack([torch.from_numpy(item.pixels) for item in items]))
         return [self._latent_entry(item, one) for item, one in zip(items, moments, strict=True)]
 
     def _latent_entry(self, item: Item, moments: torch.Tensor) -> Entry:
@@ -300,7 +286,7 @@ class Steps:
             )
         tensors = {"moments": moments}
         if item.mask is not None:
-            tensors["mask"] = torch.from_numpy(item.mask)
+            tensors[MASK] = torch.from_numpy(item.mask)
         return to_entry(tensors)
 
     def encode_caption(self, caption: str) -> Entry:
@@ -335,7 +321,8 @@ class Steps:
         lacking: dict[str, list[Item]] = {}
         for item in items:
             if item.lost:
-                item.latent = self.encode_image(item)
+                width, height = (side // self._downscale for side in item.view.size)
+                item.latent = to_entry({"moments": torch.zeros(2 * self._channels, height, width)})
             elif item.latent is None:
                 name = self.latent_name(item.slot.stream, item.slot.sample, item.view)
                 item.latent = self.encodings.get(name)
@@ -363,15 +350,15 @@ class Steps:
 
     def _masks(self, items: list[Item], height: int, width: int) -> np.ndarray | None:
         """Returns None if no item has a mask. Otherwise, an item without one counts everywhere, as the prior does."""
-        masks = None
+        weights = None
         for row, item in enumerate(items):
-            own = stack([item.latent["mask"]]).numpy() if item.latent and "mask" in item.latent else item.mask
+            own = stack([item.latent[MASK]]).numpy() if item.latent and MASK in item.latent else item.mask
             if own is None or self.is_echo(item.slot.stream):
                 continue
-            if masks is None:
-                masks = np.ones((len(items), 1, height, width), np.float32)
-            masks[row] = own
-        return masks
+            if weights is None:
+                weights = np.ones((len(items), 1, height, width), np.float32)
+            weights[row] = own
+        return weights
 
     def _micro_batch(self, step: int, items: list[Item]) -> MicroBatch:
         count = len(items)

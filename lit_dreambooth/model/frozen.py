@@ -87,7 +87,6 @@ class FrozenBase:
         self.token_limit = tokenizers.limit
         self.has_large_encoder = family.text.is_large
         self._embedding_dtype = family.text.embedding_dtype(dtype)
-        self.caption_bytes = self._bytes_of_tokens(tokenizers.length)
         self._prompts: dict[str, Text] = {}
         self.device = torch.device("cpu")
         self._loaded: dict[str, Any] = {}
@@ -185,9 +184,6 @@ class FrozenBase:
     def embed_together(self, prompts: Sequence[str]) -> Text:
         """Gives them as one batch."""
         return join_texts([{name: value[0] for name, value in self.embed_prompt(one).items()} for one in prompts])
-
-    def encode_image(self, pixels: Tensor) -> Tensor:
-        return self.encode_images(pixels[None])[0]
 
     def encode_images(self, pixels: Tensor) -> Tensor:
         if self.family.denoiser in self._loaded:  # The class images are made, and the encoder needs their maker's room.

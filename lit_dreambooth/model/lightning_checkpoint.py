@@ -17,13 +17,12 @@ from lit_dreambooth.model.network import Network
 from lit_dreambooth.optim import optimizer_state
 from lit_dreambooth.parallel import internals
 from lit_dreambooth.parallel.strategy import Parallel
+from lit_dreambooth.run import migrations
 from lit_dreambooth.storage.secrecy import without_secrets
 from lit_dreambooth.storage.tensorfile import Lazy
 
 VERSION = 1
 KEY = "lit_dreambooth"
-FIRST_READING_VERSION = 3
-"""The run of a checkpoint that notes none read its data by this version."""
 PREFIX = "network."
 
 
@@ -72,7 +71,7 @@ def look_ahead(model: Model) -> None:
         model.spec.trained_with = ours["card"]["settings"]
         keep_layers(checkpoint, model)
         if model.data:
-            model.data.keep_reading_of({"reading_version": FIRST_READING_VERSION, **ours})
+            model.data.keep_reading_of(migrations.of_ckpt(ours))
 
 
 def keep_layers(checkpoint: dict[str, Any], model: Model) -> None:

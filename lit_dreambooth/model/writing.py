@@ -11,7 +11,7 @@ from lit_dreambooth.export.card import Card
 from lit_dreambooth.families.contract import Family
 from lit_dreambooth.model import lightning_checkpoint
 from lit_dreambooth.model.model import Model
-from lit_dreambooth.run import CARD, Run, names
+from lit_dreambooth.run import CARD, Run, names, recognition
 from lit_dreambooth.run.record import RECORD
 from lit_dreambooth.storage import shipped
 from lit_dreambooth.storage.tensorfile import Lazy
@@ -26,7 +26,7 @@ def write_model(
             adapter.write(run, folder, family, weights, card)
         else:
             pipeline.write(run, folder, family, weights)
-        run.write(f"{folder}/{CARD}", card.text())
+        run.write(f"{folder}/{CARD}", recognition.sealed(card.text()))
 
 
 def write(model: Model, location: str, weights: Mapping[str, Lazy]) -> None:

@@ -14,7 +14,7 @@ from typing import IO
 
 from lit_dreambooth import storage
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.run import names, recognition
+from lit_dreambooth.run import migrations, names, recognition
 from lit_dreambooth.run.folder import Folder, checksum_of
 from lit_dreambooth.run.lease import LOCK, FileLock, Lease
 from lit_dreambooth.run.record import RECORD, UNKNOWN, RunRecord
@@ -72,7 +72,7 @@ class Run(Folder):
             return True
         signs = self.find([f"{names.CHECKPOINTS}/{names.STEP}/{re.escape(names.MANIFEST)}"])
         if any(recognition.is_saved_config(self, name) for name in (names.CONFIG, names.OTHER_CONFIG)):
-            if recognition.has_first_release_lock(self):
+            if migrations.FIRST_LOCK.fullmatch(self.head(LOCK, recognition.HEAD_BYTES) or b""):
                 return True
             signs += self.find([names.GRIDS, re.escape(names.METRICS), re.escape(names.REPORT)])
         return any(self.head(name, 1) and recognition.looks_like_ours(self, name) for name in signs)
@@ -154,16 +154,18 @@ class Run(Folder):
         found = self.find(patterns)
         return [name for name in found if not self.owns(name) or (changed_too and not self.is_unchanged(name))]
 
+    def objection_to(self, name: str) -> str:
+        if name in self.record.files:
+            return "was changed after lit-dreambooth wrote it, and would be replaced"
+        return "is not lit-dreambooth's, and would be replaced"
+
     def refuse(self, foreign: list[str]) -> None:
         """Raises an error that names the files, if there are any."""
         if foreign:
             name = foreign[0]
-            how = (
-                "was changed after lit-dreambooth wrote it" if name in self.record.files else "is not lit-dreambooth's"
-            )
-            others = f" So would {len(foreign) - 1} more." if len(foreign) > 1 else ""
+            others = f" That holds for {len(foreign) - 1} more." if len(foreign) > 1 else ""
             raise UserError(
-                f"{self.key}: {self.name}/{name} {how}, and would be replaced.{others} "
+                f"{self.key}: {self.name}/{name} {self.objection_to(name)}.{others} "
                 f"Move it away, or choose another {self.key}."
             )
 

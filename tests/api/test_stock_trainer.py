@@ -14,8 +14,8 @@ from lightning.pytorch.trainer.connectors.accelerator_connector import _Accelera
 
 import twin
 from lit_dreambooth import DreamBooth, DreamBoothDataModule, load_run
-from lit_dreambooth.data.sources.reading import READING_VERSION
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.run.migrations import CURRENT_RULES
 from tests.in_process import SGD, parts, stock_trainer, train
 from tests.running import contents, disagreement, metrics, weights
 from tests.twins import ON_GPU, needs_twin
@@ -242,7 +242,7 @@ def test_a_checkpoint_keeps_its_reading_of_the_data(usual, mixed_photos, tmp_pat
     settings = usual | {"data.instance_data": photos, "model.lora_rank": 2, "trainer.max_steps": 2}
     train(settings, **every_step(tmp_path))
     saved = torch.load(tmp_path / "step=1.ckpt")
-    assert saved["lit_dreambooth"].pop("reading_version") == READING_VERSION
+    assert saved["lit_dreambooth"].pop("reading_version") == CURRENT_RULES.version
     torch.save(saved, tmp_path / "of-release-0.2.ckpt")
     (photos / "0.txt").write_bytes("a sks café".encode("cp1252"))
     assert train(settings, ckpt_path=tmp_path / "of-release-0.2.ckpt").datamodule.reading_version == 3

@@ -8,6 +8,7 @@ from typing import Any, get_type_hints
 from lit_dreambooth.cli.arguments import documents, scalars, texts
 from lit_dreambooth.cli.arguments.scalars import Allowed
 from lit_dreambooth.cli.arguments.sources import Node, Notice
+from lit_dreambooth.run import migrations
 from lit_dreambooth.settings.data import Subject
 
 PRECISIONS = {
@@ -21,11 +22,6 @@ COMMA_SEPARATED = ("model.lora_targets", "wandb.tags")
 SUBJECT_HINTS = get_type_hints(Subject)
 LIST_OF_TEXTS = re.compile(r"\s*\[(\s*['\"]|.*\]\s*$)", re.DOTALL)
 """`{subject} at sea` and `[V] dog` are no such lists, though they begin with a bracket."""
-
-
-def was_saved_as_text(word: str) -> bool:
-    """Release 0.1 saved the prompt "None" with no quotes. Says whether that word of a saved config is such a text."""
-    return word.lower() == "none"
 
 
 def note_repeat(key: str, earlier: Node, later: Node) -> None:
@@ -127,7 +123,7 @@ def _is_literal(key: str, node: Node, allowed: Allowed) -> bool:
     word = node.text
     if node.is_quoted or str not in allowed.types:
         return node.is_quoted
-    if node.source.kind == "saved" and was_saved_as_text(word):
+    if node.source.kind == "saved" and migrations.was_saved_as_text(word):
         node.warn(f"{key} is the text {word!r}, as the run saved it. For none, write null.")
         return True
     if word.lower() != "none":

@@ -82,7 +82,7 @@ def _write_folder(opened: opening.Opened, out: Run, kind: str, dtype: torch.dtyp
             model.spec.lora.write(out, folder, model.family, weights, opened.model.card)
         else:
             pipeline.write(out, folder, model.family, weights, dtype)
-        out.write(f"{folder}/{CARD}", opened.model.card.text())
+        out.write(f"{folder}/{CARD}", recognition.sealed(opened.model.card.text()))
 
 
 def _write_file(opened: opening.Opened, out: Run, name: str, kind: str, dtype: torch.dtype) -> None:

@@ -14,11 +14,12 @@ from lit_dreambooth.data.images.decoding import View
 from lit_dreambooth.data.plan.buckets import Buckets, Size, Views
 from lit_dreambooth.data.plan.order import GROUP_SAMPLES, WINDOW
 from lit_dreambooth.data.sources import captions
-from lit_dreambooth.data.sources.index import Index, Member
+from lit_dreambooth.data.sources.attachments import KINDS, MASK
+from lit_dreambooth.data.sources.index import IMAGE, Index
 from lit_dreambooth.data.sources.naming import GENERATED, kohya_name
 from lit_dreambooth.data.sources.opening import Source
-from lit_dreambooth.data.sources.reading import FIRST_STRICT, READING_VERSION
 from lit_dreambooth.data.sources.remarks import Remarks
+from lit_dreambooth.run.migrations import Rules
 
 
 @dataclass
@@ -61,8 +62,8 @@ class Samples:
         buckets: Buckets,
         views: Views,
         folder_names: bool,
-        caption_lines: captions.Lines | None = None,
-        reading_version: int = READING_VERSION,
+        caption_lines: captions.Lines | None,
+        rules: Rules,
     ) -> None:
         self.parts = parts
         self.buckets = buckets
@@ -70,9 +71,8 @@ class Samples:
         self._folder_names = folder_names
         self.caption_lines = caption_lines
         """This is what the user set, and `lines` is what holds."""
-        self.lines: captions.Lines = caption_lines or ("comma" if reading_version > 1 else "space")
-        self.fills_placeholders = reading_version > 1
-        self.is_strict = reading_version >= FIRST_STRICT
+        self.lines: captions.Lines = caption_lines or ("comma" if rules.joins_lines_with_comma else "space")
+        self.rules = rules
         self.remarks = Remarks()
         for part in parts:
             self.remarks.update(part.source.index.remarks, part.label)
@@ -81,7 +81,6 @@ class Samples:
         self.shards = [shard for part in parts for shard in part.source.shards]
         self.skipped = [s._replace(key=part.label + s.key) for part in parts for s in part.source.index.skipped]
         self.part_of = np.repeat(np.arange(len(parts), dtype=np.int32), list(map(len, indexes)))
-        self._reading_version = reading_version
         self.sizes, self.bucket_of = self._assign()
         self._fallbacks: list[str] = []
         repeats = [np.empty(0, np.int32)]
@@ -125,7 +124,7 @@ class Samples:
         if not resolutions or not len(self):
             return self
         parts = [*self.parts, *(replace(part, resolution=one) for one in resolutions for part in self.parts)]
-        return Samples(parts, self.buckets, self.views, self._folder_names, self.caption_lines, self._reading_version)
+        return Samples(parts, self.buckets, self.views, self._folder_names, self.caption_lines, self.rules)
 
     def __len__(self) -> int:
         return len(self.index)
@@ -144,15 +143,15 @@ class Samples:
         """
         trigger = self.parts[part].trigger
         prompt = self.prompt(part, from_folder)
-        if self.is_strict:
+        if self.rules.fills_subject:
             prompt, own = (text.replace(captions.SUBJECT, "[trigger]") for text in (prompt, own))
-        if self.fills_placeholders:
+        if self.rules.fills_placeholders:
             prompt = captions.fill(prompt, trigger or "")
-        if self.is_strict and captions.is_json(own):
+        if self.rules.keeps_json_captions and captions.is_json(own):
             texts = [captions.PLACEHOLDER.sub(lambda _: trigger or prompt, own)]
         else:
             own = captions.tidy(own) if own.startswith("{") else own  # A new pack keeps JSON's indentation.
-            own = captions.fill(own, trigger or prompt) if self.fills_placeholders else own
+            own = captions.fill(own, trigger or prompt) if self.rules.fills_placeholders else own
             texts = captions.arrange(own or prompt, self.lines)
         return [Caption(trigger if trigger and not mentions(one, trigger) else "", one) for one in texts]
 
@@ -181,11 +180,10 @@ class Samples:
         buckets = self._buckets_at(self.parts[self.part_of[sample]].resolution)
         return self.views.view(number, buckets.scaled(self.size(sample), bucket), bucket)
 
-    def member(self, sample: int, mask: bool = False) -> Member:
-        return self.index.member(sample, mask)
-
-    def read(self, sample: int, cache: Cache, mask: bool = False) -> bytes:
-        return self.shards[self.index.rows["shard"][sample]].read(self.member(sample, mask), cache)
+    def read(self, sample: int, cache: Cache, name: str = IMAGE) -> bytes:
+        """Returns the file of a sample's image, or of one of its attachments. That is empty if it has none."""
+        member = self.index.member(sample, name)
+        return self.shards[self.index.rows["shard"][sample]].read(member, cache) if member.length else b""
 
     def window_bytes(self) -> int:
         """Estimates the most bytes that the plan uses at a time, of the shards that can only be read whole."""
@@ -216,6 +214,8 @@ class Samples:
             # Another GPU draws the same class image with other rounding, and a resume there must go on.
             if GENERATED.fullmatch(key):
                 digests[sample] = np.frombuffer(hashlib.sha256(key.encode()).digest()[:16], np.uint8)
-        for column in (digests, self.index.rows["mask_origin"], self.repeats, self.groups):
+        # Stored fingerprints cover the masks' column even where it is empty, and no other empty one.
+        attached = [self.index.column(kind, "origin") for kind in KINDS if kind == MASK or self.index.has(kind).any()]
+        for column in (digests, *attached, self.repeats, self.groups):
             total.update(column.astype("u1" if column.ndim == 2 else "<i4").tobytes())
         return total.hexdigest()

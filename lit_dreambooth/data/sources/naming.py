@@ -4,7 +4,6 @@ import re
 import unicodedata
 
 SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz")
-MASK_ENDINGS = (".mask", "-masklabel")
 GENERATED = re.compile(r"generated-[0-9a-f]{12}-(?:(?P<width>\d+)x(?P<height>\d+)-)?(?P<number>\d{5,})\.png")
 """This is the name of a generated class image. One that was made for the square bucket has no size in it."""
 _LITTER = frozenset({"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"})
@@ -42,11 +41,6 @@ def is_shard(name: str) -> bool:
 def split_suffix(name: str) -> tuple[str, str]:
     stem, dot, suffix = name.rpartition(".")
     return (stem, suffix.lower()) if dot else (name, "")
-
-
-def masked_stem(stem: str) -> str | None:
-    """Returns the stem of the image that a file with this stem is the mask of."""
-    return next((stem[: -len(end)] for end in MASK_ENDINGS if stem.lower().endswith(end)), None)
 
 
 def printable(name: str) -> str:

@@ -1,7 +1,5 @@
 """From what the user named (a folder, shards, a pattern, a URL) to an index and shards that can be read."""
 
-from __future__ import annotations
-
 import difflib
 import logging
 import math
@@ -12,7 +10,6 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,13 +17,14 @@ from lit_dreambooth.data.cache.folder import Cache
 from lit_dreambooth.data.images import decoding
 from lit_dreambooth.data.limits import MAX_FILE_BYTES
 from lit_dreambooth.data.plan.order import GROUP_SAMPLES
-from lit_dreambooth.data.ranks import rounds, run_on_all, share_of
+from lit_dreambooth.data.ranks import RankGroup, rounds, run_on_all, share_of
 from lit_dreambooth.data.sources import files, patterns, remarks, shards
 from lit_dreambooth.data.sources.destination import UNFINISHED_NAME
 from lit_dreambooth.data.sources.files import Info, Listing
 from lit_dreambooth.data.sources.folders import walk
 from lit_dreambooth.data.sources.index import (
     INDEX_NAME,
+    PREFIXES,
     VERSION,
     DamagedIndex,
     Index,
@@ -40,15 +38,12 @@ from lit_dreambooth.data.sources.packing import pack_into_cache, remake_cached_s
 from lit_dreambooth.data.sources.reader import Shard
 from lit_dreambooth.data.sources.reading import Reading
 from lit_dreambooth.data.sources.remarks import Remark
-from lit_dreambooth.data.sources.stored_text import ASSUMED_ENCODING
+from lit_dreambooth.data.sources.text import ASSUMED_ENCODING
 from lit_dreambooth.data.threads import REQUESTS_AT_ONCE, Pool, cores
 from lit_dreambooth.data.words import counted
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.storage import is_http, is_url, redact, write_atomic
 from lit_dreambooth.system.console import gigabytes, progress
-
-if TYPE_CHECKING:
-    from lit_dreambooth.data.contract import RankGroup
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +82,7 @@ class Source:
     groups: np.ndarray
     """A sample's group is the stretch of storage that it lies in. The plan keeps reads within a few at a time."""
 
-    def without(self, reasons: Mapping[int, Remark]) -> Source:
+    def without(self, reasons: Mapping[int, Remark]) -> "Source":
         return Source(self.index.without(reasons), self.shards, np.delete(self.groups, sorted(reasons)))
 
 
@@ -202,7 +197,7 @@ def _only_photos(index: Index, reading: Reading) -> Index:
     noted = index.remarks
     ours = {name: one for one in remarks.BY_MARK.values() for name in noted.names.pop(one, ())}
     noted.counts = {one: count for one, count in noted.counts.items() if one in noted.names}
-    may_hold_side_images = reading.is_strict and (b"_controls/" in index.text or b"-condlabel" in index.text)
+    may_hold_side_images = reading.rules.checks_shards and (b"_controls/" in index.text or b"-condlabel" in index.text)
     if not (ours or may_hold_side_images):
         return index
     keys = [texts[0] for texts in index.all_texts()]
@@ -242,7 +237,7 @@ def _read_index(found: Found) -> Index | None:
             and sum(counts) == len(rows)
             and np.array_equal(rows["shard"], np.repeat(range(len(counts)), counts))
         )
-        if not sound or (len(rows) and max(rows["length"].max(), rows["mask_length"].max()) > MAX_FILE_BYTES):
+        if not sound or any((index.column(file, "length") > MAX_FILE_BYTES).any() for file in PREFIXES):
             raise DamagedIndex
     except DamagedIndex:
         raise UserError(f"{name} is damaged. Run `pack` again, or delete it so that the shards are scanned.") from None
@@ -294,13 +289,13 @@ def _scan(wanted: Sequence[Shard], reading: Reading, cache: Cache, ranks: RankGr
 def _check_packed_captions(pack: Index, reading: Reading, name: str, noted: remarks.Remarks) -> None:
     """A pack keeps the captions that it was packed with."""
     assumed = [names for remark, names in pack.remarks.names.items() if remark.what == remarks.NOT_UNICODE.what]
-    if reading.is_strict and assumed and reading.caption_encoding != ASSUMED_ENCODING:
+    if reading.rules.checks_shards and assumed and reading.caption_encoding != ASSUMED_ENCODING:
         raise UserError(
             f"{name} was packed from captions that are not Unicode, such as {assumed[0][0]}, and read them as "
             f"Windows-1252. If they were, set data.caption_encoding to {ASSUMED_ENCODING}. If not, run `pack` again "
             "with --caption_encoding."
         )
-    if reading.is_strict and reading.caption_field not in (None, pack.notes.get("caption_field")):
+    if reading.rules.checks_shards and reading.caption_field not in (None, pack.notes.get("caption_field")):
         raise UserError(
             f"data.caption_field is {reading.caption_field}, but {name} keeps the captions that it was packed with. "
             "Run `pack` again with --caption_field, or set the key to null."
@@ -359,8 +354,8 @@ def _open_shards(found: Found, reading: Reading, cache: Cache, ranks: RankGroup)
     ]
     index.skipped += [Skip(name, "the shard is missing", expected(name)) for name in locations if name not in kept]
     ends = np.zeros(len(present), np.int64)
-    for place in ("", "mask_"):
-        np.maximum.at(ends, index.rows["shard"], index.rows[f"{place}offset"] + index.rows[f"{place}length"])
+    for file in PREFIXES:
+        np.maximum.at(ends, index.rows["shard"], index.column(file, "offset") + index.column(file, "length"))
     for shard, about, end in zip(present, index.shards, ends.tolist(), strict=True):
         shard.compressed = about.get("compressed", False)
         shard.end = end
@@ -382,8 +377,8 @@ def open_source(location: str, key: str, reading: Reading, cache: Cache, ranks: 
         raise UserError(f"{key}: the ranks see different files in {redact(location)}. Give every node the same data.")
     if found.is_folder:
         return open_folder(found.root, reading, cache, ranks)
-    if reading.mask_folder:
-        raise UserError(f"mask_data goes with a folder of images, but {key} holds shards. Pack with --mask_data.")
+    for kind in reading.attachment_folders:
+        raise UserError(f"{kind}_data goes with a folder of images, but {key} holds shards. Pack with --{kind}_data.")
     return _open_shards(found, reading, cache, ranks)
 
 
