@@ -22,9 +22,9 @@ from tests.test_twin_training import RECIPES, stand_ins
 GIB = 2**30
 PACKAGE = ROOT / "lit_dreambooth"
 ARCHITECTURE = (ROOT / "docs/architecture.md").read_text()
-ROWS = re.findall(r"^\| (`\w+(?:\.py|/)`.*?) \|", ARCHITECTURE.partition("## Stored formats")[0], re.M)
+ROWS = re.findall(r"^1\. (`.*)$", ARCHITECTURE.partition("## Layers")[2], re.M)
 LAYERS = [re.findall(r"`(\w+)(?:\.py|/)`", row) for row in ROWS]
-"""The rows of the architecture page's table of parts."""
+"""The rows of the architecture page's list of layers."""
 ONE_PART = {"families", "weights"}
 
 
