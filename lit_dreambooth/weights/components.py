@@ -50,8 +50,12 @@ def _with_computed_buffers(family: Family, component: str) -> nn.Module:
 def _computes_tensors(model: nn.Module) -> bool:
     """Says whether its constructor makes a tensor that no file holds, such as rotary frequencies."""
     stored = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
-    attributes = tree_leaves([vars(module) for module in model.modules()])
-    return any(isinstance(value, Tensor) and id(value) not in stored for value in attributes)
+    # Walking each module's dozen empty tables of hooks would take longer than building it.
+    attributes = [value for module in model.modules() for value in vars(module).values()]
+    held = [
+        value for value in attributes if isinstance(value, Tensor) or (isinstance(value, dict | list | tuple) and value)
+    ]
+    return any(isinstance(value, Tensor) and id(value) not in stored for value in tree_leaves(held))
 
 
 def _untouched_zeros(like: Tensor) -> Tensor:
