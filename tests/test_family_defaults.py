@@ -89,7 +89,7 @@ def test_the_resolved_keys_give_the_same_timesteps(published):
 def test_a_unet_still_refuses_a_flows_keys(tiny_base):
     for keys in ({"timestep_sampling": "uniform"}, {"logit_mean": 1}, {"timestep_shift": 2}):
         with pytest.raises(UserError, match=f"model.{next(iter(keys))} is not for the loss"):
-            checks.check_keys(DreamBooth(tiny_base(), **keys))
+            checks.check_keys(DreamBooth(tiny_base(), **keys).model)
 
 
 ATTENTION = "to_q to_k to_v to_out.0"

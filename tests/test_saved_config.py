@@ -270,7 +270,7 @@ def test_another_value_of_a_compared_key_is_refused_by_name(hints, trainer, monk
         for value in others:
             with monkeypatch.context() as patch, pytest.raises(UserError, match=f"^{re.escape(key)} is "):
                 if key == "seed_everything":
-                    patch.setattr(trainer.module, "seed", value)
+                    patch.setattr(trainer, "seed", value)
                 elif "[" in key:
                     patch.setattr(trainer.data.subjects[0], name, value)
                 else:

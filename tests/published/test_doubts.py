@@ -79,7 +79,7 @@ def test_a_stock_trainer_refuses_it_too_and_it_still_samples(usual, tiny_base):
 )
 def test_a_de_distilled_file_is_known_by_its_name(file_of, file_name, is_distilled):
     model = DreamBooth(file_of("z-image", f"{file_name}.safetensors"))
-    assert (model.family.is_distilled, bool(checks.doubts_of(model))) == (is_distilled, is_distilled)
+    assert (model.family.is_distilled, bool(checks.doubts_of(model.model))) == (is_distilled, is_distilled)
     assert model.family.scheduler_config["shift"] == 3
     assert model.family.usual_guidance == (0 if is_distilled else 5)
 
