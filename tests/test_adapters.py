@@ -15,6 +15,7 @@ from lit_dreambooth import DreamBooth, load_run
 from lit_dreambooth.adapters.lokr_layer import make_lean
 from lit_dreambooth.adapters.strength import at_strength
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.families.inputs import Inputs
 from lit_dreambooth.storage.tensorfile import Lazy
 from tests import hooks, reference
 from tests.in_process import SGD, parts, train
@@ -39,7 +40,7 @@ def output_of(model):
         if model.network.encoders
         else model.model.frozen.embed_prompt("a sks thing")
     )
-    return model.network(NOISY, torch.tensor([500]), text, torch.tensor([[32.0, 32, 0, 0, 32, 32]]))
+    return model.network(Inputs(NOISY, torch.tensor([500]), text, torch.tensor([[32.0, 32, 0, 0, 32, 32]])))
 
 
 def assert_near(ours, wanted, base):

@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import torch
 
-from lit_dreambooth.model import loading
+from lit_dreambooth.model import building
 from lit_dreambooth.quality.metrics import Diversity
 from lit_dreambooth.quality.sampling import Sampler
 from tests.running import disagreement, report
@@ -53,9 +53,12 @@ def test_grids_that_run_out_of_memory_on_one_rank_cost_nothing_else(fit, undistu
     assert disagreement(undisturbed, result.run) < 1e-4
 
 
+def _fail_to_load():
+    _fail(building, "for_sampling")
+
+
 def test_a_sample_base_that_cannot_load_leaves_the_trained_network_whole(fit, undisturbed, tiny_base):
-    failing = partial(_fail, loading.LoadingModel, "_fill")
-    result = fit({**LORA, **GRIDS, "samples.base": tiny_base()}, before=failing)
+    result = fit({**LORA, **GRIDS, "samples.base": tiny_base()}, before=_fail_to_load)
     assert "The grid of step 2 failed" in result.stderr and disagreement(undisturbed, result.run) < 1e-5
 
 

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 import true_size
 from lit_dreambooth.adapters.lora import Lora
-from lit_dreambooth.convert import kohya
+from lit_dreambooth.convert import kinds
 from lit_dreambooth.export import lora, single_file
 from lit_dreambooth.model.network import Network
 from lit_dreambooth.quality.choosing import open_checkpoint
@@ -107,7 +107,7 @@ text encoder's last layer, which no gradient reaches."""
 @pytest.mark.parametrize("name", KOHYA_KEYS)
 def test_the_kohya_files_keys_are_kohyas_own(tmp_path, name):
     family = open_family(str(true_size.write(name, tmp_path)))
-    network = Network(family, True, Lora(4, 1, (*kohya.UNET_LAYERS, *kohya.TEXT_LAYERS)), torch.float32)
+    network = Network(family, True, Lora(4, 1, (*kinds.UNET_LAYERS, *kinds.TEXT_LAYERS)), torch.float32)
     tensors = lora.kohya_tensors(family, {key: Lazy.of(weight) for key, weight in network.trained().items()}, 1)
     lines = sorted(f"{key} {lazy.shape}" for key, lazy in tensors.items())
     assert (len(lines), hashlib.sha256("\n".join(lines).encode()).hexdigest()[:16]) == KOHYA_KEYS[name]

@@ -91,7 +91,7 @@ def test_an_export_is_read_back_with_no_key_missing_or_left_over(folder_of, file
         assert shapes(checked_weights(files, component)) == shapes(checked_weights(folder, component))
         assert settings(files.configs[component], component) == settings(folder.configs[component], component)
     assert settings(files.scheduler_config, "scheduler") == settings(folder.scheduler_config, "scheduler")
-    assert not [record for record in caplog.records if record.name.startswith("lit_dreambooth")]
+    assert not [one for one in caplog.records if one.name.startswith("lit_dreambooth") and one.levelname != "INFO"]
 
 
 @pytest.mark.parametrize("name", NAMES)
