@@ -20,8 +20,8 @@ def main() -> int:
     sys.path.insert(0, str(ROOT / "tools/rigs"))
     knows_only_cuda = not Path(lit_dreambooth.__path__[0], "system/gpu.py").exists()
     if knows_only_cuda:
-        lit_dreambooth.__path__.append(str(ROOT / "lit_dreambooth"))  # The twin imports `process` from here.
-        import_module("lit_dreambooth.clusters.hardware").accelerator = lambda _: "twin"
+        lit_dreambooth.__path__.append(str(ROOT / "lit_dreambooth"))  # The twin imports `system` from here.
+        import_module("lit_dreambooth.hardware").accelerator = lambda _: "twin"
     import_module("twin").start(cards=1)
     status = run(sys.argv[1:])
     print(import_module("twin.ledger").current.operators.total())
