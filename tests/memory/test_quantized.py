@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.model import memory_plan
+from lit_dreambooth.model import memory_rules
 from lit_dreambooth.model.transforms.quantized import LAYERS
 from tests.running import disagreement
 
@@ -59,6 +59,6 @@ def test_it_trains_nearly_the_same_lora_and_the_same_on_two_ranks(fit, lora_of, 
 
 
 def test_nf4_without_bitsandbytes_names_the_extra(fit_here, lora_of, monkeypatch):
-    monkeypatch.setattr(memory_plan, "find_spec", lambda _: None)
+    monkeypatch.setattr(memory_rules, "find_spec", lambda _: None)
     with pytest.raises(UserError, match=r"nf4 needs bitsandbytes.*8bit extra"):
         fit_here({**lora_of("flux"), "model.quantize": "nf4"})
