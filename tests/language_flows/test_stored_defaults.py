@@ -72,10 +72,7 @@ def test_it_opens_forks_and_goes_on_to_the_same_losses(settings_of, tmp_path, ca
     layers = load_file(whole / LAST_WEIGHTS).keys()
 
     opened = load_run(run)
-    assert (
-        opened.generate("a thing", steps=1)
-        and opened.model.model.empty_network(torch.float32).trained().keys() == layers
-    )
+    assert opened.generate("a thing", steps=1) and opened.model.empty_network(torch.float32).trained().keys() == layers
     export.main([str(whole), "--format=diffusers-lora", f"--out={tmp_path}/out"])
     torch.testing.assert_close(weights(tmp_path / "out"), weights(whole / "model"), atol=0, rtol=0)
     fork = checked(settings | {"start_from": str(run), "model.train_distilled": True}, tmp_path / "fork")

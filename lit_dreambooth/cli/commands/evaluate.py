@@ -76,7 +76,7 @@ def _score_skipped(own: argparse.Namespace, rest: list[str]) -> None:
             if report := read_report(run):
                 run.write(names.REPORT, json.dumps(report | history.summary(), indent=2).encode())
             assert opened.saved is not None
-            warnings = report.get("warnings") or opened.saved.manifest.get("warnings", [])
+            warnings = opened.saved.manifest.get("warnings", [])  # The report's own still speak of the skip.
             evaluation.write_report_page(run, checkpoint.steps(run)[-1], report.get("seconds", {}), warnings)
     finally:
         run.unlock()
