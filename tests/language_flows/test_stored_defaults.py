@@ -7,8 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from lit_dreambooth import DreamBooth, cli, load_run, preflight
+from lit_dreambooth import DreamBooth, load_run, preflight
 from lit_dreambooth.cli.commands import export
+from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.families import registry
 from lit_dreambooth.families.flow import FlowFamily
@@ -86,7 +87,7 @@ def test_it_opens_forks_and_goes_on_to_the_same_losses(settings_of, tmp_path, ca
     assert saved_config.read(Run(str(run)))["model"]["timestep_sampling"] == "logit_normal"
 
     caplog.clear()
-    trainer = cli.DreamBoothCLI([f"--config={run}/config.yaml", "--trainer.max_steps=3"]).build()
+    trainer = DreamBoothCLI([f"--config={run}/config.yaml", "--trainer.max_steps=3"]).build()
     trainer.fit(trainer.module, trainer.data)
     assert ("3.7% of the steps lie below half noise" in caplog.text) == (name == "z-image")
     assert losses(run) == losses(whole)
