@@ -1,7 +1,6 @@
 """Z-Image: Qwen3's last layer but one, and one stream of blocks whose time runs from noise to the image."""
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -95,14 +94,6 @@ class ZImage(LanguageFlowFamily):
 
     def from_sequence(self, sequence: Tensor, like: Tensor) -> Tensor:
         return super().from_sequence(sequence.unflatten(2, (-1, like.shape[1])).mT.flatten(2), like)
-
-    def adapt_denoiser(self, denoiser: Any) -> None:
-        """The numbers stay the same. diffusers 0.44's own function asks for an autocast that empty tensors lack."""
-        from diffusers.models.embeddings import get_timestep_embedding
-
-        super().adapt_denoiser(denoiser)
-        embed = partial(get_timestep_embedding, flip_sin_to_cos=True, downscale_freq_shift=0)
-        denoiser.t_embedder.timestep_embedding = embed
 
     def _rotations(self, denoiser: Any, noisy: Tensor, text: Text) -> tuple[Tensor, Tensor]:
         """On the first axis the text counts from 1, and the image follows its own caption. Its filling lies at 0."""

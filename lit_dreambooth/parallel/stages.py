@@ -14,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from lit_dreambooth.families.blocks import find_blocks, wrap_calls
 from lit_dreambooth.families.contract import Family
 from lit_dreambooth.families.inputs import Inputs
+from lit_dreambooth.system.empty_tensors import on_empty_tensors
 from lit_dreambooth.weights.components import build_empty
 
 WEIGHT_ALLOWANCE = 1.2
@@ -60,7 +61,7 @@ def units_of(family: Family) -> list[Unit]:
         called.append(Unit(path, weights, counter.get_total_flops() - before, values))
         return output
 
-    with torch.device("meta") as meta, counter, wrap_calls(modules, measure):
+    with on_empty_tensors() as meta, counter, wrap_calls(modules, measure):
         size = (family.resolution, family.resolution)
         Inputs.stand_in(family, 1, size, CAPTION_TOKENS, torch.float32, meta).predict(family, denoiser)
     calls = Counter(unit.path for unit in called)

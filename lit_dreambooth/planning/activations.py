@@ -16,6 +16,7 @@ from lit_dreambooth.families.blocks import find_blocks, wrap_calls
 from lit_dreambooth.families.contract import Family
 from lit_dreambooth.families.inputs import Inputs
 from lit_dreambooth.planning.allocator import Allocator
+from lit_dreambooth.system.empty_tensors import on_empty_tensors
 
 Size = tuple[int, int]
 AttentionNote = Callable[[Tensor, Tensor, Tensor, bool], None]
@@ -91,7 +92,7 @@ def _bytes_in(output: Tensor | Sequence[Tensor | None]) -> int:
 
 
 def _predict(family: Family, denoiser: nn.Module, images: int, size: Size, tokens: int, dtype: torch.dtype) -> None:
-    with torch.device("meta") as meta:
+    with on_empty_tensors() as meta:
         Inputs.stand_in(family, images, size, tokens, dtype, meta).predict(family, denoiser)
 
 

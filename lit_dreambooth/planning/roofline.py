@@ -15,6 +15,7 @@ from torch.utils.flop_counter import flop_registry
 
 from lit_dreambooth.planning.activations import AsOnDevice
 from lit_dreambooth.planning.cards import Card
+from lit_dreambooth.system.empty_tensors import on_empty_tensors
 
 LEAST_KERNEL_SECONDS = 2e-6
 HOST_SECONDS_PER_KERNEL = 15e-6
@@ -69,7 +70,7 @@ class _Counting(TorchDispatchMode):
 def count(forward: Callable[[], Tensor], card: Card, recomputed_share: float) -> Kernels:
     """Runs a forward pass on the meta device, and its backward pass. That share of the first is computed again."""
     kernels = Kernels(card)
-    with torch.device("meta"), torch.enable_grad(), _Counting(kernels):
+    with on_empty_tensors(), torch.enable_grad(), _Counting(kernels):
         with AsOnDevice(is_gpu=False, norms_in_fp32=False, note=kernels.add_attention):
             loss = forward().sum()
         again = [recomputed_share * figure for figure in (kernels.count, kernels.flops, kernels.device_seconds)]
