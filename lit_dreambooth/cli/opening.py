@@ -113,10 +113,9 @@ def _open_foreign(own: argparse.Namespace, rest: Sequence[str], command: str) ->
         values = saved_config.updated(
             trained.config_of(around), {f"model.{key}": value for key, value in NO_ADAPTER.items()}
         )
-        parsed = DreamBoothCLI([*_base_flags(base), *rest, *flags, *ALONE], command, values)
     else:
         values = {}
-        parsed = DreamBoothCLI([*_base_flags(base), *rest, *flags, *ALONE], command)
+    parsed = DreamBoothCLI([*_base_flags(base), *rest, *flags, *ALONE], command, values)
     unused.check(parsed, rest, saved_config.updated(values, {"model.train_text_encoder": True}) if is_lora else values)
     if is_lora and command == "generate" and not any(one.key == "model.base" for one in parsed.reader.settings):
         raise UserError(f"{own.run} is a LoRA. Name the model to sample it on, as in --base OWNER/NAME.")

@@ -34,8 +34,7 @@ NOISE_DEVIATION = 0.02
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     mixed = dtype != torch.float32
-    kind = "cpu" if device.type == "meta" else device.type  # Empty tensors have no autocast.
-    return torch.autocast(kind, dtype if mixed else None, enabled=mixed, cache_enabled=False)
+    return torch.autocast(device.type, dtype if mixed else None, enabled=mixed, cache_enabled=False)
 
 
 def recomputed_count(share: float, blocks: int) -> int:

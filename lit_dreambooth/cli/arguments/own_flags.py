@@ -1,7 +1,6 @@
 """The parser for a command's own flags."""
 
 import argparse
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 from lit_dreambooth.errors import UserError
@@ -31,17 +30,6 @@ class OwnFlags(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
-
-
-def at_least(low: int) -> Callable[[str], int]:
-    """Gives an argparse type with no upper limit. Our own flags have theirs in `commands.flags.TYPES`."""
-
-    def whole_number(text: str) -> int:
-        if int(text) < low:
-            raise argparse.ArgumentTypeError(f"it must be at least {low}")
-        return int(text)
-
-    return whole_number
 
 
 def add_run_flags(parser: argparse.ArgumentParser, run_help: str = "This is a run's folder.") -> None:

@@ -43,12 +43,6 @@ def _ram_bytes(trainer: RunTrainer, meant: Hardware, planned_bytes: int) -> floa
     return max(planned_bytes, meant.devices // meant.nodes * _LEAST_RAM_BYTES) / choosing.HOST_SHARE
 
 
-def _built(parsed: DreamBoothCLI, meant: Hardware, is_dry: bool) -> RunTrainer:
-    trainer = build_for(parsed, meant)
-    trainer.module.spec.may_outline = is_dry
-    return trainer
-
-
 def main(argv: list[str]) -> None:
     own, rest = parsers.sbatch().parse_known_args(argv)
     if own.count is not None and not own.sweep:
@@ -62,7 +56,7 @@ def main(argv: list[str]) -> None:
     slurm = parsed.config.slurm
     sizes = cards.sizes_of(slurm.gpu_type) if on_gpus and slurm.gpu_type else []
     meant = submitting.hardware_of(next(iter(sizes), None), on_node, nodes, memory_bytes(slurm.memory), on_gpus)
-    trainer = _built(parsed, meant, own.dry_run)
+    trainer = build_for(parsed, meant, may_outline=own.dry_run)
     if own.sweep and trainer.settings.slurm.array:
         raise UserError("--sweep makes an array of its own. Set slurm.array to null.")
 
@@ -77,7 +71,7 @@ def main(argv: list[str]) -> None:
             if len(sizes) < 2:  # Clusters call both sizes of a model by one name.
                 raise
             meant = replace(meant, card=sizes[-1], memory=sizes[-1].memory)
-            trainer = _built(parsed, meant, own.dry_run)
+            trainer = build_for(parsed, meant, may_outline=own.dry_run)
             found = submitting.check(trainer, meant, looks_at)
             log.warning(f"The job fits only the larger {slurm.gpu_type}, which has {memory_size(sizes[-1].memory)}.")
         checkpoint_bytes = trainer.sizing.checkpoint_bytes()
