@@ -16,21 +16,34 @@ OWNERS = "TESTS_OWNED_BY"
 SHARE_OF_RAM = 0.4
 """There are two workers."""
 SECONDS_BETWEEN_LOOKS = 0.5
+READS = 20
+SECONDS_BETWEEN_READS = 0.01
+_BEFORE_US = set(psutil.pids())
 
 
 def claim_descendants():
     os.environ[OWNERS] = f"{os.environ.get(OWNERS, '')} {os.getpid()}"
 
 
-def owned():
-    """Gives the live processes that this one has started, directly or not."""
-    found = set()
-    for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            if str(os.getpid()) in process.environ().get(OWNERS, "").split():
-                found.add(process)
+def _environment(process):
+    """It reads as empty while a process starts another program."""
+    for _ in range(READS):
+        if (found := process.environ()) or process.status() == psutil.STATUS_ZOMBIE:
+            break
+        threading.Event().wait(SECONDS_BETWEEN_READS)
+    return found
+
+
+def owned(earlier=()):
+    """Gives the live processes that this one has started, directly or not. Those with the earlier ids are left out."""
     helpers = (os.getpid(), forkserver._forkserver._forkserver_pid, resource_tracker._resource_tracker._pid)
-    return {process for process in found if process.pid not in helpers}
+    found = set()
+    for pid in set(psutil.pids()).difference(earlier, helpers, _BEFORE_US):
+        with suppress(psutil.Error):
+            process = psutil.Process(pid)
+            if str(os.getpid()) in _environment(process).get(OWNERS, "").split():
+                found.add(process)
+    return found
 
 
 def end(processes):
@@ -41,11 +54,11 @@ def end(processes):
 
 @contextmanager
 def ending_what_is_left():
-    before = owned()
+    before = psutil.pids()
     try:
         yield
     finally:
-        end(owned() - before)
+        end(owned(before))
 
 
 def _resident_bytes(processes, field):

@@ -28,7 +28,7 @@ from lit_dreambooth.system import gpu
 from lit_dreambooth.weights.components import build_empty, cast
 
 # These are fitted to whole runs with five buckets on CUDA's own allocator: see tools/peak_memory.py.
-WORKSPACE_BYTES = 190 << 20
+WORKSPACE_BYTES = 145 << 20
 """cuBLAS's workspaces and the steps that are loaded ahead take this much of a GPU."""
 WEIGHT_SLACK = 1.01
 PASS_SLACK = 1.03
