@@ -97,10 +97,10 @@ class DreamBooth(ModelKeys, LightningModule):
         """Logs the step's figures over all ranks, and gives its loss."""
         parallel = self.model.parallel
         if parallel.sync.trains_apart:  # The ranks must not meet in each step, so each estimates from its own share.
-            instance_loss, prior_loss = figures[:2] * parallel.dp_size
+            instance_loss, prior_loss = figures[:2] * parallel.data_size
         else:
             shares = self.trainer.strategy.reduce(figures[:2].clone(), reduce_op="sum")
-            instance_loss, prior_loss = shares / parallel.tp_size()
+            instance_loss, prior_loss = shares / parallel.ranks_per_loss
         loss: Tensor = instance_loss + prior_loss
         # A run's own log passes these on to its loggers.
         to_loggers = bool(self.model.stock_adapter and self.trainer.loggers)

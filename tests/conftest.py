@@ -139,6 +139,24 @@ def mixed_photos(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def unequal_photos(mixed_photos, tmp_path_factory):
+    """The usual pictures, with captions of 11 to 131 tokens."""
+    folder = tmp_path_factory.mktemp("unequal")
+    for number, picture in enumerate(sorted(mixed_photos.glob("*.png"))):
+        (folder / picture.name).write_bytes(picture.read_bytes())
+        (folder / f"{picture.stem}.txt").write_text("a sks thing" + " in one more picture" * number)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def gradient_masks(unequal_photos, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("masks")
+    for picture in unequal_photos.glob("*.png"):
+        Image.linear_gradient("L").resize(Image.open(picture).size).save(folder / picture.name)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def command(tmp_path_factory):
     """command("inspect", ..., ranks=1) starts `lit-dreambooth inspect ...`; `.wait()` gives its Result."""
     scratch = tmp_path_factory.mktemp("logs")

@@ -79,6 +79,7 @@ class Finish(RunCallback):
             STOPPED_BY: stopped_by,
             "world_size": ranks.size,
             "strategy": trainer.parallel.label,
+            "context_parallel_size": trainer.parallel.exchange.size,
             "global_batch_size": trainer.data.global_batch_size,
             "micro_batch_size": trainer.data.images_at_once,
             "sync": sync.mode,

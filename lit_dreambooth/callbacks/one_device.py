@@ -9,6 +9,7 @@ from functools import partial
 import torch
 
 from lit_dreambooth.data.contract import MicroBatch, Step
+from lit_dreambooth.families.exchange import Exchange
 from lit_dreambooth.job.run_trainer import RunTrainer
 from lit_dreambooth.model.network import Network
 from lit_dreambooth.model.transforms.compiling import eager
@@ -104,11 +105,47 @@ def _or_none(timing: Callable[[], float]) -> float | None:
         return None
 
 
+def _measure_split(trainer: RunTrainer, images: MicroBatch) -> Alone | None:
+    """A whole image is timed where it fits, and else taken for as long as all of its shares."""
+    parallel = trainer.parallel
+    ranks = parallel.ranks
+    sizing = trainer.sizing
+    own = sizing.placement()
+    own_size = min(own.micro_batch_size, own.images)
+    unsplit = sizing.unsplit()
+    footprint = unsplit.footprint()
+    whole_fits = footprint.peak_on(replace(own, micro_batch_size=1), sizing.device_memory) <= sizing.device_memory
+    with _whole_network(trainer) as network:
+        timer = partial(pass_seconds, trainer, network, images)
+        ranks.share(None)
+        with trainer.module.denoising.split(Exchange(sizing.split, parallel.exchange.rank)):
+            shares = ranks.share(_or_none(partial(timer, own_size)))
+
+        def by_itself() -> float | None:
+            with _with_threads(parallel.threads_alone):
+                return _or_none(partial(timer, 1)) if whole_fits else None
+
+        whole = ranks.first(by_itself)
+    if None in shares:
+        return None
+    share = max(filter(None, shares)) / own_size
+    lone = unsplit.alone(footprint, sizing.device_memory)
+    return Alone(
+        passes_seconds=lone.images * (whole or sizing.split * share),
+        own_passes_seconds=own.images * share,
+        update_seconds=None,
+        fixed_share=0.0,
+        fits=footprint.peak_on(lone, sizing.device_memory) <= sizing.device_memory,
+    )
+
+
 def measure(trainer: RunTrainer, step: Step) -> Alone | None:
     """Call on all ranks. It gives None if there was no memory for it."""
     parallel = trainer.parallel
     ranks = parallel.ranks
     sizing = trainer.sizing
+    if sizing.split > 1:
+        return _measure_split(trainer, step.micro_batches[0])
     footprint = sizing.footprint()
     memory = sizing.device_memory
     own = sizing.placement()

@@ -141,6 +141,8 @@ class StepLog(RunCallback):
         if alone.update_seconds is not None:
             unsharded = alone.own_passes_seconds + alone.update_seconds / ranks
             return max(inside - unsharded, 0.0), around + alone.passes_seconds + alone.update_seconds
+        if self.trainer.parallel.exchange.size > 1:  # A replayed pass's waits for tokens are not timed.
+            exchange = max(exchange, inside - update - alone.own_passes_seconds)
         # Compiled passes are faster than those that were timed, and one device's would be too.
         gain = min(1.0, max(inside - exchange - update, 0.0) / alone.own_passes_seconds)
         return exchange, around + (inside if ranks == 1 else gain * alone.passes_seconds + update)
@@ -149,11 +151,11 @@ class StepLog(RunCallback):
         seconds, inside, exchange, waited, update, instance, prior, norm = zip(*by_rank, strict=True)
         around = min(whole - step - wait for whole, step, wait in zip(seconds, inside, waited, strict=True))
         lost, alone = self._against_one_device(max(around, 0.0), min(inside), min(exchange), min(update))
-        tp_size = self.trainer.parallel.tp_size()
+        copies = self.trainer.parallel.ranks_per_loss
         return Row(
             step=step,
-            instance_loss=sum(instance) / tp_size,
-            prior_loss=sum(prior) / tp_size,
+            instance_loss=sum(instance) / copies,
+            prior_loss=sum(prior) / copies,
             grad_norm=sum(norm) / len(norm),
             lr=rate,
             seconds=sum(seconds) / len(seconds),

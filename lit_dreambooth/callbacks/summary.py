@@ -33,6 +33,8 @@ def _steps_line(trainer: RunTrainer) -> str:
 
 def lines(trainer: RunTrainer, first_step: int) -> list[str]:
     found = [*_model_lines(trainer), f"Data:     {'; '.join(trainer.data.summary())}", _steps_line(trainer)]
+    if (split := trainer.parallel.exchange.size) > 1:
+        found.append(f"Split:    {split} devices share each image's tokens (context_parallel_size {split})")
     chosen = [f"{key} {value}" for key, value in identity.chosen(trainer).items() if "bucket" not in key]
     if chosen:
         found.append(f"Chosen:   {', '.join(chosen)}")

@@ -10,7 +10,7 @@ from lit_dreambooth.callbacks.step_log import Row, StepLog
 from lit_dreambooth.job.run_trainer import RunTrainer
 from lit_dreambooth.parallel.ddp import DDP
 from lit_dreambooth.parallel.sync.cost import Link, Workload
-from lit_dreambooth.planning import advice
+from lit_dreambooth.planning import advice, splitting
 
 log = logging.getLogger(__name__)
 
@@ -105,6 +105,9 @@ class Throughput:
         )
         is_timed = not math.isnan(alone)
         efficiency = now / (devices * one_device) if is_timed else compute / seconds
+        if trainer.sizing.split > 1:
+            self._explain_split(seconds, (alone if is_timed else devices * compute) / images, efficiency)
+            return
         if efficiency >= advice.PAYING_EFFICIENCY:
             return
         work = replace(work, alone_seconds=alone if is_timed else None)
@@ -120,3 +123,16 @@ class Throughput:
         if exchange > 0.1 * seconds:
             cause = f" Communication takes {exchange / seconds:.0%} of a step."
         log.warning("\n  ".join([f"The added devices do not pay.{cause} What would help:", *self._advice]))
+
+    def _explain_split(self, step_seconds: float, image_seconds: float, efficiency: float) -> None:
+        trainer = self.trainer
+        sizing = trainer.sizing
+        devices = trainer.world_size
+        gradients = splitting.gradient_seconds(sizing, devices, sizing.gradients_link or Link(math.inf))
+        price = splitting.Price(sizing, devices, trainer.num_nodes, image_seconds, step_seconds, gradients)
+        now = price.images_per_second
+        if efficiency >= advice.PAYING_EFFICIENCY:
+            log.info(f"          In place of splitting, {price.larger_batch().line(now)}.")
+        else:
+            self._advice = [fix.line(now) for fix in price.fixes()]
+            log.warning("\n  ".join(["Splitting the images does not pay. What would help:", *self._advice]))

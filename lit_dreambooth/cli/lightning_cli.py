@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
@@ -13,13 +14,14 @@ from jsonargparse import Namespace, register_unresolvable_import_paths
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningCLI
 
+from lit_dreambooth import storage
 from lit_dreambooth.cli import inheritance, portable, subclasses
 from lit_dreambooth.cli.arguments import layers, overrides
 from lit_dreambooth.cli.arguments.parser import Parser, is_own, make_parser, parse
 from lit_dreambooth.cli.arguments.reader import Reader
 from lit_dreambooth.cli.arguments.scalars import flag_text
 from lit_dreambooth.datamodule import DreamBoothDataModule
-from lit_dreambooth.errors import UserError
+from lit_dreambooth.errors import Fixable, UserError
 from lit_dreambooth.job import options
 from lit_dreambooth.parallel import children
 from lit_dreambooth.run import Run, checkpoint, saved_config
@@ -253,5 +255,9 @@ def fit(argv: Sequence[str]) -> "DreamBoothTrainer":
     parsed = DreamBoothCLI(argv)
     with parsed.reader.locating_errors():
         trainer = parsed.build()
-        trainer.fit(trainer.module, trainer.data)
+        try:
+            trainer.fit(trainer.module, trainer.data)
+        except Fixable as error:
+            words = ["lit-dreambooth", "fit", *map(storage.redact, argv), *shlex.split(error.fixes[0])]
+            raise Fixable(f"{error}\nUse:      {shlex.join(words)}", *error.fixes) from error
     return trainer

@@ -11,7 +11,7 @@ from lit_dreambooth.doctor.findings import Doctor
 from lit_dreambooth.doctor.speed import Findings, Hardware
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.parallel.sync.cost import Link
-from lit_dreambooth.planning import cards
+from lit_dreambooth.planning import cards, splitting
 from lit_dreambooth.system import console
 
 MOST_REPAIRS = 3
@@ -66,8 +66,10 @@ class Prescriber:
             trainer.module.spec.may_outline = first.trainer.module.spec.may_outline
             trainer.sizing.share_footprints(first.trainer.sizing)
             if meant.step_seconds:
-                images = trainer.sizing.placement(meant.devices, meant.nodes).images
-                meant = replace(meant, step_seconds=meant.step_seconds * images / first.placement.images)
+                trainer.sizing.split = splitting.size_for(trainer.sizing, meant.devices, meant.nodes)
+                images = trainer.sizing.placement(meant.devices, meant.nodes).images / trainer.sizing.split
+                first_images = first.placement.images / first.trainer.sizing.split
+                meant = replace(meant, step_seconds=meant.step_seconds * images / first_images)
             doctor = Doctor(trainer, meant, list(self._lasting_problems), first.looks_at)
             return Trial(flags, doctor, doctor.examine(with_speed))
 

@@ -11,6 +11,7 @@ from lit_dreambooth import preflight
 from lit_dreambooth.clusters import hardware
 from lit_dreambooth.doctor import duration
 from lit_dreambooth.doctor.speed import Findings, Hardware, Speed
+from lit_dreambooth.doctor.split_speed import SplitSpeed
 from lit_dreambooth.errors import Fixable, UserError
 from lit_dreambooth.job import monitors
 from lit_dreambooth.job.run_trainer import RunTrainer
@@ -19,7 +20,7 @@ from lit_dreambooth.parallel.stages import WHY_NO_UNET
 from lit_dreambooth.parallel.sync import link
 from lit_dreambooth.parallel.sync.cost import TOLERATED_SHARE, Link
 from lit_dreambooth.parallel.traits import traits_of
-from lit_dreambooth.planning import advice, choosing, graphs
+from lit_dreambooth.planning import advice, choosing, graphs, splitting
 from lit_dreambooth.planning.memory import Footprint, Placement, host_capacity
 from lit_dreambooth.run import checkpoint
 from lit_dreambooth.system import gpu
@@ -109,6 +110,10 @@ class Doctor:
         has_data = self._check_data()
         if self._passes(self._check_model):
             self._passes(lambda: preflight.check_strategy(trainer, meant.devices // meant.nodes))
+            if "batch" in self.looks_at:
+                self._passes(lambda: preflight.check_split(trainer, meant.devices, meant.nodes))
+            trainer.sizing.split = splitting.size_for(trainer.sizing, meant.devices, meant.nodes)
+            found["devices"]["context_parallel_size"] = trainer.sizing.split
             if "batch" in self.looks_at and not is_resumed:
                 has_work_for_all = self._passes(lambda: preflight.check_batch(trainer, meant.devices, meant.nodes))
             if "data" in self.looks_at:
@@ -129,7 +134,10 @@ class Doctor:
             if with_speed and has_work_for_all:
                 links = self._links()
                 slowest = meant.link or min(links.values(), key=lambda link: link.bytes_per_second, default=None)
-                found["speed"] = self._speed(footprint, self.placement, size, slowest)
+                if trainer.sizing.split > 1:
+                    found["speed"] = self._split_speed(footprint, size, links, slowest, is_resumed)
+                else:
+                    found["speed"] = self._speed(footprint, self.placement, size, slowest)
                 found["links"] = {name: vars(link) for name, link in links.items()}
         return found | {"notes": self.notes, "problems": self.problems}
 
@@ -173,7 +181,9 @@ class Doctor:
             placement = replace(placement, micro_batch_size=footprint.largest_pass(placement, memory))
         labels = [placement.strategy]
         if placement.devices > 1:
-            unsuited = ["tensor_parallel", *(["pipeline"] if trainer.sizing.pipelining.why_not() else [])]
+            unsuited = ["tensor_parallel"]
+            if trainer.sizing.split > 1 or trainer.sizing.pipelining.why_not():
+                unsuited.append("pipeline")
             labels += [name for name in strategy_names.NAMES if name not in unsuited]
             labels = [
                 name for name in labels if not traits_of(name).hybrid or self.meant.nodes > 1 or name == labels[0]
@@ -232,15 +242,12 @@ class Doctor:
             self.notes.append(f"fsdp_offload would take about {memory_size(size)} of each host's memory{verdict}.")
         return [fix for fix in fixes if fix not in offloading or not self._is_beyond_host(size)]
 
-    def _speed(
-        self, footprint: Footprint, placement: Placement, size: tuple[int, int], slowest: Link | None
-    ) -> Findings | None:
+    def _complete(self, speed: Speed, found: Findings | None) -> None:
+        """Adds the whole run's time, and the lines of the fixes."""
         trainer = self.trainer
-        speed = Speed(trainer, self.meant, footprint, size, is_sound=not self.problems)
-        found = speed.examine(placement, slowest)
         self.notes += speed.notes
         if not found:
-            return None
+            return
         self.step_seconds = found["compute_seconds"]
         if "seconds_per_step" in found and trainer.max_steps > 0:
             image_seconds = 1 / found["one_device_images_per_second"]
@@ -248,9 +255,48 @@ class Doctor:
                 trainer, found["seconds_per_step"], image_seconds, self.meant.devices, self.meant.kind != "cpu"
             )
             found["total_seconds"] = sum(found["seconds_by_activity"].values())
+        if "pays" in found:
+            now = found["images_per_second"]
+            found["fixes"] = [{"settings": fix.flags, "line": fix.line(now)} for fix in speed.fixes]
+
+    def _split_speed(
+        self,
+        footprint: Footprint,
+        size: tuple[int, int],
+        links: dict[str, Link],
+        slowest: Link | None,
+        is_resumed: bool,
+    ) -> Findings | None:
+        trainer = self.trainer
+        meant = self.meant
+        tokens_link = slowest
+        if meant.nodes > 1 and not meant.devices // meant.nodes % trainer.sizing.split:
+            tokens_link = links.get("inside a node", meant.card.link if meant.card else slowest)
+        speed = SplitSpeed(trainer, meant, footprint, size, is_sound=not self.problems)
+        found = speed.examine_split(self.placement, tokens_link, slowest)
+        self._complete(speed, found)
+        # Processes on one CPU have no link between them.
+        has_link = meant.kind != "cpu" or meant.nodes > 1 or meant.link
+        is_chosen = not (trainer.settings.context_parallel_size or is_resumed)
+        if speed.price and tokens_link and speed.price.is_slower and has_link and is_chosen:
+            refusal = speed.price.refusal(tokens_link)
+            self.problems.append(str(refusal))
+            self.repairs = self.repairs or list(refusal.fixes)
+        elif speed.price and speed.price.is_slower:
+            self.speed_ups += [fix.flags for fix in speed.fixes if fix.exact]
+        return found
+
+    def _speed(
+        self, footprint: Footprint, placement: Placement, size: tuple[int, int], slowest: Link | None
+    ) -> Findings | None:
+        trainer = self.trainer
+        speed = Speed(trainer, self.meant, footprint, size, is_sound=not self.problems)
+        found = speed.examine(placement, slowest)
+        self._complete(speed, found)
+        if not found:
+            return None
         if "pays" not in found:
             return found
-        found["fixes"] = [{"settings": fix.flags, "line": fix.line(found["images_per_second"])} for fix in speed.fixes]
         if found["communication_share"] > TOLERATED_SHARE and trainer.module.family.denoiser == "unet":
             self.notes.append(f"trainer.strategy: pipeline would not help. {WHY_NO_UNET}")
         exact_and_faster = [fix for fix in speed.fixes if fix.flags.startswith("--trainer.strategy pipeline")]

@@ -1,13 +1,13 @@
 """How fast `doctor` finds a job: timed where its hardware is at hand, and else modelled."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 
+from lit_dreambooth.families.exchange import Exchange
 from lit_dreambooth.families.inputs import Inputs
 from lit_dreambooth.job.run_trainer import RunTrainer
 from lit_dreambooth.model.network import Network
@@ -18,7 +18,6 @@ from lit_dreambooth.planning.alone import PassTimes, sizes_to_time
 from lit_dreambooth.planning.cards import Card
 from lit_dreambooth.planning.choosing import LINK_BYTES_PER_SECOND
 from lit_dreambooth.planning.memory import FP32_BYTES, Footprint, Placement
-from lit_dreambooth.weights.components import cast
 
 Findings = dict[str, Any]
 
@@ -30,7 +29,6 @@ POWERSGD_SECONDS_PER_MATRIX = 4e-4
 """Each takes a QR decomposition and a dozen small kernels."""
 WITH_PREDICTION = 1.2
 """The base predicts for half of the images, and a forward pass is about 0.4 of a whole one."""
-META = torch.device("meta")
 
 
 @dataclass(frozen=True)
@@ -76,18 +74,11 @@ class Speed:
         return trial.noise_network(module.model, module.spec.memory_plan)
 
     def _inputs(self, count: int, device: torch.device) -> Inputs:
-        """Noise, as the network takes it for a pass of so many images."""
-        module = self.trainer.module
-        tokens = self.trainer.sizing.caption_tokens
-        inputs = Inputs.stand_in(module.family, count, self._size, tokens, self.trainer.parallel.mixed.dtype, device)
-        if not module.train_text_encoder:
-            return inputs
-        ids = module.model.frozen.tokenizers([""] * count)
-        return inputs._replace(text={name: value.to(device) for name, value in ids.items()})
+        return self.trainer.sizing.noise(count, self._size, device)
 
-    def _pass_seconds(self, count: int) -> float:
+    def _pass_seconds(self, count: int, split: int = 1) -> float:
         network = self._noise_network
-        inputs = self._inputs(count, self._device)
+        inputs = self._inputs(count, self._device)._replace(exchange=Exchange(split))
         return trial.typical_seconds(lambda: network(inputs).square().mean().backward(), self._device)
 
     def _time_sharded_step(self, placement: Placement) -> float:
@@ -119,29 +110,22 @@ class Speed:
             return sizing.pipelining.step_seconds(image_seconds, slowest or Link(math.inf), placement, self._footprint)
         # A rank that ran out of memory inside an exchange would leave the others waiting.
         is_safe = self._is_sound and self._footprint.peak(placement) <= advice.USABLE_SHARE * sizing.device_memory
-        is_real = meant.started and not (meant.link or meant.step_seconds or meant.card)
+        is_real = meant.started and sizing.split == 1 and not (meant.link or meant.step_seconds or meant.card)
         if is_real and all(self.trainer.parallel.ranks.share(is_safe)):
             return max(self._time_sharded_step(placement), work.compute_seconds)
         self.notes.append(f"No step of {placement.strategy} was timed, so its speed is the best case for its bytes.")
         sent = sizing.bytes_per_step(work, placement, self._footprint)
         return work.compute_seconds + (sent / slowest.bytes_per_second if slowest else 0.0)
 
-    def _modelled_pass(self, card: Card, placement: Placement) -> Callable[[int], float]:
-        module = self.trainer.module
-        dtype = self.trainer.parallel.mixed.dtype
-        network = module.model.empty_network(dtype)
-        network.quantize(None, META)
-        cast(torch.nn.Module.to(network, META), dtype)
-        network.is_plain = True
-        card = card.in_fp32() if dtype == torch.float32 else card
-        replays = graphs.would_record(module.model, self._footprint, placement, self.meant.memory)
-        copying = 2 * self._footprint.offloaded_bytes(placement) / LINK_BYTES_PER_SECOND
+    def _on_card(self, kernels: roofline.Kernels, footprint: Footprint, placement: Placement) -> float:
+        """A pass takes as long as its kernels, its offloaded blocks' copies, or the host's launches."""
+        replays = graphs.would_record(self.trainer.module.model, footprint, placement, self.meant.memory)
+        copying = 2 * footprint.offloaded_bytes(placement) / LINK_BYTES_PER_SECOND
+        return max(kernels.device_seconds, copying, 0.0 if replays else kernels.host_seconds)
 
-        def seconds(count: int) -> float:
-            kernels = roofline.count(partial(network, self._inputs(count, META)), card, placement.checkpointing)
-            return max(kernels.device_seconds, copying, 0.0 if replays else kernels.host_seconds)
-
-        return seconds
+    def _modelled_seconds(self, card: Card, placement: Placement, count: int) -> float:
+        kernels = self.trainer.sizing.modelled_pass(card, count, placement.checkpointing, self._size)
+        return self._on_card(kernels, self._footprint, placement)
 
     def _with_modelled_overheads(self, work: Workload) -> Workload:
         if self.meant.kind == "cpu":
@@ -183,7 +167,7 @@ class Speed:
         own = min(placement.micro_batch_size, placement.images)
         if meant.card:
             self.notes.append("The speeds are modelled from the card's ratings, and have not been checked on any GPU.")
-            pass_seconds = self._modelled_pass(meant.card, placement)
+            pass_seconds = partial(self._modelled_seconds, meant.card, placement)
             times = PassTimes({count: pass_seconds(count) for count in {own, lone.micro_batch_size}})
             update = UPDATE_TRAFFIC * footprint.trained / meant.card.bytes_per_second
             work = self._with_modelled_overheads(work)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad, rms_norm
 
+from lit_dreambooth.families.splitting import TEXT, share
 from lit_dreambooth.families.text import MASK, Text
 
 
@@ -67,6 +68,11 @@ def text_lengths(text: Text) -> Tensor:
 def key_mask(text: Text, before: int = 0, after: int = 0) -> Tensor | None:
     """Gives attention's mask for the text with so many image tokens around it, or None if nothing is masked."""
     return pad(text[MASK], (before, after), value=True)[:, None, None] if MASK in text else None
+
+
+def text_share(text: Text) -> Text:
+    """Gives this rank's share of embeddings that all have a value for each token."""
+    return {name: share(tokens, TEXT) for name, tokens in text.items()}
 
 
 class Fp32Norm(nn.Module):

@@ -44,6 +44,8 @@ class Family(FamilySpec):
     """These classes, of the denoiser and of the text encoders beside it, are gathered one by one."""
     tensor_plan: ClassVar[TensorPlan | None] = None
     """Without a plan, tensor parallelism is refused."""
+    split_attentions: ClassVar[dict[str, tuple[str, ...]]] = {}
+    """The attentions whose paths match a pattern read these streams of `splitting.py`. With none, it is refused."""
     same_input: ClassVar[tuple[tuple[str, ...], ...]] = (
         ("to_q", "to_k", "to_v"),
         ("add_q_proj", "add_k_proj", "add_v_proj"),

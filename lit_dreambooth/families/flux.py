@@ -14,6 +14,7 @@ from lit_dreambooth.families.flow import FlowFamily
 from lit_dreambooth.families.objectives import FLOW_TIMESTEPS
 from lit_dreambooth.families.original_format import ModelSpec
 from lit_dreambooth.families.renamed_format import RenamedFormat
+from lit_dreambooth.families.splitting import IMAGE, TEXT, place, share, whole
 from lit_dreambooth.families.tensor_plan import JOINT_ATTENTION
 from lit_dreambooth.families.text import Text
 
@@ -77,6 +78,7 @@ class Flux(FlowFamily):
     repeated_blocks = ("FluxTransformerBlock", "FluxSingleTransformerBlock")
     sharded_blocks = (*repeated_blocks, *CLIP_BLOCKS, "T5Block")
     tensor_plan = JOINT_ATTENTION
+    split_attentions: ClassVar = {"*.attn": (TEXT, IMAGE)}
 
     @property
     def resolution(self) -> int:
@@ -105,19 +107,20 @@ class Flux(FlowFamily):
         patches = pixel_unshuffle(noisy, self.patch)
         rows, columns = (torch.arange(side, device=noisy.device) for side in patches.shape[2:])
         places = nn.functional.pad(torch.cartesian_prod(rows, columns), (1, 0)).float()
-        tokens = text["states"].shape[1]
-        with computed_once(denoiser.get_submodule("pos_embed"), key=(patches.shape[2:], tokens, noisy.device)):
+        states = share(text["states"], TEXT)
+        tokens = states.shape[1]
+        with computed_once(denoiser.get_submodule("pos_embed"), key=(patches.shape[2:], tokens, place(), noisy.device)):
             output = denoiser(
-                hidden_states=patches.flatten(2).transpose(1, 2),
-                encoder_hidden_states=text["states"],
+                hidden_states=share(patches.flatten(2).transpose(1, 2), IMAGE),
+                encoder_hidden_states=states,
                 pooled_projections=text["pooled"],
                 timestep=timesteps / FLOW_TIMESTEPS,
-                img_ids=places,
+                img_ids=share(places, IMAGE, dim=0),
                 txt_ids=places.new_zeros(tokens, places.shape[1]),
                 guidance=conditions[:, 0] if self.configs["transformer"].get("guidance_embeds") else None,
                 return_dict=False,
             )[0]
-        return pixel_shuffle(output.transpose(1, 2).reshape(patches.shape), self.patch)
+        return pixel_shuffle(whole(output, IMAGE).transpose(1, 2).reshape(patches.shape), self.patch)
 
     def start_sampling(self, steps: int, cells: int, device: torch.device) -> Any:
         return self.evenly_spaced_sampler(steps, math.log(self.shift(cells)), device)

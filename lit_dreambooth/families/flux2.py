@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from lit_dreambooth.families.objectives import FLOW_TIMESTEPS
 from lit_dreambooth.families.original_format import ModelSpec
 from lit_dreambooth.families.prompts import Prompt
 from lit_dreambooth.families.renamed_format import RenamedFormat
+from lit_dreambooth.families.splitting import IMAGE, TEXT, share, whole
 from lit_dreambooth.families.tensor_plan import JOINT_ATTENTION, TensorPlan
 from lit_dreambooth.families.text import Text
 from lit_dreambooth.families.vae import BatchNormVae
@@ -50,10 +51,10 @@ class Flux2Latents(LanguageFlowFamily):
         return BatchNormVae(self, samples=False)
 
     def image_positions(self, latents: Tensor) -> Tensor:
-        return pad(self.places(latents), (1, 1))
+        return share(pad(self.places(latents), (1, 1)), IMAGE, dim=0)
 
     def text_positions(self, states: Tensor) -> Tensor:
-        return pad(torch.arange(states.shape[1], device=states.device).float()[:, None], (3, 0))
+        return share(pad(torch.arange(states.shape[1], device=states.device).float()[:, None], (3, 0)), TEXT, dim=0)
 
     def start_noise(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
         images, channels, height, width = shape
@@ -71,6 +72,7 @@ class Flux2Klein(Flux2Latents):
     lora_targets = ("to_q", "to_k", "to_v", "to_out.0", "attn.to_qkv_mlp_proj", "attn.to_out")
     # A layer that holds an MLP's gate beside its input cannot leave its outputs split.
     tensor_plan = replace(JOINT_ATTENTION, gathered=("linear_in", "linear_out"))
+    split_attentions: ClassVar = {"*.attn": (TEXT, IMAGE)}
 
     def tensor_plan_for(self, block: nn.Module) -> TensorPlan | None:
         if type(block).__name__ == "Flux2SingleTransformerBlock":
@@ -82,15 +84,15 @@ class Flux2Klein(Flux2Latents):
 
     def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, text: Text, conditions: Tensor) -> Tensor:
         output = denoiser(
-            hidden_states=self.to_sequence(noisy),
-            encoder_hidden_states=text["states"],
+            hidden_states=share(self.to_sequence(noisy), IMAGE),
+            encoder_hidden_states=share(text["states"], TEXT),
             timestep=timesteps / FLOW_TIMESTEPS,
             img_ids=self.image_positions(noisy),
             txt_ids=self.text_positions(text["states"]),
             guidance=conditions[:, 0] if self.guides_itself else None,
             return_dict=False,
         )[0]
-        return self.from_sequence(output, noisy)
+        return self.from_sequence(whole(output, IMAGE), noisy)
 
     @property
     def guides_itself(self) -> bool:

@@ -1,18 +1,19 @@
 """FLUX.3 klein: eight layers of Qwen3-VL, padded for each caption to a multiple of 80 tokens that are all attended."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from lit_dreambooth.families.blocks import Fp32Norm, key_mask, run_block
+from lit_dreambooth.families.blocks import Fp32Norm, key_mask, run_block, text_share
 from lit_dreambooth.families.flux2 import Flux2Latents
 from lit_dreambooth.families.language_model import LanguageModelEncoding
 from lit_dreambooth.families.original_format import ModelSpec
 from lit_dreambooth.families.prompts import Prompt
 from lit_dreambooth.families.renamed_format import RenamedFormat
+from lit_dreambooth.families.splitting import IMAGE, TEXT, share, whole
 from lit_dreambooth.families.tensor_plan import TensorPlan
 from lit_dreambooth.families.text import Text
 from lit_dreambooth.storage.tensorfile import Lazy
@@ -71,6 +72,11 @@ class Flux3Klein(Flux2Latents):
         head_norms=("norm_q", "norm_k"),
         attentions=("attn",),
     )
+    split_attentions: ClassVar = {
+        "txt_mode_blocks.*.attn": (TEXT,),
+        "mode_blocks.*.attn": (IMAGE,),
+        "single_transformer_blocks.*.attn": (TEXT, IMAGE),
+    }
 
     def repair_configs(self) -> None:
         self.scheduler_config = self.scheduler_config or dict(SCHEDULER)
@@ -108,13 +114,14 @@ class Flux3Klein(Flux2Latents):
     def predict(self, denoiser: Any, noisy: Tensor, timesteps: Tensor, text: Text, conditions: Tensor) -> Tensor:
         """Unlike diffusers, this computes each modulation once for an image, and not for each of its tokens."""
         image_time, text_time = self._times(denoiser, timesteps, conditions[:, 0], noisy.dtype)
+        text_tables = denoiser.pos_embed(self.text_positions(text["states"]))
+        text = text_share(text)
         words = denoiser.context_embedder(text["states"])
-        text_tables = denoiser.pos_embed(self.text_positions(words))
         modulation = denoiser.early_stream_modulations["txt"](silu(text_time))
         for block in denoiser.txt_mode_blocks:
             words = run_block(denoiser, block, words, modulation, (*text_tables, key_mask(text)))
 
-        image = denoiser.x_embedders["image"](self.to_sequence(noisy))
+        image = denoiser.x_embedders["image"](share(self.to_sequence(noisy), IMAGE))
         image_tables = denoiser.pos_embed(IMAGE_POSITION_SCALE * self.image_positions(noisy))
         modulation = denoiser.early_stream_modulations["image"](silu(image_time))
         for block in denoiser.mode_blocks["image"]:
@@ -125,7 +132,7 @@ class Flux3Klein(Flux2Latents):
         text_modulation = denoiser.single_stream_modulations["txt"](silu(text_time))
         for block in denoiser.single_transformer_blocks:
             words, image = run_block(denoiser, block, image, words, image_modulation, text_modulation, tables)
-        return self.from_sequence(denoiser.proj_out(denoiser.norm_out(image, image_time)), noisy)
+        return self.from_sequence(whole(denoiser.proj_out(denoiser.norm_out(image, image_time)), IMAGE), noisy)
 
     @property
     def is_distilled(self) -> bool:

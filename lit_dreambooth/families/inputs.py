@@ -5,7 +5,9 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
+from lit_dreambooth.families import splitting
 from lit_dreambooth.families.contract import Family
+from lit_dreambooth.families.exchange import Exchange
 from lit_dreambooth.families.text import Text
 
 MIDDLE_TIMESTEP = 500
@@ -21,6 +23,8 @@ class Inputs(NamedTuple):
     conditions: Tensor
     text_mask: Tensor | None = None
     """It is 0 for each image whose text is ignored."""
+    exchange: Exchange | None = None
+    """These ranks each take a share of the tokens."""
 
     @classmethod
     def stand_in(
@@ -39,4 +43,5 @@ class Inputs(NamedTuple):
 
     def predict(self, family: Family, denoiser: nn.Module) -> Tensor:
         """`text` must hold embeddings."""
-        return family.predict(denoiser, self.noisy, self.timesteps, self.text, self.conditions)
+        with splitting.over(self.exchange, denoiser, family.split_attentions):
+            return family.predict(denoiser, self.noisy, self.timesteps, self.text, self.conditions)

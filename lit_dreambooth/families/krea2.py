@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Mapping
+from typing import ClassVar
 
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from lit_dreambooth.families.blocks import Fp32Norm
+from lit_dreambooth.families.blocks import Fp32Norm, text_share
 from lit_dreambooth.families.language_flow import LanguageFlowFamily
 from lit_dreambooth.families.language_model import LanguageModelEncoding
 from lit_dreambooth.families.objectives import FLOW_TIMESTEPS
@@ -14,6 +15,7 @@ from lit_dreambooth.families.original_format import ModelSpec
 from lit_dreambooth.families.prompts import Prompt
 from lit_dreambooth.families.qwen_image import AFTER_CAPTION, BEFORE_CAPTION, TOKENS_BEFORE_CAPTION
 from lit_dreambooth.families.renamed_format import RenamedFormat
+from lit_dreambooth.families.splitting import IMAGE, TEXT, share, whole
 from lit_dreambooth.families.tensor_plan import TensorPlan
 from lit_dreambooth.families.text import MASK, Text
 from lit_dreambooth.families.vae import VideoVae
@@ -71,6 +73,7 @@ class Krea2(LanguageFlowFamily):
         attentions=("attn",),
         head_counts=("num_heads", "num_kv_heads"),
     )
+    split_attentions: ClassVar = {"*.refiner_blocks.*.attn": (TEXT,), "transformer_blocks.*.attn": (TEXT, IMAGE)}
 
     @property
     def attention_heads(self) -> int:
@@ -99,16 +102,17 @@ class Krea2(LanguageFlowFamily):
                 denoiser.set_submodule(path, Fp32Norm(norm, offset=1.0))
 
     def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, text: Text, conditions: Tensor) -> Tensor:
+        text = text_share(text)
         states = text["states"]
         output = denoiser(
-            hidden_states=self.to_sequence(noisy),
+            hidden_states=share(self.to_sequence(noisy), IMAGE),
             encoder_hidden_states=states.unflatten(2, (self.configs["transformer"]["num_text_layers"], -1)),
             timestep=timesteps / FLOW_TIMESTEPS,
-            position_ids=pad(self.places(noisy), (1, 0, states.shape[1], 0)),
+            position_ids=pad(share(self.places(noisy), IMAGE, dim=0), (1, 0, states.shape[1], 0)),
             encoder_attention_mask=text.get(MASK),
             return_dict=False,
         )[0]
-        return self.from_sequence(output, noisy)
+        return self.from_sequence(whole(output, IMAGE), noisy)
 
     def shift(self, cells: int) -> float:
         return math.exp(TURBO_LOG_SHIFT) if self.is_distilled else super().shift(cells)

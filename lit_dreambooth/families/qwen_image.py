@@ -2,18 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lit_dreambooth.families.blocks import rotations, run_block
+from lit_dreambooth.families.blocks import rotations, run_block, text_share
 from lit_dreambooth.families.language_flow import LanguageFlowFamily
 from lit_dreambooth.families.objectives import FLOW_TIMESTEPS
 from lit_dreambooth.families.original_format import ModelSpec
 from lit_dreambooth.families.prompts import Prompt
 from lit_dreambooth.families.renamed_format import RenamedFormat
+from lit_dreambooth.families.splitting import IMAGE, TEXT, share, whole
 from lit_dreambooth.families.tensor_plan import JOINT_ATTENTION
 from lit_dreambooth.families.text import MASK, Text
 from lit_dreambooth.families.vae import VideoVae
@@ -45,23 +46,27 @@ class QwenImage(LanguageFlowFamily):
     repeated_blocks = ("QwenImageTransformerBlock",)
     lora_targets = ("to_q", "to_k", "to_v", "to_out.0")
     tensor_plan = replace(JOINT_ATTENTION, gathered=("img_mod.1", "txt_mod.1"), head_counts=("heads", "inner_dim"))
+    split_attentions: ClassVar = {"*.attn": (TEXT, IMAGE)}
 
     def make_vae(self) -> VideoVae:
         return VideoVae(self)
 
     def predict(self, denoiser: Any, noisy: Tensor, timesteps: Tensor, text: Text, conditions: Tensor) -> Tensor:
-        image = denoiser.img_in(self.to_sequence(noisy))
-        words = denoiser.txt_in(denoiser.txt_norm(text["states"]))
-        time = denoiser.time_text_embed(timesteps / FLOW_TIMESTEPS, image)
-
         # The text lies on the diagonal of the three axes, beyond the image's edge.
         grid = self.grid(noisy)
-        diagonal = max(grid) // 2 + torch.arange(words.shape[1], device=noisy.device)
-        positions = (pad(centred(self.places(noisy), grid), (1, 0)), diagonal[:, None].expand(-1, 3))
-        rotary = tuple(rotations(some, denoiser.pos_embed.axes_dim, denoiser.pos_embed.theta) for some in positions)
+        diagonal = max(grid) // 2 + torch.arange(text["states"].shape[1], device=noisy.device)
+        image_places = share(pad(centred(self.places(noisy), grid), (1, 0)), IMAGE, dim=0)
+        text_places = share(diagonal[:, None].expand(-1, 3), TEXT, dim=0)
+        axes, theta = denoiser.pos_embed.axes_dim, denoiser.pos_embed.theta
+        rotary = (rotations(image_places, axes, theta), rotations(text_places, axes, theta))
+
+        text = text_share(text)
+        image = denoiser.img_in(share(self.to_sequence(noisy), IMAGE))
+        words = denoiser.txt_in(denoiser.txt_norm(text["states"]))
+        time = denoiser.time_text_embed(timesteps / FLOW_TIMESTEPS, image)
         for block in denoiser.transformer_blocks:
             words, image = run_block(denoiser, block, image, words, text.get(MASK), time, rotary)
-        return self.from_sequence(denoiser.proj_out(denoiser.norm_out(image, time)), noisy)
+        return self.from_sequence(whole(denoiser.proj_out(denoiser.norm_out(image, time)), IMAGE), noisy)
 
     def unused(self, component: str) -> tuple[str, ...]:
         last = self.configs["transformer"]["num_layers"] - 1

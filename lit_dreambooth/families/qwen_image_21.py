@@ -16,6 +16,7 @@ from lit_dreambooth.families.original_format import ModelSpec
 from lit_dreambooth.families.prompts import Prompt
 from lit_dreambooth.families.qwen_image import AFTER_CAPTION, CODE, centred
 from lit_dreambooth.families.renamed_format import RenamedFormat
+from lit_dreambooth.families.splitting import IMAGE, share, whole
 from lit_dreambooth.families.tensor_plan import TensorPlan
 from lit_dreambooth.families.text import Text
 from lit_dreambooth.families.vae import RgbaVideoVae
@@ -73,6 +74,8 @@ class QwenImage21(LanguageFlowFamily):
         head_norms=("norm_q", "norm_k"),
         attentions=(),
     )
+    # No word reads the image, so each rank computes the whole text.
+    split_attentions: ClassVar = {"*.attn": (IMAGE,)}
 
     @property
     def size_multiple(self) -> int:
@@ -96,12 +99,12 @@ class QwenImage21(LanguageFlowFamily):
         """The text lies on the diagonal of the three axes. On the first, the image follows its own caption."""
         lengths = text_lengths(text)
         words = torch.arange(text["states"].shape[1], device=noisy.device)[:, None].expand(len(lengths), -1, 3)
-        places = centred(self.places(noisy), self.grid(noisy)).expand(len(lengths), -1, -1)
+        places = share(centred(self.places(noisy), self.grid(noisy)), IMAGE, dim=0).expand(len(lengths), -1, -1)
         image = torch.cat([lengths[..., None].expand(-1, places.shape[1], 1), places], dim=2)
         return tuple(rotations(some, denoiser.pos_embed.axes_dim, denoiser.pos_embed.theta) for some in (words, image))
 
     def predict(self, denoiser: Any, noisy: Tensor, timesteps: Tensor, text: Text, conditions: Tensor) -> Tensor:
-        image = denoiser.img_in(self.to_sequence(noisy))
+        image = denoiser.img_in(share(self.to_sequence(noisy), IMAGE))
         both = torch.cat([denoiser.txt_in(text["states"]), image], dim=1)
         length = text["states"].shape[1]
         times = timesteps / FLOW_TIMESTEPS
@@ -115,7 +118,8 @@ class QwenImage21(LanguageFlowFamily):
         mask = key_mask(text, after=image.shape[1])
         for block in denoiser.transformer_blocks:
             both = run_block(denoiser, block, both, modulation, rotary, mask, is_image)
-        return self.from_sequence(denoiser.proj_out(denoiser.norm_out(both[:, length:], time[: len(noisy)])), noisy)
+        output = denoiser.proj_out(denoiser.norm_out(both[:, length:], time[: len(noisy)]))
+        return self.from_sequence(whole(output, IMAGE), noisy)
 
     @property
     def _own_noise_levels(self) -> list[float]:

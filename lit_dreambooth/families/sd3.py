@@ -1,16 +1,18 @@
 """Stable Diffusion 3 and 3.5: two CLIPs and an optional T5, and a transformer trained by flow matching."""
 
 from collections.abc import Collection, Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from lit_dreambooth.families.blocks import run_block
 from lit_dreambooth.families.clip import CLIP_BLOCKS
 from lit_dreambooth.families.flow import FlowFamily
 from lit_dreambooth.families.original_format import STABILITY, ModelSpec, WeightsOf
 from lit_dreambooth.families.renamed_format import RenamedFormat
+from lit_dreambooth.families.splitting import IMAGE, TEXT, share, whole
 from lit_dreambooth.families.tensor_plan import JOINT_ATTENTION
 from lit_dreambooth.families.text import Text
 from lit_dreambooth.storage.tensorfile import Lazy
@@ -63,6 +65,7 @@ class StableDiffusion3(FlowFamily):
     repeated_blocks = ("JointTransformerBlock",)
     sharded_blocks = (*repeated_blocks, *CLIP_BLOCKS, "T5Block")
     tensor_plan = JOINT_ATTENTION
+    split_attentions: ClassVar = {"*.attn": (IMAGE, TEXT), "*.attn2": (IMAGE,)}
 
     @property
     def name(self) -> str:
@@ -87,8 +90,16 @@ class StableDiffusion3(FlowFamily):
         pooled = self.configs["transformer"]["pooled_projection_dim"]
         return {"states": (tokens + self.t5_length, self.text_width), "pooled": (pooled,)}
 
-    def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, text: Text, conditions: Tensor) -> Tensor:
-        return denoiser(noisy, text["states"], text["pooled"], timesteps, return_dict=False)[0]
+    def predict(self, denoiser: Any, noisy: Tensor, timesteps: Tensor, text: Text, conditions: Tensor) -> Tensor:
+        image = share(denoiser.pos_embed(noisy).contiguous(), IMAGE)
+        time = denoiser.time_text_embed(timesteps, text["pooled"])
+        words = denoiser.context_embedder(share(text["states"], TEXT))
+        for block in denoiser.transformer_blocks:
+            words, image = run_block(denoiser, block, image, words, time)
+        patches = whole(denoiser.proj_out(denoiser.norm_out(image, time)), IMAGE)
+        side = denoiser.config.patch_size
+        by_cell = patches.reshape(len(noisy), noisy.shape[2] // side, noisy.shape[3] // side, side, side, -1)
+        return torch.einsum("nhwpqc->nchpwq", by_cell).reshape(len(noisy), -1, *noisy.shape[2:])
 
     @property
     def model_spec(self) -> ModelSpec:

@@ -1,18 +1,19 @@
 """Z-Image: Qwen3's last layer but one, and one stream of blocks whose time runs from noise to the image."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from lit_dreambooth.families.blocks import key_mask, rotations, run_block, text_lengths
+from lit_dreambooth.families.blocks import key_mask, rotations, run_block, text_lengths, text_share
 from lit_dreambooth.families.language_flow import LanguageFlowFamily
 from lit_dreambooth.families.objectives import FLOW_TIMESTEPS
 from lit_dreambooth.families.original_format import ModelSpec
 from lit_dreambooth.families.prompts import Prompt
 from lit_dreambooth.families.renamed_format import RenamedFormat
+from lit_dreambooth.families.splitting import IMAGE, TEXT, share, whole
 from lit_dreambooth.families.tensor_plan import TensorPlan
 from lit_dreambooth.families.text import MASK, Text
 from lit_dreambooth.families.vae import ScaledVae
@@ -59,6 +60,11 @@ class ZImage(LanguageFlowFamily):
         head_norms=("norm_q", "norm_k"),
         attentions=("attention",),
     )
+    split_attentions: ClassVar = {
+        "noise_refiner.*.attention": (IMAGE,),
+        "context_refiner.*.attention": (TEXT,),
+        "layers.*.attention": (IMAGE, TEXT),
+    }
 
     @property
     def attention_heads(self) -> int:
@@ -103,8 +109,8 @@ class ZImage(LanguageFlowFamily):
         image = pad(torch.cat([after_text, places], dim=2), (0, 0, 0, -places.shape[1] % MULTIPLE))
         words = pad(torch.arange(1, length + 1, device=noisy.device)[:, None], (0, 2)).expand(count, -1, -1)
         return (
-            rotations(image, denoiser.axes_dims, denoiser.rope_theta),
-            rotations(words, denoiser.axes_dims, denoiser.rope_theta),
+            rotations(share(image, IMAGE), denoiser.axes_dims, denoiser.rope_theta),
+            rotations(share(words, TEXT), denoiser.axes_dims, denoiser.rope_theta),
         )
 
     def predict(self, denoiser: Any, noisy: Tensor, timesteps: Tensor, text: Text, conditions: Tensor) -> Tensor:
@@ -114,10 +120,11 @@ class ZImage(LanguageFlowFamily):
         image = denoiser.all_x_embedder[PATCH_KEY](self.to_sequence(noisy))
         count, patches, _ = image.shape
         filling = denoiser.x_pad_token.to(image.dtype).expand(count, -patches % MULTIPLE, -1)
-        image = torch.cat([image, filling], dim=1)
+        image = share(torch.cat([image, filling], dim=1), IMAGE)
         for block in denoiser.noise_refiner:
             image = run_block(denoiser, block, image, None, image_rotary, time)
 
+        text = text_share(text)
         words = denoiser.cap_embedder(text["states"])
         words = torch.where(text["words"].bool()[..., None], words, denoiser.cap_pad_token.to(words.dtype))
         for block in denoiser.context_refiner:
@@ -128,8 +135,8 @@ class ZImage(LanguageFlowFamily):
         mask = key_mask(text, before=image.shape[1])
         for block in denoiser.layers:
             both = run_block(denoiser, block, both, mask, rotary, time)
-        toward_image = denoiser.all_final_layer[PATCH_KEY](both[:, :patches], c=time)
-        return -self.from_sequence(toward_image, noisy)
+        toward_image = denoiser.all_final_layer[PATCH_KEY](both[:, : image.shape[1]], c=time)
+        return -self.from_sequence(whole(toward_image, IMAGE)[:, :patches], noisy)
 
     @property
     def is_distilled(self) -> bool:

@@ -15,6 +15,7 @@ from lit_dreambooth.adapters.adapter import Adapter
 from lit_dreambooth.families.blocks import find_blocks
 from lit_dreambooth.families.contract import Family
 from lit_dreambooth.families.inputs import Inputs
+from lit_dreambooth.families.splitting import checkpoint_contexts
 from lit_dreambooth.model.memory_plan import MemoryPlan
 from lit_dreambooth.model.transforms import offloading
 from lit_dreambooth.model.transforms.offloading import Offloader, is_lora
@@ -267,7 +268,9 @@ class Network(nn.Module):
         blocks = list(self._repeated_blocks().values())
         kept = set(blocks[recomputed_count(share, len(blocks)) :])
         # Keeping the random state costs the host time in each block, and cannot be recorded in a CUDA graph.
-        recompute = partial(checkpoint, use_reentrant=False, preserve_rng_state=self.has_dropout)
+        recompute = partial(
+            checkpoint, use_reentrant=False, preserve_rng_state=self.has_dropout, context_fn=checkpoint_contexts
+        )
 
         def run(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
             return block(*args, **kwargs) if block in kept else recompute(block, *args, **kwargs)

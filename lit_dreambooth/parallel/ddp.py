@@ -39,6 +39,7 @@ class DDP(Parallel, DDPStrategy):
     """
 
     label = "ddp"
+    can_split_images = True
 
     def __init__(self, bucket_cap_mb: int = 25, process_group_backend: str | None = None) -> None:
         # Every rank loads the same files, so DDP's first broadcast of all weights would only cost time.
@@ -83,7 +84,7 @@ class DDP(Parallel, DDPStrategy):
 
     @property
     def loss_factor(self) -> float:
-        return self._islands
+        return self._islands / self.exchange.size
 
     @property
     def rate_factor(self) -> float:
@@ -197,7 +198,7 @@ class DDP(Parallel, DDPStrategy):
     def _workload(self, compute_seconds: float) -> Workload:
         shapes = [tuple(parameter.shape) for parameter in self._trained.values()]
         module: Any = self.lightning_module
-        alike = module.spec.optimizer_choice.needs_ranks_alike
+        alike = module.spec.optimizer_choice.needs_ranks_alike or bool(self.island_size % self.exchange.size)
         return Workload(shapes, self.world_size, compute_seconds, needs_ranks_alike=alike)
 
     def _choose(self, rehearse: Callable[[], None]) -> None:

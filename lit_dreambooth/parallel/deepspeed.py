@@ -34,6 +34,8 @@ class DeepSpeed(Sharded, DDPStrategy):
         process_group_backend: The backend of torch.distributed to use. With null, GPUs use NCCL and CPUs use gloo.
     """
 
+    can_split_images = True
+
     # Lightning's DeepSpeedStrategy is no base for this: it refuses the CPU, runs a whole step in one call of the
     # engine, and builds the model under zero.Init. DDPStrategy, its own base, gives the launcher and the group.
 
@@ -155,7 +157,7 @@ class DeepSpeed(Sharded, DDPStrategy):
 
     @property
     def loss_factor(self) -> float:
-        return self.world_size
+        return self.world_size / self.exchange.size
 
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
         self.engine.backward(closure_loss)

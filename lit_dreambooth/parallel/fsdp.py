@@ -43,6 +43,8 @@ class FSDP(Sharded, ModelParallelStrategy):
         process_group_backend: null is NCCL on GPUs and gloo on the CPU.
     """
 
+    can_split_images = True
+
     def __init__(
         self,
         hybrid: bool = False,
@@ -138,7 +140,7 @@ class FSDP(Sharded, ModelParallelStrategy):
 
     @property
     def loss_factor(self) -> float:
-        return self._data_mesh.size()
+        return self._data_mesh.size() / self.exchange.size
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         for weight, shard in self._shards.items():

@@ -16,12 +16,16 @@ T = TypeVar("T")
 
 
 class Ranks:
-    def __init__(self, timeout: timedelta | None = None) -> None:
-        """Without a time-out, this process is alone."""
+    def __init__(self, timeout: timedelta | None = None, neighbours: int | None = None) -> None:
+        """Without a time-out, this process is alone. It joins all ranks, or groups of so many `neighbours`."""
         together = timeout is not None and dist.is_initialized() and dist.get_world_size() > 1
-        self.group: Any = dist.new_group(backend="gloo", timeout=timeout) if together else None
-        self.rank = dist.get_rank() if together else 0
-        self.size = dist.get_world_size() if together else 1
+        self.group: Any = None
+        if together and neighbours:
+            self.group, _ = dist.new_subgroups(neighbours, timeout=timeout, backend="gloo")
+        elif together:
+            self.group = dist.new_group(backend="gloo", timeout=timeout)
+        self.rank = dist.get_rank(self.group) if together else 0
+        self.size = dist.get_world_size(self.group) if together else 1
 
     def share(self, value: T) -> list[T]:
         """Returns every rank's value."""

@@ -11,9 +11,11 @@ from lightning.pytorch.strategies import ParallelStrategy, SingleDeviceStrategy,
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lit_dreambooth.families.exchange import Exchange
 from lit_dreambooth.families.inputs import Inputs
 from lit_dreambooth.parallel import interface, internals
 from lit_dreambooth.parallel.clock import Seconds, Stopwatch
+from lit_dreambooth.parallel.context import RankExchange
 from lit_dreambooth.parallel.precision import MixedPrecision
 from lit_dreambooth.parallel.ranks import Ranks
 from lit_dreambooth.parallel.sync.cost import Sync
@@ -61,6 +63,11 @@ class Parallel(Strategy):
     sync = Sync()
     timeout = timedelta(minutes=30)
     ranks = Ranks()
+    can_split_images: ClassVar[bool] = False
+    exchange = Exchange()
+    """The ranks that split an image's tokens pass them through this."""
+    split_ranks = Ranks()
+    """They agree through this."""
 
     def configure(self, sync: Sync, timeout: timedelta) -> None:
         # The collectives give up later than the watchdog, which can name the rank.
@@ -117,6 +124,26 @@ class Parallel(Strategy):
     @property
     def dp_size(self) -> int:
         return self.ranks.size // self.tp_size()
+
+    def split_images(self, size: int) -> None:
+        """Has so many neighbouring ranks share each training image's tokens. Call it on all ranks."""
+        if size != self.exchange.size:
+            self.exchange = RankExchange(size, self.root_device, self.timeout) if size > 1 else Exchange()
+            self.split_ranks = Ranks(self.timeout, size) if size > 1 else Ranks()
+
+    @property
+    def data_rank(self) -> int:
+        """In training, ranks with the same number have the same images. Sampling splits no tokens."""
+        return self.dp_rank // self.exchange.size
+
+    @property
+    def data_size(self) -> int:
+        return self.dp_size // self.exchange.size
+
+    @property
+    def ranks_per_loss(self) -> int:
+        """So many ranks report each image's loss."""
+        return self.ranks.size // self.data_size
 
     # ---- Loading ----
 
@@ -204,7 +231,9 @@ class Parallel(Strategy):
 
     def exchange_seconds(self) -> Seconds:
         """The time spent exchanging since the last call."""
-        return self.exchange_watch.take()
+        watches = [self.exchange_watch, *([self.exchange.watch] if isinstance(self.exchange, RankExchange) else [])]
+        spans = [watch.take() for watch in watches]
+        return lambda: sum(seconds() for seconds in spans)
 
     def start(self, rehearse: Callable[[], None]) -> None:
         """Called before the first step. `rehearse` runs a step's passes and changes no weight."""

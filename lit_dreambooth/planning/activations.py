@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from lit_dreambooth.families.blocks import find_blocks, wrap_calls
 from lit_dreambooth.families.contract import Family
+from lit_dreambooth.families.exchange import Exchange, Pending
 from lit_dreambooth.families.inputs import Inputs
 from lit_dreambooth.planning.allocator import Allocator
 from lit_dreambooth.system.empty_tensors import on_empty_tensors
@@ -80,7 +81,7 @@ class Kept(NamedTuple):
     checkpointed: int
     by_block: dict[str, int]
     inputs: dict[str, int]
-    """A block that is checkpointed keeps only these."""
+    """A block that is checkpointed keeps only these, which include what came from other ranks."""
     crossing: int
     """A block's output takes this much."""
     gaps: float
@@ -91,9 +92,25 @@ def _bytes_in(output: Tensor | Sequence[Tensor | None]) -> int:
     return output.nbytes if isinstance(output, Tensor) else sum(one.nbytes for one in output if one is not None)
 
 
-def _predict(family: Family, denoiser: nn.Module, images: int, size: Size, tokens: int, dtype: torch.dtype) -> None:
+class _Receiving(Exchange):
+    received = 0
+
+    def gather(self, own: Tensor) -> Pending:
+        self.received += own.nbytes * (self.size - 1)
+        return super().gather(own)
+
+
+def _predict(
+    family: Family,
+    denoiser: nn.Module,
+    images: int,
+    size: Size,
+    tokens: int,
+    dtype: torch.dtype,
+    exchange: Exchange | None = None,
+) -> None:
     with on_empty_tensors() as meta:
-        Inputs.stand_in(family, images, size, tokens, dtype, meta).predict(family, denoiser)
+        Inputs.stand_in(family, images, size, tokens, dtype, meta)._replace(exchange=exchange).predict(family, denoiser)
 
 
 def kept_for_backward(
@@ -104,8 +121,10 @@ def kept_for_backward(
     dtype: torch.dtype,
     mode: AsOnDevice,
     copies: list[Tensor],
+    split: int = 1,
 ) -> Kept:
-    """`copies` are those of weights, which are no activations."""
+    """`copies` are those of weights, which are no activations. `split` ranks share the tokens."""
+    exchange = _Receiving(split)
     kept = {
         tensor.untyped_storage()._cdata: tensor for tensor in (*denoiser.parameters(), *denoiser.buffers(), *copies)
     }
@@ -122,8 +141,9 @@ def kept_for_backward(
 
     def measure(path: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         before = total[0]
-        inputs[path] = (args[0] if args else kwargs["hidden_states"]).nbytes
+        exchange.received = 0
         output = call(*args, **kwargs)
+        inputs[path] = (args[0] if args else kwargs["hidden_states"]).nbytes + exchange.received
         inside[path] = inside.get(path, 0) + total[0] - before
         outputs.append(_bytes_in(output))
         return output
@@ -132,7 +152,7 @@ def kept_for_backward(
     allocator = Allocator()
     saving = torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor)
     with torch.enable_grad(), saving, measuring, mode, allocator if mode.is_gpu else nullcontext():
-        _predict(family, denoiser, 1, size, tokens, dtype)
+        _predict(family, denoiser, 1, size, tokens, dtype, exchange)
     working = max(inside.values())  # The gradients in flight, while the largest block runs backward.
     outside = total[0] - sum(inside.values())
     plain = total[0] + working // 2

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from lit_dreambooth.errors import Fixable
 from lit_dreambooth.parallel.sync.cost import TOLERATED_SHARE, Link, Sync, Workload
 from lit_dreambooth.planning.memory import USABLE_SHARE, Footprint, Placement
 from lit_dreambooth.system.console import memory_size
@@ -145,17 +144,14 @@ def memory_lines(fixes: list[tuple[str, int]]) -> list[str]:
     return lines or ["No setting is predicted to fit. Lower data.resolution, or use more or larger devices."]
 
 
-def too_few_images(images: int, batch: int, devices: int, steps: int | None, rate: float, scales_rate: bool) -> Fixable:
-    """Says how to give each device an image. `images` are a step's, so they include the class images."""
+def larger_batch(images: int, batch: int, devices: int, steps: int | None, rate: float, scales_rate: bool) -> str:
+    """Gives the flags with which each device has an image, and the run sees as many in all.
+
+    `images` are a step's, so they include the class images.
+    """
     new_batch = math.ceil(devices / (images // batch))
     flags = f"--data.global_batch_size {new_batch}"
     if steps:
         flags += f" --trainer.max_steps {math.ceil(steps * batch / new_batch)}"
     new_rate = rate * math.sqrt(new_batch / batch) if scales_rate else rate
-    flags += f" --model.learning_rate {new_rate:.3g}"
-    plural = "s" if images > 1 else ""
-    return Fixable(
-        f"A step has {images} image{plural}, too few for {devices} devices. To see as many images in all, "
-        f"use {flags}; or use at most {images} device{plural}.",
-        flags,
-    )
+    return f"{flags} --model.learning_rate {new_rate:.3g}"

@@ -48,7 +48,7 @@ class Card:
 
     def in_fp32(self) -> "Card":
         """Gives the same GPU, as it computes without its tensor cores."""
-        slowdown = FP32_SLOWDOWN[self.capability]
+        slowdown = FP32_SLOWDOWN.get(self.capability, 1)
         if self.reached_share == GEFORCE_SHARE and self.capability != TURING:
             slowdown = 2
         return replace(self, rated_tflops=self.rated_tflops / slowdown)
@@ -139,3 +139,8 @@ def sizes_of(name: str) -> list[Card]:
 def find(name: str) -> Card | None:
     """A model that comes in two sizes is the smaller one, unless the name has the size."""
     return next(iter(sizes_of(name)), None)
+
+
+def of_name(name: str) -> Card:
+    """A GPU that is not known counts as an RTX 4090."""
+    return find(name) or CARDS["RTX4090"]

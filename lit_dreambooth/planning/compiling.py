@@ -18,7 +18,6 @@ SAVED_TRAFFIC = 9.0
 """Fused kernels move so many bytes less in a pass, for each byte that the eager block keeps for the backward pass."""
 FORWARD_SHARE = 0.4
 """A checkpointed block saves this much more, since its forward pass runs twice."""
-UNKNOWN_GPU = "RTX4090"
 FEWEST_STEPS = 100
 SMALLEST_BLOCK_BYTES = 10**6
 """A block that keeps less is all overhead, of which the prices say nothing."""
@@ -36,8 +35,7 @@ def seconds_per_byte(device: torch.device) -> float:
     """A byte of traffic takes this long. A CPU's step is measured to gain nothing."""
     if not gpu.is_gpu(device):
         return 0.0
-    card = cards.find(gpu.backend().get_device_name(device)) or cards.CARDS[UNKNOWN_GPU]
-    return 1 / card.bytes_per_second
+    return 1 / cards.of_name(gpu.backend().get_device_name(device)).bytes_per_second
 
 
 def blocks_that_repay(sizing: Sizing, denoiser: nn.Module, steps: int, byte_seconds: float) -> list[nn.Module]:

@@ -183,8 +183,9 @@ class Footprint:
         tokens: int,
         dtype: torch.dtype,
         device_type: str,
+        split: int = 1,
     ) -> "Footprint":
-        """`network` is empty, and is used up."""
+        """`network` is empty, and is used up. `split` ranks share each training image's tokens."""
         trained = [tuple(p.shape) for p in network.parameters() if p.requires_grad]
         trained_bytes = next((p.element_size() for p in network.parameters() if p.requires_grad), FP32_BYTES)
         frozen = sum(p.numel() for p in network.parameters() if not p.requires_grad)
@@ -199,7 +200,7 @@ class Footprint:
         nn.Module.to(denoiser, "meta", dtype)
         with network.settle().one_pass() if is_gpu and network.lora else nullcontext([]) as copies:
             plain, checkpointed, by_block, inputs, crossing, gaps = activations.kept_for_backward(
-                family, denoiser, size, tokens, dtype, mode, copies
+                family, denoiser, size, tokens, dtype, mode, copies, split
             )
         sampled = images_at_once(size) * (2 if family.needs_negative(family.usual_guidance) else 1)
         sampling = (

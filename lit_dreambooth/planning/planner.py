@@ -11,18 +11,22 @@ from lit_dreambooth.adapters.adapter import Adapter
 from lit_dreambooth.adapters.lora import Lora
 from lit_dreambooth.data.contract import Layout
 from lit_dreambooth.datamodule import DreamBoothDataModule
+from lit_dreambooth.families.inputs import Inputs
 from lit_dreambooth.model.memory_plan import MemoryPlan
 from lit_dreambooth.model.model import Model
 from lit_dreambooth.model.network import Network
 from lit_dreambooth.parallel.pipeline import Pipeline
 from lit_dreambooth.parallel.strategy import Parallel
 from lit_dreambooth.parallel.sync.cost import Link, Shape, Workload, sharded_bytes
-from lit_dreambooth.planning import advice, memory, trial
+from lit_dreambooth.planning import advice, memory, roofline, trial
+from lit_dreambooth.planning.cards import Card
 from lit_dreambooth.planning.memory import Footprint, Placement
 from lit_dreambooth.planning.pipelining import Pipelining
 from lit_dreambooth.settings import Settings
 from lit_dreambooth.system import gpu
+from lit_dreambooth.weights.components import cast
 
+META = torch.device("meta")
 ADVISED_LORA = Lora(advice.LORA_RANK, advice.LORA_RANK)
 LONG_CAPTION = "a " * 128
 """It stands in for the captions while the data is not known."""
@@ -37,7 +41,11 @@ class Sizing:
     model: Model
     data: DreamBoothDataModule
     config: Settings = field(default_factory=Settings)
-    """The run's settings, of which `sync`, `samples.base` and `validation.every` are read."""
+    """The run's settings, of which `sync`, `context_parallel_size`, `samples.base` and `validation.every` are read."""
+    split: int = 1
+    """So many devices share each image's tokens."""
+    gradients_link: Link | None = None
+    """A run that splits its images has timed this."""
     _unused: Network | None = field(default=None, init=False, repr=False, compare=False)
     """Only this empty network's shapes have been read, so a footprint need not build another."""
     _built_as: Hashable = field(default=None, init=False, repr=False, compare=False)
@@ -46,6 +54,14 @@ class Sizing:
     def share_footprints(self, other: "Sizing") -> None:
         """Saves counting them again, for a job that differs from the other in its devices, batch or plan alone."""
         self._footprints = other._footprints
+
+    def unsplit(self) -> "Sizing":
+        """Gives the same job with whole images on each device."""
+        if self.split == 1:
+            return self
+        other = replace(self, split=1)
+        other.share_footprints(self)
+        return other
 
     def _network(self, lora: Adapter | None, plan: MemoryPlan) -> Network:
         model = self.model
@@ -101,13 +117,13 @@ class Sizing:
         size = size or self.data.largest_bucket
         dtype = model.parallel.mixed.dtype
         plan = plan or model.spec.memory_plan
-        key = (kind, size, repr(lora or model.spec.lora), dtype, plan.quantize, plan.weights_dtype)
+        key = (kind, size, repr(lora or model.spec.lora), dtype, plan.quantize, plan.weights_dtype, self.split)
         if key not in self._footprints:
             network = self._network(lora or model.spec.lora, plan)
-            network.quantize(None, torch.device("meta"))
+            network.quantize(None, META)
             tokens = self.caption_tokens
             self._footprints[key] = self._with_others(
-                Footprint.of(model.family, network, size, tokens, dtype, kind), not network.lora
+                Footprint.of(model.family, network, size, tokens, dtype, kind, self.split), not network.lora
             )
         return self._footprints[key]
 
@@ -133,7 +149,7 @@ class Sizing:
         strategy = self.model.parallel
         devices = devices or self.model.trainer.world_size
         nodes = nodes or self.model.trainer.num_nodes
-        sharing = strategy.ranks_per_image(devices, nodes)
+        sharing = strategy.ranks_per_image(devices, nodes) * self.split
         images = math.ceil(self.data.images_per_step * sharing / devices)
         return Placement(
             strategy="ddp" if strategy.label == Parallel.label and devices > 1 else strategy.label,
@@ -161,6 +177,45 @@ class Sizing:
         fitting = footprint.largest_pass(placement, room) if room else placement.images
         return replace(placement, micro_batch_size=min(self.data.micro_batch_size or fitting, placement.images))
 
+    def noise(self, images: int, size: tuple[int, int], device: torch.device) -> Inputs:
+        """Gives what the network takes for a pass of so many images."""
+        model = self.model
+        inputs = Inputs.stand_in(model.family, images, size, self.caption_tokens, model.parallel.mixed.dtype, device)
+        if not model.keys.train_text_encoder:
+            return inputs
+        ids = model.frozen.tokenizers([""] * images)
+        return inputs._replace(text={name: value.to(device) for name, value in ids.items()})
+
+    def modelled_pass(
+        self,
+        card: Card,
+        images: int,
+        recomputed_share: float,
+        size: tuple[int, int] | None = None,
+        link: Link | None = None,
+        plan: MemoryPlan | None = None,
+    ) -> roofline.Kernels:
+        """Counts a device's pass on empty tensors."""
+        model = self.model
+        dtype = model.parallel.mixed.dtype
+        plan = plan or model.spec.memory_plan
+        network = Network.planned(model.family, model.keys.train_text_encoder, model.spec.lora, dtype, plan)
+        network.quantize(None, META)
+        cast(torch.nn.Module.to(network, META), dtype)
+        network.is_plain = True
+        inputs = self.noise(images, size or self.data.largest_bucket, META)
+        card = card.in_fp32() if dtype == torch.float32 else card
+        return roofline.count(
+            lambda exchange: network(inputs._replace(exchange=exchange)), card, recomputed_share, self.split, link
+        )
+
+    def larger_batch_flags(self, devices: int) -> str:
+        model = self.model
+        steps = model.trainer.max_steps if model.trainer.max_steps > 0 else None
+        rate = model.spec.resolved()["learning_rate"]
+        scales = not model.spec.optimizer_choice.kind.finds_rate
+        return advice.larger_batch(self.data.images_per_step, self.data.global_batch_size, devices, steps, rate, scales)
+
     def update_seconds(self, sampled: int = trial.SAMPLED_WEIGHTS) -> float:
         """Times the whole optimizer's step, on about so many of the weights."""
         build = self.model.spec.optimizer_choice.build
@@ -176,7 +231,7 @@ class Sizing:
         strategy = self.model.parallel
         size = self.data.micro_batch_size or self._largest_micro_batch()
         images = strategy.images_in_pass(size)
-        self.data.spread(Layout(strategy.dp_rank, strategy.dp_size, images, strategy.equal_passes), size)
+        self.data.spread(Layout(strategy.data_rank, strategy.data_size, images, strategy.equal_passes), size)
 
     def _largest_micro_batch(self) -> int:
         strategy = self.model.parallel

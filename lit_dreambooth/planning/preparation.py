@@ -8,7 +8,7 @@ from lit_dreambooth.model import checks, trainer_checks
 from lit_dreambooth.model.model import Model
 from lit_dreambooth.parallel import internals
 from lit_dreambooth.parallel.strategy import Parallel
-from lit_dreambooth.planning import choosing
+from lit_dreambooth.planning import choosing, splitting
 from lit_dreambooth.planning.choosing import Choice
 from lit_dreambooth.planning.planner import sizing_of
 from lit_dreambooth.settings import DEFAULT_STEPS
@@ -27,6 +27,7 @@ class Preparation:
         self.memory_choice: Choice | None = None
         """What was chosen for the keys that are `auto`, and its price."""
         self._planned_for: tuple[Parallel, DreamBoothDataModule] | None = None
+        self._split_for: tuple[Parallel, DreamBoothDataModule] | None = None
         self._spread_for: tuple[Parallel, DreamBoothDataModule] | None = None
         self._given_max_steps: int | None = None
 
@@ -78,6 +79,9 @@ class Preparation:
         model = self._model
         keys = model.spec.keys_to_plan
         gpu.cap_allocator(model.parallel.root_device)
+        if self._split_for != (model.parallel, data):  # A share of an image takes less memory.
+            splitting.settle(sizing_of(model, data))
+            self._split_for = (model.parallel, data)
         # A network that is loaded keeps the form that it has.
         if keys and self._planned_for != (model.parallel, data) and model.loaded_by is None:
             self.memory_choice = choosing.for_training(sizing_of(model, data))

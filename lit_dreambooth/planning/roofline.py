@@ -1,10 +1,11 @@
 """Models a pass's time on a card that is not at hand, from its operators on empty tensors.
 
-Each kernel takes the longer of its arithmetic and its memory traffic. The host must also launch each of them.
+Each kernel takes the longer of its arithmetic and its memory traffic. The host must also launch each of them. Tokens
+that go to other ranks take the link meanwhile.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
+from lit_dreambooth.families.exchange import Exchange, Pending
+from lit_dreambooth.parallel.sync.cost import Link
 from lit_dreambooth.planning.activations import AsOnDevice
 from lit_dreambooth.planning.cards import Card
 from lit_dreambooth.system.empty_tensors import on_empty_tensors
@@ -31,6 +34,9 @@ class Kernels:
     count: int = 0
     flops: float = 0.0
     device_seconds: float = 0.0
+    waited_seconds: float = 0.0
+    """Beside that, the device waits this long for other ranks' tokens."""
+    sent_bytes: int = 0
 
     @property
     def host_seconds(self) -> float:
@@ -52,6 +58,36 @@ class Kernels:
             self.add(flops, (query, key, value, query), ATTENTION_SLOWDOWN)
 
 
+class _Link(Exchange):
+    """Sends one transfer after the other, and has the device wait for what has not come yet."""
+
+    def __init__(self, size: int, kernels: Kernels, link: Link) -> None:
+        super().__init__(size)
+        self._kernels = kernels
+        self._link = link
+        self._free_at = 0.0
+
+    def _send(self, result: Tensor) -> Pending:
+        kernels = self._kernels
+        sent = result.nbytes // self.size * (self.size - 1)
+        kernels.count += 1
+        kernels.sent_bytes += sent
+        start = max(self._free_at, kernels.device_seconds + kernels.waited_seconds)
+        done_at = self._free_at = start + self._link.latency + sent / self._link.bytes_per_second
+
+        def finish() -> Tensor:
+            kernels.waited_seconds = max(kernels.waited_seconds, done_at - kernels.device_seconds)
+            return result
+
+        return finish
+
+    def gather(self, own: Tensor) -> Pending:
+        return self._send(own.new_empty(self.size * len(own), *own.shape[1:]))
+
+    def scatter(self, everyones: Tensor) -> Pending:
+        return self._send(torch.empty_like(everyones))
+
+
 class _Counting(TorchDispatchMode):
     def __init__(self, kernels: Kernels) -> None:
         super().__init__()
@@ -67,12 +103,20 @@ class _Counting(TorchDispatchMode):
         return result
 
 
-def count(forward: Callable[[], Tensor], card: Card, recomputed_share: float) -> Kernels:
-    """Runs a forward pass on the meta device, and its backward pass. That share of the first is computed again."""
+def count(
+    forward: Callable[[Exchange], Tensor], card: Card, recomputed_share: float, split: int = 1, link: Link | None = None
+) -> Kernels:
+    """Runs a forward pass on the meta device, and its backward pass. That share of the first is computed again.
+
+    `split` ranks share the tokens, over that link or the card's usual one.
+    """
     kernels = Kernels(card)
     with on_empty_tensors(), torch.enable_grad(), _Counting(kernels):
         with AsOnDevice(is_gpu=False, norms_in_fp32=False, note=kernels.add_attention):
-            loss = forward().sum()
-        again = [recomputed_share * figure for figure in (kernels.count, kernels.flops, kernels.device_seconds)]
+            loss = forward(_Link(split, kernels, link or card.link)).sum()
+        first = replace(kernels)
         loss.backward()
-    return Kernels(card, kernels.count + round(again[0]), kernels.flops + again[1], kernels.device_seconds + again[2])
+    kernels.count += round(recomputed_share * first.count)
+    kernels.flops += recomputed_share * first.flops
+    kernels.device_seconds += recomputed_share * first.device_seconds
+    return kernels

@@ -5,7 +5,7 @@ from lit_dreambooth.job import monitors
 from lit_dreambooth.job.run_trainer import RunTrainer
 from lit_dreambooth.preflight.base_model import check_model
 from lit_dreambooth.preflight.output import check_output
-from lit_dreambooth.preflight.strategy import check_batch, check_strategy, check_tensor_parallel
+from lit_dreambooth.preflight.strategy import check_batch, check_split, check_strategy, check_tensor_parallel
 from lit_dreambooth.run import checkpoint
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "check_batch",
     "check_model",
     "check_output",
+    "check_split",
     "check_strategy",
     "check_tensor_parallel",
     "check_validation",
@@ -35,6 +36,7 @@ def check(trainer: RunTrainer, devices: int, nodes: int) -> None:
     trainer.data.check()
     check_model(trainer)
     check_strategy(trainer, devices // nodes)
+    check_split(trainer, devices, nodes)
     check_validation(trainer)
     monitors.check(trainer)
     # A run that goes on keeps its batch, and idle devices do no harm.

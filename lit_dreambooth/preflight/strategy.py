@@ -12,7 +12,7 @@ from lit_dreambooth.parallel.ddp import DDP
 from lit_dreambooth.parallel.deepspeed import DeepSpeed
 from lit_dreambooth.parallel.pipeline import Pipeline
 from lit_dreambooth.parallel.sync.cost import Sync
-from lit_dreambooth.planning import advice
+from lit_dreambooth.planning import splitting
 from lit_dreambooth.preflight.base_model import check_intent
 from lit_dreambooth.run import checkpoint
 from lit_dreambooth.weights.components import build_empty
@@ -105,15 +105,38 @@ def _check_stages(trainer: RunTrainer, stages: int, devices: int) -> None:
         )
 
 
+def check_split(trainer: RunTrainer, devices: int, nodes: int) -> None:
+    asked = trainer.settings.context_parallel_size or 1
+    if asked > 1 and (reason := splitting.why_not(trainer.module.model, devices, nodes)):
+        raise Fixable(f"{splitting.KEY} is {asked}, but {reason}. Set it to null.", f"--{splitting.KEY} null")
+    if devices % asked:
+        sizes = ", ".join(str(size) for size in range(1, devices + 1) if not devices % size)
+        raise Fixable(
+            f"{splitting.KEY} is {asked}, but must divide the job's {devices} device(s). Use {sizes} or null.",
+            f"--{splitting.KEY} null",
+        )
+    size = splitting.size_for(trainer.sizing, devices, nodes)
+    mode = trainer.settings.sync
+    if size > 1 and Sync(mode).trains_apart and (nodes == 1 or devices // nodes % size):
+        raise Fixable(
+            f"sync: {mode} lets devices train apart, but {size} of them share each image, and each has only a part of "
+            "its gradient. Set sync to auto.",
+            "--sync auto",
+        )
+
+
 def check_batch(trainer: RunTrainer, devices: int, nodes: int) -> None:
     sharing = trainer.parallel.ranks_per_image(devices, nodes)
+    takers = devices // max(sharing, 1) // splitting.size_for(trainer.sizing, devices, nodes)
     if isinstance(trainer.parallel, Pipeline):  # Each stage needs an image to work on.
         _check_stages(trainer, sharing, devices)
-    else:
-        devices //= max(sharing, 1)
+        takers = devices
     images = trainer.data.images_per_step
-    if images < devices:
-        steps = trainer.max_steps if trainer.max_steps > 0 else None
-        rate = trainer.module.resolved()["learning_rate"]
-        scales = not trainer.module.spec.optimizer_choice.kind.finds_rate
-        raise advice.too_few_images(images, trainer.data.global_batch_size, devices, steps, rate, scales)
+    if images >= takers:
+        return
+    few = f"A step has {images} image{'s' if images > 1 else ''}, too few for {devices} devices"
+    if reason := splitting.why_not(trainer.module.model, devices, nodes):
+        flags = trainer.sizing.larger_batch_flags(takers)
+        raise Fixable(f"{few}, and {reason}. To see as many images in all, add {flags}.", flags)
+    asked = trainer.settings.context_parallel_size
+    raise Fixable(f"{few} with {splitting.KEY} {asked}. Set that to null.", f"--{splitting.KEY} null")

@@ -205,6 +205,8 @@ class Settings:
             powersgd, local and sparse send less, for slow links. auto times the link and chooses.
         sync_period: With sync: local or sparse, the ranks average their weights every so many steps.
         sync_rank: With sync: powersgd, gradients are compressed to this rank.
+        context_parallel_size: So many GPUs share each image's tokens, in a transformer. null takes what is needed to
+            give every GPU work, unless the link is too slow for that.
         timeout: A rank waits this many seconds for the others before the job ends.
         checkpoint_every: A checkpoint is saved every so many optimizer steps. null saves by time alone, and at the end.
         checkpoint_every_minutes: A checkpoint is also saved once this many minutes have passed since the last one.
@@ -232,6 +234,7 @@ class Settings:
     vertex: Vertex = field(default_factory=Vertex)
     config_version: int = CONFIG_VERSION
     start_from: str | None = None
+    context_parallel_size: Annotated[int | None, Range(1, 65_536)] = None
 
     def __post_init__(self) -> None:
         self.start_from = self.start_from and os.fspath(self.start_from)

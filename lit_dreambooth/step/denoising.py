@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lit_dreambooth.data.contract import MicroBatch
+from lit_dreambooth.families.exchange import Exchange
 from lit_dreambooth.families.inputs import Inputs
 from lit_dreambooth.model.model import Model
 from lit_dreambooth.model.network import Network
@@ -18,6 +19,7 @@ class Denoising:
         self._model = model
         self._base_copy: BasePredictor | None = None
         self._stand_in: Network | None = None
+        self._exchange: Exchange | None = None
         self._targets_ahead: dict[MicroBatch, Tensor] = {}
 
     def noised(self, images: MicroBatch, noise_offset: float) -> tuple[Inputs, Tensor, Tensor]:
@@ -33,7 +35,8 @@ class Denoising:
         assert text is not None
         if images.text is None and not model.keys.train_text_encoder:
             text = model.frozen.embed(text)
-        inputs = Inputs(noisy, timesteps, text, model.family.conditions(images.geometry, model.keys.guidance))
+        conditions = model.family.conditions(images.geometry, model.keys.guidance)
+        inputs = Inputs(noisy, timesteps, text, conditions, exchange=self._exchange)
 
         if images in self._targets_ahead:
             target = self._targets_ahead[images]
@@ -75,6 +78,15 @@ class Denoising:
             yield
         finally:
             self._targets_ahead.clear()
+
+    @contextmanager
+    def split(self, exchange: Exchange) -> Iterator[None]:
+        """Meanwhile those ranks have the same images, and each computes a share of their tokens."""
+        self._exchange = exchange
+        try:
+            yield
+        finally:
+            self._exchange = None
 
     @contextmanager
     def through(self, network: Network) -> Iterator[None]:

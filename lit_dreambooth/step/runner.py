@@ -26,7 +26,7 @@ class Runner:
 
     def seed(self, number: int) -> None:
         if self.model.network.has_dropout or self.loss.subclass:
-            seed_torch(self.model.seed, number, self.model.parallel.dp_rank)
+            seed_torch(self.model.seed, number, self.model.parallel.data_rank)
 
     def accumulate(self, number: int, passes: list[MicroBatch], graphs: StepGraphs | None) -> tuple[Tensor, Tensor]:
         """Adds up the passes' gradients, and gives this rank's share of the instance loss and of the prior loss."""
@@ -36,7 +36,8 @@ class Runner:
             with self.denoising.targets_ahead(passes):
                 results = parallel.run_passes([partial(self.loss, images) for images in passes], self.loss.muted)
         else:
-            results = [self._one_pass(number, images, images is passes[-1], graphs) for images in passes]
+            with self.denoising.split(parallel.exchange), parallel.exchange.timed():
+                results = [self._one_pass(number, images, images is passes[-1], graphs) for images in passes]
 
         instance_loss = prior_loss = torch.zeros((), device=parallel.root_device)
         for images, losses in zip(passes, results, strict=True):
@@ -55,9 +56,14 @@ class Runner:
         return losses.detach()
 
     def bare_pass(self, images: MicroBatch) -> Tensor:
-        """Adds the images' gradients to the weights' with no hook, log or exchange, and gives their losses."""
+        """Adds the images' gradients to the weights', and gives their losses. It runs no hook, and sends only tokens."""
         parallel = self.model.parallel
-        with self.loss.muted(), self.model.network.one_pass():
+        with self.loss.muted(), self.denoising.split(parallel.exchange), self.model.network.one_pass():
             losses = self.loss.losses(images)
             (losses.sum() * parallel.loss_factor * parallel.mixed.scale).backward()
         return losses.detach()
+
+    def lone_pass(self, images: MicroBatch) -> Tensor:
+        """This bare pass needs no other rank. Where an image is split, its result is only good for a trial."""
+        with self.model.parallel.exchange.alone():
+            return self.bare_pass(images)

@@ -55,7 +55,7 @@ class Shortcuts:
         if not blocks:
             return None
         can_repeat_step = self._step_down is not None
-        run = self._runner.bare_pass
+        run = self._runner.lone_pass
         return CompileTrial(model.network, blocks, model.compile_cache, run, parallel.ranks.rank, can_repeat_step)
 
     def _start_graphs(self) -> StepGraphs | None:
@@ -86,6 +86,7 @@ class Shortcuts:
     def end(self) -> None:
         if self.compile_trial:
             self.compile_trial.end()
+        self._forget_addresses()  # NCCL cannot shut down while a graph holds one of its collectives.
         self._model.before_weights_move = None
 
     def accumulate(self, step: Step) -> tuple[Tensor, Tensor]:

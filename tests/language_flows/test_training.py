@@ -21,18 +21,10 @@ from tests.twins import ON_GPU, counted, needs_twin
 from twin import counting
 
 
-@pytest.fixture(scope="module")
-def masks(unequal_photos, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("masks")
-    for picture in unequal_photos.glob("*.png"):
-        Image.linear_gradient("L").resize(Image.open(picture).size).save(folder / picture.name)
-    return folder
-
-
 @pytest.mark.parametrize("recipe", ["full", "lora"])
 @pytest.mark.parametrize("name", FAMILIES)
-def test_loss_and_gradients_are_diffusers(fit_here, keys_of, tiny_base, masks, name, recipe):
-    extras = {"model.gradient_checkpointing": True} if recipe == "full" else {"data.mask_data": masks}
+def test_loss_and_gradients_are_diffusers(fit_here, keys_of, tiny_base, gradient_masks, name, recipe):
+    extras = {"model.gradient_checkpointing": True} if recipe == "full" else {"data.mask_data": gradient_masks}
     settings = {**keys_of(name), **ONE_STEP, **RECIPES[recipe], **extras, "data.micro_batch_size": 4}
     run = fit_here({**settings, "trainer.callbacks": [hooks.Record()]})
     micro_batches, before = torch.load(run / "first-step.pt")

@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import null_gpu
 from lit_dreambooth.model.transforms.compiling import compile_blocks
 from lit_dreambooth.model.transforms.quantized import Int8Linear
+from lit_dreambooth.parallel.strategy import SingleDevice
 from lit_dreambooth.step import graphs
 from lit_dreambooth.system import gpu
 from null_gpu import libraries
@@ -66,7 +67,8 @@ def _pool_for(rows, most_bytes=float("inf")):
     """Gives the MB that graphs hold after passes of those sizes, and how many of the sizes are replayed."""
     network = nn.Sequential(*(layer for _ in range(8) for layer in (nn.Linear(512, 512), nn.GELU()))).to(GPU)
     network.trained = lambda: dict(network.named_parameters())
-    strategy = SimpleNamespace(ranks=SimpleNamespace(rank=0), optimizer=torch.optim.RMSprop(network.parameters()))
+    strategy = SingleDevice(GPU)
+    strategy.optimizers = [torch.optim.RMSprop(network.parameters())]
 
     def one_pass(images):
         losses = network(images.noise).mean(dim=(1, 2))

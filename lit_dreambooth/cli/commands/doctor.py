@@ -30,6 +30,14 @@ def _speed_lines(speed: Findings) -> Iterator[str]:
             f"  {mode['settings']:<34}{mode['images_per_second']:>8.3g} images/s  {mode['seconds_per_step']:>7.3g} s "
             f"a step  {mode['communication_share']:>4.0%} communication"
         )
+    if split := speed.get("split"):
+        larger = split["larger_batch"]
+        yield (
+            f"  Splitting each image over {split['context_parallel_size']} devices: {speed['images_per_second']:.3g} "
+            f"images/s, {speed['seconds_per_step']:.3g} s a step, {speed['communication_share']:.0%} communication. "
+            f"Each sends {gigabytes(split['bytes_per_step'])} a step."
+        )
+        yield f"  In its place, {larger['settings']}: {larger['images_per_second']:.3g} images/s, and another model."
     if "pays" in speed:
         verdict = "The added devices pay" if speed["pays"] else "The added devices do not pay"
         now = speed["images_per_second"]
@@ -43,6 +51,8 @@ def _lines(found: Findings) -> Iterator[str]:
     nodes = f" on {devices['nodes']} nodes" if devices["nodes"] > 1 else ""
     yield f"Torch:    {devices['torch']}; it sees {', '.join(devices['gpus_seen']) or 'no GPU'}"
     yield f"Devices:  {devices['count']} x {devices['kind']}{size}{nodes}, {devices['precision']}"
+    if (split := devices.get("context_parallel_size", 1)) > 1:
+        yield f"Split:    {split} devices share each image's tokens"
     if model := found.get("model"):
         yield f"Model:    {model['base']} ({model['family']})"
     if data := found.get("data"):

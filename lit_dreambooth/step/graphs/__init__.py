@@ -1,7 +1,8 @@
 """CUDA graphs: the host records a step's thousands of operators once, and then launches them in a few calls.
 
 There is a graph for each shape of pass that recurs, and one for the update. Ranks exchange between the two, as they do
-in an eager step. No graph is used before a replay has given what the eager work gives.
+in an eager step. No graph is used before a replay has given what the eager work gives. The ranks that split an image
+pass its tokens inside their graphs, so they record, check and give up together.
 """
 
 import logging
@@ -36,6 +37,8 @@ class StepGraphs:
         self._network = network
         self._weights = list(network.trained().values())
         self._rank = strategy.ranks.rank
+        self._exchange = strategy.exchange
+        self._together = strategy.split_ranks
         self._run = run
         self._last_step = last_step
         self._worth = worth
@@ -76,14 +79,16 @@ class StepGraphs:
     def prepare(self, step: Step, constants: object, reseed: Callable[[], None]) -> None:
         """Records and checks graphs for the step's passes. `constants` are the numbers that a graph would fix."""
         self._steps += 1
-        if not self.is_on:
+        if not all(self._together.share(self.is_on)):
+            if self.is_on:
+                self._turn_off()
             return
         shapes = {shape_of(images): images for images in step.micro_batches}
         self._seen.update(shapes.keys())
         if self._steps < EAGER_STEPS + 1:
             return
         now = (constants, self._addresses())
-        has_changed = self._recorded_for not in (None, now)
+        has_changed = any(self._together.share(self._recorded_for not in (None, now)))
         self._recorded_for = now
         if has_changed:  # A callback may change them in every step, and then nothing is recorded.
             if self._recorder:
@@ -102,7 +107,7 @@ class StepGraphs:
             if recurs and shape not in self._over_budget and len(self._passes) < MOST_SHAPES:
                 self._record(shape, images)
         elif recorded.speed_up is None:
-            recorded.check(images, reseed)
+            recorded.check(images, reseed, self._together)
             if recorded.speed_up is not None and not self._is_judged:
                 self._judge(recorded.speed_up)
 
@@ -113,8 +118,13 @@ class StepGraphs:
         if not self._passes:
             self._largest = size_of(images)
         self._recorder = self._recorder or Recorder()
-        self._passes[shape] = RecordedPass(self._recorder, self._network, self._weights, self._run, images)
-        if self._recorder.pool_bytes > self._worth.most_bytes:
+        recorded = RecordedPass(self._recorder, self._network, self._weights, self._run, images)
+        with self._exchange.alone():
+            self._together.together(recorded.rehearse)
+        self._together.together(recorded.record)
+        self._passes[shape] = recorded
+        del recorded  # It would keep the pool from being freed.
+        if max(self._together.share(self._recorder.pool_bytes)) > self._worth.most_bytes:
             self._over_budget.add(shape)
             self.release()
 

@@ -1,6 +1,7 @@
 """The forward and backward pass of one shape of micro-batch, recorded, checked and replayed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_dreambooth.data.contract import MicroBatch
+from lit_dreambooth.parallel.ranks import Ranks
 from lit_dreambooth.step.graphs.recording import Recorder
 from lit_dreambooth.step.pass_trial import Differs, Outcome, Pass, stand_ins, tensors_of, try_pass
 
@@ -42,7 +44,7 @@ class _Replayed(torch.autograd.Function):
 
 
 class RecordedPass:
-    """Build it and check it between steps, while the gradients are zero. It leaves them so."""
+    """Rehearse, record and check it between steps, while the gradients are zero. It leaves them so."""
 
     def __init__(
         self, recorder: Recorder, network: nn.Module, weights: Sequence[Tensor], run: Pass, images: MicroBatch
@@ -52,16 +54,26 @@ class RecordedPass:
         self._network = network
         self._weights = weights
         self._run = run
-        inputs = _copy_of(images)
-        self._inputs = list(tensors_of(inputs).values())
+        self._recorder = recorder
+        self._images = _copy_of(images)
+        self._inputs = list(tensors_of(self._images).values())
         self._losses = torch.empty_like(images.weights)
+
+    @contextmanager
+    def _leaving_no_gradient(self) -> Iterator[None]:
         try:
-            with stand_ins(network):
-                recorder.rehearse(lambda: run(inputs))
-            with stand_ins(network):
-                self._graph = recorder.record(lambda: self._losses.copy_(run(inputs)))
+            with stand_ins(self._network):
+                yield
         finally:
-            torch._foreach_zero_([weight.grad for weight in weights if weight.grad is not None])
+            torch._foreach_zero_([weight.grad for weight in self._weights if weight.grad is not None])
+
+    def rehearse(self) -> None:
+        with self._leaving_no_gradient():
+            self._recorder.rehearse(lambda: self._run(self._images))
+
+    def record(self) -> None:
+        with self._leaving_no_gradient():
+            self._graph = self._recorder.record(lambda: self._losses.copy_(self._run(self._images)))
 
     def _launch(self, images: MicroBatch) -> Tensor:
         torch._foreach_copy_(self._inputs, list(tensors_of(images).values()))
@@ -76,18 +88,18 @@ class RecordedPass:
         reseed()
         return try_pass(self._network, lambda: run(images))
 
-    def check(self, images: MicroBatch, reseed: Callable[[], None]) -> None:
-        """Compares a replay with the eager pass, and raises if they differ.
+    def check(self, images: MicroBatch, reseed: Callable[[], None], ranks: Ranks) -> None:
+        """Compares a replay with the eager pass, and raises if they differ on any of the ranks that split the images.
 
         Only images and weights of a later step than the recorded one show what the graph holds that is stale.
         """
         eager = self._result(self._run, images, reseed)
-        if not eager.is_finite:  # fp16 has overflowed, so this step can tell nothing.
+        if not all(ranks.share(eager.is_finite)):  # fp16 has overflowed, so this step can tell nothing.
             return
         distances = eager.distances(self._result(self._launch, images, reseed))
-        if not (distances <= TOLERANCE).all():
+        if not all(ranks.share(bool((distances <= TOLERANCE).all()))):
             noise = eager.distances(self._result(self._run, images, reseed))
-            if not (distances <= TOLERANCE + NOISE_MARGIN * noise).all():
+            if not all(ranks.share(bool((distances <= TOLERANCE + NOISE_MARGIN * noise).all()))):
                 raise Differs(f"a replayed pass differs from the eager one by {distances.max():.2g} of its size")
         # A graph's first replay also uploads it, so the second is timed.
-        self.speed_up = eager.seconds / self._result(self._launch, images, reseed).seconds
+        self.speed_up = min(ranks.share(eager.seconds / self._result(self._launch, images, reseed).seconds))

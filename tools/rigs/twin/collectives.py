@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Work, _create_work_from_future
 from torch.distributed.fsdp._fully_shard import _fsdp_param
 
-from twin import ledger
+from twin import graphs, ledger
 from twin.backend import NAME
 from twin.kernels import KEY, HostViews, map_tensors, operator_named
 
@@ -35,6 +35,10 @@ def _for_host_tensors(group: dist.ProcessGroup) -> dist.ProcessGroup:
     return host_group
 
 
+def _wait(result: Any) -> None:
+    Work.unbox(result[1] if isinstance(result, tuple) else result).wait()
+
+
 def _collective(name: str) -> Callable:
     operator = operator_named(name, "c10d")
     group_at = [argument.name for argument in operator._schema.arguments].index("process_group")
@@ -53,7 +57,9 @@ def _collective(name: str) -> Callable:
 
         # Some collectives return their tensors and the work, and others the work alone.
         has_tensors = isinstance(result, tuple)
-        Work.unbox(result[1] if has_tensors else result).wait()
+        _wait(result)
+        if graphs.recording:
+            graphs.recording.add_collective(lambda: _wait(operator(*host_args)))
         tensors = map_tensors(partial(views.take_back, views.card()), result[0]) if has_tensors else []
         done: torch.futures.Future = torch.futures.Future()
         done.set_result(tensors)

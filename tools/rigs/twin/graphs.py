@@ -4,6 +4,7 @@ As with CUDA, recording changes no tensor, numbers from the host are fixed, and 
 a graph allocates is spoiled when the recording ends, and whenever another graph of its pool is replayed.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -29,7 +30,7 @@ def written_by(operator: OpOverload, args: tuple, kwargs: dict[str, Any]) -> lis
 
 
 class _Kernel(NamedTuple):
-    operator: OpOverload
+    operator: Callable[..., Any]
     args: tuple
     kwargs: dict[str, Any]
     results: list[Tensor]
@@ -64,6 +65,9 @@ class CUDAGraph:
         if launches:
             self._kernels.append(_Kernel(operator, args, kwargs, tensors_in(result)))
         return result
+
+    def add_collective(self, run: Callable[[], None]) -> None:
+        self._kernels.append(_Kernel(run, (), {}, []))
 
     def capture_end(self) -> None:
         global recording
