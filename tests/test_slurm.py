@@ -251,3 +251,28 @@ def test_cluster_sweep_trial_on_two_nodes_goes_on_as_itself_and_ends_early(
     assert "lora_rank: 2\n" in (tmp_path / "runs/trial-t1/config.yaml").read_text()
     assert any(SWEEP["metric"]["name"] in row for row in service.runs["t1"]["history"])
     assert (tmp_path / "runs/trial-t2/checkpoints/step-00000002/manifest.json").exists()
+
+
+@on_cluster
+def test_cluster_sweep_of_a_file_survives_a_requeue_and_ranks_its_trials(command, usual, validating, tmp_path):
+    (tmp_path / "grid.yaml").write_text(
+        "method: grid\nmetric: {name: val/best_score, goal: maximize}\n"
+        "parameters: {model.learning_rate: {values: [1e-2, 1e-3]}, model.lora_rank: {values: [2, 4]}}"
+    )
+    runs = tmp_path / "runs"
+    settings = {**usual, **validating, "output_dir": runs, "data.cache_dir": tmp_path / "cache"}
+    settings |= hooks.callback(hooks.Gate, folder=str(tmp_path), steps=[3])
+    submitted = command("sbatch", "--sweep", tmp_path / "grid.yaml", "--at_once=2", *flags(settings)).wait()
+    array = submitted.succeeded().stdout.split()[3]
+    wait_for(lambda: (tmp_path / "at-3-rank-0").exists() or not slurm("squeue", "-h"))
+    running = slurm("squeue", "-h", "-t", "running", "-j", array, "-o", "%i").split()
+    assert 1 <= len(running) <= 2
+    slurm("scancel", "--signal=USR1", *running)
+    wait_until_idle()
+    said = logs(runs)
+    assert "Requeueing" in said and "resuming from step 3" in said, said
+    scores = {f"trial-{number}": report(runs / f"trial-{number}")["best_scores"]["val/score"] for number in range(4)}
+    for place, name in enumerate(sorted(scores, key=scores.get, reverse=True), start=1):
+        assert f"{place}. {name}" in said, said
+    assert "Ranked by val/best_score" in (runs / "compare.html").read_text()
+    assert len(list((tmp_path / "cache").glob("class-images-v1/*/*.png"))) == usual["data.num_class_images"]

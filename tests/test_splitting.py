@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+import torch
 from PIL import Image, ImageChops
 
 import twin
@@ -112,8 +113,8 @@ def test_on_the_twin_a_steady_step_never_waits(fit, keys, check, tmp_path):
     for rank in range(2):
         counts = counting.read(tmp_path, rank)[STEADY_STEP]
         assert not counts.waits
-        # Each of two blocks gathers once, though one is computed again, and so does the prediction.
-        assert [counts.operators[f"collective:{name}_base_"] for name in ("_allgather", "alltoall")] == [3, 2]
+        # Each of two blocks swaps twice in each direction, though one is computed again. The prediction is gathered.
+        assert [counts.operators[f"collective:{name}_base_"] for name in ("_allgather", "alltoall")] == [1, 8]
 
 
 @needs_twin
@@ -143,7 +144,6 @@ def test_compiled_blocks_give_the_same_model(fit, keys, check, name):
     settings = {**keys(name, "lora"), "model.compile": True, "model.gradient_checkpointing": 0.7}
     result = fit(settings, ranks=2, before=with_no_kernels)
     check(result.run, name, "lora")
-    print(result.stderr)
     assert "a graph is compiled" in result.stderr
 
 

@@ -131,7 +131,7 @@ class Throughput:
         gradients = splitting.gradient_seconds(sizing, devices, sizing.gradients_link or Link(math.inf))
         price = splitting.Price(sizing, devices, trainer.num_nodes, image_seconds, step_seconds, gradients)
         now = price.images_per_second
-        if efficiency >= advice.PAYING_EFFICIENCY:
+        if efficiency >= splitting.PAYING_EFFICIENCY:
             log.info(f"          In place of splitting, {price.larger_batch().line(now)}.")
         else:
             self._advice = [fix.line(now) for fix in price.fixes()]

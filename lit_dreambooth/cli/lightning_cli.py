@@ -20,6 +20,7 @@ from lit_dreambooth.cli.arguments import layers, overrides
 from lit_dreambooth.cli.arguments.parser import Parser, is_own, make_parser, parse
 from lit_dreambooth.cli.arguments.reader import Reader
 from lit_dreambooth.cli.arguments.scalars import flag_text
+from lit_dreambooth.clusters import trial
 from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.errors import Fixable, UserError
 from lit_dreambooth.job import options
@@ -110,7 +111,7 @@ class DreamBoothCLI(LightningCLI):
             notices += overrides.outweighed(self.config, self.reader.defaults, settings)
             notices += overrides.for_other_commands(self.command, settings)
         doubts = list(dict.fromkeys(notice.text for notice in notices if notice.is_doubt))
-        is_checked = doubts and self.command in TRAINING_COMMANDS and "WANDB_SWEEP_ID" not in os.environ
+        is_checked = doubts and self.command in TRAINING_COMMANDS and not trial.is_in_sweep()
         if is_checked and not (self._sees_own_run and checkpoint.steps(Run(self.config.output_dir))):
             raise UserError("\n".join(doubts))
         for text in dict.fromkeys(notice.text for notice in notices):
@@ -131,9 +132,9 @@ class DreamBoothCLI(LightningCLI):
         for logger in [one for one in loggers if isinstance(one, Namespace) and one.class_path.endswith("WandbLogger")]:
             self._take_wandb_keys(logger)
             config.trainer.logger = loggers = [one for one in loggers if one is not logger]
-        trial = f"/trial-{os.environ.get('WANDB_RUN_ID')}"
-        if "WANDB_SWEEP_ID" in os.environ and not config.output_dir.endswith(trial):
-            config.output_dir = config.output_dir.rstrip("/") + trial
+        own = f"/trial-{os.environ.get('WANDB_RUN_ID')}"
+        if "WANDB_SWEEP_ID" in os.environ and not config.output_dir.endswith(own):
+            config.output_dir = config.output_dir.rstrip("/") + own
 
     def _parse_trainer_key(self, name: str, value: Any) -> Any:
         # The whole parser would ask for the keys that a subclass requires.

@@ -33,6 +33,13 @@ def seconds_of(time: str) -> int:
     return 24 * 3600 * int(days or 0) + seconds
 
 
+def last_task(array: str) -> int:
+    found = re.fullmatch(r"(\d[\d,:-]*)(%\d+)?", array)
+    if not found:
+        raise UserError(f"slurm.array is {array}. Write it as 0-19, or as 0-19%4 for four tasks at once.")
+    return max(int(number) for number in re.findall(r"(?<![:\d])\d+", found[1]))
+
+
 def memory_bytes(memory: str | int | None) -> int | None:
     """Returns the bytes in a size as SLURM writes it. None stands for null, and for 0, which is all of a node."""
     if memory is None:
@@ -102,14 +109,18 @@ class Script:
     seed: int
     flags: list[str]
     sweep: str | None = None
-    trials: int = 1
+    """Each task asks this W&B sweep for a trial."""
+    trial_flags: list[list[str]] | None = None
+    """Each task trains with the flags of its number."""
+    comparison: list[str] | None = None
+    """The job runs `compare` with these arguments, and trains nothing."""
     ram_bytes: float | None = None
     """A node needs this much. It is asked for unless the config asks for RAM itself."""
 
     def _directives(self) -> list[str]:
         slurm = self.slurm
         options = {_option_name(name): value for name, value in slurm.options.items()}
-        array = f"0-{self.trials - 1}" if self.sweep else slurm.array
+        array = slurm.array
         gpus = self._gpus(options.pop("gpus-per-task", None), has_gres="gres" in options)
         asks_for_ram = slurm.memory is not None or any(name.startswith("mem-per") for name in options)
         values = {
@@ -123,7 +134,7 @@ class Script:
             "account": slurm.account,
             "time": slurm.time,
             "array": array,
-            "signal": f"USR1@{self.notice}",
+            "signal": None if self.comparison else f"USR1@{self.notice}",
             "requeue": True,
             "open-mode": "append",
             "output": f"{self.logs.replace('%', '%%')}/slurm-{'%A_%a' if array else '%j'}.log",
@@ -151,6 +162,8 @@ class Script:
 
     def _commands(self) -> list[str]:
         ours = [sys.executable, "-m", "lit_dreambooth", "fit"]
+        if self.comparison:
+            return [f"exec {shlex.join([*ours[:-1], 'compare', *self.comparison])}"]
         srun = ["srun", "--kill-on-bad-exit=1"]
         if self._cpus:
             srun.append(f"--cpus-per-task={self._cpus}")
@@ -167,6 +180,10 @@ class Script:
                 + shlex.quote(self.sweep),
             ]
         words = [shlex.join(srun), *map(shlex.quote, self.flags)]
+        if self.trial_flags is not None:
+            cases = [f"  {number}) set -- {shlex.join(flags)} ;;" for number, flags in enumerate(self.trial_flags)]
+            start = [f"export {trial.OF_A_FILE}=1", f"case {TASK} in", *cases, "esac"]
+            return [*start, "exec " + " \\\n  ".join([*words, '"$@"'])]
         if self.slurm.array:
             words += [
                 f"--output_dir={shlex.quote(self.output_dir)}/task-{TASK}",

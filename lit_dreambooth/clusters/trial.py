@@ -11,6 +11,8 @@ from lit_dreambooth.errors import RunError, Stopped, UserError
 
 JOB = "LIT_DREAMBOOTH_TRIAL_JOB"
 STATE = "LIT_DREAMBOOTH_TRIAL_STATE"
+OF_A_FILE = "LITDREAMBOOTH_SWEEP_TRIAL"
+"""This marks a trial of a sweep with no server. With the usual prefix, it would be read as a key."""
 IDENTITY = ("WANDB_RUN_ID", "WANDB_SWEEP_ID", "WANDB_PROJECT", "WANDB_ENTITY")
 # srun kills its tasks on SIGTERM, with which the agent ends a trial early. It passes SIGUSR2 on.
 FOR_SRUN = {signal.SIGTERM: signal.SIGUSR2, signal.SIGINT: signal.SIGUSR2, signal.SIGUSR1: signal.SIGUSR1}
@@ -18,7 +20,11 @@ _ERRORS_BY_STATUS = {75: Stopped, 2: UserError}
 """The trial exits with the status that `fit` had under srun, by raising the error that has that status."""
 
 
-def _in_order(argv: list[str], flags: list[str]) -> list[str]:
+def is_in_sweep() -> bool:
+    return "WANDB_SWEEP_ID" in os.environ or OF_A_FILE in os.environ
+
+
+def in_order(argv: list[str], flags: list[str]) -> list[str]:
     """Returns the sweep's command up to its last config, then what `sbatch` was given, then the trial's own values."""
     split = 0
     for place, word in enumerate(argv):
@@ -36,7 +42,7 @@ def run(argv: list[str]) -> None:
         identity = {name: os.environ[name] for name in IDENTITY if name in os.environ}
         storage.write_atomic(state, json.dumps({"version": 1, "argv": argv, "environment": identity}).encode())
     trial = json.loads(state.read_bytes())
-    command = [*job["srun"], *_in_order(trial["argv"], job["flags"]), *job["last_flags"]]
+    command = [*job["srun"], *in_order(trial["argv"], job["flags"]), *job["last_flags"]]
     srun = subprocess.Popen(command, env=os.environ | trial["environment"])
     for number, passed in FOR_SRUN.items():
         signal.signal(number, lambda *_, passed=passed: srun.send_signal(passed))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from lit_dreambooth.doctor.speed import UPDATE_TRAFFIC, WITH_PREDICTION, Findings, Speed
 from lit_dreambooth.parallel.sync.cost import Link, Sync, Workload
-from lit_dreambooth.planning import advice, choosing, roofline, splitting
+from lit_dreambooth.planning import choosing, roofline, splitting
 from lit_dreambooth.planning.cards import CARDS, Card
 from lit_dreambooth.planning.choosing import LINK_BYTES_PER_SECOND
 from lit_dreambooth.planning.memory import Placement
@@ -92,7 +92,7 @@ class SplitSpeed(Speed):
         now = self.price.images_per_second
         larger = self.price.larger_batch()
         found |= {"seconds_per_step": step, "images_per_second": now, "communication_share": 1 - compute / step}
-        found["pays"] = now >= advice.PAYING_EFFICIENCY * meant.devices * found["one_device_images_per_second"]
+        found["pays"] = now >= splitting.PAYING_EFFICIENCY * meant.devices * found["one_device_images_per_second"]
         found["split"] = {
             "context_parallel_size": sizing.split,
             "bytes_per_step": placement.images * kernels.sent_bytes + gradient_bytes,

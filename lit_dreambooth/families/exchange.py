@@ -14,7 +14,7 @@ Pending = Callable[[], Tensor]
 class Exchange:
     """This one sends nothing: it acts as if all ranks held the same tokens, so that a share can be timed or sized.
 
-    Tensors have their tokens along the first axis, and are contiguous.
+    Tensors are cut and joined along their first axis, and are contiguous.
     """
 
     def __init__(self, size: int = 1, rank: int = 0) -> None:
@@ -27,9 +27,9 @@ class Exchange:
         """Gives every rank's tokens, in the ranks' order."""
         return lambda: torch.cat([own] * self.size)
 
-    def scatter(self, everyones: Tensor) -> Pending:
+    def swap(self, parts: Tensor) -> Pending:
         """Sends each rank its part, and gives the parts that came, in the ranks' order."""
-        return lambda: everyones
+        return parts.clone
 
     @contextmanager
     def alone(self) -> Iterator[None]:
@@ -50,52 +50,56 @@ class Exchange:
             self.is_timed = False
 
 
-class Transfer:
-    """Gathers tokens, and in the backward pass adds up the gradients that all ranks have for each.
+class Swap:
+    """Swaps parts between the ranks, and in the backward pass their gradients.
 
-    Autograd runs later operators first. So what is computed between a transfer's start and its end hides it in both
+    Autograd runs later operators first. So what is computed between a swap's start and its end hides it in both
     directions.
     """
 
-    def __init__(self, exchange: Exchange, own: Tensor) -> None:
+    def __init__(self, exchange: Exchange, parts: Tensor) -> None:
         self._line = _Line(exchange)
-        self._ticket = _Start.apply(own, self._line)
+        self._ticket = _Start.apply(parts, self._line)
 
     def finish(self) -> Tensor:
-        everyones: Tensor = _Finish.apply(self._ticket, self._line)
-        return everyones
+        received: Tensor = _Finish.apply(self._ticket, self._line)
+        return received
 
 
 class _Line:
     def __init__(self, exchange: Exchange) -> None:
-        self.exchange = exchange
-        self.under_way: list[Pending] = []
+        self._exchange = exchange
+        self._under_way: list[Pending] = []
+
+    def send(self, parts: Tensor) -> Tensor:
+        """Gives an empty tensor, which ties the two ends together for autograd."""
+        self._under_way.append(self._exchange.swap(parts.detach().contiguous()))
+        return parts.new_empty(0)
+
+    def receive(self) -> Tensor:
+        return self._under_way.pop()()
 
 
 class _Start(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, own: Tensor, line: _Line) -> Tensor:
+    def forward(context: Any, parts: Tensor, line: _Line) -> Tensor:
         context.line = line
-        line.under_way.append(line.exchange.gather(own.detach()))
-        return own.new_empty(0)
+        return line.send(parts)
 
     @staticmethod
     def backward(context: Any, *_: Tensor) -> tuple[Tensor, None]:
-        line = context.line
-        return line.under_way.pop()().unflatten(0, (line.exchange.size, -1)).sum(0), None
+        return context.line.receive(), None
 
 
 class _Finish(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, _ticket: Tensor, line: _Line) -> Tensor:
         context.line = line
-        return line.under_way.pop()()
+        return line.receive()
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        line = context.line
-        line.under_way.append(line.exchange.scatter(gradients[0].contiguous()))
-        return gradients[0].new_empty(0), None
+        return context.line.send(gradients[0]), None
 
 
 class _Gathered(torch.autograd.Function):

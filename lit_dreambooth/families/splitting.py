@@ -1,8 +1,8 @@
 """Context parallelism: each of several ranks runs the denoiser on its share of an image's tokens.
 
-Only attention mixes tokens. There a rank keeps its queries, and gathers all keys and values, so the number of heads
-does not matter. A family's `predict` takes a `share` of each per-token input, and makes its output `whole` again. Both
-do nothing in a pass that is not split.
+Only attention mixes tokens. Around it the ranks swap their shares, so that each has all tokens of some of the heads,
+as in DeepSpeed-Ulysses (Jacobs et al., arXiv 2309.14509). A family's `predict` takes a `share` of each per-token input,
+and makes its output `whole` again. Both do nothing in a pass that is not split.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
-from lit_dreambooth.families.exchange import Exchange, Transfer, gathered
+from lit_dreambooth.families.exchange import Exchange, Pending, Swap, gathered
 
 TEXT = "text"
 IMAGE = "image"
@@ -62,18 +62,19 @@ class _Split:
         places = self.real_places(streams, tokens.device)
         return tokens if places is None else tokens.index_select(0, places)
 
-    def start_gathering(self, own: Tensor) -> Callable[[], Tensor]:
+    def start_swap(self, parts: Tensor) -> Pending:
+        """Sends each rank its part of the first axis. The result holds what each has sent to this one."""
+        rank = self.exchange.rank
         if self.recalled is not None:
             earlier, later = next(self.recalled)
-            return lambda: torch.cat([earlier, own, later])
-        transfer = Transfer(self.exchange, own)
+            return lambda: torch.cat([earlier, parts[rank : rank + 1], later])
+        swap = Swap(self.exchange, parts)
 
         def finish() -> Tensor:
-            everyones = transfer.finish()
+            received = swap.finish()
             if self.kept is not None:
-                start = self.exchange.rank * len(own)
-                self.kept.append((everyones.detach()[:start].clone(), everyones.detach()[start + len(own) :].clone()))
-            return everyones
+                self.kept.append((received.detach()[:rank].clone(), received.detach()[rank + 1 :].clone()))
+            return received
 
         return finish
 
@@ -122,6 +123,19 @@ def _whole_mask(split: _Split, streams: Streams, mask: Tensor, unsplit: int) -> 
     return split.masks[streams]
 
 
+def _in_groups(query: Tensor, key: Tensor, value: Tensor, key_heads: int | None, ranks: int) -> list[Tensor]:
+    """Gives heads that divide over the ranks. Those that share a key stay together if they can, and it is sent once."""
+    key_heads = key_heads or key.shape[1]
+    if not key_heads % ranks:
+        step = key.shape[1] // key_heads
+        return [query, key, value] if step == 1 else [query, key[:, ::step], value[:, ::step]]
+    heads = query.shape[1]
+    tensors = [query, key, value]
+    if key.shape[1] < heads:
+        tensors = [query, *(tensor.repeat_interleave(heads // key.shape[1], dim=1) for tensor in (key, value))]
+    return [pad(tensor, (0, 0, 0, 0, 0, -heads % ranks)) for tensor in tensors]
+
+
 @torch.compiler.disable
 def _attend(
     streams: Streams,
@@ -132,39 +146,51 @@ def _attend(
     attn_mask: Tensor | None = None,
     **options: Any,
 ) -> Tensor:
-    """The heads are sent in a few pieces, so that one piece is attended to while the next is under way.
+    """The heads go in a few pieces, so that one piece is attended to while the others are under way.
 
     Keys in front of the queries' own are whole on every rank, and so are the tokens of a causal attention.
     """
     split = _split.get()
     if split is None or options.get("is_causal"):
         return scaled_dot_product_attention(query, key, value, attn_mask, **options)
+    ranks = split.exchange.size
     images, heads, length, _ = query.shape
     unsplit = key.shape[2] - length
     mask = None if attn_mask is None else _whole_mask(split, streams, attn_mask, unsplit)
-    key_heads = key_heads or key.shape[1]
-    if key_heads < key.shape[1]:  # The others are copies.
-        key, value = (tensor[:, :: key.shape[1] // key_heads] for tensor in (key, value))
-    copies = heads // key_heads
+    query, key, value = _in_groups(query, key, value, key_heads, ranks)
+    copies = query.shape[1] // key.shape[1]
     pieces = min(max(images * heads * length // QUERIES_IN_A_PIECE, 1), MOST_PIECES)
-    in_a_piece = -(-key_heads // pieces)
+    in_a_piece = ranks * -(-key.shape[1] // ranks // pieces)
 
-    transfers = []
-    for pair in zip(key.split(in_a_piece, dim=1), value.split(in_a_piece, dim=1), strict=True):
-        by_token = torch.stack([tensor.permute(2, 0, 1, 3) for tensor in pair], dim=1)
-        front, own = by_token.split([unsplit, length]) if unsplit else (None, by_token)
-        transfers.append((front, split.start_gathering(own)))
+    # From here on the axes are the rank, the token, the image, the head and the channel.
+    arriving = []
+    by_piece = (query.split(copies * in_a_piece, 1), key.split(in_a_piece, 1), value.split(in_a_piece, 1))
+    for piece in zip(*by_piece, strict=True):
+        queries, keys, values = (tensor.unflatten(1, (ranks, -1)).permute(1, 3, 0, 2, 4) for tensor in piece)
+        front = None
+        if unsplit:
+            front = torch.cat([tensor[split.exchange.rank, :unsplit] for tensor in (keys, values)], dim=2)
+            keys, values = keys[:, unsplit:], values[:, unsplit:]
+        arriving.append((front, split.start_swap(torch.cat([queries, keys, values], dim=3))))
 
-    outputs = []
-    for queries, (front, finish) in zip(query.split(copies * in_a_piece, dim=1), transfers, strict=True):
-        by_token = split.without_filling(finish(), streams)
+    returning = []
+    for front, finish in arriving:
+        received = finish().flatten(0, 1)
+        own_heads = received.shape[2] // (copies + 2)
+        queries, pairs = received.split([copies * own_heads, 2 * own_heads], dim=2)
+        pairs = split.without_filling(pairs, streams)
         if front is not None:
-            by_token = torch.cat([front, by_token])
+            pairs = torch.cat([front, pairs])
         if copies > 1:
-            by_token = by_token.repeat_interleave(copies, dim=3)
-        keys, values = (tensor.permute(1, 2, 0, 3) for tensor in by_token.unbind(1))
-        outputs.append(scaled_dot_product_attention(queries, keys, values, mask, **options).transpose(1, 2))
-    output = (torch.cat(outputs, dim=2) if len(outputs) > 1 else outputs[0]).transpose(1, 2)
+            pairs = pairs.repeat_interleave(copies, dim=2)
+        queries, keys, values = (tensor.permute(1, 2, 0, 3) for tensor in (queries, *pairs.chunk(2, dim=2)))
+        attended = scaled_dot_product_attention(queries, keys, values, mask, **options)
+        returning.append(split.start_swap(attended.permute(2, 0, 1, 3).unflatten(0, (ranks, length))))
+
+    by_head = [part.transpose(0, 1) for finish in returning for part in finish().unbind()]
+    output = torch.cat(by_head, dim=2).transpose(1, 2)
+    if output.shape[1] > heads:
+        output = output[:, :heads]
     torch._dynamo.maybe_mark_dynamic(output, [axis for axis in (0, 2) if output.shape[axis] > 1])
     return output
 

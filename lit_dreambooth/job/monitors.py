@@ -15,7 +15,7 @@ from lit_dreambooth.errors import UserError
 from lit_dreambooth.job.run_trainer import RunTrainer
 from lit_dreambooth.model import trainer_checks
 from lit_dreambooth.parallel import internals
-from lit_dreambooth.quality.scoring import SCORE
+from lit_dreambooth.quality.scoring import BEST_SCORE, SCORE
 from lit_dreambooth.run import checkpoint
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,6 @@ log = logging.getLogger(__name__)
 STEP_METRICS = ("train/loss", "train/instance_loss", "train/prior_loss", "train/grad_norm", "train/lr")
 COUNTERS = ("step", "epoch")
 """ModelCheckpoint offers these itself."""
-BEST_SCORE = "val/best_score"
 FOLDER = "lightning-checkpoints"
 """The run's own checkpoints have Lightning's usual folder."""
 

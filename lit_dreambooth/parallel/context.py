@@ -37,9 +37,8 @@ class RankExchange(Exchange):
         everyones = own.new_empty(self.size * len(own), *own.shape[1:])
         return self._pending(_all_gather(everyones, own, self.group, async_op=True), everyones)
 
-    def scatter(self, everyones: Tensor) -> Pending:
-        """A reduce-scatter would add in 16 bits, and gloo's sends twice as much."""
+    def swap(self, parts: Tensor) -> Pending:
         if self.is_alone:
-            return super().scatter(everyones)
-        parts = torch.empty_like(everyones)
-        return self._pending(dist.all_to_all_single(parts, everyones, group=self.group, async_op=True), parts)
+            return super().swap(parts)
+        received = torch.empty_like(parts)
+        return self._pending(dist.all_to_all_single(received, parts, group=self.group, async_op=True), received)

@@ -95,9 +95,9 @@ def _bytes_in(output: Tensor | Sequence[Tensor | None]) -> int:
 class _Receiving(Exchange):
     received = 0
 
-    def gather(self, own: Tensor) -> Pending:
-        self.received += own.nbytes * (self.size - 1)
-        return super().gather(own)
+    def swap(self, parts: Tensor) -> Pending:
+        self.received += parts.nbytes // self.size * (self.size - 1)
+        return super().swap(parts)
 
 
 def _predict(

@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Hashable
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
+from torch import Tensor
 
 from lit_dreambooth.adapters.adapter import Adapter
 from lit_dreambooth.adapters.lora import Lora
 from lit_dreambooth.data.contract import Layout
 from lit_dreambooth.datamodule import DreamBoothDataModule
+from lit_dreambooth.families.exchange import Exchange
 from lit_dreambooth.families.inputs import Inputs
 from lit_dreambooth.model.memory_plan import MemoryPlan
 from lit_dreambooth.model.model import Model
@@ -205,9 +208,15 @@ class Sizing:
         network.is_plain = True
         inputs = self.noise(images, size or self.data.largest_bucket, META)
         card = card.in_fp32() if dtype == torch.float32 else card
-        return roofline.count(
-            lambda exchange: network(inputs._replace(exchange=exchange)), card, recomputed_share, self.split, link
-        )
+        if not (plan.offload_blocks or model.parallel.shards_optimizer):
+            network.settle()
+        with ExitStack() as stack:
+
+            def forward(exchange: Exchange) -> Tensor:
+                stack.enter_context(network.one_pass())
+                return network(inputs._replace(exchange=exchange))
+
+            return roofline.count(forward, card, recomputed_share, self.split, link)
 
     def larger_batch_flags(self, devices: int) -> str:
         model = self.model

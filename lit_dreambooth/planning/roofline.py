@@ -84,8 +84,8 @@ class _Link(Exchange):
     def gather(self, own: Tensor) -> Pending:
         return self._send(own.new_empty(self.size * len(own), *own.shape[1:]))
 
-    def scatter(self, everyones: Tensor) -> Pending:
-        return self._send(torch.empty_like(everyones))
+    def swap(self, parts: Tensor) -> Pending:
+        return self._send(torch.empty_like(parts))
 
 
 class _Counting(TorchDispatchMode):

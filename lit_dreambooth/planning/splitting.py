@@ -21,6 +21,8 @@ from lit_dreambooth.system import gpu
 log = logging.getLogger(__name__)
 
 KEY = "context_parallel_size"
+PAYING_EFFICIENCY = 0.5
+"""Splitting is the only way to the same model on more devices, so less is asked of it than of a larger batch."""
 TIMED_BYTES = 1 << 24
 TIMED_SIDE = 1024
 CPU_GB_PER_SECOND = 10

@@ -38,13 +38,34 @@ def _as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def build(runs: Sequence[Compared], seeds: Sequence[int]) -> bytes:
-    differing = {}
-    for key in sorted({key for run in runs for key in run.keys}):
-        values = [run.keys.get(key) for run in runs]
+def differing(keys_of_runs: Sequence[Mapping[str, Any]]) -> dict[str, list[str]]:
+    """Gives each run's value of the keys that are not the same for all."""
+    found = {}
+    for key in sorted({key for keys in keys_of_runs for key in keys}):
+        values = [keys.get(key) for keys in keys_of_runs]
         if any(value != values[0] for value in values):
-            differing[key] = [_as_text(value) for value in values]
+            found[key] = [_as_text(value) for value in values]
+    return found
 
+
+@dataclass(frozen=True)
+class Ranking:
+    """Its lists have an item for each run, the best first."""
+
+    metric: str
+    names: list[str]
+    values: list[float]
+    differing: dict[str, list[str]]
+
+    def lines(self) -> list[str]:
+        lines = [f"Ranked by {self.metric}:"]
+        for place, (name, value) in enumerate(zip(self.names, self.values, strict=True)):
+            keys = ", ".join(f"{key} {values[place]}" for key, values in self.differing.items())
+            lines.append(f"{place + 1:>4}. {name}  {value:.4g}  {keys}")
+        return lines
+
+
+def build(runs: Sequence[Compared], seeds: Sequence[int], ranking: Ranking | None = None) -> bytes:
     scored = [run for run in runs if run.scores]
     are_alike = all(run.history.protocol == scored[0].history.protocol for run in scored)
     best = None
@@ -54,7 +75,8 @@ def build(runs: Sequence[Compared], seeds: Sequence[int]) -> bytes:
         "compare.html",
         HEADING=HEADING,
         runs=runs,
-        differing=differing,
+        ranking=ranking,
+        differing=differing([run.keys for run in runs]),
         scored=scored,
         are_alike=are_alike,
         best=best,

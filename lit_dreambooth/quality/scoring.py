@@ -17,6 +17,7 @@ PROMPT_WEIGHT = 2.5
 COPY_WEIGHT = 2.0
 LONE_PHOTO_NEARNESS = 0.85
 SCORE = "score"
+BEST_SCORE = "val/best_score"
 
 
 def score(values: Mapping[str, float], base: Mapping[str, float]) -> float:

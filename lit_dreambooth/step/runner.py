@@ -56,7 +56,7 @@ class Runner:
         return losses.detach()
 
     def bare_pass(self, images: MicroBatch) -> Tensor:
-        """Adds the images' gradients to the weights', and gives their losses. It runs no hook, and sends only tokens."""
+        """Adds the images' gradients to the weights', and gives their losses. It sends nothing but tokens."""
         parallel = self.model.parallel
         with self.loss.muted(), self.denoising.split(parallel.exchange), self.model.network.one_pass():
             losses = self.loss.losses(images)

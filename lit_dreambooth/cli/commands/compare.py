@@ -9,14 +9,15 @@ from lit_dreambooth.cli import opening
 from lit_dreambooth.cli.commands import parsers, sampling
 from lit_dreambooth.cli.opening import Opened
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.quality import comparing
+from lit_dreambooth.quality import comparing, ranking
 from lit_dreambooth.quality.choosing import split_choice
-from lit_dreambooth.quality.comparing import Compared
+from lit_dreambooth.quality.comparing import Compared, Ranking
 from lit_dreambooth.quality.history import History
 from lit_dreambooth.run import Run, saved_config
-from lit_dreambooth.system import gpu
+from lit_dreambooth.system import console, gpu
 
 HEAD_BYTES = 8192
+MOST_RANKED_SHOWN = 8
 FILE_KEYS = (
     *("model.base", "model.vae", "model.text_encoders", "model.lora_init", "model.frozen_lora", "start_from"),
     *("data.instance_data", "data.class_data", "data.mask_data", "trainer.max_steps", "trainer.precision", "sync"),
@@ -71,16 +72,37 @@ def _short_names(runs: list[Run]) -> list[str]:
     return [posixpath.relpath(run.root, common) if common else run.name for run in runs]
 
 
+def _open(own: argparse.Namespace, rest: list[str], location: str, which: str) -> Opened:
+    chosen = argparse.Namespace(run=location, checkpoint=which, ema=False, base=own.base)
+    return opening.open_model(chosen, rest, "compare")
+
+
+def _ranked(own: argparse.Namespace, rest: list[str]) -> tuple[list[Opened], Ranking]:
+    if stepped := [one for one in own.runs if split_choice(one)[0] != one]:
+        raise UserError(f"--rank_by ranks whole runs, and {stepped[0]} names a step. Leave one of the two out.")
+    goal = own.goal or ("minimize" if own.rank_by.endswith("loss") else "maximize")
+    ranked = ranking.rank([Run(location) for location in own.runs], own.rank_by, goal)
+    with console.only_errors():
+        runs = [_open(own, rest, one.run.location, one.checkpoint) for one in ranked]
+    names = _short_names([one.run for one in runs])
+    differing = comparing.differing([_keys(own, one) for one in runs])
+    return runs[:MOST_RANKED_SHOWN], Ranking(own.rank_by, names, [one.value for one in ranked], differing)
+
+
 def main(argv: list[str]) -> None:
     own, rest = parsers.compare().parse_known_args(argv)
-    if len(own.runs) < 2:
+    if len(own.runs) < 2 and not own.rank_by:
         raise UserError("Give two runs or more. RUN:STEP names a step, so that two steps of one run can be compared.")
+    if own.goal and not own.rank_by:
+        raise UserError("--goal says how to rank. Give --rank_by too.")
     out, name = _destination(own.out)
     templates = sampling.asked_prompts(own)
-    runs = []
-    for location, which in map(split_choice, own.runs):
-        chosen = argparse.Namespace(run=location, checkpoint=which, ema=False, base=own.base)
-        runs.append(opening.open_model(chosen, rest, "compare"))
+    order = None
+    if own.rank_by:
+        runs, order = _ranked(own, rest)
+        print(console.printable("\n".join(order.lines())), flush=True)
+    else:
+        runs = [_open(own, rest, *split_choice(location)) for location in own.runs]
     prompts = runs[0].module.sampling.with_subject(templates or _usual_prompts(runs))
     compared = []
     for title, opened in zip(_short_names([one.run for one in runs]), runs, strict=True):
@@ -90,5 +112,5 @@ def main(argv: list[str]) -> None:
         del opened.model.network  # The next run needs its room.
         gc.collect()
         gpu.empty_cache()
-    out.write(name, comparing.build(compared, sampling.seeds_of(own)))
+    out.write(name, comparing.build(compared, sampling.seeds_of(own), order))
     print(f"{out.name}/{name}")

@@ -50,7 +50,7 @@ TYPES: dict[str, dict[str, Callable[[str], float]]] = {
     },
     "generate": _SAMPLING,
     "compare": _SAMPLING,
-    "sbatch": {"--count": between(1, 100_000)},
+    "sbatch": {"--count": between(1, 100_000), "--at_once": between(1, 100_000)},
     "ray": {"--restarts": between(0, 10_000)},
 }
 """This gives the type of each flag that takes plain numbers, by command."""

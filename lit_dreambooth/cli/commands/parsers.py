@@ -139,6 +139,12 @@ def compare() -> argparse.ArgumentParser:
     )
     parser.add_argument("runs", nargs="+", metavar="RUN", help="This is a run's folder, RUN:STEP or RUN:best.")
     parser.add_argument("--out", required=True, metavar="FILE.html", help="Write the page to this file.")
+    parser.add_argument(
+        "--rank_by", metavar="METRIC", help="Rank the finished runs by this metric, and show the best ones' images."
+    )
+    parser.add_argument(
+        "--goal", choices=("maximize", "minimize"), help="Do this to the metric (default: minimize a loss alone)."
+    )
     _add_sampling_flags(parser, count=2)
     return parser
 
@@ -203,11 +209,30 @@ def sbatch() -> argparse.ArgumentParser:
     parser = OwnFlags("sbatch", "Submit a config to SLURM. The keys under `slurm` name the partition, time and so on.")
     parser.add_argument("--dry_run", action="store_true", help="Print the job script, and submit nothing.")
     parser.add_argument(
-        "--sweep", metavar="ENTITY/PROJECT/ID", help="Run trials of this W&B sweep, each in a job of its own."
+        "--sweep",
+        metavar="FILE|ENTITY/PROJECT/ID",
+        help="Run each trial of this sweep in a job of its own. A file needs no server.",
     )
-    parser.add_argument(
-        "--count", type=TYPES["sbatch"]["--count"], metavar="N", help="Run this many trials of the sweep (default: 1)."
+    _add_trial_flags(parser, "all of a file's grid, or else 1", "no limit")
+    return parser
+
+
+def _add_trial_flags(parser: argparse.ArgumentParser, usual_count: str, usual_at_once: str) -> None:
+    types = TYPES["sbatch"]
+    add = parser.add_argument
+    add("--count", type=types["--count"], metavar="N", help=f"Run this many trials (default: {usual_count}).")
+    add(
+        "--at_once",
+        type=types["--at_once"],
+        metavar="N",
+        help=f"Run at most this many trials at once (default: {usual_at_once}).",
     )
+
+
+def sweep() -> argparse.ArgumentParser:
+    parser = OwnFlags("sweep", "Run a W&B sweep file's grid or random search with no server, and rank its trials.")
+    parser.add_argument("file", metavar="FILE", help="This is the sweep's YAML file.")
+    _add_trial_flags(parser, "the whole grid, or the file's run_cap", "one for each GPU")
     return parser
 
 
@@ -226,4 +251,6 @@ def ray() -> argparse.ArgumentParser:
     return parser
 
 
-BY_COMMAND = {make.__name__: make for make in (doctor, generate, compare, evaluate, export, inspect, sbatch, ray)}
+BY_COMMAND = {
+    make.__name__: make for make in (doctor, generate, compare, evaluate, export, inspect, sbatch, sweep, ray)
+}

@@ -4,8 +4,9 @@ import fcntl
 import os
 import re
 import time
+import zlib
 from collections.abc import Collection, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -101,6 +102,20 @@ class Cache:
                     if is_ours and path.stem not in wanted:
                         path.unlink()
             fcntl.flock(lock, fcntl.LOCK_SH)
+
+    @contextmanager
+    def claim(self, work: str) -> Iterator[bool]:
+        """Says whether no other job is at that work. A job that dies loses its claim."""
+        with ExitStack() as stack:
+            is_free = True
+            try:
+                file = stack.enter_context((self.root / ".claims").open("ab"))
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, zlib.crc32(os.fsencode(work)))
+            except BlockingIOError:
+                is_free = False
+            except OSError:  # With no locks, two jobs may do the same work.
+                pass
+            yield is_free
 
     def __del__(self) -> None:
         while self._held:

@@ -2,7 +2,8 @@
 
 import io
 import os
-from collections import Counter
+import time
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -34,6 +35,7 @@ from lit_dreambooth.storage import is_url, redact, write_atomic
 from lit_dreambooth.system.console import progress
 
 MOST_AT_ONCE = 8
+_SECONDS_BETWEEN_CLAIMS = 0.05
 _FEWEST_BATCHES = 16
 """Batches are small enough that this many ranks can share the generating."""
 _PROMPT_FIELD = "lit_dreambooth_class_prompt"
@@ -91,6 +93,20 @@ class _Batch(NamedTuple):
     seeds: range
     """All of these are generated together, since a batch's size changes the rounding."""
     missing: list[int]
+
+
+def _unclaimed(batches: Sequence[_Batch], paths: dict[Size, dict[int, Path]], cache: Cache) -> Iterator[_Batch | None]:
+    """Yields each batch once no other job is at it, so that a sweep's trials share the work. None is a short wait."""
+    waiting = deque(batches)
+    while waiting:
+        batch = waiting.popleft()
+        with cache.claim(f"{paths[batch.size][batch.missing[0]].parent} {batch.size} {batch.seeds}") as is_free:
+            if is_free:
+                yield batch
+                continue
+        waiting.append(batch)
+        time.sleep(_SECONDS_BETWEEN_CLAIMS)
+        yield None
 
 
 def _remove_damaged(cached: Iterable[Path]) -> None:
@@ -275,7 +291,7 @@ class ClassSet:
             paths[bucket] = dict(islice(free, lacking[bucket]))
         if not own_folder:
             run_on_all(ranks, lambda: _remove_damaged(path for same in paths.values() for path in same.values()))
-        self._generate(base, paths, own_folder or cache.class_images, ranks)
+        self._generate(base, paths, own_folder or cache.class_images, cache, ranks)
         if own_folder:
             return [self._without_surplus(self._open(str(own_folder), reading, cache, ranks))]
         for bucket, same in paths.items():
@@ -292,7 +308,9 @@ class ClassSet:
             end = max(min(first + length, total), numbers[-1] + 1)
             yield _Batch(size, range(first, end), numbers)
 
-    def _generate(self, base: Base, paths: dict[Size, dict[int, Path]], folder: Path, ranks: RankGroup) -> None:
+    def _generate(
+        self, base: Base, paths: dict[Size, dict[int, Path]], folder: Path, cache: Cache, ranks: RankGroup
+    ) -> None:
         """Generates the missing images in or under `folder`, each with its number as the seed."""
         missing_here = [
             (size, number) for size, same in paths.items() for number, path in same.items() if not path.exists()
@@ -317,8 +335,12 @@ class ClassSet:
                     "Set data.class_data to another folder, or to null to keep them in the cache."
                 ) from None
 
-        def work() -> Iterator[tuple[int, Size, int, bytes]]:
-            for size, seeds, numbers in share_of(batches, ranks.rank, range(ranks.size)):
+        def work() -> Iterator[tuple[int, Size, int, bytes] | None]:
+            for batch in _unclaimed(share_of(batches, ranks.rank, range(ranks.size)), paths, cache):
+                if batch is None:
+                    yield None
+                    continue
+                size, seeds, numbers = batch
                 made = {}
                 for number in numbers:  # Another job, or this node in an earlier run, may have made it.
                     with suppress(FileNotFoundError):

@@ -28,7 +28,9 @@ def _relabel(tensor: Tensor, device_type: int, device_index: int) -> Tensor:
     header = _Header.from_address(_capsule_pointer(capsule, b"dltensor"))
     header.device_type = device_type
     header.device_index = device_index
-    return torch._C._from_dlpack(capsule)
+    relabelled = torch._C._from_dlpack(capsule)
+    torch._C._set_conj(relabelled, tensor.is_conj())  # DLPack has no place for it.
+    return relabelled
 
 
 def on_host(tensor: Tensor) -> Tensor:
