@@ -1,16 +1,28 @@
 """Ranks that split an image's tokens train the model of one process."""
 
+import json
+import shlex
 import sys
+from datetime import timedelta
 
 import pytest
 import torch
+import torch.distributed as dist
 from PIL import Image, ImageChops
+from torch import nn
 
 import twin
+from lit_dreambooth import preflight
+from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
+from lit_dreambooth.errors import UserError
 from lit_dreambooth.families import splitting
+from lit_dreambooth.families.splitting import IMAGE
+from lit_dreambooth.parallel.context import RankExchange
+from lit_dreambooth.parallel.sync import link
+from lit_dreambooth.parallel.sync.cost import Link
 from tests import hooks
 from tests.language_flows import pipelines
-from tests.running import disagreement, metrics, report
+from tests.running import disagreement, flags, metrics, report
 from tests.test_compile import needs_compiler
 from tests.twins import ON_GPU, STEADY_STEP, counted, needs_twin
 from twin import counting
@@ -151,3 +163,105 @@ def test_compiled_blocks_give_the_same_model(fit, keys, check, name):
 @pytest.mark.slow
 def test_generated_kernels_give_the_same_model(fit, keys, check):
     check(fit({**keys("flux2-klein", "lora"), "model.compile": True}, ranks=2).run, "flux2-klein", "lora")
+
+
+def attend_among_three_ranks():
+    """Heads that divide, that do not, and that share keys go in several pieces, with a mask and filling."""
+    dist.init_process_group("gloo")
+    exchange = RankExchange(3, torch.device("cpu"), timedelta(minutes=5))
+    in_pieces()
+    torch.manual_seed(0)
+    mask = torch.rand(2, 11) > 0.3
+    for heads, key_heads, are_copied in [(12, 12, False), (7, 7, False), (12, 6, True), (12, 6, False), (4, 2, False)]:
+        model = nn.ModuleDict({"attn": Attention(key_heads, are_copied)})
+        inputs = [torch.randn(2, 11, count, 4, requires_grad=True) for count in (heads, key_heads, key_heads)]
+        wanted = model.attn(*inputs, mask)
+        with splitting.over(exchange, model, {"attn": (IMAGE,)}):
+            found = splitting.whole(model.attn(*(splitting.share(one, IMAGE) for one in (*inputs, mask))), IMAGE)
+        torch.testing.assert_close(found, wanted)
+        gradients = [torch.autograd.grad(output.square().sum(), inputs) for output in (found, wanted)]
+        for ours, theirs in zip(*gradients, strict=True):
+            dist.all_reduce(ours := ours.contiguous())
+            torch.testing.assert_close(ours / 3, theirs)
+
+
+class Attention(nn.Module):
+    def __init__(self, key_heads, are_copied):
+        super().__init__()
+        self.num_kv_heads, self.are_copied = key_heads, are_copied
+
+    def forward(self, query, key, value, mask):
+        if self.are_copied:
+            key, value = (one.repeat_interleave(query.shape[2] // one.shape[2], dim=2) for one in (key, value))
+        heads = (one.transpose(1, 2) for one in (query, key, value))
+        return nn.functional.scaled_dot_product_attention(*heads, mask[:, None, None], enable_gqa=True).transpose(1, 2)
+
+
+def test_attention_and_its_gradients_are_those_of_one_process(command):
+    assert command(ranks=3, program=attend_among_three_ranks).wait().succeeded()
+
+
+# ---- Refusals and advice ----
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "devices", "said"),
+    [
+        ("sd1", {"context_parallel_size": 2}, 2, "is a UNet"),
+        ("flux", {"context_parallel_size": 2}, 3, "Use 1, 3 or null"),
+        ("flux", {"context_parallel_size": 2}, 4, "too few for 4 devices with context_parallel_size 2"),
+        ("flux", {"context_parallel_size": 2, "trainer.strategy": "pipeline"}, 2, "pipeline cannot split"),
+        ("flux", {"sync": "sparse"}, 2, "Set sync to auto"),
+    ],
+)
+def test_what_cannot_be_split_is_refused(usual, tiny_base, tmp_path, name, changes, devices, said):
+    settings = {**usual, **ONE_IMAGE, "model.base": tiny_base(name), "output_dir": tmp_path, **changes}
+    with pytest.raises(UserError, match=said):
+        preflight.check(DreamBoothCLI(flags(settings)).build_elsewhere(), devices, nodes=1)
+
+
+def test_a_unets_refusal_ends_with_a_command_that_works(fit, command):
+    last = fit(ONE_IMAGE, status=2, ranks=2).stderr.splitlines()[-1]
+    label, program, *argv = shlex.split(last)
+    assert (label, program) == ("Use:", "lit-dreambooth")
+    assert "of 2 instance images" in command(*argv, ranks=2).wait().succeeded().stderr
+
+
+def slow_link():
+    link.measure = lambda *_, **__: Link(1e5)
+
+
+def test_over_a_slow_link_a_new_run_is_refused_and_one_that_goes_on_is_not_split(fit, fit_here, keys, check):
+    settings = keys("flux", "lora")
+    refused = fit(settings, status=2, ranks=2, nodes=2, before=slow_link)
+    assert "too slow to split" in refused.stderr and "--data.global_batch_size 2" in refused.stderr
+    assert refused.stderr.endswith("--trainer.num_nodes 1\n") and not (refused.run / "checkpoints").exists()
+
+    run = fit_here({**settings, "trainer.max_steps": 2})
+    assert "Some devices idle" in fit({**settings, "output_dir": run}, ranks=2, nodes=2, before=slow_link).stderr
+    assert report(run)["context_parallel_size"] == 1
+    check(run, "flux", "lora")
+
+
+def count_bytes():
+    """Of two ranks, each sends all that it gathers, and half of what it swaps."""
+    gather, swap = RankExchange.gather, RankExchange.swap
+    RankExchange.gather = lambda self, own: print(own.nbytes) or gather(self, own)
+    RankExchange.swap = lambda self, parts: print(parts.nbytes // 2) or swap(self, parts)
+
+
+def test_doctor_counts_the_bytes_and_prices_the_link(fit, command, usual, keys, tmp_path):
+    settings = {**keys("flux2-klein", "full"), "data.buckets": False, "trainer.max_steps": 1}
+    sent_by_both = sum(map(int, fit(settings, ranks=2, before=count_bytes).stdout.split()))
+
+    def doctor(speed):
+        given = {"output_dir": tmp_path, "device_count": 2, "step_seconds": 1, "link_speed": speed}
+        return command("doctor", "--json", *flags({**usual, **settings, **given})).wait()
+
+    speed = json.loads(doctor("1MB/s").succeeded().stdout)["speed"]
+    assert speed["split"]["token_bytes_per_step"] == sent_by_both / 2
+    assert speed["seconds_per_step"] == pytest.approx(1 + speed["split"]["bytes_per_step"] / 1e6, rel=0.01)
+    assert speed["split"]["larger_batch"]["images_per_second"] > speed["images_per_second"]
+    slow = doctor("100kB/s")
+    assert slow.status == 2 and "too slow to split" in slow.stderr
+    assert json.loads(slow.stdout)["advised"]["command"].endswith("--trainer.devices 1")

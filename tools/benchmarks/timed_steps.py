@@ -23,6 +23,8 @@ TORCHRUN_VARIABLES = "RANK=$NODE_RANK GROUP_RANK=$NODE_RANK LOCAL_RANK=0 WORLD_S
 class Timing:
     ends: list[float]
     """Seconds from the first step's end to each step's."""
+    sent: list[int]
+    """The host had sent so many bytes to others at each step's end."""
     peak_bytes: int
     seconds: float
     """Of the whole command."""
@@ -94,12 +96,19 @@ def _after_lightning_steps(after_step: Callable[[Any], None]) -> None:
 
 
 def main() -> None:
+    import psutil
     import torch
 
     result, *command = sys.argv[1:]
     marks: list = []
+    sent: list[int] = []
+    if os.environ.get("HOLES_AS_NOISE"):
+        import true_size
+
+        true_size.leave_holes_unread(as_noise=True)
 
     def mark(_: object) -> None:
+        sent.append(sum(one.bytes_sent for name, one in psutil.net_io_counters(pernic=True).items() if name != "lo"))
         marks.append(torch.cuda.Event(enable_timing=True) if torch.cuda.is_initialized() else time.perf_counter())
         if torch.cuda.is_initialized():
             marks[-1].record()
@@ -112,7 +121,7 @@ def main() -> None:
         ends = [end - marks[0] for end in marks]
         peak = 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
     if os.environ.get("RANK", "0") == "0":
-        Path(result).write_text(json.dumps({"ends": ends, "peak_bytes": peak}))
+        Path(result).write_text(json.dumps({"ends": ends, "sent": sent, "peak_bytes": peak}))
 
 
 if __name__ == "__main__":

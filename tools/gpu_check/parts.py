@@ -160,6 +160,7 @@ def rounds(scratch: Path, rehearsal: bool = False, script: Path | None = None, b
             capped("flux2-klein", "flux2-klein-lora", 6, 90, *short_captions),
         ],
         [capped("qwen-image", "qwen-image-lora", 10, 300)],
+        [Part("flux-split", 400, ["-m", "gpu_check.splitting", str(scratch), "flux", *_rehearse(rehearsal)])],
     ]
 
 
