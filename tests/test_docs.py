@@ -51,7 +51,7 @@ def test_a_pages_commands_and_links(command, tiny_base, mixed_photos, validating
             printed = command(*words, *more).wait().succeeded().stdout
             target and (tmp_path / target).write_text(printed)
         else:
-            own = ("--address", "--sweep", "--count")
+            own = ("--address", "--sweep", "--count", "--at_once", "sweep")
             kept = [word for n, word in enumerate(words) if n and word not in own and words[n - 1] not in own]
             command("fit", *kept, "--print_config").wait().succeeded()
 

@@ -271,7 +271,7 @@ def test_cluster_sweep_of_a_file_survives_a_requeue_and_ranks_its_trials(command
     wait_until_idle()
     said = logs(runs)
     assert "Requeueing" in said and "resuming from step 3" in said, said
-    scores = {f"trial-{number}": report(runs / f"trial-{number}")["best_scores"]["val/score"] for number in range(4)}
+    scores = {f"trial-{number}": report(runs / f"trial-{number}")["best_scores"]["score"] for number in range(4)}
     for place, name in enumerate(sorted(scores, key=scores.get, reverse=True), start=1):
         assert f"{place}. {name}" in said, said
     assert "Ranked by val/best_score" in (runs / "compare.html").read_text()

@@ -16,6 +16,7 @@ NO_COMPUTING = replace(CARDS["H100"], rated_tflops=math.inf, rated_gb_per_second
 
 class SplitSpeed(Speed):
     price: splitting.Price | None = None
+    """It leaves out a sharded strategy's own traffic, which is no fault of the split."""
 
     def _whole_image_on(self, card: Card) -> float:
         """One device has a memory plan of its own."""
@@ -83,14 +84,16 @@ class SplitSpeed(Speed):
         sync = Sync(trainer.settings.sync, trainer.settings.sync_period, trainer.settings.sync_rank)
         sync = work.choose(slowest) if sync.mode == "auto" else sync
         step = work.step_seconds(sync, slowest)
+        price = splitting.Price(sizing, meant.devices, meant.nodes, whole, step, step - work.compute_seconds)
+        self.price = price
         gradient_bytes = work.bytes_per_step(sync)
         if trainer.parallel.shards_optimizer:
             step = self._sharded_seconds(placement, work, slowest)
+            price = replace(price, step_seconds=step, gradient_seconds=step - work.compute_seconds)
             gradient_bytes = sizing.bytes_per_step(work, placement, self._footprint)
 
-        self.price = splitting.Price(sizing, meant.devices, meant.nodes, whole, step, step - work.compute_seconds)
-        now = self.price.images_per_second
-        larger = self.price.larger_batch()
+        now = price.images_per_second
+        larger = price.larger_batch()
         found |= {"seconds_per_step": step, "images_per_second": now, "communication_share": 1 - compute / step}
         found["pays"] = now >= splitting.PAYING_EFFICIENCY * meant.devices * found["one_device_images_per_second"]
         found["split"] = {
@@ -99,5 +102,5 @@ class SplitSpeed(Speed):
             "token_bytes_per_step": placement.images * kernels.sent_bytes,
             "larger_batch": {"settings": larger.flags, "images_per_second": larger.images_per_second},
         }
-        self.fixes = [] if found["pays"] else [fix for fix in self.price.fixes() if fix.helps(now)]
+        self.fixes = [] if found["pays"] else [fix for fix in price.fixes() if fix.helps(now)]
         return found
