@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 LOG_EVERY = 10
 SECONDS_FOR_RANKS_TO_END = 10
 RAM_ADVICE = (
-    "The host ran out of RAM. Close other programs, or ask for more. Where blocks are offloaded, "
+    "The machine ran out of RAM. Close other programs, or ask for more. Where blocks are offloaded, "
     "--model.quantize int8 halves what they take."
 )
 

@@ -56,11 +56,14 @@ def end_what_the_test_leaves():
 
 
 def is_slow(item):
-    """A marker with patterns holds for the cases whose ids match one."""
-    return any(
-        not marker.args or any(fnmatchcase(item.callspec.id, pattern) for pattern in marker.args)
-        for marker in item.iter_markers("slow")
-    )
+    """`slow(PATTERN, ...)` holds for the cases whose ids match one, and `slow(but=[PATTERN, ...])` for all others."""
+    case = item.callspec.id if hasattr(item, "callspec") else ""
+
+    def matches(patterns):
+        return any(fnmatchcase(case, pattern) for pattern in patterns)
+
+    markers = item.iter_markers("slow")
+    return any(matches(marker.args or "*") and not matches(marker.kwargs.get("but", ())) for marker in markers)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -58,13 +58,12 @@ def drawn_jobs(count):
 
 
 REPORTED = [("flux-lora", "H100", 4, 512), ("flux-full", "H100", 4, 512), ("z-image-lora", "T4", 1, 64)]
-JOBS = [
-    pytest.param(*job, marks=[pytest.mark.slow] if number >= 3 else []) for number, job in enumerate(drawn_jobs(24))
-]
+JOBS = drawn_jobs(24)
+IN_CI = [REPORTED[0], REPORTED[2], *JOBS[:3]]
 
 
 @pytest.mark.parametrize(("recipe", "gpu", "devices", "host_gib"), [*REPORTED, *JOBS])
-@pytest.mark.slow("flux-full-H100-4-512")
+@pytest.mark.slow(but=["-".join(map(str, job)) for job in IN_CI])
 def test_fit_accepts_what_doctor_advises_and_it_fits(unplugged, job, recipe, gpu, devices, host_gib):
     hardware_flags = flags({"gpu": gpu, "device_count": devices, "host_memory": f"{host_gib}GB"})
     result = unplugged("doctor", "--json", "--config", recipe, *job, *hardware_flags)

@@ -55,7 +55,8 @@ def many_buckets(tmp_path_factory):
     return {"data.instance_data": folder, "data.instance_prompt": "a thing", **sizes, **steps}
 
 
-@pytest.mark.parametrize(("family", "rank"), [pytest.param("sdxl", 2, marks=pytest.mark.slow), ("flux", None)])
+@pytest.mark.parametrize(("family", "rank"), [("sdxl", 2), ("flux", None)])
+@pytest.mark.slow("sdxl-*")
 def test_21_buckets_compile_a_block_at_most_3_times(fit, tiny_base, many_buckets, family, rank):
     settings = {**SGD, **many_buckets, "model.base": tiny_base(family), "model.lora_rank": rank}
     compiled = fit({**settings, "model.compile": True, **hooks.callback(CountGraphs)})

@@ -91,7 +91,7 @@ def flux(tmp_path_factory):
 def test_a_named_card_gives_memory_link_and_speed(doctor, sd15):
     case = {**sd15, "data.micro_batch_size": None, "model.lora_rank": 4, "data.global_batch_size": 2, "device_count": 2}
     long, short = (doctor({**case, "gpu": "h100", "trainer.max_steps": steps}) for steps in (800, 50))
-    assert long["devices"]["memory_bytes"] == int(79.1 * 2**30) and list(long["links"]) == ["usual for this card"]
+    assert long["devices"]["memory_bytes"] == int(79.1 * 2**30) and list(long["links"]) == ["usual for this GPU"]
     # Two images' passes have 3.5 TFLOP, of which an H100 does at most 989 in a second.
     assert 3.5 / 989 < long["speed"]["compute_seconds"] < short["speed"]["compute_seconds"] < 0.2
     assert any("modelled" in note for note in long["notes"])
@@ -107,7 +107,9 @@ def test_an_unknown_card_is_refused_with_the_known_ones(command, usual):
 def test_devices_that_do_not_pay_never_end_with_as_they_are(command, usual, sd15):
     case = {**sd15, "trainer.strategy": "fsdp", "device_count": 2, "link_speed": "1gbit", "step_seconds": 1}
     text = command("doctor", *flags({**usual, **case, "device_memory": "40GB"})).wait().succeeded().stdout
-    assert "do not pay" in text and "skip connections" in text and "--trainer.devices 1" in text.splitlines()[-1]
+    assert (
+        "wastes much of them" in text and "skip connections" in text and "--trainer.devices 1" in text.splitlines()[-1]
+    )
 
 
 def test_offloading_says_what_it_takes_of_the_host(doctor, flux):

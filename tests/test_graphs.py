@@ -323,7 +323,7 @@ def _small_card():
 CHOICES = {
     "a short run": (None, None, 0),
     "a long run": (_short_runs_count, "CUDA graphs are on", 3),
-    "no gain": (_nothing_pays, "they would not pay", 0),
+    "no gain": (_nothing_pays, "they would be no faster", 0),
     "no room": (_small_card, "too little spare memory", 0),
 }
 

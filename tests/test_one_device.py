@@ -64,7 +64,7 @@ def test_the_gain_follows_from_one_devices_passes_and_not_from_the_ranks_sum(fit
     result = fit(settings, ranks=2, before=law)
     assert f"({gain:.2f} times)" in result.stderr
     assert report(result.run)["communication_share"] == pytest.approx(lost, abs=0.01)
-    assert ("waits for its host" in result.stderr) == (law is host_bound)
+    assert ("waits for the CPU" in result.stderr) == (law is host_bound)
 
 
 def untimed():

@@ -119,7 +119,8 @@ def assert_kept(folder, foreign):
 
 
 @pytest.mark.parametrize("kind", ["lora", "full"])
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8))])
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow(but=["0"])
 def test_fit_changes_no_foreign_byte(fit, usual, kinds, finished, tmp_path, kind, seed):
     """Once into a new folder, and once to train on. Each refusal comes before any work, and names a foreign file."""
     rng = random.Random(f"{kind} {seed}")
@@ -145,7 +146,8 @@ def test_fit_changes_no_foreign_byte(fit, usual, kinds, finished, tmp_path, kind
         assert report(folder)["steps"] == steps
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8))])
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow(but=["0"])
 def test_export_generate_and_evaluate_change_no_foreign_byte(finished, tmp_path, seed):
     rng = random.Random(seed)
     out = tmp_path / "out"

@@ -75,11 +75,12 @@ def recipe(fit_here, deep_flux):
     [
         ("full", 3, 3),
         ("lora", 2, 2),
-        pytest.param("lora", 3, 3, marks=pytest.mark.slow),
+        ("lora", 3, 3),
         ("full", 4, 2),
         ("lora", 1, 1),
     ],
 )
+@pytest.mark.slow("lora-3-3")
 def test_stages_give_the_model_of_one_process(fit, recipe, name, ranks, count):
     settings, check = recipe(name)
     run = fit({**settings, **(PIPELINE if ranks == count else of_stages(count))}, ranks=ranks).run
@@ -152,9 +153,10 @@ def test_at_true_size_fluxs_stages_are_even_and_an_image_crosses_as_28_mb(tmp_pa
     "more",
     [
         {"trainer.precision": "bf16-mixed"},
-        pytest.param({"trainer.precision": "16-mixed", "model.lora_rank": 2}, marks=pytest.mark.slow),
+        {"trainer.precision": "16-mixed", "model.lora_rank": 2},
     ],
 )
+@pytest.mark.slow("more1")
 def test_on_the_twin_it_follows_one_card(fit, deep_flux, tmp_path, more):
     settings = {**SGD, **SHOWN, **ON_GPU, **more, "model.base": deep_flux, "data.cache_dir": tmp_path}
     runs = [fit(settings, before=twin.start).run, fit({**settings, **PIPELINE}, ranks=2, before=twin.start).run]

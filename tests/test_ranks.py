@@ -68,7 +68,7 @@ def recipe(fit, tiny_base):
         ("sgd", "fsdp", 2, 1),
         ("sgd", "fsdp_hybrid", 4, 2),
         ("sgd", "deepspeed_stage_1", 3, 1),
-        pytest.param("sgd", "deepspeed_stage_2", 1, 1, marks=pytest.mark.slow),
+        ("sgd", "deepspeed_stage_2", 1, 1),
         ("sgd", "deepspeed_stage_2", 2, 1),
         ("sgd", "deepspeed_stage_3", 2, 1),
         ("sgd-clipped", "ddp", 3, 1),
@@ -76,19 +76,20 @@ def recipe(fit, tiny_base):
         ("sgd-clipped", "deepspeed_stage_2_offload", 2, 1),
         ("sgd-clipped", "deepspeed_stage_3", 3, 1),
         ("adamw", "fsdp_offload", 2, 1),
-        pytest.param("adamw", "deepspeed_stage_1_offload", 2, 1, marks=pytest.mark.slow),
+        ("adamw", "deepspeed_stage_1_offload", 2, 1),
         ("adamw", "deepspeed_stage_3_offload", 2, 1),
         ("lora", "ddp", 2, 2),
         ("lora", "fsdp", 3, 1),
         ("lora", "deepspeed_stage_2", 2, 1),
         ("dora", "fsdp", 2, 1),
-        pytest.param("dora", "deepspeed_stage_3", 2, 1, marks=pytest.mark.slow),
+        ("dora", "deepspeed_stage_3", 2, 1),
         ("classic", "ddp", 2, 1),
         ("bf16", "deepspeed_stage_2", 2, 1),
         ("bf16-lora", "fsdp", 2, 1),
-        pytest.param("bf16-lora", "deepspeed_stage_3", 2, 1, marks=pytest.mark.slow),
+        ("bf16-lora", "deepspeed_stage_3", 2, 1),
     ],
 )
+@pytest.mark.slow("sgd-*_2-1-1", "*_1_offload-*", "dora-deepspeed*", "bf16-lora-deepspeed*")
 def test_ranks_give_the_model_of_one_process(fit, recipe, name, strategy, ranks, nodes):
     settings, check = recipe(name)
     result = fit({**settings, "trainer.strategy": strategy}, ranks=ranks, nodes=nodes)
@@ -103,10 +104,11 @@ def test_ranks_give_the_model_of_one_process(fit, recipe, name, strategy, ranks,
     "legs",
     [
         [("ddp", 2), ("fsdp", 3), ("deepspeed_stage_2", 2), ("auto", 1)],
-        pytest.param([("auto", 1), ("deepspeed_stage_3", 3), ("ddp", 3), ("fsdp", 2)], marks=pytest.mark.slow),
+        [("auto", 1), ("deepspeed_stage_3", 3), ("ddp", 3), ("fsdp", 2)],
     ],
     ids=lambda legs: "-".join(f"{strategy}x{ranks}" for strategy, ranks in legs),
 )
+@pytest.mark.slow("autox1-*")
 def test_a_run_goes_on_under_other_strategies_and_world_sizes(fit, recipe, tmp_path, legs):
     settings, check = recipe("adamw")
     for step, (strategy, ranks) in enumerate(legs, start=1):

@@ -94,7 +94,8 @@ def plain(value):
     return [plain(one) for one in value] if isinstance(value, list) else value
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 12))])
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow(but=["0", "1"])
 def test_every_value_of_every_key_is_read_back_as_it_was_saved(hints, tmp_path, monkeypatch, seed):
     """Each round sets all keys. The config that it follows on the command line is the round before."""
     monkeypatch.setattr(options, "check", lambda _: None)  # The values need not go together.

@@ -78,7 +78,9 @@ def check(fit_here, keys, tiny_base):
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 @pytest.mark.parametrize("recipe", ["lora", "full"])
 @pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.slow("*-lora-?", "*-full-2", "*-full-4", "flux2-dev-*", "flux-*", "qwen-image-full-*")
+@pytest.mark.slow(
+    but=["sd3-full-3", "flux2-klein-lora-4", "flux3-*-full-3", "*-21-full-3", "krea2-full-2", "z*-full-3"]
+)
 def test_one_image_a_step_gives_one_model_on_any_number_of_ranks(fit, keys, check, name, recipe, ranks):
     result = fit(keys(name, recipe), ranks=ranks, before=in_pieces)
     assert f"Split:    {ranks} devices share each image's tokens" in result.stderr
@@ -135,7 +137,7 @@ def test_a_graph_replays_the_exchanges_too(fit, fit_here, keys):
     replayed = {**ON_GPU, "trainer.precision": "32-true", "model.cuda_graphs": True, "context_parallel_size": 2}
     result = fit({**settings, **replayed}, ranks=2, before=twin.start)
     assert "CUDA graphs are on" in result.stderr and "are off" not in result.stderr
-    assert "In place of splitting, --data.global_batch_size 2" in result.stderr or "does not pay" in result.stderr
+    assert "on 2 devices, against about" in result.stderr and "--data.global_batch_size 2" in result.stderr
     assert disagreement(fit_here(settings), result.run) < 1e-4
 
 

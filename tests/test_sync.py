@@ -167,7 +167,7 @@ def test_on_a_slow_link_a_run_explains_itself_and_auto_keeps_its_choice(fit, usu
         "8mbit", "fit", *flags({**settings, "output_dir": tmp_path / "a", "trainer.logger": logger})
     ).stderr
     assert re.search(r"images/s on 2 devices, against about .* on one", said)
-    advice = said.split("do not pay")[1]
+    advice = said.split("should be faster than this")[1]
     assert max(map(advice.index, ("lora_rank", "global_batch_size", "num_nodes 1"))) < advice.index("--sync")
     assert report(tmp_path / "a")["communication_share"] > 0.5 and report(tmp_path / "a")["advice"]
     assert "speed/communication_share" in next(tmp_path.glob("logs/**/metrics.csv")).read_text()

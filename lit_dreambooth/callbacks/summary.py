@@ -15,7 +15,7 @@ def _model_lines(trainer: RunTrainer) -> list[str]:
     subclass = f", as {model.class_path}" if model.class_path else ""
     return [
         f"Model:    {model.base} ({model.family.name}){subclass}",
-        f"Trains:   {method} {parts}: {weights} weights, with {model.spec.optimizer_choice.name}",
+        f"Trains:   {method} {parts}: {weights} parameters, with {model.spec.optimizer_choice.name}",
     ]
 
 

@@ -76,8 +76,8 @@ class Throughput:
         if alone and alone.waits_for_host:
             graphs = ", and so would --model.cuda_graphs true" if self.trainer.module.model.suits_cuda_graphs else ""
             log.info(
-                f"The device waits for its host: {alone.fixed_share:.0%} of a pass does not depend on its images. "
-                f"More devices cannot share that. More images in a pass would use the device better{graphs}."
+                f"The GPU waits for the CPU: {alone.fixed_share:.0%} of a pass does not depend on its images. "
+                f"More GPUs cannot share that. More images in a pass would use it better{graphs}."
             )
 
     def _explain_devices(self, fits_one: bool) -> None:
@@ -122,7 +122,9 @@ class Throughput:
         cause = ""
         if exchange > 0.1 * seconds:
             cause = f" Communication takes {exchange / seconds:.0%} of a step."
-        log.warning("\n  ".join([f"The added devices do not pay.{cause} What would help:", *self._advice]))
+        log.warning(
+            "\n  ".join([f"{devices} devices should be faster than this.{cause} What would help:", *self._advice])
+        )
 
     def _explain_split(self, step_seconds: float, image_seconds: float, efficiency: float) -> None:
         trainer = self.trainer
@@ -135,4 +137,4 @@ class Throughput:
             log.info(f"          In place of splitting, {price.larger_batch().line(now)}.")
         else:
             self._advice = [fix.line(now) for fix in price.fixes()]
-            log.warning("\n  ".join(["Splitting the images does not pay. What would help:", *self._advice]))
+            log.warning("\n  ".join([f"{devices} devices should be faster than this. What would help:", *self._advice]))

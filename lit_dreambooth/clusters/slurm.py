@@ -57,7 +57,7 @@ def avoid_peer_copies(on_node: int) -> None:
     if "NCCL_P2P_DISABLE" not in os.environ:
         os.environ["NCCL_P2P_DISABLE"] = "1"
         log.warning(
-            "The tasks cannot see each other's GPUs, so gradients go through the host's memory and not over NVLink. "
+            "The tasks cannot see each other's GPUs, so gradients go through RAM and not over NVLink. "
             f"To avoid that, ask for the GPUs with {gpus_per_node(on_node)}."
         )
 

@@ -115,7 +115,7 @@ NOT_NEEDED = {
     "validation_epochs": "grids come every so many steps: set samples.every",
     "push_to_hub hub_model_id": "upload the run's model folder with `hf upload`",
     "dataset_name dataset_config_name cache_dir": "save the data set to a folder first",
-    "offload_ema": "trainer.strategy fsdp_offload keeps the average on the host",
+    "offload_ema": "trainer.strategy fsdp_offload keeps the average in RAM",
     "token_abstraction num_new_tokens_per_abstraction guidance_scale debug_loss": "it has no effect here",
     "allow_tf32": "trainer.precision bf16-mixed is faster still",
     "image_column image_interpolation_mode": "images are found by their files, and scaled with Lanczos",

@@ -25,11 +25,11 @@ NOT_NEEDED = {
 NOT_SUPPORTED = {"deepspeed_config_file": "DeepSpeed's own JSON is not read. Check trainer.strategy against it"}
 WHY_FSDP = (
     "Megatron-LM splits only its own language models; it cannot split a UNet, whose skip connections cross every "
-    "pipeline stage. FSDP gives each card its share of the weights, gradients, optimizer and EMA: of SD 1.5's 17 GB, "
+    "pipeline stage. FSDP gives each GPU its share of the weights, gradients, optimizer and EMA: of SD 1.5's 17 GB, "
     "4.3 GB on each of four cards. `lit-dreambooth doctor --device_memory 16GB` checks your own."
 )
 WHY_PIPELINE = (
-    "Megatron-LM splits only its own language models. Here trainer.strategy: pipeline gives each card a run of the "
+    "Megatron-LM splits only its own language models. Here trainer.strategy: pipeline gives each GPU a run of the "
     "transformer's blocks, and fsdp gives each a share of every block."
 )
 OFFER_PIPELINE = (

@@ -168,9 +168,7 @@ class Doctor:
         choice = choosing.Chooser(self.trainer.sizing, room, size).choose()
         model.spec.follow(choice.plan)
         if choice.plan.offload_blocks and not self.host_memory:
-            self.notes.append(
-                "The host is taken to have RAM for that. For the plan on a smaller one, give --host_memory."
-            )
+            self.notes.append("That RAM is taken to be there. For the plan with less, give --host_memory.")
         lines = choice.lines(model.spec.keys_to_plan or list(choice.plan.in_use()))
         return {**asdict(choice.plan), "host_bytes": choice.host_bytes, "lines": lines}
 
@@ -206,11 +204,11 @@ class Doctor:
             if not placement.offloaded:
                 cause, fix = (
                     placement.strategy if placement.traits.offloads else f"sync: {placement.sync}",
-                    "Use a larger host, or a LoRA",
+                    "Use more RAM, or a LoRA",
                 )
             self.problems.append(
-                f"The host has too little memory for {cause}, which takes about "
-                f"{memory_size(on_host[placement.strategy])} there. {fix}."
+                f"There is too little RAM for {cause}, which takes about "
+                f"{memory_size(on_host[placement.strategy])}. {fix}."
             )
             fits = False
         if find_spec("deepspeed") is None and placement.devices > 1:
@@ -239,7 +237,7 @@ class Doctor:
         size = choosing.host_bytes(footprint, replace(placement, strategy="fsdp_offload"))
         if offloading and size:
             verdict = ", which is too much for this one" if self._is_beyond_host(size) else ""
-            self.notes.append(f"fsdp_offload would take about {memory_size(size)} of each host's memory{verdict}.")
+            self.notes.append(f"fsdp_offload would take about {memory_size(size)} of each node's RAM{verdict}.")
         return [fix for fix in fixes if fix not in offloading or not self._is_beyond_host(size)]
 
     def _complete(self, speed: Speed, found: Findings | None) -> None:
@@ -316,7 +314,7 @@ class Doctor:
         strategy = self.trainer.parallel
         meant = self.meant
         if meant.card and not meant.link and meant.devices > 1 and meant.nodes == 1:
-            return {"usual for this card": meant.card.link}
+            return {"usual for this GPU": meant.card.link}
         if meant.link or strategy.ranks.size == 1:
             return {"given": meant.link} if meant.link else {}
         ranks = strategy.ranks

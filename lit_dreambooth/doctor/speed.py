@@ -161,12 +161,12 @@ class Speed:
             alone = meant.step_seconds * sharing * lone.images / placement.images
             return self._with_modelled_overheads(replace(work, alone_seconds=alone))
         if not (meant.card or meant.at_hand):
-            self.notes.append("For speeds, name the card with --gpu, or give --step_seconds.")
+            self.notes.append("For speeds, name the GPU with --gpu, or give --step_seconds.")
             return None
 
         own = min(placement.micro_batch_size, placement.images)
         if meant.card:
-            self.notes.append("The speeds are modelled from the card's ratings, and have not been checked on any GPU.")
+            self.notes.append("The speeds are modelled from the GPU's ratings, and have not been checked on any.")
             pass_seconds = partial(self._modelled_seconds, meant.card, placement)
             times = PassTimes({count: pass_seconds(count) for count in {own, lone.micro_batch_size}})
             update = UPDATE_TRAFFIC * footprint.trained / meant.card.bytes_per_second

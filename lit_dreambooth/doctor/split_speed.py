@@ -36,11 +36,11 @@ class SplitSpeed(Speed):
             return meant.step_seconds / placement.images, sizing.split * meant.step_seconds / placement.images
         factor = WITH_PREDICTION if self.trainer.module.prior == "prediction" and self.trainer.data.has_prior else 1
         if meant.card:
-            self.notes.append("The speeds are modelled from the card's ratings, and have not been checked on any GPU.")
+            self.notes.append("The speeds are modelled from the GPU's ratings, and have not been checked on any.")
             share = self._on_card(kernels, self._footprint, placement)
             return factor * share, factor * self._whole_image_on(meant.card)
         if not meant.at_hand:
-            self.notes.append("For speeds, name the card with --gpu, or give --step_seconds.")
+            self.notes.append("For speeds, name the GPU with --gpu, or give --step_seconds.")
             return None
         ranks = self.trainer.parallel.ranks
         whole = sizing.unsplit().footprint(meant.kind, self._size)

@@ -43,7 +43,7 @@ def why_not(model: Model, key: str, value: object, devices: int) -> str | None:
         if not model.spec.lora:
             return (
                 "model.offload_blocks is for the frozen base of a LoRA. Set model.lora_rank, such as 16. To train all "
-                "weights from the host's memory, use trainer.strategy: fsdp_offload."
+                "weights from RAM, use trainer.strategy: fsdp_offload."
             )
         if model.keys.cuda_graphs:
             return "model.cuda_graphs cannot record the copies of model.offload_blocks. Set it to null."

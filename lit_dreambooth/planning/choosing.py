@@ -85,10 +85,10 @@ class Choice:
             more = plan.gradient_checkpointing * FORWARD_SHARE["lora" if self.footprint.waiting_bytes else "full"]
             said.append(f"Checkpointing adds about {more:.0%} to a pass's arithmetic.")
         if plan.offload_blocks:
-            ram = "RAM" if math.isinf(self.room.host_bytes) else f"the host's {memory_size(self.room.host_bytes)}"
+            ram = "RAM" if math.isinf(self.room.host_bytes) else f"the {memory_size(self.room.host_bytes)} of RAM"
             copied = 2 * self.footprint.offloaded_bytes(self.placement)
             said.append(
-                f"Offloading takes about {memory_size(self.host_bytes)} of {ram}. "
+                f"Block swapping takes about {memory_size(self.host_bytes)} of {ram}. "
                 f"It copies {gigabytes(copied)} beside each pass, so a pass takes at least "
                 f"{copied / LINK_BYTES_PER_SECOND:.1f} s at {gigabytes(LINK_BYTES_PER_SECOND)}/s."
             )

@@ -51,8 +51,8 @@ class DataKeys(Keys):
         instance_data: These are the images to train on: a folder, a folder of WebDataset shards, a pattern like
             shards/{000..099}.tar, or an s3://, gs:// or http(s):// URL of one of these.
         instance_prompt: This is the caption of images that have none of their own, like "a photo of sks dog".
-        class_data: This folder holds images of the class, and generated ones are added to it. null keeps them in the
-            cache folder.
+        class_data: This folder holds the class (regularization) images, and generated ones are added to it. null keeps
+            them in the cache folder.
         class_prompt: This describes the class, like "a photo of a dog". Setting it turns prior preservation on.
         num_class_images: The class has at least this many images. The base model generates those that class_data lacks,
             in the buckets of the instance images.
@@ -93,7 +93,7 @@ class DataKeys(Keys):
         mask_data: This folder holds masks that are named like the images of instance_data. White counts, and black does
             not.
         max_skipped_share: This share of the images, from 0 to 1, may be unreadable before the run stops.
-        cache: Latents and text embeddings are kept on disk. auto keeps them when they fit and it pays, on encodes all
+        cache: Latents and text embeddings are kept on disk. auto keeps them when they fit and save time, on encodes all
             before the first step, and off encodes in every step. The result is the same.
         cache_dir: This is the cache folder. null takes lit-dreambooth under XDG_CACHE_HOME or ~/.cache.
         cache_limit_gb: Latents, embeddings and downloaded shards take at most this many gigabytes in the cache folder.

@@ -53,9 +53,9 @@ class ModelKeys(Keys):
         train_distilled: A step-distilled base trains although it has no frozen_lora. It then needs more sampling steps,
             or its images blur.
         adapter: This kind of adapter is trained where lora_rank is set. A lokr is a Kronecker product, which has far
-            fewer weights than a lora. It takes the same rank, alpha and targets.
-        lokr_factor: A LoKr's smaller matrix has at most so many rows and columns. A lower number gives it more weights.
-            null takes the fewest.
+            fewer parameters than a lora. It takes the same rank, alpha and targets.
+        lokr_factor: A LoKr's smaller matrix has at most so many rows and columns. A lower number gives it more
+            parameters. null takes the fewest.
         lora_conv_rank: A UNet's 3 x 3 convolutions are adapted too, at this rank.
         lora_conv_alpha: Those convolutions act with the strength alpha / rank. null takes the other layers'.
         lora_start: A LoRA's down matrices start as in diffusers' scripts (gaussian, with the deviation 1 / rank), or as
@@ -86,7 +86,7 @@ class ModelKeys(Keys):
         guidance: A model that is told the guidance scale, such as FLUX, is told this one in training.
         quantize: A LoRA's frozen base is kept in this format. int8 and fp8 halve its memory, and nf4 leaves 28% of it.
             auto quantizes only where nothing else fits.
-        offload_blocks: This many blocks of a LoRA's frozen base wait in the host's memory, and the text encoders
+        offload_blocks: Block swapping: this many blocks of a LoRA's frozen base stay in RAM, and the text encoders
             run a layer at a time. A number above the model's means all of them, and auto takes the fewest that make it
             fit. The result is the same.
         weights_dtype: Where all weights train, they are kept in this type. bf16 halves them and their gradients, and
@@ -97,7 +97,7 @@ class ModelKeys(Keys):
             such as schedulefree.AdamWScheduleFree. A class is tried at start-up, and is refused if it cannot train and
             resume.
         optimizer_args: These are more arguments for the optimizer, such as {weight_decay: 0.1, betas: [0.9, 0.99]}.
-        learning_rate: This is the full learning rate. null takes a sound value for the family, the method and the
+        learning_rate: The learning rate. null takes a sound value for the family, the method and the
             optimizer.
         text_encoder_learning_rate: This is the text encoders' learning rate. null takes half of learning_rate, or all
             of it for an optimizer whose default rate is 1, such as prodigy.
@@ -116,8 +116,8 @@ class ModelKeys(Keys):
             least share that fits. The result is the same.
         compile: The denoiser's blocks are compiled with torch.compile. null compiles those that the run is long enough
             to repay, and checks them against an eager pass.
-        cuda_graphs: Steps are recorded as CUDA graphs and replayed, so that a fast GPU does not wait for its host. null
-            does so where they work and pay. The result is the same.
+        cuda_graphs: Steps are recorded as CUDA graphs and replayed, so that a fast GPU does not wait for the CPU. null
+            does so where they work and are faster. The result is the same.
         channels_last: Convolutions use the channels-last memory format. null takes it where it is the faster one.
         class_image_steps: A class image is generated in this many sampling steps. null takes the family's 28 to 50, or
             the few of a distilled base.

@@ -25,7 +25,9 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
             return like.new_empty(shape, pin_memory=True)
         except RuntimeError:
             if _refused_bytes == math.inf:
-                log.warning("This host pins no more RAM, as happens under WSL. Copies to the GPU go on, more slowly.")
+                log.warning(
+                    "This machine pins no more RAM, as happens under WSL. Copies to the GPU go on, more slowly."
+                )
             _refused_bytes = size
     return like.new_empty(shape)
 

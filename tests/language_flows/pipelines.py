@@ -36,10 +36,10 @@ def need(name):
         pytest.skip(f"this diffusers is older than {name}")
 
 
-def case(name, *values, is_slow=False):
+def case(name, *values):
     """Gives a test's parameters, which are skipped where diffusers is too old for the family."""
     skip = pytest.mark.skipif(_is_lacking(name), reason=f"this diffusers is older than {name}")
-    return pytest.param(name, *values, marks=[skip, pytest.mark.slow] if is_slow else [skip])
+    return pytest.param(name, *values, marks=skip)
 
 
 FAMILIES = [case(name) for name in CLASSES]

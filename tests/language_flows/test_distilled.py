@@ -60,8 +60,9 @@ def test_a_lora_trains_on_the_base_and_is_drawn_on_its_twin(fit_here, keys_of, a
 
 @pytest.mark.parametrize(
     ("recipe", "strategy"),
-    [("int8", "ddp"), ("lora", "fsdp"), pytest.param("lora", "deepspeed_stage_3", marks=pytest.mark.slow)],
+    [("int8", "ddp"), ("lora", "fsdp"), ("lora", "deepspeed_stage_3")],
 )
+@pytest.mark.slow("*-deepspeed*")
 def test_two_ranks_draw_and_score_on_the_twin(fit, keys_of, alone, tiny_base, validating, recipe, strategy):
     fast = tiny_base("z-image-distilled")
     settings = {**keys_of("z-image"), **SGD, **RECIPES[recipe], **GRIDS, **validating, "samples.base": fast}
@@ -152,8 +153,9 @@ def test_frozen_loras_act_in_the_loss(fit_here, keys_of, tiny_base, adapter, rec
 
 @pytest.mark.parametrize(
     ("recipe", "strategy"),
-    [("int8", "ddp"), ("lora", "fsdp"), pytest.param("full", "deepspeed_stage_3", marks=pytest.mark.slow)],
+    [("int8", "ddp"), ("lora", "fsdp"), ("full", "deepspeed_stage_3")],
 )
+@pytest.mark.slow("*-deepspeed*")
 def test_a_frozen_lora_gives_one_model_on_two_ranks(fit, fit_here, keys_of, tiny_base, adapter, recipe, strategy):
     settings = {**keys_of("z-image"), **SGD, **RECIPES[recipe], "model.frozen_lora": [str(adapter)]}
     together = fit({**settings, "trainer.strategy": strategy}, ranks=2).run

@@ -92,8 +92,9 @@ SPREADS = [
 
 @pytest.mark.parametrize(
     ("name", "recipe", "strategy"),
-    [case(name, *spread, is_slow=(name, *spread) not in IN_CI) for name in CLASSES for spread in SPREADS],
+    [case(name, *spread) for name in CLASSES for spread in SPREADS],
 )
+@pytest.mark.slow(but=["-".join(one) for one in IN_CI])
 def test_two_ranks_go_on_to_the_model_of_one_process(fit, fit_here, keys_of, alone, tiny_base, name, recipe, strategy):
     settings = {**keys_of(name), **SGD, **RECIPES[recipe]}
     run = fit_here({**settings, "trainer.max_steps": 1})
@@ -131,7 +132,8 @@ def test_on_the_twin_it_follows_the_cpu_and_never_waits(fit, keys_of, alone, tmp
 
 
 @needs_twin
-@pytest.mark.parametrize("name", [case(name, is_slow=name not in ("z-image", "qwen-image-21")) for name in CLASSES])
+@pytest.mark.parametrize("name", [case(name) for name in CLASSES])
+@pytest.mark.slow(but=["z-image", "qwen-image-21"])
 def test_a_graph_replays_other_captions_of_the_same_shape(fit, keys_of, name):
     """Each pass pads its captions to the same longest one, so only the mask tells the steps apart."""
     one_pass = {"data.buckets": False, "data.global_batch_size": 7, "data.micro_batch_size": 14}
@@ -144,7 +146,8 @@ def test_a_graph_replays_other_captions_of_the_same_shape(fit, keys_of, name):
     assert disagreement(eager.run, replayed.run) < 1e-4
 
 
-@pytest.mark.parametrize("name", [case(name, is_slow=name != "flux3-klein") for name in CLASSES])
+@pytest.mark.parametrize("name", [case(name) for name in CLASSES])
+@pytest.mark.slow(but=["flux3-klein"])
 def test_it_is_scored_and_doctor_times_it(fit, command, usual, keys_of, validating, tmp_path, name):
     settings = {**keys_of(name), **SGD, **RECIPES["lora"], **validating, "trainer.max_steps": 2}
     assert "val/score" in metrics(fit(settings).run)[-1]

@@ -61,7 +61,7 @@ def test_doctor_shows_the_plan_with_the_hosts_memory_and_the_cost(command, flux,
     shown = command("doctor", *flags(settings)).wait().succeeded().stdout
     count = choose(8, 24).plan.offload_blocks
     assert f"model.gradient_checkpointing true, model.offload_blocks {count}, model.quantize int8" in shown
-    for said in ("of the host's 24.0 GB", "a pass takes at least", "int8 changes the model", ": it fits"):
+    for said in ("of the 24.0 GB of RAM", "a pass takes at least", "int8 changes the model", ": it fits"):
         assert said in shown
 
 

@@ -34,11 +34,12 @@ def test_a_host_that_refuses_pinned_memory_still_offloads(run):
 @pytest.mark.parametrize(
     ("recipe", "machine", "said"),
     [
-        pytest.param("z-image-lora", Machine("T4"), "--trainer.precision 32-true", marks=pytest.mark.slow),
+        ("z-image-lora", Machine("T4"), "--trainer.precision 32-true"),
         ("flux2-klein-lora", Machine("RTX3060", desktop_gib=9), "Other programs hold 9.0 GB"),
     ],
     ids=["no bf16", "no room"],
 )
+@pytest.mark.slow("no bf16")
 def test_what_cannot_run_is_refused_before_it_loads(run, recipe, machine, said):
     found = run(recipe, machine)
     assert said in found["refusal"] and found["loaded_bytes"] < 50e6

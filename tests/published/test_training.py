@@ -90,9 +90,8 @@ def test_the_hub_and_single_files_give_one_lora_that_diffusers_loads(train, publ
     assert after.isfinite().all() and not after.equal(before)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[] if name == "sd21" else pytest.mark.slow) for name in NAMES]
-)
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow(but=["sd21"])
 def test_the_hub_and_single_files_give_one_pipeline_that_diffusers_loads(train, published, single_files, device, name):
     base = published(name)
     runs = [train(model | {"learning_rate": 0.01}) for model in ({"base": REPOSITORIES[name]}, single_files(name))]

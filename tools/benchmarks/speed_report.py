@@ -36,7 +36,7 @@ def main() -> None:
         two = timed_steps.run(task.fresh().ours(2, **settings), on_two_hosts("none"))
         (printed,) = map(float, re.findall(r"on one \(([\d.]+) times\)", two.log))
         real = statistics.mean(one.steps(WARM_UP_STEPS)) / statistics.mean(two.steps(WARM_UP_STEPS))
-        waits = "yes" if "waits for its host" in two.log else "no"
+        waits = "yes" if "waits for the CPU" in two.log else "no"
         print(f"| {name} | {printed:.2f} | {real:.2f} | {printed / real - 1:+.0%} | {waits} |", flush=True)
 
 

@@ -22,7 +22,7 @@ from lit_dreambooth.system import gpu
 from lit_dreambooth.system.console import duration, gigabytes, memory_size, printable, stdout_kept_clean
 
 
-def _speed_lines(speed: Findings) -> Iterator[str]:
+def _speed_lines(speed: Findings, count: int) -> Iterator[str]:
     alone = speed["one_device_images_per_second"]
     yield f"Speed:    a device computes {speed['compute_seconds']:.3g} s a step. One alone makes {alone:.3g} images/s"
     for mode in speed.get("by_sync", {}).values():
@@ -39,9 +39,9 @@ def _speed_lines(speed: Findings) -> Iterator[str]:
         )
         yield f"  In its place, {larger['settings']}: {larger['images_per_second']:.3g} images/s, and another model."
     if "pays" in speed:
-        verdict = "The added devices pay" if speed["pays"] else "The added devices do not pay"
         now = speed["images_per_second"]
-        yield f"  {verdict} as configured: {now:.3g} images/s, {now / alone:.2f} times one device."
+        but = "" if speed["pays"] else ", which wastes much of them"
+        yield f"  {count} devices are {now / alone:.2f} times as fast as one{but}: {now:.3g} images/s."
         yield from (f"    {line}" for line in speed.get("fixes", ()))
 
 
@@ -69,15 +69,13 @@ def _lines(found: Findings) -> Iterator[str]:
             yield f"          CUDA graphs take about {memory_size(memory['graph_bytes'])} beside that."
         for name, peak in memory["by_strategy"].items() if devices["count"] > 1 else ():
             on_host = memory["host_bytes_by_strategy"].get(name)
-            yield f"  {name:<34}{memory_size(peak):>9}" + (
-                f", and {memory_size(on_host)} on the host" if on_host else ""
-            )
+            yield f"  {name:<34}{memory_size(peak):>9}" + (f", and {memory_size(on_host)} of RAM" if on_host else "")
         if devices["count"] == 1 and not (found.get("plan") or {}).get("offload_blocks"):
-            yield from (f"Host:     about {memory_size(size)}" for size in memory["host_bytes_by_strategy"].values())
+            yield from (f"RAM:      about {memory_size(size)}" for size in memory["host_bytes_by_strategy"].values())
         yield from (f"  Fits: {fix['settings']}: about {memory_size(fix['peak_bytes'])}" for fix in memory["fixes"])
     yield from (f"Link:     {Link(**one)} ({name})" for name, one in found.get("links", {}).items())
     if found.get("speed"):
-        yield from _speed_lines(found["speed"])
+        yield from _speed_lines(found["speed"], devices["count"])
     yield from (f"Note:     {note}" for note in found["notes"])
     if advised := found["advised"]:
         if advised["total_seconds"]:
@@ -99,7 +97,7 @@ def _advise(found: Findings, prescriber: Prescriber, counted_flags: list[str]) -
             "seconds_by_activity": speed.get("seconds_by_activity"),
         }
         if not speed.get("pays", True):
-            found["notes"].append("No setting is predicted to make all these devices pay. Use fewer, if they cost you.")
+            found["notes"].append("No setting is predicted to use all these devices well. Use fewer, if they cost you.")
     if memory := found.get("memory"):
         memory["fixes"] = [fix for fix in memory["fixes"] if prescriber.holds(fix["settings"])]
         if not best and not found["problems"]:
@@ -118,7 +116,7 @@ def main(argv: list[str]) -> None:
         raise UserError("doctor has no predictions for TPUs. Run `fit` with a small trainer.max_steps.")
     kind = "cpu" if asked.accelerator == "cpu" else "cuda"
     if own.gpu and kind == "cpu":
-        raise UserError("--gpu names a card, but trainer.accelerator is cpu. Set it to auto.")
+        raise UserError("--gpu names a GPU, but trainer.accelerator is cpu. Set it to auto.")
     at_hand = not own.gpu
     try:
         hardware.accelerator(asked.accelerator)

@@ -134,7 +134,7 @@ class StepGraphs:
         if speed_up >= self._worth.least_speed_up:
             log.info(f"CUDA graphs are on: {measured}, and gives the same result.")
         else:
-            log.info(f"CUDA graphs are off, since they would not pay: {measured}.")
+            log.info(f"CUDA graphs are off, since they would be no faster: {measured}.")
             self._turn_off()
 
     def replay(self, images: MicroBatch) -> Tensor | None:
