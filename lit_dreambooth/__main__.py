@@ -48,7 +48,7 @@ def run(argv: Sequence[str]) -> int:
         print(__version__ if "--version" in argv else USAGE, file=sys.stdout if argv else sys.stderr)
         return 0 if argv else 2
 
-    from lit_dreambooth.system import console
+    from lit_dreambooth.system import console, libraries
 
     console.start()
     if argv[0] == "fit" and console.speaks() and _trains_here(argv):
@@ -61,7 +61,9 @@ def run(argv: Sequence[str]) -> int:
             raise UserError(f"There is no command {argv[0]}. The commands are {', '.join(COMMANDS)}.")
         if early.answer(argv[0], argv[1:]):
             return 0
-        import_module(f"lit_dreambooth.cli.commands.{argv[0]}").main(list(argv[1:]))
+        with libraries.uncollected():
+            command = import_module(f"lit_dreambooth.cli.commands.{argv[0]}")
+        command.main(list(argv[1:]))
     except Stopped as stop:
         console.log.info(str(stop))
         return 75

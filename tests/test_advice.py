@@ -156,6 +156,7 @@ def test_sbatch_asks_for_the_ram_that_the_plan_needs(unplugged, job):
     assert int(on_h100[:-1]) < 22 < int(on_any[:-1]) < 36
 
 
+@pytest.mark.slow
 def test_sbatch_takes_a_job_that_fits_the_larger_gpu_of_its_name(unplugged, job):
     ask = partial(unplugged, "sbatch", "--dry_run", "--config=sdxl-full", "--model.weights_dtype=fp32", *job)
     assert "fits only the larger a100, which has 79.1 GB" in ask("--slurm.gpu_type=a100").succeeded().stderr

@@ -131,6 +131,7 @@ def test_photos_fill_whole_batches_of_both_shapes(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["one_device", "operators", "time_to_quality"])
+@pytest.mark.slow("time_to_quality")
 def test_the_launcher_finds_all_that_a_benchmark_imports(name):
     launcher = Path(__file__).parents[1] / "tools/benchmark"
     environment = {**os.environ, "PYTHONPATH": "", "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}

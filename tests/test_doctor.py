@@ -38,7 +38,7 @@ def test_two_ranks_time_their_link_and_step(doctor):
 @pytest.mark.parametrize(
     ("strategy", "ranks"), [("fsdp", 2), ("deepspeed_stage_2", 2), ("deepspeed_stage_3", 2), ("fsdp_offload", 1)]
 )
-@pytest.mark.slow("deepspeed_stage_2-2")
+@pytest.mark.slow("deepspeed_stage_2-2", "deepspeed*")
 def test_a_sharded_step_is_timed_whole(doctor, strategy, ranks):
     settings = {"trainer.strategy": strategy, "model.train_text_encoder": True, "data.micro_batch_size": 1}
     found = doctor(settings, ranks=ranks)

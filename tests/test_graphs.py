@@ -143,6 +143,7 @@ def test_graphs_give_the_eager_model(train, tiny_base, case):
 
 @needs_twin
 @pytest.mark.parametrize("family", ["sdxl", "sd3", "flux"])
+@pytest.mark.slow("sdxl")
 def test_every_family_is_replayed_in_bf16(train, tiny_base, family):
     settings = {**LORA, "model.base": tiny_base(family), "trainer.precision": "bf16-mixed", "data.buckets": False}
     settings |= {"model.gradient_checkpointing": True, "model.quantize": "int8" if family == "flux" else None}
@@ -404,6 +405,7 @@ def test_which_subclasses_may_be_replayed():
 @pytest.mark.parametrize(
     ("name", "is_replayed"), [("Absolute", True), ("Declared", True), ("Scheduled", False), ("Sharpened", True)]
 )
+@pytest.mark.slow("Sharpened-*")
 def test_a_subclass_keeps_graphs_where_they_give_its_model(train, name, is_replayed):
     settings = {"model.lora_rank": 2, "data.buckets": False, "model.class_path": f"tests.test_graphs.{name}"}
     run = train(settings, graphs=None, plant=_every_graph_pays).run

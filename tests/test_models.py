@@ -105,6 +105,7 @@ def test_the_cache_is_keyed_by_the_models_content(fit_here, tiny_base, tmp_path)
 
 
 @pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.slow("False")
 def test_real_photos_and_the_real_vae(fit_here, subject_photos, served, tmp_path, lora):
     words = random_models.tokenizer()
     parts = words, random_models.text_config(words, 16, 2, 2), random_models.two_level_unet((8, 16), 16)

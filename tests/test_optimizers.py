@@ -131,7 +131,7 @@ RESUMED = {
 
 
 @pytest.mark.parametrize("case", [pytest.param(case, marks=needs_twin if "twin" in case else ()) for case in RESUMED])
-@pytest.mark.slow("prodigy plus*", "d-adaptation")
+@pytest.mark.slow("prodigy plus*", "d-adaptation", "hoarder on the twin")
 def test_a_stopped_run_ends_as_an_undisturbed_one(fit, case):
     fit = partial(fit, before=twin.start if "twin" in case else None)
     whole = fit(RESUMED[case])

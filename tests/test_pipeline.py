@@ -80,7 +80,7 @@ def recipe(fit_here, deep_flux):
         ("lora", 1, 1),
     ],
 )
-@pytest.mark.slow("lora-3-3")
+@pytest.mark.slow("lora-3-3", "lora-1-1", "full-3-3")
 def test_stages_give_the_model_of_one_process(fit, recipe, name, ranks, count):
     settings, check = recipe(name)
     run = fit({**settings, **(PIPELINE if ranks == count else of_stages(count))}, ranks=ranks).run

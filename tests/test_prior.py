@@ -79,7 +79,7 @@ def test_no_class_image_is_made_and_the_prior_acts(fit, alone, tiny_base):
     ("method", "strategy", "ranks"),
     [("lora", "ddp", 2), ("lora", "fsdp", 3), ("lora", "deepspeed_stage_3", 2), ("full", "fsdp", 2)],
 )
-@pytest.mark.slow("*deepspeed*")
+@pytest.mark.slow("*deepspeed*", "full-fsdp-2")
 def test_several_devices_give_the_same_model(fit, alone, tiny_base, method, strategy, ranks):
     settings = {**SGD, **PREDICTION, **METHODS[method], "trainer.strategy": strategy, "data.micro_batch_size": 1}
     assert disagreement(alone(method), fit(settings, ranks=ranks).run, tiny_base()) < 1e-3

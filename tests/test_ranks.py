@@ -89,7 +89,17 @@ def recipe(fit, tiny_base):
         ("bf16-lora", "deepspeed_stage_3", 2, 1),
     ],
 )
-@pytest.mark.slow("sgd-*_2-1-1", "*_1_offload-*", "dora-deepspeed*", "bf16-lora-deepspeed*")
+@pytest.mark.slow(
+    "sgd-*_2-1-1",
+    "*_1_offload-*",
+    "dora-deepspeed*",
+    "bf16-lora-deepspeed*",
+    "sgd-ddp-*",
+    "sgd-fsdp-[12]-1",
+    "sgd-*_3-2-1",
+    "sgd-*_2-2-1",
+    "lora-deepspeed*",
+)
 def test_ranks_give_the_model_of_one_process(fit, recipe, name, strategy, ranks, nodes):
     settings, check = recipe(name)
     result = fit({**settings, "trainer.strategy": strategy}, ranks=ranks, nodes=nodes)

@@ -70,7 +70,7 @@ def changes(fit, tmp_path_factory):
 
 
 @pytest.mark.parametrize("moment", range(20))
-@pytest.mark.slow("*[124679]")
+@pytest.mark.slow("*[124679]", "5", "10", "15")
 def test_kill_9(fit, undisturbed, changes, tmp_path, moment):
     """One seeded moment in each twentieth of the run: packing, class images, caching, steps, saving and export."""
     number = 1 + int((moment + random.Random(moment).random()) * changes / 20)

@@ -14,6 +14,7 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.slow("sgd")
 def test_micro_batch_size_never_changes_the_model(fit, tiny_base, variant):
     settings, tolerance = VARIANTS[variant]
     one, *others = (fit({**settings, "data.micro_batch_size": size}).run for size in (1, 2, 3, 8))
@@ -69,6 +70,7 @@ RESUMED = {
 
 
 @pytest.mark.parametrize("variant", RESUMED)
+@pytest.mark.slow("momentum", "adafactor")
 def test_a_stopped_run_ends_as_an_undisturbed_one(fit, tiny_base, variant):
     settings = RESUMED[variant]
     whole = fit(settings).run

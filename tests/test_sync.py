@@ -68,6 +68,7 @@ def wide_base(tmp_path_factory):
 @pytest.mark.parametrize(
     ("mode", "ranks", "nodes"), [*((mode, 2, 1) for mode in MODES), ("local", 4, 2), ("sparse", 3, 1)]
 )
+@pytest.mark.slow("local-2-1", "sparse-2-1")
 def test_bytes_on_the_wire_and_one_model_at_the_end(fit, wide_base, mode, ranks, nodes):
     # Each rank makes several passes a step, and the run ends in the middle of a period.
     settings = {**SGD, **MODES[mode], "model.base": wide_base, "trainer.max_steps": 7, "data.micro_batch_size": 1}
@@ -86,6 +87,7 @@ def test_bytes_on_the_wire_and_one_model_at_the_end(fit, wide_base, mode, ranks,
 
 
 @pytest.mark.parametrize(("mode", "tolerance"), [("bf16", 0.01), ("powersgd", 0.5), ("local", 0.2), ("sparse", 0.3)])
+@pytest.mark.slow("bf16-*")
 def test_a_lossy_mode_stays_near_exact_and_resumes_exactly(fit, tiny_base, mode, tolerance):
     settings = {**SGD, **MODES[mode]}
     whole = fit(settings, ranks=2).run
@@ -96,6 +98,7 @@ def test_a_lossy_mode_stays_near_exact_and_resumes_exactly(fit, tiny_base, mode,
 
 
 @pytest.mark.parametrize(("mode", "ranks"), [("powersgd", 3), ("local", 1), ("sparse", 3)])
+@pytest.mark.slow("local-1")
 def test_on_another_world_size_the_ranks_own_states_are_merged(fit, tiny_base, mode, ranks):
     settings = {**SGD, **MODES[mode]}
     run = fit({**settings, **hooks.callback(hooks.SignalAt, step=1)}, status=75, ranks=2).run

@@ -158,7 +158,9 @@ def alone(train_here):
         ("flux", "full", TWO_BY_TWO, 4),
     ],
 )
-@pytest.mark.slow("*-4", "sd3-text-ddp-2", "flux-int8-fsdp-2")
+@pytest.mark.slow(
+    "*-4", "sd3-text-ddp-2", "flux-int8-fsdp-2", "sd3-text-fsdp-2", "flux-lora-tensor*", "sd3-lora-deepspeed*"
+)
 def test_ranks_give_the_model_of_one_process(train, alone, tiny_base, family, recipe, strategy, ranks):
     """The first step is one process's, so that the strategy also loads a checkpoint."""
     settings, whole = {**SGD, **SHOWN, **RECIPES[recipe]}, alone(family, recipe)

@@ -115,7 +115,7 @@ def one_card(shipped):
 
 
 @pytest.mark.parametrize("name", STRATEGIES)
-@pytest.mark.slow("deepspeed-[12]-offload", "deepspeed-1", "fsdp-hybrid")
+@pytest.mark.slow("deepspeed-[12]-offload", "deepspeed-1", "fsdp-hybrid", "deepspeed-3-offload")
 def test_every_strategy_follows_one_card_and_waits_only_where_it_must(shipped, one_card, name):
     ranks, nodes = (4, 2) if "hybrid" in name else (2, 1)
     folder = shipped(RECIPE_FOR_STRATEGIES, name, NO_SAMPLES, ranks=ranks, nodes=nodes)
@@ -138,6 +138,7 @@ def test_every_strategy_follows_one_card_and_waits_only_where_it_must(shipped, o
 
 
 @pytest.mark.parametrize("mode", ["bf16", "powersgd", "local", "sparse"])
+@pytest.mark.slow("bf16", "local")
 def test_lossy_exchanges_do_not_wait_between_averages(fit, tmp_path, mode):
     settings = {**ON_GPU, **counted(tmp_path), "sync": mode, "sync_period": 4, "sync_rank": 1, "model.lora_rank": 8}
     run = fit({**settings, "data.class_prompt": None}, ranks=2, before=twin.start).run
@@ -165,7 +166,7 @@ def test_in_fp32_the_twin_trains_the_cpus_model(fit, tiny_base, tmp_path, family
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp", "deepspeed_stage_2"])
-@pytest.mark.slow("deepspeed*")
+@pytest.mark.slow("deepspeed*", "ddp")
 def test_ranks_on_the_cards_asked_for_resume_and_give_the_cpus_model(
     fit, command, usual, tiny_base, tmp_path, strategy
 ):
@@ -220,6 +221,7 @@ IN_FP16 |= {"data.class_prompt": None, "data.buckets": False, "data.global_batch
 @pytest.mark.parametrize(
     ("family", "strategy", "ranks"), [("flux", "auto", 1), ("flux", "fsdp", 2), ("sd3", "tensor_parallel", 2)]
 )
+@pytest.mark.slow("sd3-*")
 def test_t5_stays_in_bf16_under_fp16(fit, tiny_base, family, strategy, ranks):
     settings = {**IN_FP16, **hooks.callback(NoteT5Types), "model.base": tiny_base(family), "trainer.strategy": strategy}
     run = fit(settings, ranks=ranks, before=twin.start).run
@@ -256,6 +258,7 @@ def test_validation_and_generate_agree_with_the_cpu(fit, command, validating, tm
 
 
 @pytest.mark.parametrize(("ranks", "strategy"), [(1, "auto"), (2, "fsdp")])
+@pytest.mark.slow("2-fsdp")
 def test_doctor_times_the_cards(command, usual, tmp_path, ranks, strategy):
     settings = {**usual, **ON_GPU, "output_dir": tmp_path, "trainer.strategy": strategy, "model.lora_rank": 2}
     result = command("doctor", "--json", *flags(settings), ranks=ranks, before=twin.start).wait().succeeded()

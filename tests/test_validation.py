@@ -47,7 +47,7 @@ def test_validation_changes_no_weight_and_leaves_its_scores(fit, alone, scored, 
 
 
 @pytest.mark.parametrize(("strategy", "ranks"), [("ddp", 3), ("fsdp", 2), ("deepspeed_stage_3", 2)])
-@pytest.mark.slow("deepspeed*")
+@pytest.mark.slow("deepspeed*", "ddp-3")
 def test_ranks_give_the_scores_of_one_process(fit, alone, scored, tiny_base, strategy, ranks):
     run = fit({**scored, "trainer.strategy": strategy}, ranks=ranks).run
     assert disagreement(alone, run, tiny_base()) < 1e-4

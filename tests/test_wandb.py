@@ -27,6 +27,7 @@ def records(file):
 
 
 @pytest.mark.parametrize("asked", ["ours", "lightnings"])
+@pytest.mark.slow("lightnings")
 def test_one_offline_run_over_ranks_and_restarts(fit, validating, tmp_path, asked):
     logger = {"class_path": "lightning.pytorch.loggers.WandbLogger", "init_args": {"offline": True, "log_model": False}}
     wanted = {"wandb.project": "dogs", "wandb.offline": True} if asked == "ours" else {"trainer.logger": logger}

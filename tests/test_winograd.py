@@ -92,7 +92,7 @@ def _at_any_size():
     ],
     ids=["full", "lora", "fsdp", "zero3"],
 )
-@pytest.mark.slow("zero3")
+@pytest.mark.slow("zero3", "fsdp")
 def test_a_run_gives_the_model_of_torchs_convolutions(fit, tiny_base, more):
     settings = {"model.optimizer": "sgd", "model.learning_rate": 0.1, "data.global_batch_size": 2, **more}
     ranks = 2 if "trainer.strategy" in more else 1

@@ -42,6 +42,7 @@ def plain(fit):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.slow("1")
 def test_early_stopping_on_the_loss_leaves_a_finished_run(fit, ranks):
     def settings(patience, *more):
         stopper = stock("callbacks.EarlyStopping", monitor="train/loss", min_delta=100, patience=patience)
@@ -71,7 +72,7 @@ def test_early_stopping_and_model_checkpoint_follow_a_score(fit, validating, tmp
 
 
 @pytest.mark.parametrize(("strategy", "ranks"), [("auto", 1), ("ddp", 2), ("fsdp", 2), ("deepspeed_stage_3", 2)])
-@pytest.mark.slow("deepspeed*")
+@pytest.mark.slow("deepspeed*", "ddp-2")
 def test_model_checkpoints_file_resumes_under_a_stock_trainer(fit, usual, tmp_path, strategy, ranks):
     settings = {"model.lora_rank": 2}
     saver = stock("callbacks.ModelCheckpoint", every_n_train_steps=2, save_top_k=-1, filename="{step}")
@@ -93,6 +94,7 @@ def test_model_checkpoint_keeps_its_best_over_a_resume(fit):
 
 
 @pytest.mark.parametrize("bar", ["TQDMProgressBar", "RichProgressBar"])
+@pytest.mark.slow("Rich*")
 def test_a_stock_bar_shows_the_loss_and_changes_nothing(fit, plain, validating, bar):
     given = {**LORA, **validating, **using(stock(f"callbacks.{bar}"), signal_at(2))}
     run = fit(given, status=75).run
@@ -104,6 +106,7 @@ def test_a_stock_bar_shows_the_loss_and_changes_nothing(fit, plain, validating, 
 @pytest.mark.parametrize(
     ("profiler", "said"), [("simple", "training_step"), ("advanced", "function calls"), ("pytorch", "aten::")]
 )
+@pytest.mark.slow("pytorch-*")
 def test_a_profiler_reports(fit, plain, profiler, said):
     result = fit({**LORA, "trainer.profiler": profiler})
     assert said in result.stdout + result.stderr

@@ -72,7 +72,7 @@ def _train_sharded(settings, folder, strategy):
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp", "deepspeed_stage_3"])
-@pytest.mark.slow("deepspeed*")
+@pytest.mark.slow("deepspeed*", "fsdp")
 def test_two_devices_give_the_model_of_one(by_command, command, settings, tmp_path, strategy):
     plain = settings | {"validation.every": None}
     command(ranks=2, program=partial(_train_sharded, plain, tmp_path, strategy)).wait().succeeded()

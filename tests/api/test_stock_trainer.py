@@ -72,6 +72,7 @@ def _train_under_ddp(settings, folder, ckpt_path=None):
 
 
 @pytest.mark.parametrize("recipe", ["full", "lora"])
+@pytest.mark.slow("full")
 def test_stock_ddp_gives_the_commands_model_and_resumes(by_command, command, usual, tiny_base, tmp_path, recipe):
     settings = usual | RECIPES[recipe]
     whole, resumed, alone = (tmp_path / name for name in ("whole", "resumed", "alone"))
@@ -86,6 +87,7 @@ def test_stock_ddp_gives_the_commands_model_and_resumes(by_command, command, usu
 
 @pytest.mark.parametrize("step", [1, 3], ids=["in an epoch", "at an epoch's end"])
 @pytest.mark.parametrize("recipe", ["full", "adamw"])
+@pytest.mark.slow("full-at*", "adamw-in*")
 def test_a_resume_from_its_own_checkpoint_gives_the_same_model(by_command, usual, tiny_base, tmp_path, recipe, step):
     settings = usual | RECIPES[recipe]
     train(settings, **every_step(tmp_path))
@@ -225,6 +227,7 @@ def _train_on_a_card(settings, folder):
 
 @needs_twin
 @pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
+@pytest.mark.slow("32-true")
 def test_on_a_card_it_resumes_to_the_commands_model(fit, command, usual, tmp_path, precision):
     settings = SGD | {"model.lora_rank": 2, "model.ema_decay": 0.5, "trainer.precision": precision}
     command(before=twin.start, program=partial(_train_on_a_card, usual | settings, tmp_path)).wait().succeeded()

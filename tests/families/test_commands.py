@@ -90,6 +90,7 @@ def test_the_manual_shows_the_family_that_is_tested():
     ("recipe", "strategy", "ranks"),
     [("lora", "auto", 1), ("full", "fsdp", 2), ("int8", "ddp", 2)],
 )
+@pytest.mark.slow("int8-*")
 def test_a_stopped_run_goes_on_to_the_same_model(train, alone, base, recipe, strategy, ranks):
     settings = {**SGD, **SHOWN, **RECIPES[recipe]}
     run = train({**settings, **hooks.callback(hooks.SignalAt, step=1)}, status=75).run

@@ -62,7 +62,7 @@ def test_a_lora_trains_on_the_base_and_is_drawn_on_its_twin(fit_here, keys_of, a
     ("recipe", "strategy"),
     [("int8", "ddp"), ("lora", "fsdp"), ("lora", "deepspeed_stage_3")],
 )
-@pytest.mark.slow("*-deepspeed*")
+@pytest.mark.slow("*-deepspeed*", "int8-*")
 def test_two_ranks_draw_and_score_on_the_twin(fit, keys_of, alone, tiny_base, validating, recipe, strategy):
     fast = tiny_base("z-image-distilled")
     settings = {**keys_of("z-image"), **SGD, **RECIPES[recipe], **GRIDS, **validating, "samples.base": fast}

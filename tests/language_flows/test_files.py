@@ -48,7 +48,7 @@ def with_single_file(base, file):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.slow("flux2-dev", "flux3-klein", "qwen-image-21")
+@pytest.mark.slow("flux2-dev", "flux3-klein", "qwen-image-21", "z-image", "qwen-image")
 def test_diffusers_loads_a_fully_trained_model(alone, tiny_base, tmp_path, name):
     run = alone(name, "full")
     assert_gives_the_trained_output(pipelines.load(run / "model"), tiny_base(name), run)
@@ -60,6 +60,7 @@ def test_diffusers_loads_a_fully_trained_model(alone, tiny_base, tmp_path, name)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.slow("flux2-dev")
 def test_diffusers_loads_each_form_of_a_lora(alone, tiny_base, tmp_path, name):
     run = alone(name, "lora")
     base = tiny_base(name)

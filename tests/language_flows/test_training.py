@@ -23,6 +23,7 @@ from twin import counting
 
 @pytest.mark.parametrize("recipe", ["full", "lora"])
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.slow("flux2-dev-full", "flux2-klein-lora", "flux3-klein-lora")
 def test_loss_and_gradients_are_diffusers(fit_here, keys_of, tiny_base, gradient_masks, name, recipe):
     extras = {"model.gradient_checkpointing": True} if recipe == "full" else {"data.mask_data": gradient_masks}
     settings = {**keys_of(name), **ONE_STEP, **RECIPES[recipe], **extras, "data.micro_batch_size": 4}
@@ -68,6 +69,7 @@ def test_it_learns_one_picture_that_diffusers_then_draws(fit_here, keys_of, tiny
 
 @pytest.mark.parametrize("recipe", ["full", "lora"])
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.slow("*-full")
 def test_the_model_does_not_depend_on_which_captions_share_a_pass(fit_here, keys_of, alone, tiny_base, name, recipe):
     settings = {**keys_of(name), **SGD, **RECIPES[recipe], "data.micro_batch_size": 4}
     run = fit_here({**settings, "data.cache": "off" if recipe == "lora" else "auto"})
@@ -120,7 +122,7 @@ def test_a_run_resumes_to_the_same_bits(fit_here, usual, keys_of, alone, name):
         *(case(name, "int8", "bf16-mixed" if name in ("z-image", "qwen-image") else "16-mixed") for name in CLASSES),
     ],
 )
-@pytest.mark.slow("*-full-*", "*-int8-*", "flux2-*", "z-image-*", "qwen-image-21-*")
+@pytest.mark.slow("*-full-*", "*-int8-*", "flux2-*", "z-image-*", "qwen-image-21-*", "flux3-*")
 def test_on_the_twin_it_follows_the_cpu_and_never_waits(fit, keys_of, alone, tmp_path, name, recipe, precision):
     fast = {"trainer.precision": precision, "model.cuda_graphs": False, "data.micro_batch_size": 4}
     settings = {**keys_of(name), **SGD, **RECIPES[recipe], **SHOWN, **ON_GPU, **fast, **counted(tmp_path)}

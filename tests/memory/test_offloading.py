@@ -45,6 +45,7 @@ def test_any_count_and_share_give_the_same_model(fit_here, lora_of, plain, count
 
 
 @pytest.mark.parametrize("quantize", ["int8", "fp8", NF4])
+@pytest.mark.slow("int8")
 def test_a_quantized_base_gives_the_same_bits(fit_here, lora_of, plain, quantize):
     lean = {**ALL, "model.quantize": quantize, "model.gradient_checkpointing": True}
     assert disagreement(plain("flux", quantize), fit_here({**lora_of("flux"), **lean})) == 0
@@ -110,6 +111,7 @@ def test_under_a_stock_ddp(command, usual, lora_of, plain, tmp_path):
 
 @needs_twin
 @pytest.mark.parametrize(("name", "quantize", "share"), [("sdxl", None, 0.5), ("flux", "fp8", 1), ("flux", "nf4", 0)])
+@pytest.mark.slow("flux-fp8-*")
 def test_on_the_twin_the_host_never_waits_and_nothing_is_copied_back(fit, lora_of, tmp_path, name, quantize, share):
     if quantize == "nf4":
         pytest.importorskip("bitsandbytes")

@@ -128,6 +128,7 @@ class KillAt(Callback):
 
 
 @pytest.mark.parametrize("on_twin", [False, pytest.param(True, marks=needs_twin)], ids=["cpu", "twin"])
+@pytest.mark.slow("twin")
 def test_a_killed_run_ends_with_the_same_bits_and_diffusers_loads_it(fit, tmp_path, on_twin):
     settings = {**BF16, "model.optimizer": "adafactor", "model.ema_decay": 0.5, "checkpoint_every": 1}
     settings |= {"data.cache_dir": tmp_path / "cache", **(ON_GPU if on_twin else {})}
@@ -158,6 +159,7 @@ def test_ranks_keep_the_same_bits_and_follow_fp32_weights(fit, fit_here, tiny_ba
 
 @needs_twin
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.slow("adamw", "sgd")
 def test_on_the_twin_it_never_waits(fit, fit_here, tmp_path, name):
     settings = {**BF16, **IN_BACKWARD, "model.optimizer": name}
     on_twin = fit({**settings, **ON_GPU, **counted(tmp_path)}, before=partial(small_pieces, twin.start)).run

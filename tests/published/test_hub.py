@@ -73,6 +73,7 @@ READERS = {BASE: base_as_read, CLIP: clip_as_read}
 
 @pytest.mark.parametrize("name", READERS)
 @pytest.mark.parametrize("kind", ["429", "503", CUT])
+@pytest.mark.slow("503-*/base", "429-*/clip")
 def test_a_fault_at_any_one_file_is_retried_and_then_named(hub, hub_root, name, kind, monkeypatch):
     read = READERS[name]
     expected = read(str(hub_root / name))

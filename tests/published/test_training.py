@@ -76,7 +76,7 @@ def tolerance(device):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.slow("*-sdxl", "*-sd35", "twin-sd21")
+@pytest.mark.slow("*-sdxl", "*-sd35", "twin-sd21", "twin-sd15")
 def test_the_hub_and_single_files_give_one_lora_that_diffusers_loads(train, published, single_files, device, name):
     base = published(name)
     by_name = train({"base": REPOSITORIES[name], "lora_rank": 2})
