@@ -115,7 +115,7 @@ def test_it_composes(fit, keys, check, name, recipe, strategy, ranks, nodes, siz
 def test_a_run_that_is_killed_on_two_ranks_goes_on_on_three(fit, keys, check, tmp_path):
     settings = {**keys("flux", "lora"), "output_dir": tmp_path, "checkpoint_every": 2}
     fit({**settings, **hooks.callback(hooks.SignalAt, step=4, name="SIGKILL")}, status=None, ranks=2)
-    assert "resuming from step 2" in fit(settings, ranks=3).stderr
+    assert "resuming from step 2" in fit({**settings, "context_parallel_size": 3}, ranks=3).stderr
     check(tmp_path, "flux", "lora")
 
 

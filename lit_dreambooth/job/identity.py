@@ -13,7 +13,7 @@ from lit_dreambooth.storage.secrecy import is_secret, without_secrets
 
 FREE_KEYS = frozenset(
     {"output_dir", "timeout", "checkpoint_every", "checkpoint_every_minutes", "keep_checkpoints", "config_version"}
-    | {"samples", "validation", "wandb", "slurm", "vertex", "start_from"}
+    | {"samples", "validation", "wandb", "slurm", "vertex", "start_from", "context_parallel_size"}
 )
 """The keys and sections of `Settings` that a resume may alter. The module and the datamodule list their own."""
 ADJUSTABLE_KEYS = ("trainer.precision", "sync", "sync_period", "sync_rank")

@@ -2,7 +2,7 @@
 
     tools/benchmark split_image WORK_FOLDER [--rate none]
 
-A host is one core. The model has FLUX.2 klein 4B's width, a few of its blocks and random weights, and trains a LoRA
+A host is one core. The model has FLUX.2 klein 4B's width, a block of each kind and random weights, and trains a LoRA
 with SGD on 1,600 image tokens and 512 of text.
 """
 
@@ -25,7 +25,9 @@ from timed_steps import flags, on_one_core, on_two_hosts
 
 WARM_UP = 1
 STEPS = 4
-SIZES = {"num_layers": 1, "num_single_layers": 2, "num_attention_heads": 24, "attention_head_dim": 128}
+SIZES = {"num_layers": 1, "num_single_layers": 1, "num_attention_heads": 24, "attention_head_dim": 128}
+KEEPING_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+"""malloc then reuses what was freed, as a GPU's allocator does. Fresh pages are slow in a virtual machine."""
 RESOLUTION = 320
 """The small VAE gives a token for 8 x 8 pixels."""
 
@@ -73,7 +75,7 @@ def main() -> None:
         run = work / f"on-{hosts}"
         shutil.rmtree(run, ignore_errors=True)
         arguments = flags(settings | {"output_dir": run, "trainer.num_nodes": hosts})
-        timing = timed_steps.run(["lit_dreambooth", "fit", *arguments], before)
+        timing = timed_steps.run(["lit_dreambooth", "fit", *arguments], before, **KEEPING_MEMORY)
         steps = timing.steps(WARM_UP)
         seconds[hosts] = statistics.mean(steps)
         print(f"{hosts} host(s): {seconds[hosts]:.2f} s a step ({min(steps):.2f} to {max(steps):.2f})", flush=True)
