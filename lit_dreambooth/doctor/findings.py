@@ -280,7 +280,7 @@ class Doctor:
             refusal = speed.price.refusal(tokens_link)
             self.problems.append(str(refusal))
             self.repairs = self.repairs or list(refusal.fixes)
-        elif speed.price and speed.price.is_slower:
+        elif found and found.get("images_per_second", math.inf) < found["one_device_images_per_second"]:
             self.speed_ups += [fix.flags for fix in speed.fixes if fix.exact]
         return found
 
