@@ -39,6 +39,8 @@ SAMPLING_SLACK = 1.05
 SAMPLING_GAP_BYTES = 200 << 20
 CUDNN_SHARE = 1.0
 """A UNet is allowed this share of a checkpointed pass for cuDNN's workspaces and its small weights' gaps."""
+UNET_WORKSPACE_BYTES = 45 << 20
+"""It takes this much more whatever its pass."""
 PROCESS_BYTES = 0.62e9
 """Python and its libraries take this much RAM."""
 CPU_SLACK = 1.15
@@ -311,7 +313,8 @@ class Footprint:
             return int(PROCESS_BYTES + self._cpu_slack(placement.traits) * tensors)
         beside_weights = max(self._reserved_for(passing, placement), sampling + SAMPLING_GAP_BYTES)
         reserved = max(WEIGHT_SLACK * resting + beside_weights, WEIGHT_SLACK * helpers + coding)
-        return int(gpu.CONTEXT_BYTES + WORKSPACE_BYTES + reserved)
+        workspaces = WORKSPACE_BYTES + (UNET_WORKSPACE_BYTES if self.convolution_bytes else 0)
+        return int(gpu.CONTEXT_BYTES + workspaces + reserved)
 
     def _pass_bytes(self, placement: Placement) -> int:
         return self.bytes_of_image(placement.checkpointing) * min(placement.micro_batch_size, placement.images)
