@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 from lit_dreambooth.data import pixels
 from lit_dreambooth.data.cache.filling import Filled, Filler, latent_bytes, unmasked_latent_bytes
 from lit_dreambooth.data.cache.padding import join_texts
-from lit_dreambooth.data.contract import Base, Consumer, Layout, MicroBatch, Needs, Step
+from lit_dreambooth.data.contract import Base, Consumer, Foreseen, Layout, MicroBatch, Needs, Step
 from lit_dreambooth.data.indexed import IndexedData
 from lit_dreambooth.data.loader import Loader
 from lit_dreambooth.data.pixels import PixelsOnly
@@ -238,6 +238,9 @@ class DreamBoothDataModule(IndexedData, LightningDataModule):
 
     def load_step(self, number: int) -> Step:
         return self.steps.load(number, self._layout())
+
+    def foresee(self, number: int) -> list[Foreseen]:
+        return self.steps.foresee(number, self._layout())
 
     def _next_number(self) -> int:
         if self.trainer is None:

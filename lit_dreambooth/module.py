@@ -23,7 +23,7 @@ from lit_dreambooth.optim.eval_weights import evaluating
 from lit_dreambooth.parallel import internals
 from lit_dreambooth.planning.preparation import Preparation
 from lit_dreambooth.settings.model import ModelKeys
-from lit_dreambooth.step import ddp_hooks
+from lit_dreambooth.step import ddp_hooks, eight_bit_trial
 from lit_dreambooth.step.denoising import Denoising
 from lit_dreambooth.step.huber import soften
 from lit_dreambooth.step.loss import Loss, Muting, can_replay
@@ -34,6 +34,7 @@ from lit_dreambooth.step.updater import Updater
 NOT_TRAINING_KEYS = frozenset(
     {"base", "base_config", "vae", "text_encoders", "lora_init", "frozen_lora", "train_distilled"}
     | {"gradient_checkpointing", "offload_blocks", "step_in_backward", "compile", "channels_last", "cuda_graphs"}
+    | {"modulations_ahead", "keep_attention"}
 )
 """Keys that a resume may alter. The base and the LoRAs are compared by their content."""
 MONITORED = "lr_monitored"
@@ -244,6 +245,7 @@ class DreamBooth(ModelKeys, LightningModule):
         self.updater.set_next_rates()
         self._held_for_ddp = []
         self._end_shortcuts()  # A fit that raised has left them.
+        eight_bit_trial.start(self.runner())
         self.shortcuts = Shortcuts(self.runner())
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:

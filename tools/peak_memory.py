@@ -57,6 +57,10 @@ SHORTENED = (
 """These keep every stage, and all that decides a stage's memory."""
 
 
+def layout_of(recipe: str) -> str:
+    return LAYOUTS[max((start for start in LAYOUTS if recipe.startswith(f"{start}-")), key=len)]
+
+
 def _crops(photos: Path, folder: Path) -> Path:
     folder.mkdir()
     for file, shape in zip(sorted(photos.glob("*.jpg")), SHAPES, strict=False):
@@ -75,7 +79,7 @@ def measure(
     **layout: Any,
 ) -> dict[str, Any]:
     """Gives what null_gpu/recipe.py finds. The other arguments are those of `true_size.write`."""
-    name = LAYOUTS[max((start for start in LAYOUTS if recipe.startswith(f"{start}-")), key=len)]
+    name = layout_of(recipe)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         has_bf16 = int(null_gpu.settings(machine)["NULL_GPU_CAPABILITY"]) >= 80

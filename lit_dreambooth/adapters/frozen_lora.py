@@ -59,6 +59,11 @@ class FrozenLoras:
         return " ".join(map(file_digest, files))
 
     @property
+    def paths(self) -> list[str]:
+        """They adapt these layers of the denoiser."""
+        return [layer.path for lora in self._loras for layer in lora.keys]
+
+    @property
     def weight_count(self) -> int:
         return sum(torch.Size(lazy.shape).numel() for lora in self._loras for lazy in lora.tensors.values())
 

@@ -184,6 +184,7 @@ class Checkpoints(RunCallback):
             facts = {**self.run_setup.facts, "speed": self.speed.figures(), "sync_was_auto": was_auto}
             facts |= {"prompts": trainer.data.prompts, "seconds": trainer.seconds, "divergence": self.nans.state()}
             facts |= {"triggers": trainer.data.triggers, "warnings": trainer.warnings()}
+            facts["plain_layers"] = trainer.module.model.plain_layers
             if self.scores:
                 facts["validation"] = self.scores
             facts[STOPPED_BY] = monitors.rule_that_stopped(trainer)

@@ -13,8 +13,8 @@ _FILES = "model.base model.base_config model.vae model.text_encoders model.lora_
 _EXPORTING = f"{_FILES} trainer.accelerator data.cache*"
 _SAMPLING = f"""
     {_EXPORTING} trainer.precision model.prediction_type model.max_caption_tokens model.clip_skip model.quantize
-    model.offload_blocks model.channels_last samples.steps samples.guidance_scale samples.sampler samples.base*
-    data.instance_prompt data.trigger data.resolution*
+    model.offload_blocks model.modulations_ahead model.channels_last samples.steps samples.guidance_scale
+    samples.sampler samples.base* data.instance_prompt data.trigger data.resolution*
 """
 OBEYED = {
     "export": _EXPORTING.split(),

@@ -153,6 +153,17 @@ class MicroBatch:
         return [self._with_rows(itemgetter(slice(start, start + size))) for start in range(0, len(self.keys), size)]
 
 
+@dataclass(frozen=True)
+class Foreseen:
+    """What is known of a later micro-batch before any image is read. The fields are those of `MicroBatch`."""
+
+    captions: list[str]
+    geometry: Tensor
+    time_draw: Tensor
+    cells: int
+    """A latent's height times its width."""
+
+
 class Step:
     """One rank's whole optimizer step.
 

@@ -1,6 +1,7 @@
 """From a step's number to its tensors."""
 
 import logging
+import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -12,7 +13,7 @@ import torch
 from lit_dreambooth.data.cache.encodings import Encodings, Entry, serialize, stack, to_entry
 from lit_dreambooth.data.cache.folder import Cache
 from lit_dreambooth.data.cache.padding import join_entries
-from lit_dreambooth.data.contract import Base, Layout, MicroBatch, Step
+from lit_dreambooth.data.contract import Base, Foreseen, Layout, MicroBatch, Step
 from lit_dreambooth.data.images import decoding, masks
 from lit_dreambooth.data.images.decoding import View
 from lit_dreambooth.data.limits import BadSample
@@ -244,8 +245,7 @@ class Steps:
         samples = self.sets[slot.stream]
         return Item(slot, samples.key(slot.sample), caption, samples.view(slot.sample, slot.view))
 
-    def read(self, step: int, layout: Layout, each: Callable[..., Iterable[Any]] = map) -> list[list[Item]]:
-        """Reads this rank's micro-batches. `each` maps a function over the items that need their files read."""
+    def _dealt(self, step: int, layout: Layout) -> list[list[Item]]:
         dealt = order.deal(
             self.slots(step),
             step,
@@ -255,7 +255,27 @@ class Steps:
             equal_passes=layout.equal_passes,
             paired=self._is_paired,
         )
-        micro_batches = [[self.item(slot, self.caption(slot, step)) for slot in slots] for slots in dealt]
+        return [[self.item(slot, self.caption(slot, step)) for slot in slots] for slots in dealt]
+
+    def foresee(self, step: int, layout: Layout) -> list[Foreseen]:
+        return [
+            Foreseen(
+                [item.caption for item in items],
+                torch.from_numpy(np.array([self._geometry(item) for item in items], np.float32)),
+                torch.from_numpy(np.array([self._draw_time(step, item)[0] for item in items], np.float32)),
+                math.prod(side // self._downscale for side in items[0].view.size),
+            )
+            for items in self._dealt(step, layout)
+        ]
+
+    def text_of(self, caption: str) -> dict[str, torch.Tensor]:
+        """Gives a caption's embeddings as a batch of one, from the cache if they are in it."""
+        entry = self.encodings.get(self.text_name(caption)) if self.text_key else None
+        return join_entries([entry or self.encode_caption(caption)])
+
+    def read(self, step: int, layout: Layout, each: Callable[..., Iterable[Any]] = map) -> list[list[Item]]:
+        """Reads this rank's micro-batches. `each` maps a function over the items that need their files read."""
+        micro_batches = self._dealt(step, layout)
         items = list(chain.from_iterable(micro_batches))
         for item in items:
             if self.image_key:
@@ -360,6 +380,15 @@ class Steps:
             weights[row] = own
         return weights
 
+    def _draw_time(self, step: int, item: Item) -> tuple[float, np.random.Generator]:
+        """Gives the item's first draw, and the generator of its others."""
+        random = order.generator(self.seed, order.NOISE, item.slot.stream, step, item.slot.place)
+        draw = float(random.random(dtype=np.float32))
+        if self.options.stratifies_time:
+            stratum = order.stratum(self.seed, item.slot.stream, step * self.batch + item.slot.place)
+            draw = min((stratum + draw) / order.STRATUM_COUNT, _BELOW_ONE)
+        return draw, random
+
     def _micro_batch(self, step: int, items: list[Item]) -> MicroBatch:
         count = len(items)
         width, height = (side // self._downscale for side in items[0].view.size)
@@ -369,11 +398,7 @@ class Steps:
         time_draw = np.empty(count, np.float32)
         for row, item in enumerate(items):
             # A stored run's noise depends on the order of these draws.
-            random = order.generator(self.seed, order.NOISE, item.slot.stream, step, item.slot.place)
-            time_draw[row] = random.random(dtype=np.float32)
-            if self.options.stratifies_time:
-                stratum = order.stratum(self.seed, item.slot.stream, step * self.batch + item.slot.place)
-                time_draw[row] = min((stratum + float(time_draw[row])) / order.STRATUM_COUNT, _BELOW_ONE)
+            time_draw[row], random = self._draw_time(step, item)
             _fill_normal(random, noise[row], latent_draw[row])
             random.standard_normal(dtype=np.float32, out=offset_draw[row])
         captions = [item.caption for item in items]

@@ -164,10 +164,10 @@ class Doctor:
             return None
         if not model.spec.keys_to_plan and not model.spec.memory_plan.in_use():
             return None
-        room = choosing.Room(meant.kind, meant.memory, self.host_memory or math.inf, meant.devices, meant.nodes)
+        room = meant.room(meant.memory, self.host_memory)
         choice = choosing.Chooser(self.trainer.sizing, room, size).choose()
         model.spec.follow(choice.plan)
-        if choice.plan.offload_blocks and not self.host_memory:
+        if (choice.plan.offload_blocks or choice.plan.modulations_ahead) and not self.host_memory:
             self.notes.append("That RAM is taken to be there. For the plan with less, give --host_memory.")
         lines = choice.lines(model.spec.keys_to_plan or list(choice.plan.in_use()))
         return {**asdict(choice.plan), "host_bytes": choice.host_bytes, "lines": lines}
@@ -201,7 +201,9 @@ class Doctor:
         records = graphs.would_record(trainer.module.model, footprint, placement, memory)
         if self._is_beyond_host(on_host[placement.strategy]):
             cause, fix = "model.offload_blocks", "Lower that, or set model.quantize to auto"
-            if not placement.offloaded:
+            if placement.modulates_ahead and not placement.offloaded:
+                cause, fix = "model.modulations_ahead", "Set that to auto"
+            elif not placement.offloaded:
                 cause, fix = (
                     placement.strategy if placement.traits.offloads else f"sync: {placement.sync}",
                     "Use more RAM, or a LoRA",

@@ -13,11 +13,13 @@ from lit_dreambooth.job.run_trainer import RunTrainer
 from lit_dreambooth.model.network import Network
 from lit_dreambooth.parallel.sync import overheads
 from lit_dreambooth.parallel.sync.cost import TOLERATED_SHARE, Link, Sync, Workload, is_compressed
-from lit_dreambooth.planning import advice, graphs, roofline, trial
+from lit_dreambooth.planning import advice, cards, graphs, roofline, trial
 from lit_dreambooth.planning.alone import PassTimes, sizes_to_time
 from lit_dreambooth.planning.cards import Card
-from lit_dreambooth.planning.choosing import LINK_BYTES_PER_SECOND
+from lit_dreambooth.planning.choosing import Room
 from lit_dreambooth.planning.memory import FP32_BYTES, Footprint, Placement
+from lit_dreambooth.planning.pace import LINK_BYTES_PER_SECOND
+from lit_dreambooth.system import gpu
 
 Findings = dict[str, Any]
 
@@ -51,6 +53,13 @@ class Hardware:
     card: Card | None = None
     """Where there is one, a step's time is modelled for it, and is not timed here."""
     has_bf16: bool = True
+
+    def room(self, memory: int, host_memory: int | None) -> Room:
+        """Every GPU with bf16 also multiplies int8."""
+        card = self.card
+        if not card and self.at_hand and self.kind != "cpu":
+            card = cards.of_name(gpu.backend().get_device_name(gpu.visible()[0]))
+        return Room(self.kind, memory, host_memory or math.inf, self.devices, self.nodes, card, self.has_bf16)
 
 
 class Speed:

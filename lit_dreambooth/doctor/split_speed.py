@@ -7,8 +7,8 @@ from lit_dreambooth.doctor.speed import UPDATE_TRAFFIC, WITH_PREDICTION, Finding
 from lit_dreambooth.parallel.sync.cost import Link, Sync, Workload
 from lit_dreambooth.planning import choosing, roofline, splitting
 from lit_dreambooth.planning.cards import CARDS, Card
-from lit_dreambooth.planning.choosing import LINK_BYTES_PER_SECOND
 from lit_dreambooth.planning.memory import Placement
+from lit_dreambooth.planning.pace import LINK_BYTES_PER_SECOND
 
 NO_COMPUTING = replace(CARDS["H100"], rated_tflops=math.inf, rated_gb_per_second=math.inf)
 """Where the device is not known, no part of an exchange is taken to be hidden."""
@@ -22,7 +22,7 @@ class SplitSpeed(Speed):
         """One device has a memory plan of its own."""
         meant = self.meant
         unsplit = self.trainer.sizing.unsplit()
-        room = choosing.Room(meant.kind, meant.memory or card.memory, meant.host_memory or math.inf)
+        room = replace(meant, devices=1, nodes=1).room(meant.memory or card.memory, meant.host_memory)
         choice = choosing.Chooser(unsplit, room, self._size).choose()
         kernels = unsplit.modelled_pass(card, 1, choice.placement.checkpointing, self._size, plan=choice.plan)
         return self._on_card(kernels, choice.footprint, replace(choice.placement, micro_batch_size=1))

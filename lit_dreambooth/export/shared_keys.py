@@ -9,7 +9,7 @@ _MODEL = """
     min_snr_gamma noise_offset max_caption_tokens clip_skip optimizer optimizer_args learning_rate
     text_encoder_learning_rate lr_schedule lr_schedule_args warmup_steps warmup_share lr_cycles lr_power max_grad_norm
     ema_decay class_image_steps class_image_guidance_scale timestep_sampling logit_mean logit_std timestep_shift
-    flow_target guidance quantize weights_dtype
+    flow_target guidance quantize quantized_matmul weights_dtype
 """
 _DATA = """
     instance_prompt class_prompt trigger num_class_images resolution resolutions global_batch_size repeats kohya_folders

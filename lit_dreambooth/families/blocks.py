@@ -4,7 +4,7 @@ Some of diffusers' transformers read captions' lengths on the host, or give a ca
 one. A family that calls their blocks in its own `predict` keeps each caption's length on the device.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -45,16 +45,6 @@ def run_block(denoiser: Any, block: nn.Module, *inputs: Any) -> Any:
     if torch.is_grad_enabled() and denoiser.gradient_checkpointing:
         return denoiser._gradient_checkpointing_func(block, *inputs)
     return block(*inputs)
-
-
-def rotations(positions: Tensor, axis_widths: Sequence[int], theta: float) -> Tensor:
-    """Turns positions of the shape (..., axes) into complex rotary factors of the shape (..., head width / 2)."""
-    angles = []
-    for axis, width in enumerate(axis_widths):
-        frequencies = theta ** (torch.arange(0, width, 2, device=positions.device) / -width)
-        angles.append(positions[..., axis, None] * frequencies)
-    joined = torch.cat(angles, dim=-1)
-    return torch.polar(torch.ones_like(joined), joined)
 
 
 def text_lengths(text: Text) -> Tensor:

@@ -46,6 +46,10 @@ class Family(FamilySpec):
     """Without a plan, tensor parallelism is refused."""
     split_attentions: ClassVar[dict[str, tuple[str, ...]]] = {}
     """The attentions whose paths match a pattern read these streams of `splitting.py`. With none, it is refused."""
+    modulations: ClassVar[dict[str, str]] = {}
+    """These layers of a block read `embed_time` alone, each through that SiLU. So they can be computed ahead."""
+    closing_layers: ClassVar[tuple[str, ...]] = ()
+    """What these layers of a block give is only gated and added to its result, so a checkpoint leaves them out."""
     same_input: ClassVar[tuple[tuple[str, ...], ...]] = (
         ("to_q", "to_k", "to_v"),
         ("add_q_proj", "add_k_proj", "add_v_proj"),
@@ -133,6 +137,10 @@ class Family(FamilySpec):
     def conditions(self, geometry: Tensor, guidance: float) -> Tensor:
         """Gives what `predict` is told of each image. `geometry` has its original size, crop corner and final size."""
         return geometry
+
+    def embed_time(self, denoiser: Any, timesteps: Tensor, pooled: Tensor, conditions: Tensor) -> Tensor:
+        """A family with `modulations` gives here what its blocks get as `temb`. `pooled` has the denoiser's type."""
+        raise NotImplementedError
 
     @property
     def usual_timesteps(self) -> TimestepSettings:

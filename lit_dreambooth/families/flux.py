@@ -79,6 +79,8 @@ class Flux(FlowFamily):
     sharded_blocks = (*repeated_blocks, *CLIP_BLOCKS, "T5Block")
     tensor_plan = JOINT_ATTENTION
     split_attentions: ClassVar = {"*.attn": (TEXT, IMAGE)}
+    modulations: ClassVar = {f"{norm}.linear": f"{norm}.silu" for norm in ("norm1", "norm1_context", "norm")}
+    closing_layers = ("ff.net.2", "ff_context.net.2", "proj_out")
 
     @property
     def resolution(self) -> int:
@@ -102,6 +104,12 @@ class Flux(FlowFamily):
 
     def conditions(self, geometry: Tensor, guidance: float) -> Tensor:
         return torch.full_like(geometry, guidance)
+
+    def embed_time(self, denoiser: Any, timesteps: Tensor, pooled: Tensor, conditions: Tensor) -> Tensor:
+        told = [timesteps / FLOW_TIMESTEPS]
+        if self.configs["transformer"].get("guidance_embeds"):
+            told.append(conditions[:, 0])
+        return denoiser.time_text_embed(*(value.to(pooled.dtype) * FLOW_TIMESTEPS for value in told), pooled)
 
     def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, text: Text, conditions: Tensor) -> Tensor:
         patches = pixel_unshuffle(noisy, self.patch)

@@ -73,6 +73,7 @@ class Flux2Klein(Flux2Latents):
     # A layer that holds an MLP's gate beside its input cannot leave its outputs split.
     tensor_plan = replace(JOINT_ATTENTION, gathered=("linear_in", "linear_out"))
     split_attentions: ClassVar = {"*.attn": (TEXT, IMAGE)}
+    closing_layers = ("ff.linear_out", "ff_context.linear_out", "attn.to_out")
 
     def tensor_plan_for(self, block: nn.Module) -> TensorPlan | None:
         if type(block).__name__ == "Flux2SingleTransformerBlock":

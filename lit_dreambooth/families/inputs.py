@@ -1,5 +1,6 @@
 """What the denoiser is given. Training, sampling and every model of a pass's cost build it here."""
 
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, Self
 
 import torch
@@ -11,6 +12,14 @@ from lit_dreambooth.families.exchange import Exchange
 from lit_dreambooth.families.text import Text
 
 MIDDLE_TIMESTEP = 500
+CONDITIONS = 6
+POOLED = "pooled"
+
+
+def cues_of(timesteps: Tensor, conditions: Tensor, text: Text) -> Tensor:
+    """Gives all that a transformer's modulations can follow from, as a row of fp32 for each image."""
+    parts = [timesteps[:, None], conditions, *([text[POOLED]] if POOLED in text else [])]
+    return torch.cat([part.float() for part in parts], dim=1)
 
 
 class Inputs(NamedTuple):
@@ -25,6 +34,8 @@ class Inputs(NamedTuple):
     """It is 0 for each image whose text is ignored."""
     exchange: Exchange | None = None
     """These ranks each take a share of the tokens."""
+    later: Callable[[], Iterable[Tensor]] | None = None
+    """This foresees the `cues` of this step, and then of each that follows."""
 
     @classmethod
     def stand_in(
@@ -38,8 +49,11 @@ class Inputs(NamedTuple):
             noisy=torch.randn(shape, dtype=dtype, device=device),
             timesteps=torch.full((images,), float(MIDDLE_TIMESTEP), device=device),
             text={name: torch.randn(images, *sizes, dtype=dtype, device=device) for name, sizes in shapes.items()},
-            conditions=torch.zeros(images, 6, device=device),
+            conditions=torch.zeros(images, CONDITIONS, device=device),
         )
+
+    def cues(self) -> Tensor:
+        return cues_of(self.timesteps, self.conditions, self.text)
 
     def predict(self, family: Family, denoiser: nn.Module) -> Tensor:
         """`text` must hold embeddings."""

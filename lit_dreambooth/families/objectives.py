@@ -84,14 +84,20 @@ class FlowMatching:
     def signal_share(self, timesteps: Tensor) -> Tensor:
         return 1 - self.progress(timesteps)
 
-    def add_noise(self, latents: Tensor, noise: Tensor, time_draw: Tensor) -> NoisyLatents:
+    def _time(self, time_draw: Tensor, cells: int) -> Tensor:
         settings = self.settings
         time = time_draw
         if settings.timestep_sampling == "logit_normal":
             time = torch.sigmoid(settings.logit_mean + settings.logit_std * torch.special.ndtri(time_draw))
-        shift = settings.timestep_shift or self.usual_shift(latents[0, 0].numel())
-        time = shift * time / (1 + (shift - 1) * time)
+        shift = settings.timestep_shift or self.usual_shift(cells)
+        return shift * time / (1 + (shift - 1) * time)
+
+    def timesteps(self, time_draw: Tensor, cells: int) -> Tensor:
+        return FLOW_TIMESTEPS * self._time(time_draw, cells)
+
+    def add_noise(self, latents: Tensor, noise: Tensor, time_draw: Tensor) -> NoisyLatents:
+        time = self._time(time_draw, latents[0, 0].numel())
         # The error of the image that a velocity points to is the velocity's own, times the time.
-        weight = time.square() if settings.flow_target == "image" else torch.ones_like(time)
+        weight = time.square() if self.settings.flow_target == "image" else torch.ones_like(time)
         noisy = latents.lerp(noise, time.view(-1, 1, 1, 1))
         return NoisyLatents(noisy, FLOW_TIMESTEPS * time, noise - latents, weight)

@@ -6,14 +6,15 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import pad, scaled_dot_product_attention
 
-from lit_dreambooth.families.blocks import rotations, run_block, text_share
+from lit_dreambooth.families.blocks import run_block, text_share
 from lit_dreambooth.families.language_flow import LanguageFlowFamily
 from lit_dreambooth.families.objectives import FLOW_TIMESTEPS
 from lit_dreambooth.families.original_format import ModelSpec
 from lit_dreambooth.families.prompts import Prompt
 from lit_dreambooth.families.renamed_format import RenamedFormat
+from lit_dreambooth.families.rotary import rotate, rotations
 from lit_dreambooth.families.splitting import IMAGE, TEXT, share, whole
 from lit_dreambooth.families.tensor_plan import JOINT_ATTENTION
 from lit_dreambooth.families.text import MASK, Text
@@ -34,6 +35,38 @@ def centred(places: Tensor, grid: tuple[int, int]) -> Tensor:
     return torch.stack([places[:, axis] - (side - side // 2) for axis, side in enumerate(grid)], dim=1)
 
 
+class _Processor:
+    """diffusers' rotates in complex numbers, which the compiler cannot fuse."""
+
+    def __call__(
+        self,
+        attention: Any,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor,
+        encoder_hidden_states_mask: Tensor | None,
+        image_rotary_emb: tuple[Tensor, Tensor],
+        **_: Any,
+    ) -> tuple[Tensor, Tensor]:
+        image_table, text_table = image_rotary_emb
+
+        def heads(states: Tensor, table: Tensor, *parts: Any) -> list[Tensor]:
+            *layers, norm_query, norm_key = parts
+            query, key, value = (layer(states).unflatten(-1, (-1, table.shape[-1])) for layer in layers)
+            return [rotate(norm_query(query), table), rotate(norm_key(key), table), value]
+
+        image_parts = (attention.to_q, attention.to_k, attention.to_v, attention.norm_q, attention.norm_k)
+        text_layers = (attention.add_q_proj, attention.add_k_proj, attention.add_v_proj)
+        image = heads(hidden_states, image_table, *image_parts)
+        words = heads(encoder_hidden_states, text_table, *text_layers, attention.norm_added_q, attention.norm_added_k)
+        query, key, value = (torch.cat(pair, dim=1).transpose(1, 2) for pair in zip(words, image, strict=True))
+        mask = encoder_hidden_states_mask
+        if mask is not None:
+            mask = pad(mask, (0, hidden_states.shape[1]), value=True)[:, None, None]
+        both = scaled_dot_product_attention(query, key, value, mask).transpose(1, 2).flatten(2).to(query.dtype)
+        length = encoder_hidden_states.shape[1]
+        return attention.to_out[0](both[:, length:].contiguous()), attention.to_add_out(both[:, :length].contiguous())
+
+
 class QwenImage(LanguageFlowFamily):
     title = "Qwen-Image"
     pipelines = ("QwenImagePipeline",)
@@ -47,9 +80,18 @@ class QwenImage(LanguageFlowFamily):
     lora_targets = ("to_q", "to_k", "to_v", "to_out.0")
     tensor_plan = replace(JOINT_ATTENTION, gathered=("img_mod.1", "txt_mod.1"), head_counts=("heads", "inner_dim"))
     split_attentions: ClassVar = {"*.attn": (TEXT, IMAGE)}
+    modulations: ClassVar = {"img_mod.1": "img_mod.0", "txt_mod.1": "txt_mod.0"}
+    closing_layers = ("img_mlp.net.2", "txt_mlp.net.2")
 
     def make_vae(self) -> VideoVae:
         return VideoVae(self)
+
+    def adapt_denoiser(self, denoiser: Any) -> None:
+        for block in denoiser.transformer_blocks:
+            block.attn.processor = _Processor()
+
+    def embed_time(self, denoiser: Any, timesteps: Tensor, pooled: Tensor, conditions: Tensor) -> Tensor:
+        return denoiser.time_text_embed(timesteps / FLOW_TIMESTEPS, pooled)
 
     def predict(self, denoiser: Any, noisy: Tensor, timesteps: Tensor, text: Text, conditions: Tensor) -> Tensor:
         # The text lies on the diagonal of the three axes, beyond the image's edge.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from lit_dreambooth.families.blocks import key_mask, rotations, run_block, text_lengths
+from lit_dreambooth.families.blocks import key_mask, run_block, text_lengths
 from lit_dreambooth.families.language_flow import LanguageFlowFamily
 from lit_dreambooth.families.language_model import LanguageModelEncoding
 from lit_dreambooth.families.objectives import FLOW_TIMESTEPS
@@ -16,6 +16,7 @@ from lit_dreambooth.families.original_format import ModelSpec
 from lit_dreambooth.families.prompts import Prompt
 from lit_dreambooth.families.qwen_image import AFTER_CAPTION, CODE, centred
 from lit_dreambooth.families.renamed_format import RenamedFormat
+from lit_dreambooth.families.rotary import rotate, rotations
 from lit_dreambooth.families.splitting import IMAGE, share, whole
 from lit_dreambooth.families.tensor_plan import TensorPlan
 from lit_dreambooth.families.text import Text
@@ -27,11 +28,6 @@ SLOT_CELLS = 2
 """diffusers' pipeline needs a whole number of squares with so many latent cells along a side."""
 
 
-def _rotated(heads: Tensor, rotary: Tensor) -> Tensor:
-    pairs = torch.view_as_complex(heads.float().unflatten(-1, (-1, 2)))
-    return torch.view_as_real(pairs * rotary[:, :, None]).flatten(-2).to(heads.dtype)
-
-
 class _OwnPositionsProcessor:
     """diffusers' processor takes one table of positions for a batch, so a caption's padding would move its image."""
 
@@ -40,11 +36,11 @@ class _OwnPositionsProcessor:
     ) -> Tensor:
         length = rotary_emb[0].shape[1]
         rotary = torch.cat(rotary_emb, dim=1)
-        head_width = 2 * rotary.shape[-1]
+        head_width = rotary.shape[-1]
         layers = (attention.to_q, attention.to_k, attention.to_v)
         query, key, value = (layer(states).unflatten(-1, (-1, head_width)) for layer in layers)
-        query = _rotated(attention.norm_q(query).to(value.dtype), rotary).transpose(1, 2)
-        key = _rotated(attention.norm_k(key).to(value.dtype), rotary).transpose(1, 2)
+        query = rotate(attention.norm_q(query).to(value.dtype), rotary).transpose(1, 2)
+        key = rotate(attention.norm_k(key).to(value.dtype), rotary).transpose(1, 2)
         value = value.transpose(1, 2)
         # No word looks ahead, so none sees the padding.
         words = scaled_dot_product_attention(

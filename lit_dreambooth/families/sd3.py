@@ -66,6 +66,8 @@ class StableDiffusion3(FlowFamily):
     sharded_blocks = (*repeated_blocks, *CLIP_BLOCKS, "T5Block")
     tensor_plan = JOINT_ATTENTION
     split_attentions: ClassVar = {"*.attn": (IMAGE, TEXT), "*.attn2": (IMAGE,)}
+    modulations: ClassVar = {f"{norm}.linear": f"{norm}.silu" for norm in ("norm1", "norm1_context")}
+    closing_layers = ("ff.net.2", "ff_context.net.2")
 
     @property
     def name(self) -> str:
@@ -90,9 +92,12 @@ class StableDiffusion3(FlowFamily):
         pooled = self.configs["transformer"]["pooled_projection_dim"]
         return {"states": (tokens + self.t5_length, self.text_width), "pooled": (pooled,)}
 
+    def embed_time(self, denoiser: Any, timesteps: Tensor, pooled: Tensor, conditions: Tensor) -> Tensor:
+        return denoiser.time_text_embed(timesteps, pooled)
+
     def predict(self, denoiser: Any, noisy: Tensor, timesteps: Tensor, text: Text, conditions: Tensor) -> Tensor:
         image = share(denoiser.pos_embed(noisy).contiguous(), IMAGE)
-        time = denoiser.time_text_embed(timesteps, text["pooled"])
+        time = self.embed_time(denoiser, timesteps, text["pooled"], conditions)
         words = denoiser.context_embedder(share(text["states"], TEXT))
         for block in denoiser.transformer_blocks:
             words, image = run_block(denoiser, block, image, words, time)

@@ -41,6 +41,8 @@ class _Split:
     kept: list[tuple[Tensor, Tensor]] | None = None
     """A checkpointed block keeps here what came from the earlier and the later ranks, so that it is sent only once."""
     recalled: Iterator[tuple[Tensor, Tensor]] | None = None
+    attending: AbstractContextManager[Any] = field(default_factory=nullcontext)
+    """A checkpointed block may keep or recall attention's output in this."""
 
     def share_length(self, stream: str) -> int:
         return -(-self.lengths[stream] // self.exchange.size)
@@ -184,7 +186,8 @@ def _attend(
         if copies > 1:
             pairs = pairs.repeat_interleave(copies, dim=2)
         queries, keys, values = (tensor.permute(1, 2, 0, 3) for tensor in (queries, *pairs.chunk(2, dim=2)))
-        attended = scaled_dot_product_attention(queries, keys, values, mask, **options)
+        with split.attending:
+            attended = scaled_dot_product_attention(queries, keys, values, mask, **options)
         returning.append(split.start_swap(attended.permute(2, 0, 1, 3).unflatten(0, (ranks, length))))
 
     by_head = [part.transpose(0, 1) for finish in returning for part in finish().unbind()]
@@ -252,10 +255,14 @@ class _InBlock:
         _split.reset(self._token)
 
 
-def checkpoint_contexts() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
-    """A checkpointed block runs in the first, and again in the second, where it exchanges nothing."""
+def checkpoint_contexts(
+    first: AbstractContextManager[Any], again: AbstractContextManager[Any]
+) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+    """A checkpointed block runs in the first, and again in the second, where it exchanges nothing.
+
+    Its attention also runs in the one of the two that are given.
+    """
     split = _split.get()
-    if split is None:
-        return nullcontext(), nullcontext()
+    assert split is not None
     kept: list[tuple[Tensor, Tensor]] = []
-    return _InBlock(split, kept, is_again=False), _InBlock(split, kept, is_again=True)
+    return _InBlock(replace(split, attending=first), kept, False), _InBlock(replace(split, attending=again), kept, True)

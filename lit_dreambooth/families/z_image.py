@@ -5,14 +5,15 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch.nn.functional import pad, scaled_dot_product_attention
 
-from lit_dreambooth.families.blocks import key_mask, rotations, run_block, text_lengths, text_share
+from lit_dreambooth.families.blocks import key_mask, run_block, text_lengths, text_share
 from lit_dreambooth.families.language_flow import LanguageFlowFamily
 from lit_dreambooth.families.objectives import FLOW_TIMESTEPS
 from lit_dreambooth.families.original_format import ModelSpec
 from lit_dreambooth.families.prompts import Prompt
 from lit_dreambooth.families.renamed_format import RenamedFormat
+from lit_dreambooth.families.rotary import rotate, rotations
 from lit_dreambooth.families.splitting import IMAGE, TEXT, share, whole
 from lit_dreambooth.families.tensor_plan import TensorPlan
 from lit_dreambooth.families.text import MASK, Text
@@ -36,6 +37,21 @@ ORIGINAL_NAMES = {
 
 def _rounded_up(count: Any) -> Any:
     return (count + MULTIPLE - 1) // MULTIPLE * MULTIPLE
+
+
+class _Processor:
+    """diffusers' rotates in complex numbers, which the compiler cannot fuse."""
+
+    def __call__(
+        self, attention: Any, states: Tensor, attention_mask: Tensor | None, freqs_cis: Tensor, **_: Any
+    ) -> Tensor:
+        layers = (attention.to_q, attention.to_k, attention.to_v)
+        query, key, value = (layer(states).unflatten(-1, (-1, freqs_cis.shape[-1])) for layer in layers)
+        if attention.norm_q is not None:
+            query, key = attention.norm_q(query), attention.norm_k(key)
+        query, key, value = (one.transpose(1, 2) for one in (rotate(query, freqs_cis), rotate(key, freqs_cis), value))
+        output = scaled_dot_product_attention(query, key, value, attention_mask)
+        return attention.to_out[0](output.transpose(1, 2).flatten(2).to(query.dtype))
 
 
 class ZImage(LanguageFlowFamily):
@@ -80,6 +96,10 @@ class ZImage(LanguageFlowFamily):
 
     def make_vae(self) -> ScaledVae:
         return ScaledVae(self, samples=False)
+
+    def adapt_denoiser(self, denoiser: Any) -> None:
+        for block in (*denoiser.noise_refiner, *denoiser.context_refiner, *denoiser.layers):
+            block.attention.processor = _Processor()
 
     def embed(self, encoders: Mapping[str, nn.Module], tokens: Text) -> Text:
         """Filled up here, captions of like lengths share a pass with no mask. `words` is 0 for the filling."""

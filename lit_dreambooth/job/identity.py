@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 from lit_dreambooth.job.run_trainer import RunTrainer
+from lit_dreambooth.model.memory_plan import LOSSY_KEYS, MemoryPlan
 from lit_dreambooth.run import saved_config
 from lit_dreambooth.settings import DEFAULT_STEPS
 from lit_dreambooth.settings.data import Subject
@@ -66,6 +67,8 @@ def default_of(trainer: RunTrainer, key: str) -> Any:
         return getattr(Subject(""), name)
     if not section:
         return getattr(type(trainer.settings)(), name)
+    if section == "model" and name in LOSSY_KEYS:
+        return getattr(MemoryPlan(), name)
     parameter = _owners(trainer)[section].parameters_of_keys().get(name)
     return None if parameter is None or parameter.default is parameter.empty else plain(parameter.default)
 

@@ -19,7 +19,7 @@ def for_training(
     """The empty network has its adapter already. No weight is ever on the device in a larger form than its last."""
     device = parallel.root_device
 
-    # 1. Quantize and offload, one block at a time as it is read.
+    # 1. Take out the modulations, quantize and offload, one block at a time as it is read.
     weights = network.prepare(weights, device)
 
     # 2. Add the frozen LoRAs, which wrap the layers in their final form.
@@ -28,11 +28,11 @@ def for_training(
 
     # 3. Checkpoint.
     if share := spec.memory_plan.gradient_checkpointing:
-        network.recompute_activations(share)
+        network.recompute_activations(share, spec.memory_plan.keep_attention)
 
     # 4. Compile, where that is asked for. Otherwise step/compile_trial.py does it, with a real step to check against.
     if spec.keys.compiles:
-        compile_blocks(network.blocks(network.family.repeated_blocks), cache)
+        compile_blocks(network.blocks(network.family.repeated_blocks), cache, network.is_transformer)
 
     # 5. Shard, and read the other weights.
     parallel.load(network, weights, network.blocks(network.family.sharded_blocks))

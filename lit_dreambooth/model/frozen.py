@@ -80,6 +80,7 @@ class FrozenBase:
         self.trains_text = trains_text
         self.quantized = quantized
         self.offloaded = offloaded
+        self.modulates_ahead = False
         self.decodes_in_tiles = False
         """The plan has no room for a whole image, so that is not even tried."""
         self.latent_channels = family.latent_channels
@@ -110,6 +111,7 @@ class FrozenBase:
             load = load_layered if is_layered else load_frozen
             return load(self.family, component, self.family.frozen_dtype(component, self.dtype), self.device)
         network = Network(self.family, False, None, self.dtype, self.quantized, self.offloaded).freeze()
+        network.modulates_ahead = self.modulates_ahead
         weights = network.prepare(network.initial_weights(seed=0), self.device)
         fill(network, weights, self.device)
         return network.to(self.device).eval()

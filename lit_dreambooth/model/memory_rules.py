@@ -9,7 +9,9 @@ import torch
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.model.memory_plan import AUTO, LOSSY_KEYS, MemoryPlan
 from lit_dreambooth.model.model import Model
+from lit_dreambooth.model.transforms import eight_bit
 from lit_dreambooth.optim.optimizers import INSTALL
+from lit_dreambooth.system import gpu
 
 
 def _why_not_whole(model: Model, key: str) -> str | None:
@@ -31,9 +33,36 @@ def _why_not_piecewise(model: Model, key: str) -> str | None:
     return _why_not_whole(model, key)
 
 
+def _why_not_ahead(model: Model) -> str | None:
+    if not model.family.modulations:
+        cause = f"has no use for {model.family.name}, whose blocks have no large modulations"
+    elif not model.spec.lora or model.keys.train_text_encoder or model.spec.adapts_modulations:
+        cause = "needs a LoRA that adapts neither the modulations, the time's embedding nor the text encoders"
+    elif model.keys.cuda_graphs:
+        cause = "cannot be recorded by model.cuda_graphs"
+    else:
+        return _why_not_whole(model, "modulations_ahead")
+    return f"model.modulations_ahead {cause}. Set it to auto."
+
+
+def _why_not_in_8_bits(model: Model) -> str | None:
+    if model.keys.quantize not in (*eight_bit.FIRST_WITH, AUTO):
+        return "model.quantized_matmul needs model.quantize int8 or fp8. Set that, or set it to false."
+    device = model.parallel.root_device
+    kind = "int8" if model.keys.quantize == AUTO else model.keys.quantize
+    if gpu.is_gpu(device) and not model.spec.trained_with and not eight_bit.can_multiply(kind, device):
+        fix = "Set model.quantize to int8" if eight_bit.can_multiply("int8", device) else "Set it to false"
+        return f"model.quantized_matmul: this GPU cannot multiply in {kind}. {fix}."
+    return why_not(model, "quantize", kind, 1) or _why_not_whole(model, "quantized_matmul")
+
+
 def why_not(model: Model, key: str, value: object, devices: int) -> str | None:
     """Says what keeps a key from taking a value that is not its default, with the fix."""
     dtype = model.parallel.mixed.dtype
+    if key == "modulations_ahead":
+        return _why_not_ahead(model)
+    if key == "quantized_matmul":
+        return _why_not_in_8_bits(model)
     if key == "quantize":
         if not model.spec.lora:
             return "model.quantize is for the frozen base of a LoRA. Set model.lora_rank, such as 16."

@@ -49,6 +49,8 @@ class Model:
         self.loaded_by: Parallel | None = None
         self.before_weights_move: Callable[[], None] | None = None
         """What holds the weights' addresses, as a CUDA graph does, asks here to be told."""
+        self.plain_layers: list[str] | None = None
+        """Under `quantized_matmul` these layers multiply in 16 bits. It is None until they have been tried."""
         self._precision_alone = "32-true"
         self._stand_in: SingleDevice | None = None
         self._frozen: FrozenBase | None = None
@@ -141,7 +143,8 @@ class Model:
 
     @property
     def suits_cuda_graphs(self) -> bool:
-        if self.spec.memory_plan.offload_blocks or self.spec.memory_plan.step_in_backward:
+        plan = self.spec.memory_plan
+        if plan.offload_blocks or plan.step_in_backward or plan.modulations_ahead:
             return False
         return gpu.is_gpu(self.parallel.root_device) and not self.parallel.shards_optimizer
 
@@ -167,6 +170,7 @@ class Model:
         frozen.sampler = sampler
         frozen.quantized = self.spec.memory_plan.quantize or False
         frozen.offloaded = self.spec.memory_plan.offload_blocks
+        frozen.modulates_ahead = self.spec.memory_plan.modulations_ahead
         return frozen
 
     def release_frozen(self) -> None:
@@ -185,6 +189,7 @@ class Model:
         self.spec.trained_with = saved.manifest["config"] if saved else {}
         if saved:
             self.loaded_by = None
+            self.plain_layers = saved.manifest.get("plain_layers")
 
     def load(self) -> Network:
         """Gives the network that trains. One that is loaded already keeps its trained weights."""
@@ -239,8 +244,9 @@ class Model:
 
     def facts(self) -> dict[str, Any]:
         """Gives what a checkpoint must hold besides tensors. `take_up_facts` reads it."""
-        return {"seed": self.seed, "card": asdict(self.card)}
+        return {"seed": self.seed, "card": asdict(self.card), "plain_layers": self.plain_layers}
 
     def take_up_facts(self, facts: Mapping[str, Any]) -> None:
         self._seed = facts["seed"]
+        self.plain_layers = facts.get("plain_layers")
         self._card = Card(**{**facts["card"], "base": self.keys.base})

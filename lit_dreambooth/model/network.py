@@ -1,23 +1,22 @@
 """The models that training runs through: the denoiser, and the text encoders if they train."""
 
-import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from lit_dreambooth.adapters import strength
 from lit_dreambooth.adapters.adapter import Adapter
 from lit_dreambooth.families.blocks import find_blocks
 from lit_dreambooth.families.contract import Family
 from lit_dreambooth.families.inputs import Inputs
-from lit_dreambooth.families.splitting import checkpoint_contexts
 from lit_dreambooth.model.memory_plan import MemoryPlan
-from lit_dreambooth.model.transforms import offloading
+from lit_dreambooth.model.transforms import modulations, offloading
+from lit_dreambooth.model.transforms.checkpointing import Checkpointing, recomputed_count
+from lit_dreambooth.model.transforms.eight_bit import FIRST_WITH, RotatedLinear
+from lit_dreambooth.model.transforms.modulations import Modulations
 from lit_dreambooth.model.transforms.offloading import Offloader, is_lora
 from lit_dreambooth.model.transforms.quantized import LAYERS, QuantizedLinear, format_of
 from lit_dreambooth.model.transforms.upsampling import ResizingConv, fold_upsamplers
@@ -38,9 +37,8 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     return torch.autocast(device.type, dtype if mixed else None, enabled=mixed, cache_enabled=False)
 
 
-def recomputed_count(share: float, blocks: int) -> int:
-    """So many blocks are computed again. They are the first ones, whose turn comes when the others' memory is free."""
-    return math.ceil(round(share * blocks, 6))
+def _noise(like: Tensor, device: torch.device) -> Tensor:
+    return NOISE_DEVIATION * torch.randn_like(like, device=device)
 
 
 class Network(nn.Module):
@@ -64,6 +62,11 @@ class Network(nn.Module):
         self.quantized = quantized
         self.offloaded = offloaded
         self.offloader: Offloader | None = None
+        self.rotates = False
+        """Its quantized layers are stored so that they can multiply in 8 bits."""
+        self.modulates_ahead = False
+        self.modulations: Modulations | None = None
+        self._checkpointing: Checkpointing | None = None
         self._is_settled = False
         self._joined_lora: JoinedLora | None = None
         self.encoders = tuple(family.text_encoders) if train_text else ()
@@ -89,7 +92,14 @@ class Network(nn.Module):
         cls, family: Family, train_text: bool, lora: Adapter | None, dtype: torch.dtype, plan: MemoryPlan
     ) -> Self:
         trained_dtype = dtype if plan.has_bf16_weights and not lora else torch.float32
-        return cls(family, train_text, lora, dtype, plan.quantize or False, plan.offload_blocks, trained_dtype)
+        network = cls(family, train_text, lora, dtype, plan.quantize or False, plan.offload_blocks, trained_dtype)
+        network.rotates = plan.quantized_matmul and plan.quantize in FIRST_WITH
+        network.modulates_ahead = plan.modulations_ahead
+        return network
+
+    @property
+    def is_transformer(self) -> bool:
+        return self.family.denoiser != "unet"
 
     def _is_trainable(self, component: str) -> bool:
         return component == self.family.denoiser or self.family.text.trains(component)
@@ -107,11 +117,13 @@ class Network(nn.Module):
         for component, model in self.named_children():
             components.cast(model, self.family.frozen_dtype(component, self.compute_dtype))
         self.is_plain = True
+        self.rotates = False
         return self.requires_grad_(False)
 
     def settle(self) -> Self:
         """Works out what is constant. Call it once the weights are loaded, and only if they are whole on the device."""
         self._is_settled = True
+        self._spare_recomputing()
         for layer in self.modules():
             if isinstance(layer, ResizingConv):
                 layer.set_constant(not layer.weight.requires_grad)
@@ -159,11 +171,13 @@ class Network(nn.Module):
                 text = self.family.embed({name: self.get_submodule(name) for name in self.encoders}, text)
             if (mask := inputs.text_mask) is not None:
                 text = {name: value * mask.view(-1, *[1] * (value.ndim - 1)) for name, value in text.items()}
+            ahead = self.modulations.given_to(inputs._replace(text=text)) if self.modulations else nullcontext()
             if self.is_plain:
                 noisy = noisy.to(dtype)
             if self.is_plain or not self.encoders:
                 text = {name: value.to(dtype) if value.is_floating_point() else value for name, value in text.items()}
-            return inputs._replace(noisy=noisy, text=text).predict(self.family, self.denoiser).float()
+            with ahead:
+                return inputs._replace(noisy=noisy, text=text).predict(self.family, self.denoiser).float()
 
     @property
     def denoiser(self) -> nn.Module:
@@ -230,13 +244,14 @@ class Network(nn.Module):
     def _value(self, name: str, weights: Mapping[str, Lazy] | None, device: torch.device) -> Tensor:
         if weights:
             return weights[name].load()
-        return NOISE_DEVIATION * torch.randn_like(self.get_parameter(name), device=device)
+        return _noise(self.get_parameter(name), device)
 
     def load_blocks(self, weights: Mapping[str, Lazy] | None, device: torch.device) -> None:
         """Loads the matrices that are quantized or that wait on the host. With no weights, they are noise.
 
         The network can run once it has been moved to the device.
         """
+        self.take_modulations(weights, device)
         waiting = offloading.spread(list(self.offloadable_blocks().items()), self.offloaded)
         for path, block in waiting:  # One at a time, since they do not all fit on the device.
             if self.quantized:
@@ -248,6 +263,30 @@ class Network(nn.Module):
             self._hand_over(block, device)
         self.quantize(weights, device)
 
+    def modulating_paths(self) -> list[str]:
+        """Gives the paths of the denoiser's parts that make its modulations."""
+        return [modulations.EMBEDDER, *modulations.layer_paths(self.family, self.denoiser)]
+
+    def take_modulations(self, weights: Mapping[str, Lazy] | None, device: torch.device) -> None:
+        """Moves the modulation layers to the host, if the plan has them computed ahead."""
+        if not self.modulates_ahead:
+            return
+        paths = [f"{self.family.denoiser}.{path}" for path in modulations.layer_paths(self.family, self.denoiser)]
+        empty = {path: self.get_submodule(path) for path in paths}
+        self.modulations = Modulations(self.family, self.denoiser, self.compute_dtype)
+        for path, layer in empty.items() if device.type != "meta" else ():
+            values = {
+                name: weights[f"{path}.{name}"].load() if weights else _noise(weight, device)
+                for name, weight in layer.named_parameters()
+            }
+            if self.quantized and not path.endswith(tuple(modulations.LAST)):
+                weight, bias = (values[name].to(device) if name in values else None for name in ("weight", "bias"))
+                assert weight is not None
+                layer = self.quantized_layer(weight, bias, path)
+            else:
+                components.fill(layer, {name: Lazy.of(value) for name, value in values.items()}, torch.device("cpu"))
+            self.modulations.take(layer, device)
+
     def quantize(self, weights: Mapping[str, Lazy] | None, device: torch.device) -> None:
         """Quantizes the frozen linear layers of the denoiser's blocks. With no weights, they are noise."""
         for path in self._repeated_blocks() if self.quantized else ():
@@ -258,24 +297,37 @@ class Network(nn.Module):
             if isinstance(layer, nn.Linear) and not is_lora(path):
                 weight = self._value(f"{path}.weight", weights, device).to(device)
                 bias = None if layer.bias is None else self._value(f"{path}.bias", weights, device).to(device)
-                self.set_submodule(path, self.quantized_layer(weight, bias))
+                self.set_submodule(path, self.quantized_layer(weight, bias, path))
 
-    def quantized_layer(self, weight: Tensor, bias: Tensor | None) -> QuantizedLinear:
-        return LAYERS[format_of(self.quantized) or "int8"](weight, bias, self.compute_dtype)
+    def quantized_layer(self, weight: Tensor, bias: Tensor | None, path: str) -> QuantizedLinear:
+        kind = format_of(self.quantized) or "int8"
+        is_modulation = any(path.removesuffix(".base_layer").endswith(f".{name}") for name in self.family.modulations)
+        if self.rotates and not is_modulation:
+            return RotatedLinear(weight, bias, self.compute_dtype, kind)
+        return LAYERS[kind](weight, bias, self.compute_dtype)
 
-    def recompute_activations(self, share: float = 1.0) -> None:
+    def skipped_in_checkpoints(self) -> tuple[str, ...]:
+        """Names a block's layers whose outputs no gradient needs. A trained gate's would, and fp16's clip."""
+        if not self.lora or self.lora.dora or self.encoders or self.compute_dtype == torch.float16:
+            return ()
+        blocks = tuple(f"{path}." for path in self._repeated_blocks())
+        gates = [f".{name}." for name in self.family.modulations]
+        are_frozen = all(name.startswith(blocks) and not any(gate in name for gate in gates) for name in self.trained())
+        return self.family.closing_layers if are_frozen else ()
+
+    def recompute_activations(self, share: float = 1.0, keeps_attention: bool = False) -> None:
         """That share of the blocks is computed again in the backward pass."""
         blocks = list(self._repeated_blocks().values())
         kept = set(blocks[recomputed_count(share, len(blocks)) :])
-        # Keeping the random state costs the host time in each block, and cannot be recorded in a CUDA graph.
-        recompute = partial(
-            checkpoint, use_reentrant=False, preserve_rng_state=self.has_dropout, context_fn=checkpoint_contexts
-        )
+        self._checkpointing = Checkpointing(kept, keeps_attention, self.has_dropout, False, ())
+        self.denoiser.enable_gradient_checkpointing(self._checkpointing)  # type: ignore[operator]
+        if self._is_settled:
+            self._spare_recomputing()
 
-        def run(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            return block(*args, **kwargs) if block in kept else recompute(block, *args, **kwargs)
-
-        self.denoiser.enable_gradient_checkpointing(run)  # type: ignore[operator]
+    def _spare_recomputing(self) -> None:
+        if self._checkpointing and self.is_transformer:
+            self._checkpointing.is_whole_transformer = True
+            self._checkpointing.closing_layers = self.skipped_in_checkpoints()
 
     @property
     def has_dropout(self) -> bool:

@@ -45,7 +45,7 @@ def parked(network: Network, weights: Mapping[str, Lazy]) -> Iterator[None]:
             for name, weight in frozen.items():
                 weight.data = weight.new_empty_strided(*layouts[name]).copy_(weights[name].load())
             for path, layer in _quantized_layers(network).items():
-                layer.levels = network.quantized_layer(weights[f"{path}.weight"].load().to(device), None).levels
+                layer.levels = network.quantized_layer(weights[f"{path}.weight"].load().to(device), None, path).levels
             if network.offloader:
                 network.offloader.place(device)
             network.settle()

@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import torch
+
 from lit_dreambooth.adapters.adapter import Adapter
 from lit_dreambooth.adapters.frozen_lora import FrozenLoras
 from lit_dreambooth.adapters.lokr import Lokr
@@ -16,6 +18,7 @@ from lit_dreambooth.model import (
     sample_base,
 )
 from lit_dreambooth.model.memory_plan import AUTO, LOSSY_KEYS, MEMORY_KEYS, MemoryPlan
+from lit_dreambooth.model.network import Network
 from lit_dreambooth.optim.optimizers import UP_GROUP, OptimizerSpec
 from lit_dreambooth.optim.schedules import ScheduleSpec
 from lit_dreambooth.run.checkpoint import Checkpoint
@@ -27,6 +30,9 @@ from lit_dreambooth.weights.components import build_empty
 from lit_dreambooth.weights.loras.existing import ExistingLora
 from lit_dreambooth.weights.loras.layers import Layer
 from lit_dreambooth.weights.opening import open_family
+
+LARGE_FROM_WEIGHTS = 10**9
+"""A transformer of this size keeps a GPU busy, so its step is worth planning unasked."""
 
 
 class Spec:
@@ -141,19 +147,45 @@ class Spec:
         if made := vars(self).get("lora"):
             self.lora = replace(made, stored_layers=self._stored_layers)
 
+    @cached_property
+    def is_large_transformer(self) -> bool:
+        if self.family.denoiser == "unet":
+            return False
+        weights = build_empty(self.family, self.family.denoiser).parameters()
+        return sum(weight.numel() for weight in weights) >= LARGE_FROM_WEIGHTS
+
+    @cached_property
+    def adapts_modulations(self) -> bool:
+        """Says whether the adapter or a frozen LoRA changes what the modulations follow from."""
+        network = Network(self.family, False, self.lora, torch.float32)
+        frozen = self.frozen_loras.paths if self.frozen_loras else []
+        adapted = [name.partition(".")[2] for name in network.trained()] + [f"{path}." for path in frozen]
+        modulating = tuple(f"{path}." for path in network.modulating_paths())
+        return any(name.startswith(modulating) for name in adapted)
+
+    @property
+    def _kept(self) -> dict[str, Any]:
+        """The lossy keys of the run that goes on. One that is newer than the run has its plain value."""
+        if self.resumes:
+            names: Iterable[str] = LOSSY_KEYS
+        else:  # Of a stock Trainer's checkpoint, the others are compared once they are chosen.
+            names = ["quantized_matmul"] if self.trained_with else []
+        return {key: self.trained_with.get(f"model.{key}", getattr(MemoryPlan(), key)) for key in names}
+
     @property
     def keys_to_plan(self) -> list[str]:
-        """The memory keys that are `auto`, but for those that a resumed run has settled."""
-        settled = LOSSY_KEYS if self.resumes else ()
-        return [key for key in MEMORY_KEYS if getattr(self.keys, key) == AUTO and key not in settled]
+        """The memory keys that are `auto` and have a choice, but for those that a resumed run has settled."""
+        keys = [key for key in MEMORY_KEYS if getattr(self.keys, key) == AUTO and key not in self._kept]
+        closed = [] if self.is_large_transformer else ["modulations_ahead", "keep_attention"]
+        if "quantize" not in keys or self.family.denoiser == "unet":
+            closed.append("quantized_matmul")
+        return [key for key in keys if key not in closed]
 
     @property
     def unplanned(self) -> MemoryPlan:
-        """The memory keys, with their defaults in place of those that are still to be planned."""
-        trained_with = self.resumes.manifest["config"] if self.resumes else {}
-        kept = {key: trained_with[f"model.{key}"] for key in LOSSY_KEYS if f"model.{key}" in trained_with}
+        """The memory keys, with their plain values in place of those that are still to be planned."""
         given = {key: getattr(self.keys, key) for key in MEMORY_KEYS}
-        return MemoryPlan(**kept | {key: value for key, value in given.items() if value != AUTO})
+        return MemoryPlan(**self._kept | {key: value for key, value in given.items() if value != AUTO})
 
     @property
     def memory_plan(self) -> MemoryPlan:

@@ -62,11 +62,18 @@ class AsOnDevice(TorchFunctionMode):
         self.note = note
         self.is_gpu = is_gpu
         self.norms_in_fp32 = norms_in_fp32
+        self.product_flops = 0
+        self.attention_flops = 0
+        self.attended_bytes = 0
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if func is functional.scaled_dot_product_attention:
             inputs = args[:3] or [(kwargs or {})[name] for name in ("query", "key", "value")]
+            self.attention_flops += 4 * inputs[0].numel() * inputs[1].shape[-2]
+            self.attended_bytes += inputs[0].nbytes
             return _FlashAttention.apply(self.note, *inputs)
+        if func is functional.linear:
+            self.product_flops += 2 * args[0].numel() * len(args[1] if args[1:] else (kwargs or {})["weight"])
         if self.is_gpu and func in (functional.rms_norm, torch.rms_norm):
             return _FusedNorm.apply(args[0])
         if self.norms_in_fp32 and func in (functional.group_norm, functional.layer_norm):  # As CUDA's autocast does.
@@ -86,6 +93,8 @@ class Kept(NamedTuple):
     """A block's output takes this much."""
     gaps: float
     """CUDA's allocator reserves this many times as much."""
+    attended: dict[str, int]
+    """A block's attention gives this much."""
 
 
 def _bytes_in(output: Tensor | Sequence[Tensor | None]) -> int:
@@ -132,6 +141,7 @@ def kept_for_backward(
     inputs: dict[str, int] = {}
     inside: dict[str, int] = {}
     outputs: list[int] = []
+    attended: dict[str, int] = {}
 
     def keep(tensor: Tensor) -> Tensor:
         if (storage := tensor.untyped_storage())._cdata not in kept:
@@ -141,10 +151,11 @@ def kept_for_backward(
 
     def measure(path: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         before = total[0]
-        exchange.received = 0
+        exchange.received = mode.attended_bytes = 0
         output = call(*args, **kwargs)
         inputs[path] = (args[0] if args else kwargs["hidden_states"]).nbytes + exchange.received
         inside[path] = inside.get(path, 0) + total[0] - before
+        attended[path] = mode.attended_bytes
         outputs.append(_bytes_in(output))
         return output
 
@@ -157,9 +168,8 @@ def kept_for_backward(
     outside = total[0] - sum(inside.values())
     plain = total[0] + working // 2
     checkpointed = outside + sum(inputs.values()) + 3 * working // 2
-    return Kept(
-        plain, checkpointed, inside, inputs, statistics.median_high(outputs), gaps=max(allocator.reserved / plain, 1.0)
-    )
+    gaps = max(allocator.reserved / plain, 1.0)
+    return Kept(plain, checkpointed, inside, inputs, statistics.median_high(outputs), gaps, attended)
 
 
 def reserved_for_sampling(

@@ -90,7 +90,7 @@ def _leaner(placement: Placement, optimizer_bytes: float) -> Iterator[tuple[str,
         placement = replace(placement, checkpointing=True)
         yield " ".join(flags), placement
     exact = "" if placement.sync == "exact" else " --sync exact"
-    if placement.offloaded or placement.steps_in_backward:  # Neither works with shards.
+    if placement.offloaded or placement.steps_in_backward or placement.modulates_ahead:  # None works with shards.
         return
     if placement.devices > 1 and placement.strategy != "fsdp":
         yield " ".join([*flags, f"--trainer.strategy fsdp{exact}"]), replace(placement, strategy="fsdp", sync="exact")

@@ -33,6 +33,8 @@ class Card:
     """An all-reduce between such GPUs in one node usually reaches this."""
     reached_share: float = 0.6
     """Large products reach about this much of the rated arithmetic. A GeForce's rating is easier to reach."""
+    int8_gain: float = 2
+    """It multiplies int8 so many times as fast. A GeForce is rated at 4, and is taken to reach 3."""
 
     @property
     def memory(self) -> int:
@@ -46,6 +48,10 @@ class Card:
     def bytes_per_second(self) -> float:
         return BANDWIDTH_SHARE * self.rated_gb_per_second * 1e9
 
+    def gain_in(self, kind: str | None) -> float:
+        """It multiplies int8 or fp8 so many times as fast as 16 bits."""
+        return self.int8_gain if kind == "int8" else 2
+
     def in_fp32(self) -> "Card":
         """Gives the same GPU, as it computes without its tensor cores."""
         slowdown = FP32_SLOWDOWN.get(self.capability, 1)
@@ -58,7 +64,8 @@ def _geforce(size: int, capability: tuple[int, int], cores: int, boost_ghz: floa
     """Its tensor cores make four such operations a cycle for each CUDA core, and twice as many on Turing."""
     per_cycle = 8 if capability == TURING else 4
     link = PCIE_4 if capability == BLACKWELL else PCIE_3
-    return Card(GEFORCE_GIB[size], capability, per_cycle * cores * boost_ghz / 1000, gb_per_second, link, GEFORCE_SHARE)
+    tflops = per_cycle * cores * boost_ghz / 1000
+    return Card(GEFORCE_GIB[size], capability, tflops, gb_per_second, link, GEFORCE_SHARE, int8_gain=3)
 
 
 CARDS = {

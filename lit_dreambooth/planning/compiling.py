@@ -7,9 +7,9 @@ again. docs/performance.md has the origin of the prices.
 import torch
 from torch import nn
 
-from lit_dreambooth.model.network import recomputed_count
+from lit_dreambooth.model.transforms.checkpointing import recomputed_count
 from lit_dreambooth.planning import cards
-from lit_dreambooth.planning.planner import Sizing
+from lit_dreambooth.planning.planner import FEWEST_STEPS_TO_COMPILE, Sizing
 from lit_dreambooth.system import gpu
 
 SECONDS_TO_COMPILE = 60
@@ -18,7 +18,7 @@ SAVED_TRAFFIC = 9.0
 """Fused kernels move so many bytes less in a pass, for each byte that the eager block keeps for the backward pass."""
 FORWARD_SHARE = 0.4
 """A checkpointed block saves this much more, since its forward pass runs twice."""
-FEWEST_STEPS = 100
+FEWEST_STEPS = FEWEST_STEPS_TO_COMPILE
 SMALLEST_BLOCK_BYTES = 10**6
 """A block that keeps less is all overhead, of which the prices say nothing."""
 MARGIN = 1.5
@@ -50,9 +50,10 @@ def blocks_that_repay(sizing: Sizing, denoiser: nn.Module, steps: int, byte_seco
             block = denoiser.get_submodule(path)
             saved_bytes = SAVED_TRAFFIC * kept_bytes * (1 + FORWARD_SHARE if place < checkpointed else 1)
             kinds.setdefault(_kind_of(block), {})[block] = saved_bytes
-    chosen: list[nn.Module] = []
-    for blocks in kinds.values():
-        seconds_saved = steps * placement.images * byte_seconds * sum(blocks.values())
-        if seconds_saved >= MARGIN * SECONDS_TO_COMPILE:
-            chosen += blocks
-    return chosen
+    saved = {kind: steps * placement.images * byte_seconds * sum(blocks.values()) for kind, blocks in kinds.items()}
+    # A transformer has few kinds, so all compile once they repay it together. Eager 8-bit products are slow.
+    is_transformer = sizing.model.family.denoiser != "unet"
+    takes_all = is_transformer and sum(saved.values()) >= SECONDS_TO_COMPILE * len(kinds)
+    takes_all |= sizing.model.spec.memory_plan.quantized_matmul and byte_seconds > 0
+    repaying = [kind for kind in kinds if takes_all or saved[kind] >= MARGIN * SECONDS_TO_COMPILE]
+    return [block for kind in repaying for block in kinds[kind]]

@@ -46,6 +46,8 @@ def would_record(model: Model, footprint: Footprint, placement: Placement, memor
     """Says whether a run on a GPU of that size records graphs. None is a GPU that is large enough."""
     if footprint.device_type == "cpu" or placement.traits.stage or placement.offloaded or placement.steps_in_backward:
         return False
+    if placement.modulates_ahead:
+        return False
     if model.keys.cuda_graphs is not None:
         return model.keys.cuda_graphs
     is_long = not 0 <= model.trainer.max_steps < FEWEST_STEPS

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 import psutil
@@ -15,8 +16,9 @@ from torch import nn
 from lit_dreambooth.families.contract import Family
 from lit_dreambooth.model.frozen import TILE_CELLS, class_image_shares, vae_batch_size
 from lit_dreambooth.model.layered import layers_of
-from lit_dreambooth.model.network import Network, recomputed_count
-from lit_dreambooth.model.transforms import offloading
+from lit_dreambooth.model.network import Network
+from lit_dreambooth.model.transforms import modulations, offloading
+from lit_dreambooth.model.transforms.checkpointing import recomputed_count
 from lit_dreambooth.optim.piecewise import PIECE_SIZE
 from lit_dreambooth.parallel.stages import WEIGHT_ALLOWANCE
 from lit_dreambooth.parallel.sync.cost import Sync
@@ -122,6 +124,8 @@ class Placement:
     steps_in_backward: bool = False
     stages: int | None = None
     """A pipeline has so many. With None it has one for each device."""
+    modulates_ahead: bool = False
+    keeps_attention: bool = False
 
     @property
     def traits(self) -> Traits:
@@ -175,6 +179,14 @@ class Footprint:
     decoded_image_bytes: int = 1
     sampling_bytes: int = 0
     """A GPU's allocator reserves this much for the denoiser's passes of a grid."""
+    attended_bytes: dict[str, int] = field(default_factory=dict)
+    """A checkpointed block keeps this much more with its attention's output."""
+    modulation_bytes: tuple[int, ...] = ()
+    """This much of each of `waiting_bytes` is modulations."""
+    modulation_row_bytes: int = 0
+    product_flops: int = 0
+    attention_flops: int = 0
+    """An image's forward pass has this much arithmetic in its linear layers, and in its attention."""
 
     @classmethod
     def of(
@@ -197,13 +209,17 @@ class Footprint:
         norms_in_fp32 = uses_autocast and device_type == "cuda"
         can_wait = network.offloadable_blocks().values() if network.lora else ()
         waiting = tuple(map(offloading.waiting_bytes, can_wait))
+        modulating = [
+            nn.ModuleList(map(block.get_submodule, modulations.block_layers(family, block))) for block in can_wait
+        ]
+        modulation_bytes = tuple(map(offloading.waiting_bytes, modulating))
+        row_width = sum(len(layer.weight) for layers in modulating for layer in layers)
         is_gpu = device_type != "cpu"
         mode = activations.AsOnDevice(is_gpu, norms_in_fp32)
         nn.Module.to(denoiser, "meta", dtype)
         with network.settle().one_pass() if is_gpu and network.lora else nullcontext([]) as copies:
-            plain, checkpointed, by_block, inputs, crossing, gaps = activations.kept_for_backward(
-                family, denoiser, size, tokens, dtype, mode, copies, split
-            )
+            kept = activations.kept_for_backward(family, denoiser, size, tokens, dtype, mode, copies, split)
+        product_flops, attention_flops = mode.product_flops, mode.attention_flops
         sampled = images_at_once(size) * (2 if family.needs_negative(family.usual_guidance) else 1)
         sampling = (
             activations.reserved_for_sampling(family, denoiser, sampled, size, tokens, dtype, mode) if is_gpu else 0
@@ -228,16 +244,16 @@ class Footprint:
             trained_shapes=trained,
             frozen=frozen,
             largest_block=largest,
-            image_bytes=plain + text_activation_bytes,
-            checkpointed_image_bytes=checkpointed + text_activation_bytes,
+            image_bytes=kept.plain + text_activation_bytes,
+            checkpointed_image_bytes=kept.checkpointed + text_activation_bytes,
             helper_bytes=helper_bytes,
             decode_bytes=int(FP32_BYTES * decoded_values),
-            convolution_bytes=int(CUDNN_SHARE * checkpointed) if family.denoiser == "unet" else 0,
+            convolution_bytes=int(CUDNN_SHARE * kept.checkpointed) if family.denoiser == "unet" else 0,
             buffer_bytes=sum(buffer.nbytes for buffer in network.buffers()),
-            block_bytes=by_block,
-            input_bytes=inputs,
-            gaps=gaps,
-            crossing_bytes=crossing,
+            block_bytes=kept.by_block,
+            input_bytes=kept.inputs,
+            gaps=kept.gaps,
+            crossing_bytes=kept.crossing,
             sampling_bytes=sampling,
             decoded_image_bytes=FP32_BYTES * family.vae.activation_count(size),
             waiting_bytes=waiting,
@@ -245,9 +261,14 @@ class Footprint:
             trained_bytes=trained_bytes,
             tile_bytes=FP32_BYTES * (family.vae.activation_count(tile) + family.vae.weight_count),
             encode_bytes=FP32_BYTES * family.vae.encoder_activation_count(size),
+            attended_bytes=kept.attended,
+            modulation_bytes=modulation_bytes,
+            modulation_row_bytes=dtype.itemsize * row_width,
+            product_flops=product_flops,
+            attention_flops=attention_flops,
         )
 
-    @property
+    @cached_property
     def trained(self) -> int:
         return sum(map(math.prod, self.trained_shapes))
 
@@ -259,8 +280,21 @@ class Footprint:
         freed = sum(self.block_bytes[path] - self.input_bytes[path] for path in list(self.block_bytes)[:count])
         return max(self.image_bytes - freed, self.checkpointed_image_bytes)
 
+    def _attention_kept(self, placement: Placement) -> int:
+        count = recomputed_count(placement.checkpointing, len(self.block_bytes)) if placement.keeps_attention else 0
+        return sum(list(self.attended_bytes.values())[:count]) * min(placement.micro_batch_size, placement.images)
+
+    def _ahead_bytes(self, placement: Placement) -> int:
+        return sum(self.modulation_bytes) if placement.modulates_ahead else 0
+
+    def _offloaded(self, placement: Placement) -> list[int]:
+        sizes = list(self.waiting_bytes)
+        if placement.modulates_ahead:
+            sizes = [whole - ahead for whole, ahead in zip(sizes, self.modulation_bytes, strict=True)]
+        return offloading.spread(sizes, placement.offloaded)
+
     def offloaded_bytes(self, placement: Placement) -> int:
-        return sum(offloading.spread(self.waiting_bytes, placement.offloaded))
+        return sum(self._offloaded(placement))
 
     def host_bytes(self, placement: Placement) -> int:
         """What waits on the host takes this much there, for each device."""
@@ -270,10 +304,10 @@ class Footprint:
             shards = placement.devices_per_node if traits.hybrid else placement.devices
             return int(((2 * FP32_BYTES + placement.state_bytes) * self.trained + frozen) / shards)
         anchors = FP32_BYTES * self.trained if placement.keeps_anchors and self.device_type != "cpu" else 0
-        if not placement.offloaded:
-            return anchors
+        each = self.offloaded_bytes(placement) + self._ahead_bytes(placement)
+        each += modulations.MOST_ROWS * self.modulation_row_bytes if placement.modulates_ahead else 0
         models = 2 if self.sample_base_bytes else 1
-        return anchors + max(models * self.offloaded_bytes(placement), self.layered_helper_bytes)
+        return anchors + max(models * each, self.layered_helper_bytes if placement.offloaded else 0)
 
     def graph_bytes(self, placement: Placement) -> int:
         """CUDA graphs hold a pass and the gradients for good. Eager passes and sampling need their room beside that."""
@@ -305,9 +339,9 @@ class Footprint:
         helpers = self.helper_bytes
         coding = max(decoding, self.encode_bytes)
         if placement.offloaded and self.device_type != "cpu":
-            resting -= _saved_bytes(offloading.spread(self.waiting_bytes, placement.offloaded))
+            resting -= _saved_bytes(self._offloaded(placement))
             helpers -= self.layered_helper_bytes
-        resting += self.buffer_bytes
+        resting += self.buffer_bytes - (self._ahead_bytes(placement) if self.device_type != "cpu" else 0)
         if self.device_type == "cpu":
             tensors = max(resting + max(passing, sampling), helpers + coding)
             return int(PROCESS_BYTES + self._cpu_slack(placement.traits) * tensors)
@@ -317,7 +351,8 @@ class Footprint:
         return int(gpu.CONTEXT_BYTES + workspaces + reserved)
 
     def _pass_bytes(self, placement: Placement) -> int:
-        return self.bytes_of_image(placement.checkpointing) * min(placement.micro_batch_size, placement.images)
+        images = min(placement.micro_batch_size, placement.images)
+        return self.bytes_of_image(placement.checkpointing) * images + self._attention_kept(placement)
 
     def _reserved_for(self, passing: float, placement: Placement) -> float:
         """CUDA's allocator reserves this much for a pass whose tensors take so many bytes."""

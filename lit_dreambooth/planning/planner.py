@@ -29,6 +29,7 @@ from lit_dreambooth.settings import Settings
 from lit_dreambooth.system import gpu
 from lit_dreambooth.weights.components import cast
 
+FEWEST_STEPS_TO_COMPILE = 100
 META = torch.device("meta")
 ADVISED_LORA = Lora(advice.LORA_RANK, advice.LORA_RANK)
 LONG_CAPTION = "a " * 128
@@ -71,6 +72,7 @@ class Sizing:
         dtype = model.parallel.mixed.dtype
         unused = self._unused
         self._unused = None
+        plan = replace(plan, quantized_matmul=False)  # It takes the same memory.
         built_as = (repr(lora), dtype, plan.quantize, plan.weights_dtype)
         if unused is not None and self._built_as == built_as:
             return unused
@@ -102,6 +104,16 @@ class Sizing:
         """The longest caption's embedding has so many tokens."""
         caption = self.data.longest_caption if self.data.is_indexed else LONG_CAPTION
         return self.model.frozen.tokenizers.length_of(caption)
+
+    @property
+    def may_compile(self) -> bool:
+        """Says whether the keys have the blocks compiled on a GPU, where that repays."""
+        model = self.model
+        if model.keys.compiles is not None:
+            return model.keys.compiles
+        is_excluded = model.parallel.shards_optimizer or model.keys.lora_dropout
+        is_long = model.attached is not None and model.trainer.max_steps >= FEWEST_STEPS_TO_COMPILE
+        return is_long and not (is_excluded or torch.are_deterministic_algorithms_enabled())
 
     def checkpoint_bytes(self) -> float:
         weight_bytes = torch.bfloat16.itemsize if self.model.spec.memory_plan.has_bf16_weights else WEIGHT_BYTES
@@ -166,6 +178,8 @@ class Sizing:
             offloaded=plan.offload_blocks,
             steps_in_backward=plan.step_in_backward,
             stages=sharing if isinstance(strategy, Pipeline) else None,
+            modulates_ahead=plan.modulations_ahead,
+            keeps_attention=plan.keep_attention,
         )
 
     def alone(self, footprint: Footprint, room: int | None) -> Placement:
@@ -202,7 +216,10 @@ class Sizing:
         model = self.model
         dtype = model.parallel.mixed.dtype
         plan = plan or model.spec.memory_plan
-        network = Network.planned(model.family, model.keys.train_text_encoder, model.spec.lora, dtype, plan)
+        is_in_8_bits = plan.quantized_matmul
+        layout = replace(plan, quantize=None if is_in_8_bits else plan.quantize)  # Nothing is expanded then.
+        network = Network.planned(model.family, model.keys.train_text_encoder, model.spec.lora, dtype, layout)
+        network.take_modulations(None, META)
         network.quantize(None, META)
         cast(torch.nn.Module.to(network, META), dtype)
         network.is_plain = True
@@ -210,13 +227,20 @@ class Sizing:
         card = card.in_fp32() if dtype == torch.float32 else card
         if not (plan.offload_blocks or model.parallel.shards_optimizer):
             network.settle()
+        is_fused = network.is_transformer and self.may_compile
+        savings = roofline.Savings(
+            is_fused=is_fused,
+            product_gain=card.gain_in(plan.quantize) if is_in_8_bits else 1,
+            keeps_attention=plan.keep_attention,
+            skips_products=self.split == 1 if is_fused else bool(network.skipped_in_checkpoints()),
+        )
         with ExitStack() as stack:
 
             def forward(exchange: Exchange) -> Tensor:
                 stack.enter_context(network.one_pass())
                 return network(inputs._replace(exchange=exchange))
 
-            return roofline.count(forward, card, recomputed_share, self.split, link)
+            return roofline.count(forward, card, recomputed_share, self.split, link, savings)
 
     def larger_batch_flags(self, devices: int) -> str:
         model = self.model

@@ -26,14 +26,37 @@ ATTENTION_SLOWDOWN = 1.5
 """Fused attention reaches less of a card's arithmetic than a matrix product does."""
 ATTENTION_BACKWARD = 2.5
 """Its backward pass has this many times the arithmetic of its forward pass."""
+RECOMPUTED_PRODUCTS = 2 / 3
+"""A checkpoint that leaves out a block's last layers computes about this share of its products again."""
+FUSED_SHARE = 0.3
+FUSED_SHARE_IN_8_BITS = 0.6
+"""Compiled blocks leave this share of the other kernels and of their time: see `tools/benchmark modelled_step`."""
+
+
+@dataclass(frozen=True)
+class Savings:
+    """What a real pass saves that one on empty tensors does not show."""
+
+    is_fused: bool = False
+    product_gain: float = 1
+    keeps_attention: bool = False
+    skips_products: bool = False
+
+    @property
+    def others_share(self) -> float:
+        if self.product_gain > 1:  # Eager kernels would quantize in several passes over 32-bit values.
+            return FUSED_SHARE_IN_8_BITS if self.is_fused else 4
+        return FUSED_SHARE if self.is_fused else 1
 
 
 @dataclass
 class Kernels:
     card: Card
-    count: int = 0
-    flops: float = 0.0
-    device_seconds: float = 0.0
+    savings: Savings = Savings()
+    count: float = 0
+    product_seconds: float = 0.0
+    attention_seconds: float = 0.0
+    other_seconds: float = 0.0
     waited_seconds: float = 0.0
     """Beside that, the device waits this long for other ranks' tokens."""
     sent_bytes: int = 0
@@ -42,20 +65,30 @@ class Kernels:
     def host_seconds(self) -> float:
         return self.count * HOST_SECONDS_PER_KERNEL
 
-    def add(self, flops: float, tensors: Any, slowdown: float = 1.0) -> None:
+    @property
+    def device_seconds(self) -> float:
+        return self.product_seconds + self.attention_seconds + self.other_seconds
+
+    def _seconds(self, flops: float, tensors: Any) -> float:
         # An expanded tensor is read once.
         moved = sum(min(t.nbytes, t.untyped_storage().nbytes()) for t in tree_leaves(tensors) if isinstance(t, Tensor))
-        self.count += 1
-        self.flops += flops
-        card = self.card
-        self.device_seconds += max(slowdown * flops / card.flops, moved / card.bytes_per_second, LEAST_KERNEL_SECONDS)
+        return max(flops / self.card.flops, moved / self.card.bytes_per_second, LEAST_KERNEL_SECONDS)
+
+    def add(self, flops: float, tensors: Any) -> None:
+        if flops:
+            self.count += 1
+            self.product_seconds += self._seconds(flops / self.savings.product_gain, tensors)
+        else:
+            self.count += self.savings.others_share
+            self.other_seconds += self.savings.others_share * self._seconds(0, tensors)
 
     def add_attention(self, query: Tensor, key: Tensor, value: Tensor, is_backward: bool) -> None:
-        flops = 4 * query.numel() * key.shape[-2]
+        flops = ATTENTION_SLOWDOWN * 4 * query.numel() * key.shape[-2]
+        self.count += 1
         if is_backward:
-            self.add(ATTENTION_BACKWARD * flops, (query, key, value) * 2, ATTENTION_SLOWDOWN)
+            self.attention_seconds += self._seconds(ATTENTION_BACKWARD * flops, (query, key, value) * 2)
         else:
-            self.add(flops, (query, key, value, query), ATTENTION_SLOWDOWN)
+            self.attention_seconds += self._seconds(flops, (query, key, value, query))
 
 
 class _Link(Exchange):
@@ -104,19 +137,26 @@ class _Counting(TorchDispatchMode):
 
 
 def count(
-    forward: Callable[[Exchange], Tensor], card: Card, recomputed_share: float, split: int = 1, link: Link | None = None
+    forward: Callable[[Exchange], Tensor],
+    card: Card,
+    recomputed_share: float,
+    split: int,
+    link: Link | None,
+    savings: Savings,
 ) -> Kernels:
     """Runs a forward pass on the meta device, and its backward pass. That share of the first is computed again.
 
     `split` ranks share the tokens, over that link or the card's usual one.
     """
-    kernels = Kernels(card)
+    kernels = Kernels(card, savings)
     with on_empty_tensors(), torch.enable_grad(), _Counting(kernels):
         with AsOnDevice(is_gpu=False, norms_in_fp32=False, note=kernels.add_attention):
             loss = forward(_Link(split, kernels, link or card.link)).sum()
         first = replace(kernels)
         loss.backward()
-    kernels.count += round(recomputed_share * first.count)
-    kernels.flops += recomputed_share * first.flops
-    kernels.device_seconds += recomputed_share * first.device_seconds
+    kernels.count += recomputed_share * first.count
+    products = RECOMPUTED_PRODUCTS if savings.skips_products else 1
+    kernels.product_seconds += recomputed_share * products * first.product_seconds
+    kernels.attention_seconds += 0 if savings.keeps_attention else recomputed_share * first.attention_seconds
+    kernels.other_seconds += recomputed_share * first.other_seconds
     return kernels

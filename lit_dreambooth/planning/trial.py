@@ -67,7 +67,7 @@ def unfilled_network(model: Model, plan: MemoryPlan) -> Network:
     parallel = model.parallel
     network = Network.planned(model.family, model.keys.train_text_encoder, model.spec.lora, parallel.mixed.dtype, plan)
     if plan.gradient_checkpointing:
-        network.recompute_activations(plan.gradient_checkpointing)
+        network.recompute_activations(plan.gradient_checkpointing, plan.keep_attention)
     network.load_blocks(None, parallel.root_device)
     return network
 

@@ -1,15 +1,16 @@
 """Sampling with classifier-free guidance. diffusers' pipelines cannot call a sharded network."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from lit_dreambooth.errors import RunError, UserError
 from lit_dreambooth.families.contract import Family
-from lit_dreambooth.families.inputs import Inputs
+from lit_dreambooth.families.inputs import Inputs, cues_of
 from lit_dreambooth.families.text import Text
 from lit_dreambooth.quality import methods
 
@@ -77,11 +78,19 @@ class Sampler:
         if blank and family.blank_is_zeros and is_guided:
             text_mask = torch.arange(halves * count, device=device) >= count
         following = torch.nn.functional.pad(scheduler.timesteps[1:], (0, 1))
-        for timestep, next_timestep in zip(scheduler.timesteps, following, strict=True):
+
+        def told_at(step: int) -> tuple[Tensor, Tensor]:
+            timesteps = scheduler.timesteps[step].expand(halves * count).to(device)
+            return timesteps, family.step_conditions(conditions, following[step])
+
+        def cues_from(first: int) -> Iterator[Tensor]:
+            return (cues_of(*told_at(step), text) for step in range(first, len(following)))
+
+        for step, timestep in enumerate(scheduler.timesteps):
             noisy = scaled(latents.repeat(halves, 1, 1, 1), timestep).to(device)
-            timesteps = timestep.expand(halves * count).to(device)
-            told = family.step_conditions(conditions, next_timestep)
-            outputs = network(Inputs(noisy, timesteps, text, told, text_mask)).to(home).chunk(halves)
+            timesteps, told = told_at(step)
+            inputs = Inputs(noisy, timesteps, text, told, text_mask, later=partial(cues_from, step))
+            outputs = network(inputs).to(home).chunk(halves)
             guided = family.guide(outputs[0], outputs[1], self.guidance_scale) if is_guided else outputs[0]
             latents = scheduler.step(guided, timestep, latents, **extra).prev_sample
         if not latents.isfinite().all():

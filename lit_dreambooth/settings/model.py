@@ -86,9 +86,16 @@ class ModelKeys(Keys):
         guidance: A model that is told the guidance scale, such as FLUX, is told this one in training.
         quantize: A LoRA's frozen base is kept in this format. int8 and fp8 halve its memory, and nf4 leaves 28% of it.
             auto quantizes only where nothing else fits.
+        quantized_matmul: An int8 or fp8 base is multiplied in 8 bits, which is faster and changes the model a little
+            more. auto does so where quantize: auto chose int8, in a transformer that will be compiled.
+        modulations_ahead: A LoRA's frozen modulations are computed for many steps at once, and their weights stay in
+            RAM. That is a quarter to a third of FLUX.1, SD 3 and Qwen-Image. auto does so where it saves time. The
+            result is the same.
+        keep_attention: A checkpointed block keeps its attention's output, and does not compute that again. auto does
+            so for a large transformer, where there is room. The result is the same.
         offload_blocks: Block swapping: this many blocks of a LoRA's frozen base stay in RAM, and the text encoders
-            run a layer at a time. A number above the model's means all of them, and auto takes the fewest that make it
-            fit. The result is the same.
+            run a layer at a time. A number above the model's means all of them, and auto takes what is fastest and
+            fits. The result is the same.
         weights_dtype: Where all weights train, they are kept in this type. bf16 halves them and their gradients, and
             rounds each update at random. auto takes bf16 only where nothing else fits.
         step_in_backward: Where all weights train, each is updated as soon as it has its gradient, so that the gradients
@@ -187,6 +194,9 @@ class ModelKeys(Keys):
         lora_start: Literal["gaussian", "uniform"] = "gaussian",
         warmup_share: Annotated[float | None, Range(0, 1)] = None,
         train_distilled: bool = False,
+        quantized_matmul: bool | Auto = "auto",
+        modulations_ahead: bool | Auto = "auto",
+        keep_attention: bool | Auto = "auto",
     ) -> None:
         super().__init__()
         self.base = plain(base)
@@ -246,6 +256,9 @@ class ModelKeys(Keys):
         self.lora_start = lora_start
         self.warmup_share = warmup_share
         self.train_distilled = train_distilled
+        self.quantized_matmul = quantized_matmul
+        self.modulations_ahead = modulations_ahead
+        self.keep_attention = keep_attention
         self._finish_init(inspect.currentframe())
 
     def check_keys(self) -> None:

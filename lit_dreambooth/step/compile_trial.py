@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.1, torch.bfloat16: 0.1}
 """Fused kernels keep in fp32 what eager ones round to 16 bits, so the two differ by that rounding."""
+TOLERANCE_IN_8_BITS = 0.25
+"""The least such difference makes 8-bit products round otherwise."""
 
 
 def _kind_of(images: MicroBatch) -> Hashable:
@@ -66,7 +68,7 @@ class CompileTrial:
         if is_first:
             log.info(f"Compiling {len(self._blocks)} blocks, which this run is long enough to repay.")
             self._is_compiled = True
-            compile_blocks(self._blocks, self._cache)
+            compile_blocks(self._blocks, self._cache, self._network.is_transformer)
         gpu.empty_cache()  # The two kinds of pass take blocks of different sizes.
         reseed()
         with eager():
@@ -79,7 +81,8 @@ class CompileTrial:
         if not wanted.is_finite:  # fp16 has overflowed, so this step can tell nothing.
             return
         distances = wanted.distances(found)
-        if not (distances <= TOLERANCES[self._network.compute_dtype]).all():
+        tolerance = TOLERANCE_IN_8_BITS if self._network.rotates else TOLERANCES[self._network.compute_dtype]
+        if not (distances <= tolerance).all():
             raise Differs(f"a compiled pass differs from the eager one by {distances.max():.2g} of its size")
         self._checked.add(self._kind_of(images))
 

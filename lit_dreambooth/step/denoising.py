@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from lit_dreambooth.data.contract import MicroBatch
 from lit_dreambooth.families.exchange import Exchange
-from lit_dreambooth.families.inputs import Inputs
+from lit_dreambooth.families.inputs import POOLED, Inputs, cues_of
+from lit_dreambooth.families.objectives import FlowMatching
 from lit_dreambooth.model.model import Model
 from lit_dreambooth.model.network import Network
 from lit_dreambooth.step.prior import BasePredictor
@@ -36,13 +38,30 @@ class Denoising:
         if images.text is None and not model.keys.train_text_encoder:
             text = model.frozen.embed(text)
         conditions = model.family.conditions(images.geometry, model.keys.guidance)
-        inputs = Inputs(noisy, timesteps, text, conditions, exchange=self._exchange)
+        inputs = Inputs(noisy, timesteps, text, conditions, exchange=self._exchange, later=self._later)
 
         if images in self._targets_ahead:
             target = self._targets_ahead[images]
         elif images.follows_base:
             target = self.base().targets(inputs, images.follows_base, target)
         return inputs, target, time_weight
+
+    def _later(self) -> Iterator[Tensor]:
+        """Foresees what `noised` will tell the network, step by step."""
+        model = self._model
+        data, objective, device = model.data, model.objective, model.parallel.root_device
+        if not (data and model.attached and isinstance(objective, FlowMatching)):
+            return
+        reads_pooled = POOLED in model.family.embedding_shapes(1)
+        pooled_of = cache(lambda caption: data.steps.text_of(caption)[POOLED].to(device))
+        for number in range(model.trainer.global_step, data.last_step):
+            cues = []
+            for images in data.foresee(number):
+                timesteps = objective.timesteps(images.time_draw.to(device), images.cells)
+                conditions = model.family.conditions(images.geometry.to(device), model.keys.guidance)
+                text = {POOLED: torch.cat([pooled_of(one) for one in images.captions])} if reads_pooled else {}
+                cues.append(cues_of(timesteps, conditions, text))
+            yield torch.cat(cues)
 
     def predict(self, inputs: Inputs) -> Tensor:
         if self._stand_in is not None:

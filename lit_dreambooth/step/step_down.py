@@ -29,7 +29,8 @@ class StepDown:
     def take_next(self, step: Step) -> str | None:
         """Applies a setting and gives it as a flag, or gives None if there is none left."""
         gc.collect()
-        setting = self._smaller_passes(step) or self._more_checkpointing() or self._more_offloading()
+        setting = self._smaller_passes(step) or self._more_checkpointing()
+        setting = setting or self._no_attention_kept() or self._more_offloading()
         gpu.empty_cache()
         return setting
 
@@ -48,9 +49,17 @@ class StepDown:
         if "gradient_checkpointing" not in model.spec.keys_to_plan or share >= 1:
             return None
         share = round(min(share + SHARE_STEP, 1.0), 2)
-        model.network.recompute_activations(share)
+        model.network.recompute_activations(share, model.spec.memory_plan.keep_attention)
         model.spec.follow(replace(model.spec.memory_plan, gradient_checkpointing=share))
         return f"--model.gradient_checkpointing {share:g}"
+
+    def _no_attention_kept(self) -> str | None:
+        spec = self._model.spec
+        if "keep_attention" not in spec.keys_to_plan or not spec.memory_plan.keep_attention:
+            return None
+        self._model.network.recompute_activations(spec.memory_plan.gradient_checkpointing)
+        spec.follow(replace(spec.memory_plan, keep_attention=False))
+        return "--model.keep_attention false"
 
     def _more_offloading(self) -> str | None:
         model = self._model

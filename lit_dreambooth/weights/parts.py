@@ -10,7 +10,7 @@ from typing import Any, Literal
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.storage import shipped
 from lit_dreambooth.storage.tensorfile import Lazy
-from lit_dreambooth.weights import fp8, original_names
+from lit_dreambooth.weights import gguf_file, original_names, scaled
 from lit_dreambooth.weights.source import KINDS, ModelSource, file_digest, read_weights
 
 Kind = Literal["denoiser", "vae", "clip", "t5", "language model"]
@@ -55,12 +55,12 @@ def read_file(location: str, key: str) -> tuple[Tensors, dict[str, str]]:
     path = Path(shipped.resolve(location))
     if path.suffix.lower() in PICKLES:
         raise UserError(f"{key}: {location} is a pickle, which can run code. Use the model's .safetensors file.")
-    if path.suffix.lower() == ".gguf":
-        raise UserError(f"{key}: {location} is a GGUF file. Use the model's fp8, fp16 or bf16 .safetensors file.")
     if not path.is_file():
         raise UserError(f"{key}: the file {location} does not exist. Give {KINDS}.")
+    if path.suffix.lower() == ".gguf":
+        return gguf_file.read(path, f"{key}: {location}"), {}
     tensors, metadata = read_weights(path)
-    return fp8.widened(tensors, f"{key}: {location}"), metadata
+    return scaled.widened(tensors, metadata, f"{key}: {location}"), metadata
 
 
 def _is_denoiser(tensors: Tensors) -> bool:

@@ -17,7 +17,7 @@ from lit_dreambooth import storage
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.storage import shipped, tensorfile
 from lit_dreambooth.storage.tensorfile import Lazy
-from lit_dreambooth.weights import fp8
+from lit_dreambooth.weights import scaled
 from lit_dreambooth.weights.doubts import Doubt
 from lit_dreambooth.weights.hub import Repository, Unreachable
 
@@ -105,7 +105,7 @@ def read_weights(path: Path) -> tuple[dict[str, Lazy], dict[str, str]]:
             return {name: Lazy(tuple(t.shape), t.dtype, t.clone) for name, t in tensors.items()}, {}
         return tensorfile.read_file(path)
     except tensorfile.UnknownType as error:
-        raise UserError(f"Cannot read {path}: {error}. Use the model's fp8, fp16 or bf16 file.") from error
+        raise UserError(f"Cannot read {path}: {error}. {scaled.USE_ANOTHER}") from error
     except (ValueError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
         raise UserError(f"Cannot read {path}: {error}. Download or copy it again.") from error
 
@@ -260,8 +260,10 @@ class ModelSource:
         return f"{self.key}: {self.name}"
 
     def weights(self, component: str) -> dict[str, Lazy]:
-        stored = {name: lazy for path in self.weight_files(component) for name, lazy in read_weights(path)[0].items()}
-        return fp8.widened(stored, self.origin(component))
+        files = [read_weights(path) for path in self.weight_files(component)]
+        stored = {name: lazy for tensors, _ in files for name, lazy in tensors.items()}
+        metadata = {key: value for _, header in files for key, value in header.items()}
+        return scaled.widened(stored, metadata, self.origin(component))
 
     def digest(self, *components: str) -> str:
         """Identifies the components by their content, wherever they lie."""

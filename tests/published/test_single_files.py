@@ -172,7 +172,7 @@ REFUSED = {
     "inpainting": ("sd15", adding(UNET + "input_blocks.0.0.weight", torch.ones(32, 9, 3, 3)), "inpainting"),
     "Playground": ("sdxl", adding("edm_mean"), r"Playground 2\.5.*cannot be trained"),
     "CosXL": ("sdxl", adding("edm_vpred.sigma_max"), "CosXL.*cannot be trained"),
-    "NF4": ("sd35", adding(UNET + "context_embedder.weight", torch.ones(9, 1, dtype=torch.uint8)), "NF4.*fp8, fp16"),
+    "NF4": ("sd35", adding(UNET + "context_embedder.weight", torch.ones(9, 1, dtype=torch.uint8)), "NF4.*bf16, fp16"),
     "Chroma": ("sd35", adding(UNET + "distilled_guidance_layer.in_proj.weight"), "is Chroma"),
 }
 
@@ -193,7 +193,6 @@ def test_parts_of_another_family_are_refused(published, single_files):
         (flux | {"base_config": sd15}, r"is FLUX\.1, but model.base_config is SD 1\.x"),
         ({"base": sd15, "text_encoders": flux["text_encoders"]}, "holds a T5 for which SD 1.x has no place"),
         ({"base": sd15, "text_encoders": [str(published("sdxl") / "text_encoder_2")]}, "give 48 channels.*reads 32"),
-        ({"base": "flux1-dev-Q4_0.gguf"}, "GGUF"),
     ]:
         with pytest.raises(UserError, match=said):
             tensors_of(open_family(**keys))
@@ -202,7 +201,7 @@ def test_parts_of_another_family_are_refused(published, single_files):
 def test_a_tensor_type_that_is_unknown_is_named(tmp_path):
     header = json.dumps({"w": {"dtype": "F4", "shape": [2], "data_offsets": [0, 1]}}).encode()
     (tmp_path / "f4.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + b"\0")
-    with pytest.raises(UserError, match=r"type F4\. Use the model's fp8"):
+    with pytest.raises(UserError, match=r"type F4\. Use the model's bf16"):
         open_family(str(tmp_path / "f4.safetensors"))
 
 

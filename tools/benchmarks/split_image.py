@@ -32,11 +32,13 @@ RESOLUTION = 320
 """The small VAE gives a token for 8 x 8 pixels."""
 
 
-def make_model(folder: Path) -> Path:
+def make_model(folder: Path, **depth: int) -> Path:
     if not folder.exists():
         pipeline = random_language_flows.tiny("flux2-klein")
         config = pipeline.transformer.config
-        pipeline.transformer = Flux2Transformer2DModel.from_config(config, **SIZES, axes_dims_rope=(32, 32, 32, 32))
+        pipeline.transformer = Flux2Transformer2DModel.from_config(
+            config, **SIZES | depth, axes_dims_rope=(32, 32, 32, 32)
+        )
         pipeline.save_pretrained(folder)
     return folder
 

@@ -44,7 +44,8 @@ def _ram_bytes(trainer: RunTrainer, meant: Hardware, planned_bytes: int) -> floa
     ):
         footprint = trainer.sizing.footprint(meant.kind, module.model.square)
         placement = trainer.sizing.placement(meant.devices, meant.nodes)
-        planned_bytes = choosing.host_bytes(footprint, replace(placement, offloaded=len(footprint.waiting_bytes)))
+        placement = replace(placement, offloaded=len(footprint.waiting_bytes), modulates_ahead=True)
+        planned_bytes = choosing.host_bytes(footprint, placement)
     return max(planned_bytes, meant.devices // meant.nodes * _LEAST_RAM_BYTES) / choosing.HOST_SHARE
 
 

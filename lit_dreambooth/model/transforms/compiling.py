@@ -1,5 +1,6 @@
 """torch.compile, block by block."""
 
+import inspect
 import os
 import sys
 from collections.abc import Callable, Iterable
@@ -9,7 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.checkpoint import checkpoint
+
+STREAMS = ("hidden_states", "encoder_hidden_states", "x")
+"""These arguments of a transformer's block are its tokens."""
 
 
 def eager() -> AbstractContextManager[object]:
@@ -32,22 +37,47 @@ def _plain(value: Any) -> Any:
     return value.contiguous() if isinstance(value, Tensor) and value.ndim == 3 else value
 
 
-def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
-    compiled = torch.compile(forward)
+def _checkpointed(forward: Callable[..., Any], contexts: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, context_fn=contexts, **kwargs)
 
-    def run(*args: Any, **kwargs: Any) -> Any:
+
+def _tensors_in(values: Any) -> list[Tensor]:
+    return [value for value in tree_leaves(values) if isinstance(value, Tensor)]
+
+
+def _compiled(block: nn.Module, is_transformer: bool) -> Callable[..., Any]:
+    forward = block.forward
+    signature = inspect.signature(forward)
+    whole = torch.compile(forward)
+    checkpointed = torch.compile(_checkpointed) if is_transformer else None
+    trains = any(weight.requires_grad for weight in block.parameters())
+
+    def run(*args: Any, recompute: Callable[..., Any] | None = None, **kwargs: Any) -> Any:
+        """With `recompute`, which gives a checkpoint's two contexts, the block is checkpointed."""
         args, kwargs = tuple(map(_plain, args)), {name: _plain(value) for name, value in kwargs.items()}
-        tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor)]
-        if not any(tensor.requires_grad for tensor in tensors):  # A LoRA's first block would need code of its own.
-            return forward(*args, **kwargs)
-        for tensor in tensors:
+        if not any(tensor.requires_grad for tensor in _tensors_in((args, kwargs))):
+            if not (is_transformer and trains and torch.is_grad_enabled()):
+                return forward(*args, **kwargs)
+            # A LoRA's first block would need code of its own, unless it gives its tokens a gradient as the others do.
+            bound = signature.bind(*args, **kwargs)
+            streams = {id(value) for name, value in bound.arguments.items() if name in STREAMS}
+            args, kwargs = tree_map_only(
+                Tensor, lambda one: one.detach().requires_grad_() if id(one) in streams else one, (args, kwargs)
+            )
+        for tensor in _tensors_in((args, kwargs)):
             torch._dynamo.maybe_mark_dynamic(tensor, _varying_axes(tensor))
-        return compiled(*args, **kwargs)
+        if checkpointed and recompute:
+            return checkpointed(forward, recompute, *args, **kwargs)
+        return whole(*args, **kwargs)
 
     return run
 
 
-def compile_blocks(blocks: Iterable[nn.Module], cache: Path) -> None:
+def is_compiled(block: nn.Module) -> bool:
+    return "forward" in vars(block)
+
+
+def compile_blocks(blocks: Iterable[nn.Module], cache: Path, is_transformer: bool = False) -> None:
     """Equal blocks share their compiled code, and one graph with symbolic sizes serves every bucket."""
     from torch._dynamo import config
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
@@ -57,8 +87,9 @@ def compile_blocks(blocks: Iterable[nn.Module], cache: Path) -> None:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)  # torch's own place is lost with a job's node.
     config.recompile_limit = max(config.recompile_limit, 128)  # It counts over all blocks of a class.
     shapes.use_duck_shape = False  # Or a square bucket's graph would serve squares alone.
+    config.skip_fwd_side_effects_in_bwd_under_checkpoint = True  # Joined layers hand each other their outputs.
     for block in blocks:
-        block.forward = _compiled(block.forward)
+        block.forward = _compiled(block, is_transformer)
 
 
 def uncompile_blocks(blocks: Iterable[nn.Module]) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lit_dreambooth.system import libraries
 
 FP8 = torch.float8_e4m3fn
+TOP_LEVELS = {"int8": torch.iinfo(torch.int8).max, "fp8": torch.finfo(FP8).max}
 NF4_GROUP = 64
 """So many neighbouring weights share a scale in NF4, as in QLoRA."""
 
@@ -18,7 +19,9 @@ def _expand(levels: Tensor, scale: Tensor, kind: str, shape: Sequence[int], dtyp
     if kind == "nf4":
         return torch.ops.bitsandbytes.dequantize_4bit(levels, scale.view(torch.float32), NF4_GROUP, kind, shape, dtype)
     numbers = levels.view(FP8) if kind == "fp8" else levels
-    return numbers.to(dtype).mul_(scale.to(dtype))
+    if scale.is_floating_point():
+        return numbers.to(dtype).mul_(scale.to(dtype))
+    return numbers.to(dtype).mul_(scale.view(torch.float32))
 
 
 def _input_gradient(gradient: Tensor, levels: Tensor, scale: Tensor, kind: str, shape: Sequence[int]) -> Tensor:
@@ -91,17 +94,20 @@ def _scale_of_rows(weight: Tensor, top_level: float, dtype: torch.dtype) -> Tens
     return (weight.float().abs().amax(dim=1, keepdim=True) / top_level).to(dtype).clamp(min=torch.finfo(dtype).tiny)
 
 
+def levels_of_rows(rows: Tensor, scale: Tensor, kind: str) -> Tensor:
+    top = TOP_LEVELS[kind]
+    levels = (rows.float() / scale).clamp(-top, top)
+    return levels.round().to(torch.int8) if kind == "int8" else levels.to(FP8)
+
+
 class Int8Linear(QuantizedLinear):
     """Each output's weights are whole numbers times one scale."""
 
     kind = "int8"
 
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
-        top = torch.iinfo(torch.int8).max
-        scale = _scale_of_rows(weight, top, dtype)
-        super().__init__(
-            (weight.float() / scale).round().clamp(-top, top).to(torch.int8), scale, bias, dtype, weight.shape
-        )
+        scale = _scale_of_rows(weight, TOP_LEVELS[self.kind], dtype)
+        super().__init__(levels_of_rows(weight, scale, self.kind), scale, bias, dtype, weight.shape)
 
 
 class Fp8Linear(QuantizedLinear):
@@ -110,10 +116,8 @@ class Fp8Linear(QuantizedLinear):
     kind = "fp8"
 
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
-        top = torch.finfo(FP8).max
-        scale = _scale_of_rows(weight, top, dtype)
-        levels = (weight.float() / scale).clamp(-top, top).to(FP8)
-        super().__init__(levels.view(torch.uint8), scale, bias, dtype, weight.shape)
+        scale = _scale_of_rows(weight, TOP_LEVELS[self.kind], dtype)
+        super().__init__(levels_of_rows(weight, scale, self.kind).view(torch.uint8), scale, bias, dtype, weight.shape)
 
 
 class Nf4Linear(QuantizedLinear):
