@@ -203,11 +203,11 @@ def fit(command, usual, tmp_path_factory):
 def fit_here(usual, tmp_path_factory):
     """fit_here({key: value}) trains as `fit` does, but in this process, and gives the run's folder."""
 
-    def run(settings):
+    def run(settings, folder=None, **options):
         from tests.in_process import train_run
 
-        folder = tmp_path_factory.mktemp("run")
-        train_run({**usual, **settings}, folder)
+        folder = folder or tmp_path_factory.mktemp("run")
+        train_run({**usual, **settings}, folder, **options)
         return folder
 
     return run

@@ -108,7 +108,7 @@ def test_a_layer_that_fails_stays_in_16_bits_also_after_a_resume(fit_here, setti
         stopped = fit_here({**settings, **FAST, "trainer.max_steps": 1})
     wanted = [f"transformer.single_transformer_blocks.{number}.attn.to_out.base_layer" for number in range(2)]
     assert plain_layers(whole) == wanted and 0 < disagreement(fast, whole) < 0.05
-    assert disagreement(whole, fit_here({**settings, **FAST, "output_dir": stopped})) == 0
+    assert disagreement(whole, fit_here({**settings, **FAST}, stopped)) == 0
 
 
 def test_outliers_that_the_rotation_cannot_spread_fail_the_check(fit_here, settings, tmp_path):
@@ -129,8 +129,8 @@ def test_a_run_from_before_the_key_goes_on_without_it(fit_here, settings, monkey
     manifest = json.loads(manifest_of(stopped).read_text())
     assert manifest["config"]["model.quantized_matmul"] is False
     with pytest.raises(UserError, match=r"quantized_matmul is true, but the run .* was trained with false"):
-        fit_here({**settings, **FAST, "output_dir": stopped})
-    resumed = fit_here({**settings, "model.quantize": "auto", "output_dir": stopped})
+        fit_here({**settings, **FAST}, stopped)
+    resumed = fit_here({**settings, "model.quantize": "auto"}, stopped)
     assert disagreement(fit_here(quantized), resumed) == 0
 
 

@@ -34,7 +34,7 @@ def found_in(run):
 @pytest.mark.parametrize(("name", "quantize"), [("flux", None), ("sd3", None), ("qwen-image", "int8")])
 def test_all_steps_are_foreseen_at_once(fit_here, lora_of, plain, name, quantize):
     lean = {"model.quantize": quantize, "model.offload_blocks": 1, "model.gradient_checkpointing": 0.5}
-    run = fit_here({**lora_of(name), **AHEAD, **lean, **hooks.callback(Count)})
+    run = fit_here({**lora_of(name), **AHEAD, **lean}, callbacks=[Count()])
     assert disagreement(plain(name, quantize), run) < 1e-5
     assert found_in(run)["chunks"] == 1 and not found_in(run)["left"]
 
@@ -43,10 +43,10 @@ def test_chunks_are_bounded_and_a_resume_is_exact(fit_here, lora_of, monkeypatch
     monkeypatch.setattr(modulations, "MOST_ROWS", 3)
     settings = {**lora_of("flux"), **AHEAD, "data.global_batch_size": 1, "data.class_prompt": None}
     settings |= {"data.cache": "off", "trainer.max_steps": 7}
-    whole = fit_here({**settings, **hooks.callback(Count)})
+    whole = fit_here(settings, callbacks=[Count()])
     assert (found_in(whole)["chunks"], found_in(whole)["rows"]) == (3, 3)
     stopped = fit_here({**settings, "trainer.max_steps": 2})
-    assert disagreement(whole, fit_here({**settings, "output_dir": stopped})) == 0
+    assert disagreement(whole, fit_here(settings, stopped)) == 0
 
 
 class Earlier(DreamBooth):
@@ -56,9 +56,8 @@ class Earlier(DreamBooth):
 
 
 def test_a_subclass_that_changes_its_timesteps_has_them_computed_on_the_spot(fit_here, lora_of, plain):
-    settings = {**lora_of("flux"), "model.class_path": "tests.memory.test_modulations.Earlier"}
-    run = fit_here({**settings, **AHEAD, **hooks.callback(Count)})
-    assert disagreement(fit_here(settings), run) < 1e-5 < 0.01 < disagreement(plain("flux"), run)
+    run = fit_here({**lora_of("flux"), **AHEAD}, module=Earlier, callbacks=[Count()])
+    assert disagreement(fit_here(lora_of("flux"), module=Earlier), run) < 1e-5 < 0.01 < disagreement(plain("flux"), run)
     assert found_in(run)["chunks"] > 1
 
 

@@ -104,9 +104,8 @@ def test_gguf_gives_what_its_own_package_expands(tmp_path, kind):
     found, _ = parts.read_file(write_gguf(tmp_path / "m.gguf", tensors, kind, ["b.weight"]), "model.base")
     wanted = torch.tensor(gguf.quants.dequantize(gguf.quants.quantize(weights().numpy(), kind), kind))
     assert {name: lazy.shape for name, lazy in found.items()} == {name: one.shape for name, one in tensors.items()}
-    assert (
-        apart(found["a.weight"].load(), wanted) < 2e-3 and apart(found["b.weight"].load().view(32, 512), wanted) < 2e-3
-    )
+    assert apart(found["a.weight"].load(), wanted) < 2e-3
+    assert apart(found["b.weight"].load().view(32, 512), wanted) < 2e-3
     assert found["b.bias"].load().equal(tensors["b.bias"])
 
 
@@ -136,9 +135,8 @@ def test_flux_trains_from_such_a_file(single_files, fit_here, tmp_path, kind):
                 tensors |= in_int8(name.removesuffix(".weight"), weight, CONVROT, 16)
         save_file(tensors, base := str(tmp_path / "flux1-dev-int8-convrot.safetensors"))
     found, wanted = (open_family(**keys | {"base": one}).weights("transformer") for one in (base, keys["base"]))
-    assert (
-        0 < max(apart(found[name].load(), lazy.load()) for name, lazy in wanted.items() if len(lazy.shape) > 1) < 0.01
-    )
+    errors = [apart(found[name].load(), lazy.load()) for name, lazy in wanted.items() if len(lazy.shape) > 1]
+    assert 0 < max(errors) < 0.01
     settings = {f"model.{key}": value for key, value in keys.items()} | {"model.lora_rank": 2, "model.optimizer": "sgd"}
     settings |= {"data.class_prompt": None, "data.resolution": 64, "trainer.max_steps": 1}
     settings |= {"model.max_caption_tokens": 8, "data.global_batch_size": 1}

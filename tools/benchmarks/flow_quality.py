@@ -118,9 +118,8 @@ def main() -> None:
                 left_out.append(len(manifest["plain_layers"] or ()))
             means.append(np.mean(gains))
             each = ", ".join(f"{one:.4f}" for one in gains)
-            print(
-                f"| {title} | {arm} | {means[-1]:.4f} ({each}) | {means[-1] / means[0]:.1%} | {left_out} |", flush=True
-            )
+            share = means[-1] / means[0]
+            print(f"| {title} | {arm} | {means[-1]:.4f} ({each}) | {share:.1%} | left out: {left_out} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -69,10 +69,8 @@ class Prices(TorchDispatchMode):
 
     def add(self, kind: str, name: str, flops: float, moved: float) -> None:
         self.launches += 1
-        card = self.card
-        self.seconds[kind, name] += max(
-            flops / card.flops, moved / card.bytes_per_second, roofline.LEAST_KERNEL_SECONDS
-        )
+        seconds = max(flops / self.card.flops, moved / self.card.bytes_per_second)
+        self.seconds[kind, name] += max(seconds, roofline.LEAST_KERNEL_SECONDS)
 
     def watch_compiled_kernels(self) -> None:
         from torch._inductor import config
@@ -169,7 +167,10 @@ def model_one(args: argparse.Namespace, recipe: str, name: str) -> None:
     layout = peak_memory.layout_of(recipe)
     base = true_size.write(layout, args.work / f"{layout}-{os.getpid()}", stored_as="BF16")
     configs = [f"--config={recipe}", *(["--config=fast"] if name == "fast" else [])]
-    sizing = DreamBoothCLI([*configs, f"--model.base={base}"]).build_elsewhere().sizing
+    sizing = (
+        DreamBoothCLI([*configs, f"--model.base={base}", "--trainer.precision=bf16-mixed"]).build_elsewhere().sizing
+    )
+    sizing.model.parallel.root_device = GPU
     choice = Chooser(sizing, Room("cuda", card.memory, HOST_BYTES, card=card), SIZE).choose()
     inputs = sizing.noise(1, SIZE, GPU)
     is_ours = not name.endswith("peer")

@@ -26,6 +26,7 @@ from timed_steps import flags, on_one_core, on_two_hosts
 WARM_UP = 1
 STEPS = 4
 SIZES = {"num_layers": 1, "num_single_layers": 1, "num_attention_heads": 24, "attention_head_dim": 128}
+SIZES |= {"axes_dims_rope": (32, 32, 32, 32)}
 KEEPING_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 """malloc then reuses what was freed, as a GPU's allocator does. Fresh pages are slow in a virtual machine."""
 RESOLUTION = 320
@@ -36,9 +37,7 @@ def make_model(folder: Path, **depth: int) -> Path:
     if not folder.exists():
         pipeline = random_language_flows.tiny("flux2-klein")
         config = pipeline.transformer.config
-        pipeline.transformer = Flux2Transformer2DModel.from_config(
-            config, **SIZES | depth, axes_dims_rope=(32, 32, 32, 32)
-        )
+        pipeline.transformer = Flux2Transformer2DModel.from_config(config, **SIZES | depth)
         pipeline.save_pretrained(folder)
     return folder
 

@@ -1,6 +1,7 @@
 """Gradient checkpointing that computes no more again than the backward pass reads."""
 
 import math
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
 from lit_dreambooth.families import splitting
@@ -31,9 +33,33 @@ def recomputed_count(share: float, blocks: int) -> int:
     return math.ceil(round(share * blocks, 6))
 
 
-def _keeping_attention() -> Contexts:
+def _keeping_attention_when_compiled() -> Contexts:
     contexts: Contexts = create_selective_checkpoint_contexts(ATTENTIONS)
     return contexts
+
+
+class _Attentions(TorchDispatchMode):
+    """Keeps their results, or gives them back. torch's own modes want all other operators to recur too."""
+
+    def __init__(self, kept: deque[Any], is_again: bool) -> None:
+        super().__init__()
+        self._kept = kept
+        self._is_again = is_again
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func not in ATTENTIONS:
+            return func(*args, **(kwargs or {}))
+        if self._is_again and self._kept:
+            return self._kept.popleft()
+        result = func(*args, **(kwargs or {}))
+        if not self._is_again:
+            self._kept.append(tree_map_only(Tensor, Tensor.detach, result))
+        return result
+
+
+def _keeping_attention() -> Contexts:
+    kept: deque[Any] = deque()
+    return _Attentions(kept, is_again=False), _Attentions(kept, is_again=True)
 
 
 class _NoProducts(TorchDispatchMode):
@@ -81,7 +107,8 @@ class Checkpointing:
             return block(*args, **kwargs)
         is_split = splitting.place()[1] > 1  # Its exchanges break the compiler's graph.
         if is_compiled(block) and self.is_whole_transformer and not (is_split or self.has_dropout):
-            return block(*args, **kwargs, recompute=_keeping_attention if self.keeps_attention else noop_context_fn)
+            inside = _keeping_attention_when_compiled if self.keeps_attention else noop_context_fn
+            return block(*args, **kwargs, recompute=inside)
         contexts = partial(self._contexts, block, is_split)
         return checkpoint(
             block, *args, use_reentrant=False, preserve_rng_state=self.has_dropout, context_fn=contexts, **kwargs
