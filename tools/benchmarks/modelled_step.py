@@ -167,10 +167,9 @@ def model_one(args: argparse.Namespace, recipe: str, name: str) -> None:
     layout = peak_memory.layout_of(recipe)
     base = true_size.write(layout, args.work / f"{layout}-{os.getpid()}", stored_as="BF16")
     configs = [f"--config={recipe}", *(["--config=fast"] if name == "fast" else [])]
-    sizing = (
-        DreamBoothCLI([*configs, f"--model.base={base}", "--trainer.precision=bf16-mixed"]).build_elsewhere().sizing
-    )
-    sizing.model.parallel.root_device = GPU
+    arguments = [*configs, f"--model.base={base}", "--trainer.precision=bf16-mixed"]
+    sizing = DreamBoothCLI(arguments).build_elsewhere().sizing
+    sizing.model.parallel._root_device = GPU
     choice = Chooser(sizing, Room("cuda", card.memory, HOST_BYTES, card=card), SIZE).choose()
     inputs = sizing.noise(1, SIZE, GPU)
     is_ours = not name.endswith("peer")
