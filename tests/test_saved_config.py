@@ -228,6 +228,7 @@ SHOWN_ELSEWHERE = {
     "test_same_model.py": ["trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy"],
     "test_compile.py": ["model.compile"],
     "test_fork.py": ["start_from"],
+    "test_splitting.py": ["context_parallel_size"],
     "test_graphs.py": ["model.cuda_graphs"],
     "memory/test_offloading.py": ["model.offload_blocks"],
     "memory/test_piecewise.py": ["model.step_in_backward"],
