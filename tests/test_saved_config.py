@@ -229,6 +229,8 @@ SHOWN_ELSEWHERE = {
     "test_compile.py": ["model.compile"],
     "test_fork.py": ["start_from"],
     "test_splitting.py": ["context_parallel_size"],
+    "memory/test_modulations.py": ["model.modulations_ahead"],
+    "memory/test_checkpointing.py": ["model.keep_attention"],
     "test_graphs.py": ["model.cuda_graphs"],
     "memory/test_offloading.py": ["model.offload_blocks"],
     "memory/test_piecewise.py": ["model.step_in_backward"],

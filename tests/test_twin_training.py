@@ -22,14 +22,14 @@ from twin import counting
 pytestmark = needs_twin
 
 CONFIGS = {file.stem: yaml.safe_load(file.read_text()) for file in sorted(ROOT.glob("configs/*.yaml"))}
-RECIPES = [name for name, config in CONFIGS.items() if "model" in config]
+RECIPES = [name for name, config in CONFIGS.items() if "base" in config.get("model", {})]
 STRATEGIES = [name for name, config in CONFIGS.items() if "trainer" in config and "model" not in config]
 SGD = {"model.optimizer": "sgd", "model.learning_rate": 0.1}
 FP32 = {**ON_GPU, "trainer.precision": "32-true"}
 
 
 def test_no_shipped_config_is_left_out():
-    assert set(CONFIGS) - {*RECIPES, *STRATEGIES} == {"sweep", "validation"}
+    assert set(CONFIGS) - {*RECIPES, *STRATEGIES} == {"fast", "sweep", "validation"}
 
 
 FAMILIES = {"demo:": "sd1", "diffusion-v1": "sd1", "diffusion-2": "sd2", "-xl-": "sdxl", "diffusion-3": "sd3"}

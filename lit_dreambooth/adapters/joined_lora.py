@@ -97,7 +97,11 @@ class _Projection:
     def _project(self, x: Tensor) -> Tensor:
         rows = x.flatten(0, -2)
         narrow = functional.linear(self._dropout(rows) if self._drops else rows, self.down)
-        output: Tensor = self._base(rows).addmm_(narrow, self.up)
+        output: Tensor = self._base(rows)
+        if torch.compiler.is_compiling():  # Its addmm copies the output first. In fp32 the sum joins the next kernel.
+            output = (output.float() + (narrow @ self.up).float()).to(output.dtype)
+        else:
+            output.addmm_(narrow, self.up)
         return output.unflatten(0, x.shape[:-1])
 
     def _part(self, place: int, x: Tensor) -> Tensor:

@@ -46,6 +46,21 @@ def test_both_products_are_near_the_plain_ones_despite_an_outlier(kind, dtype):
         assert 1e-3 < apart(layer(inputs), found) < ERRORS[kind]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [11, 601])
+@pytest.mark.parametrize("kind", ERRORS)
+def test_a_gpus_kernels_give_the_same_products_eager_and_compiled(kind, rows):
+    if not (torch.cuda.is_available() and eight_bit.can_multiply(kind, torch.device("cuda"))):
+        pytest.skip(f"needs a GPU that multiplies in {kind}")
+    layer, weight, bias = (one.cuda() for one in layer_of(kind, torch.bfloat16))
+    inputs = torch.randn(1, rows, 512, device="cuda", requires_grad=True)
+    wanted = torch.nn.functional.linear(inputs, weight, bias)
+    (gradient,) = torch.autograd.grad(wanted, inputs, wanted)
+    for found in (layer(inputs), torch.compile(layer)(inputs)):
+        assert apart(found, wanted) < ERRORS[kind]
+        assert apart(torch.autograd.grad(found, inputs, wanted.to(found.dtype))[0], gradient) < ERRORS[kind]
+
+
 def test_a_token_does_not_depend_on_the_others_and_zeros_stay_zeros():
     layer, _, bias = layer_of("int8")
     inputs = torch.randn(600, 512)

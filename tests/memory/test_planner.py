@@ -14,6 +14,7 @@ from lit_dreambooth import load_run
 from lit_dreambooth.cli.lightning_cli import DreamBoothCLI
 from lit_dreambooth.model.memory_plan import MemoryPlan
 from lit_dreambooth.planning import memory
+from lit_dreambooth.planning.cards import CARDS
 from lit_dreambooth.planning.choosing import Chooser, Room
 from tests import hooks
 from tests.running import disagreement, flags
@@ -29,9 +30,13 @@ def flux(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def choose(flux):
+def sizing(flux):
+    return DreamBoothCLI(["--config=flux-lora", f"--model.base={flux}"]).build_elsewhere().sizing
+
+
+@pytest.fixture(scope="module")
+def choose(sizing):
     """choose(card, host) gives what `flux-lora` takes at true size, for so many GiB."""
-    sizing = DreamBoothCLI(["--config=flux-lora", f"--model.base={flux}"]).build_elsewhere().sizing
     return lambda card, host: Chooser(sizing, Room("cuda", card * GIB, host * GIB), (1024, 1024)).choose()
 
 
@@ -40,11 +45,36 @@ def test_a_large_card_takes_nothing(choose):
 
 
 def test_exact_settings_come_first_and_go_no_further_than_needed(choose):
-    plans = [choose(card, 64).plan for card in (44, 38, 32, 24, 16, 8)]
-    assert not any(plan.quantize for plan in plans)
+    plans = [choose(card, 64).plan for card in (44, 38, 32, 23.5, 16, 8)]
+    assert not any(plan.quantize or plan.quantized_matmul for plan in plans)
+    assert all(plan.modulations_ahead for plan in plans[1:])
     shares, counts = [plan.gradient_checkpointing for plan in plans], [plan.offload_blocks for plan in plans]
-    assert 0 < shares[0] < shares[1] < 1 and shares == sorted(shares)
-    assert not any(counts[:3]) and 0 < counts[3] < counts[4] < counts[5]
+    assert shares[0] < shares[1] < shares[2] < shares[3] and plans[3].keep_attention
+    assert not any(counts[:4]) and 0 < counts[4] < counts[5]
+
+
+def test_a_slow_gpu_hides_more_copies_and_so_checkpoints_less(sizing):
+    rooms = [Room("cuda", 12 * GIB, 64 * GIB, card=CARDS[name]) for name in ("RTX3060", "H100")]
+    slow, fast = (Chooser(sizing, room, (1024, 1024)).choose().plan for room in rooms)
+    assert slow.offload_blocks > fast.offload_blocks and slow.gradient_checkpointing < fast.gradient_checkpointing
+
+
+def test_8_bit_products_come_with_a_quantized_base_that_auto_chose_and_will_compile(sizing, choose, monkeypatch):
+    assert choose(8, 24).plan.quantized_matmul
+    old_gpu = Room("cuda", 8 * GIB, 24 * GIB, compiles_int8=False)
+    assert not Chooser(sizing, old_gpu, (1024, 1024)).choose().plan.quantized_matmul
+    for key, value in (("compiles", False), ("quantize", "int8")):
+        with monkeypatch.context() as patch:
+            patch.setattr(sizing.model.keys, key, value)
+            plan = choose(8, 24).plan
+        assert plan.quantize == "int8" and not plan.quantized_matmul
+
+
+def test_a_lora_that_adapts_the_modulations_keeps_them_on_the_device(flux):
+    arguments = ["--config=flux-lora", f"--model.base={flux}", "--model.lora_targets=[to_q, norm.linear]"]
+    sizing = DreamBoothCLI(arguments).build_elsewhere().sizing
+    plan = Chooser(sizing, Room("cuda", 24 * GIB, 64 * GIB), (1024, 1024)).choose().plan
+    assert plan.offload_blocks and not plan.modulations_ahead
 
 
 def test_a_small_host_takes_the_least_loss_that_fits(choose):
@@ -60,7 +90,7 @@ def test_doctor_shows_the_plan_with_the_hosts_memory_and_the_cost(command, flux,
     settings |= {"data.buckets": False, "device_memory": "8GB", "host_memory": "24GB", "step_seconds": 5}
     shown = command("doctor", *flags(settings)).wait().succeeded().stdout
     count = choose(8, 24).plan.offload_blocks
-    assert f"model.gradient_checkpointing true, model.offload_blocks {count}, model.quantize int8" in shown
+    assert f"model.offload_blocks {count}, model.quantize int8, model.quantized_matmul true" in shown
     for said in ("of the 24.0 GB of RAM", "a pass takes at least", "int8 changes the model", ": it fits"):
         assert said in shown
 
@@ -83,7 +113,7 @@ def test_a_resume_keeps_what_changes_the_model_and_chooses_the_rest_anew(fit, lo
     saved = yaml.safe_load((first.run / "config.yaml").read_text())["model"]
     assert (saved["quantize"], saved["offload_blocks"]) == ("int8", "auto")
     resumed = fit({**settings, "output_dir": first.run}, before=partial(_on_a_card_that_needs, False))
-    assert "model.gradient_checkpointing true, model.offload_blocks 3:" in resumed.stderr
+    assert "model.gradient_checkpointing false, model.offload_blocks 3:" in resumed.stderr
     given = {"model.quantize": "int8", "model.offload_blocks": 0, "model.gradient_checkpointing": False}
     assert disagreement(fit({**settings, **given}, before=twin.start).run, first.run) < 1e-5
     assert len(load_run(first.run).generate("a thing", steps=1)) == 1

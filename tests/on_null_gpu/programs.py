@@ -9,9 +9,11 @@ from types import SimpleNamespace
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import null_gpu
 from lit_dreambooth.model.transforms.compiling import compile_blocks
+from lit_dreambooth.model.transforms.eight_bit import RotatedLinear
 from lit_dreambooth.model.transforms.quantized import Int8Linear
 from lit_dreambooth.parallel.strategy import SingleDevice
 from lit_dreambooth.step import graphs
@@ -54,6 +56,41 @@ def kept_by_a_quantized_mlp():
     eager = kept()
     compile_blocks([mlp], "unused")
     return [eager, kept()]
+
+
+class Products(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket.__name__.startswith(("_int_mm", "_scaled_mm")):
+            left, right = args[:2]
+            self.seen.append([str(left.dtype), left.stride(1), right.stride(0)])
+        return func(*args, **(kwargs or {}))
+
+
+def a_compiled_8_bit_mlp():
+    """Gives its products' types and the strides of their summed axes, and the MB kept for the backward pass."""
+    weight = torch.empty(4096, 4096, device=GPU)
+    layers = [RotatedLinear(weight, None, torch.bfloat16, kind) for kind in ("int8", "fp8")]
+    for layer in layers:
+        layer.in_8_bits = True
+    mlp = nn.Sequential(layers[0], nn.GELU(), layers[1])
+    compile_blocks([mlp], "unused")
+    tokens = torch.empty(1, 256, 4096, device=GPU, dtype=torch.bfloat16, requires_grad=True)
+    with Products() as products:
+        mlp(tokens).sum().backward()
+        products.seen.clear()
+        before = torch.cuda.memory_allocated()
+        loss = mlp(tokens).sum()
+        held = torch.cuda.memory_allocated() - before
+        loss.backward()
+    return [products.seen, held / MB]
 
 
 @dataclass
@@ -108,5 +145,5 @@ def the_cap():
 
 if __name__ == "__main__":
     libraries.install()
-    programs = (the_cap, kept_by_a_quantized_mlp, graph_pools, the_rig_sees_faults)
+    programs = (the_cap, kept_by_a_quantized_mlp, a_compiled_8_bit_mlp, graph_pools, the_rig_sees_faults)
     json.dump({program.__name__: program() for program in programs}, sys.stdout)

@@ -36,6 +36,12 @@ def test_a_compiled_quantized_layer_keeps_no_expanded_weights(found):
     assert 0 < compiled <= eager + 1 < 32
 
 
+def test_compiled_8_bit_products_have_the_tensor_cores_layout_and_keep_no_copy_of_the_weights(found):
+    products, held = found["a_compiled_8_bit_mlp"]
+    assert products == [[f"torch.{kind}", 1, 1] for kind in ("int8", "float8_e4m3fn", "float8_e4m3fn", "int8")]
+    assert 0 < held < 8
+
+
 def test_graphs_of_rising_sizes_take_the_pool_of_the_largest(found):
     (largest, _), (rising, replayed), _ = found["graph_pools"]
     assert replayed == 4 and 0 < rising < 1.15 * largest

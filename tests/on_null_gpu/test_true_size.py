@@ -42,6 +42,19 @@ def test_under_wsl_beside_a_desktop(run, recipe):
     check_prediction(recipe, found)
 
 
+@pytest.mark.parametrize(("gpu", "kind"), [("RTX3060", "int8"), ("RTX4090", "int8"), ("H100", "fp8")])
+def test_8_bit_blocks_compile_for_each_generation(run, gpu, kind):
+    flags = ["--config=fast", f"--model.quantize={kind}", "--model.cuda_graphs=false"]
+    found = run("z-image-lora", Machine(gpu, is_unbacked=True), flags, n_layers=2, n_refiner_layers=0)
+    assert is_clean(found) and found["compiled_blocks"] == 2 and found["layers_in_8_bits"] == 16
+
+
+def test_qwen_image_offloads_nothing_on_24_gb_with_fast(run):
+    found = run("qwen-image-lora", Machine("RTX4090", is_unbacked=True), ["--config=fast"])
+    assert is_clean(found) and "offload_blocks" not in found["plan"] and found["compiled_blocks"] == 60
+    check_prediction("qwen-image-lora", found)
+
+
 @pytest.mark.parametrize("row", [row for row in manual.recipe_rows() if row.devices == 1], ids=lambda row: row.recipe)
 def test_the_manuals_peaks(run, row):
     no_prior = ["--data.class_prompt=null"] if row.recipe == "sdxl-full-10gb" else []

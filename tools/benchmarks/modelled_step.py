@@ -100,6 +100,8 @@ class Prices(TorchDispatchMode):
         elif name in ("mm", "addmm", "addmm_", "_int_mm", "_scaled_mm"):
             left, right = args[1:3] if name.startswith("add") else args[:2]
             gain = self.card.gain_in(KINDS[left.dtype]) if left.dtype in KINDS else 1
+            if name == "addmm" and args[0].ndim == 2:  # torch first copies it into the result.
+                moved += 2 * result.nbytes
             shape = f"{name} {tuple(left.shape)} x {right.shape[1]}"
             self.add("products", shape, 2 * left.numel() * right.shape[1] / gain, moved)
         else:

@@ -102,6 +102,7 @@ def rounds(scratch: Path, rehearsal: bool = False, script: Path | None = None, b
     # These leave 80 GB room for the graphs' pool beside an eager pass.
     one_image = "--data.micro_batch_size=1"
     half_checkpointed = (one_image, "--model.gradient_checkpointing=0.5")
+    compiled = [f"--model.compile={str(not rehearsal).lower()}", "--warm_up=8"]
     short_captions = ["--model.max_caption_tokens=128"] if rehearsal else []
 
     # Parts that follow each other with the same model share its files.
@@ -161,6 +162,9 @@ def rounds(scratch: Path, rehearsal: bool = False, script: Path | None = None, b
         ],
         [capped("qwen-image", "qwen-image-lora", 10, 300)],
         [Part("flux-split", 400, ["-m", "gpu_check.splitting", str(scratch), "flux", *_rehearse(rehearsal)])],
+        [capped("flux", "flux-lora", 24, 440, *compiled)],
+        [replace(capped("flux", "flux-lora", 24, 440, "--config=fast", *compiled), name="flux-fast")],
+        [replace(capped("qwen-image", "qwen-image-lora", 24, 440, "--config=fast", *compiled), name="qwen-image-fast")],
     ]
 
 

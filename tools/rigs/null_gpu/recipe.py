@@ -126,6 +126,7 @@ def _fit(flags: list[str], watch: Watch) -> dict[str, Any]:
         "reserved_bytes": max(watch.reserved.values()) + gpu.CONTEXT_BYTES,
         "reserved_by_stage": watch.reserved,
         "allocated_by_stage": watch.allocated,
+        "layers_in_8_bits": sum(getattr(layer, "in_8_bits", False) for layer in trainer.module.network.modules()),
         "graph_bytes": watch.graph_bytes,
         "host_bytes": footprint.host_bytes(placement),
         "replayed_passes": watch.replayed_passes,
