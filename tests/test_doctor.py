@@ -119,7 +119,7 @@ def test_offloading_says_what_it_takes_of_the_host(doctor, flux):
     assert "fsdp_offload" in found["settings"] and any("about 181" in note for note in found["notes"])
     assert doctor({**case, "host_memory": "64GB"})["settings"].startswith("--model.lora_rank")
     refused = doctor({**case, "host_memory": "64GB", "trainer.strategy": "fsdp_offload"}, status=2)
-    assert "too little memory for fsdp_offload" in refused["problems"][0]
+    assert "too little RAM for fsdp_offload" in refused["problems"][0]
 
 
 def test_a_pipeline_is_offered_where_it_wins(doctor, flux):
