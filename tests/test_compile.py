@@ -34,8 +34,8 @@ class CountGraphs(hooks.Callback):
             self.graphs[self.running[-1]] += 1
             return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-        def counted(call, **options):
-            compiled = compile(call, backend=backend, fullgraph=True, **options)
+        def counted(call, **_):
+            compiled = compile(call, backend=backend, fullgraph=True)
             return lambda *args, **kwargs: self.running.append(id(call.__self__)) or compiled(*args, **kwargs)
 
         torch.compile = counted

@@ -149,7 +149,7 @@ def with_no_kernels():
         print("a graph is compiled", file=sys.stderr)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    torch.compile = lambda call, **options: compile(call, backend=backend, **options)
+    torch.compile = lambda call, **_: compile(call, backend=backend)
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -43,7 +43,7 @@ def untrained_pipeline(scenes: list) -> diffusers.Flux2KleinPipeline:
     torch.manual_seed(0)
     pictures, captions = zip(*scenes, strict=True)
     words = chat_tokenizer().train_new_from_iterator(captions, vocab_size=380)
-    words.chat_template = "{{ messages[0].content }}"
+    words.chat_template = "<|im_start|>{{ messages[0].content }}"
     sizes = {"hidden_size": TEXT_WIDTH, "intermediate_size": TEXT_WIDTH, "num_attention_heads": 2, "head_dim": 16}
     text = transformers.Qwen3Config(vocab_size=len(words), num_hidden_layers=28, num_key_value_heads=1, **sizes)
     encoder = transformers.Qwen3ForCausalLM(text)

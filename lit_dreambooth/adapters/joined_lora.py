@@ -98,8 +98,8 @@ class _Projection:
         rows = x.flatten(0, -2)
         narrow = functional.linear(self._dropout(rows) if self._drops else rows, self.down)
         output: Tensor = self._base(rows)
-        if torch.compiler.is_compiling():  # Its addmm copies the output first. In fp32 the sum joins the next kernel.
-            output = (output.float() + (narrow @ self.up).float()).to(output.dtype)
+        if torch.compiler.is_compiling():  # The sum then joins the next kernel.
+            output = output + narrow @ self.up
         else:
             output.addmm_(narrow, self.up)
         return output.unflatten(0, x.shape[:-1])

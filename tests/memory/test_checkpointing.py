@@ -82,7 +82,7 @@ def test_every_block_compiles_whole_with_its_checkpoint_inside(tiny_base, name, 
         graphs.append(graph.print_readable(print_output=False))
         return torch._dynamo.lookup_backend("aot_eager_decomp_partition")(graph, inputs)
 
-    def counted(call):
+    def counted(call, **_):
         compiled = compile(call, backend=backend, fullgraph=True)
         return lambda *args, **kwargs: calls.append(call) or compiled(*args, **kwargs)
 

@@ -48,8 +48,10 @@ def _tensors_in(values: Any) -> list[Tensor]:
 def _compiled(block: nn.Module, is_transformer: bool) -> Callable[..., Any]:
     forward = block.forward
     signature = inspect.signature(forward)
-    whole = torch.compile(forward)
-    checkpointed = torch.compile(_checkpointed) if is_transformer else None
+    # The patterns would turn each sum of a LoRA's and its base's products into an addmm, which copies the sum first.
+    options: dict[str, Any] = {"options": {"pattern_matcher": False}} if is_transformer else {}
+    whole = torch.compile(forward, **options)
+    checkpointed = torch.compile(_checkpointed, **options) if is_transformer else None
     trains = any(weight.requires_grad for weight in block.parameters())
 
     def run(*args: Any, recompute: Callable[..., Any] | None = None, **kwargs: Any) -> Any:
