@@ -126,6 +126,7 @@ class Placement:
     """A pipeline has so many. With None it has one for each device."""
     modulates_ahead: bool = False
     keeps_attention: bool = False
+    tries_compiling: bool = False
 
     @property
     def traits(self) -> Traits:
@@ -367,6 +368,8 @@ class Footprint:
         if self.element_bytes < self.trained_bytes:  # Autocast's 16-bit copies are kept for the backward pass.
             kept_share = 1 if self.waiting_bytes else 1 - placement.checkpointing  # A LoRA's are cast all at once.
             activations += kept_share * self.element_bytes * self.trained
+        if placement.tries_compiling and self.waiting_bytes and self.device_type != "cpu":
+            activations += 2 * weights  # The trial has a LoRA of its own, with its gradients.
         if placement.steps_in_backward or self.trained_bytes < FP32_BYTES:
             activations += PIECE_COPIES * FP32_BYTES * min(PIECE_SIZE, self.trained)
         if placement.traits.engine != "ddp" and placement.micro_batch_size >= placement.images:

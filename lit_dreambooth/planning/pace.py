@@ -9,7 +9,9 @@ LINK_BYTES_PER_SECOND = 12 * 10**9
 """This is usual between a host and a card with 16 lanes of PCIe 3.0, or 8 of 4.0."""
 OFFLOADING_MUST_GAIN = 1.1
 """It takes RAM, and the link may be much slower than is assumed. So it must promise to be this much faster."""
-AHEAD_MUST_GAIN = 1.005
+UNHIDDEN_SHARE = 0.05
+"""This much of a copy is taken to delay the step all the same."""
+AHEAD_MUST_GAIN = 1.001
 """Modulations that are computed ahead take RAM too, and a little time."""
 
 
@@ -23,5 +25,6 @@ def image_seconds(footprint: Footprint, placement: Placement, plan: MemoryPlan, 
     backward = products * (1 if footprint.waiting_bytes else 2) + ATTENTION_BACKWARD * attention
     copying = footprint.offloaded_bytes(placement) / LINK_BYTES_PER_SECOND
     seconds = max(products + attention, copying) + max(backward + plan.gradient_checkpointing * again, copying)
+    seconds += UNHIDDEN_SHARE * 2 * copying
     penalty = (OFFLOADING_MUST_GAIN if plan.offload_blocks else 1) * (AHEAD_MUST_GAIN if plan.modulations_ahead else 1)
     return penalty * seconds / images

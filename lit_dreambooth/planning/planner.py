@@ -180,6 +180,7 @@ class Sizing:
             stages=sharing if isinstance(strategy, Pipeline) else None,
             modulates_ahead=plan.modulations_ahead,
             keeps_attention=plan.keep_attention,
+            tries_compiling=self.may_compile and self.model.spec.is_large_transformer,
         )
 
     def alone(self, footprint: Footprint, room: int | None) -> Placement:
