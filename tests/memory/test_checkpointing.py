@@ -74,8 +74,9 @@ def test_a_lora_that_adapts_the_modulations_gets_its_gradient(tiny_base, name, t
 
 
 @pytest.mark.parametrize("name", ["sd3", "flux", *pipelines.CLASSES])
-@pytest.mark.slow(but=["qwen-image", "z-image"])
-def test_every_block_compiles_whole_with_its_checkpoint_inside(tiny_base, name, tmp_path, monkeypatch):
+@pytest.mark.parametrize("keeps", [True, False])
+@pytest.mark.slow(but=["False-qwen-image", "True-z-image"])
+def test_every_block_compiles_whole_with_its_checkpoint_inside(tiny_base, name, keeps, tmp_path, monkeypatch):
     compile, calls, graphs = torch.compile, [], []
 
     def backend(graph, inputs):
@@ -89,11 +90,11 @@ def test_every_block_compiles_whole_with_its_checkpoint_inside(tiny_base, name, 
     monkeypatch.setattr(torch, "compile", counted)
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     _, wanted, plain = one_pass(tiny_base(name), 0)
-    network, found, lean = one_pass(tiny_base(name), 1, keeps=True, compiles_in=tmp_path)
+    network, found, lean = one_pass(tiny_base(name), 1, keeps, compiles_in=tmp_path)
     torch._dynamo.reset()
     torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-6)
     assert len(calls) == len(network.blocks(network.family.repeated_blocks))
-    assert lean[ATTENTION] == plain[ATTENTION]
+    assert (lean[ATTENTION] == plain[ATTENTION]) == keeps
     assert all("tag_activation_checkpoint" in graph and "complex" not in graph for graph in graphs)
 
 

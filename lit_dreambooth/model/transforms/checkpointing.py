@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from lit_dreambooth.families import splitting
 from lit_dreambooth.model.transforms.compiling import is_compiled
@@ -107,7 +107,7 @@ class Checkpointing:
             return block(*args, **kwargs)
         is_split = splitting.place()[1] > 1  # Its exchanges break the compiler's graph.
         if is_compiled(block) and self.is_whole_transformer and not (is_split or self.has_dropout):
-            inside = _keeping_attention_when_compiled if self.keeps_attention else noop_context_fn
+            inside = {"context_fn": _keeping_attention_when_compiled} if self.keeps_attention else {}
             return block(*args, **kwargs, recompute=inside)
         contexts = partial(self._contexts, block, is_split)
         return checkpoint(

@@ -37,8 +37,8 @@ def _plain(value: Any) -> Any:
     return value.contiguous() if isinstance(value, Tensor) and value.ndim == 3 else value
 
 
-def _checkpointed(forward: Callable[..., Any], contexts: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, context_fn=contexts, **kwargs)
+def _checkpointed(forward: Callable[..., Any], options: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, **options, **kwargs)
 
 
 def _tensors_in(values: Any) -> list[Tensor]:
@@ -54,8 +54,8 @@ def _compiled(block: nn.Module, is_transformer: bool) -> Callable[..., Any]:
     checkpointed = torch.compile(_checkpointed, **options) if is_transformer else None
     trains = any(weight.requires_grad for weight in block.parameters())
 
-    def run(*args: Any, recompute: Callable[..., Any] | None = None, **kwargs: Any) -> Any:
-        """With `recompute`, which gives a checkpoint's two contexts, the block is checkpointed."""
+    def run(*args: Any, recompute: dict[str, Any] | None = None, **kwargs: Any) -> Any:
+        """With `recompute`, which holds more of `checkpoint`'s arguments, the block is checkpointed."""
         args, kwargs = tuple(map(_plain, args)), {name: _plain(value) for name, value in kwargs.items()}
         if not any(tensor.requires_grad for tensor in _tensors_in((args, kwargs))):
             if not (is_transformer and trains and torch.is_grad_enabled()):
@@ -68,7 +68,7 @@ def _compiled(block: nn.Module, is_transformer: bool) -> Callable[..., Any]:
             )
         for tensor in _tensors_in((args, kwargs)):
             torch._dynamo.maybe_mark_dynamic(tensor, _varying_axes(tensor))
-        if checkpointed and recompute:
+        if checkpointed and recompute is not None:
             return checkpointed(forward, recompute, *args, **kwargs)
         return whole(*args, **kwargs)
 
