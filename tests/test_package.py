@@ -78,6 +78,7 @@ def test_every_shipped_config_passes_doctor_on_a_small_model(command, usual, tin
         "output_dir": tmp_path,
         "validation.every": None,
     }
+    small |= {"model.lora_rank": 2} if file.stem == "fast" else {}
     small |= {"validation.patience": None, "device_count": 2, "step_seconds": 1}
     assert "Memory:" in command("doctor", "--config", file.stem, *flags(small)).wait().succeeded().stdout
 
@@ -103,7 +104,7 @@ def test_the_planner_fits_each_recipe_to_the_manuals_gpu(row):
 @pytest.mark.parametrize("recipe", [name for name in RECIPES if name.endswith("-lora")])
 def test_on_80_gb_a_lora_takes_no_saving_that_it_can_do_without(recipe):
     plan = plan_for(recipe, Room("cuda", 80 * GIB, 64 * GIB)).plan
-    assert set(plan.in_use()) == ({"gradient_checkpointing"} if recipe == "flux2-dev-lora" else set())
+    assert set(plan.in_use()) == ({"gradient_checkpointing", "keep_attention"} if recipe == "flux2-dev-lora" else set())
 
 
 def test_installed_from_a_git_url_it_trains_with_a_shipped_config(tmp_path):

@@ -39,6 +39,8 @@ SPARE_BLOCKS = 0.9
 """Beside that, a pass leaves this share of its largest block's activations unused in torch's cache."""
 SAMPLING_SLACK = 1.05
 SAMPLING_GAP_BYTES = 200 << 20
+TRIAL_COPIES = 1.75
+"""The compile trial has a LoRA of its own, with gradients."""
 CUDNN_SHARE = 1.0
 """A UNet is allowed this share of a checkpointed pass for cuDNN's workspaces and its small weights' gaps."""
 UNET_WORKSPACE_BYTES = 45 << 20
@@ -214,7 +216,7 @@ class Footprint:
             nn.ModuleList(map(block.get_submodule, modulations.block_layers(family, block))) for block in can_wait
         ]
         modulation_bytes = tuple(map(offloading.waiting_bytes, modulating))
-        row_width = sum(len(layer.weight) for layers in modulating for layer in layers)
+        row_width = sum(len(getattr(layer, "weight", ())) for layers in modulating for layer in layers)
         is_gpu = device_type != "cpu"
         mode = activations.AsOnDevice(is_gpu, norms_in_fp32)
         nn.Module.to(denoiser, "meta", dtype)
@@ -369,7 +371,7 @@ class Footprint:
             kept_share = 1 if self.waiting_bytes else 1 - placement.checkpointing  # A LoRA's are cast all at once.
             activations += kept_share * self.element_bytes * self.trained
         if placement.tries_compiling and self.waiting_bytes and self.device_type != "cpu":
-            activations += 2 * weights  # The trial has a LoRA of its own, with its gradients.
+            activations += TRIAL_COPIES * weights
         if placement.steps_in_backward or self.trained_bytes < FP32_BYTES:
             activations += PIECE_COPIES * FP32_BYTES * min(PIECE_SIZE, self.trained)
         if placement.traits.engine != "ddp" and placement.micro_batch_size >= placement.images:

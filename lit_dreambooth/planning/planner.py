@@ -228,7 +228,7 @@ class Sizing:
         card = card.in_fp32() if dtype == torch.float32 else card
         if not (plan.offload_blocks or model.parallel.shards_optimizer):
             network.settle()
-        is_fused = network.is_transformer and self.may_compile
+        is_fused = network.is_transformer and self.may_compile and card.memory > 0  # A CPU does not compile.
         savings = roofline.Savings(
             is_fused=is_fused,
             product_gain=card.gain_in(plan.quantize) if is_in_8_bits else 1,

@@ -39,6 +39,7 @@ RANK = 16
 SIDE = 32
 """An image has so many tokens along a side. The small VAE gives one for 8 x 8 pixels, and the true one for 16 x 16."""
 TEXT_TOKENS = 512
+TEXT_LAYERS = ["--text_encoder_out_layers", "9", "18", "27"]
 LAYERS = ["to_q", "to_k", "to_v", "to_out.0", "to_qkv_mlp_proj"]
 LAYERS += [f"single_transformer_blocks.{number}.attn.to_out" for number in range(SINGLE_BLOCKS)]
 
@@ -161,7 +162,7 @@ def main() -> None:
     entered = [
         Contestant("ours", lambda: ["lit_dreambooth", "fit", *flags(ours)], environment=KEEPING_MEMORY),
         Contestant("musubi-tuner", lambda: musubi, sys.executable, for_peers),
-        Contestant("diffusers", lambda: [str(args.script), *flags(script)], sys.executable, for_peers),
+        Contestant("diffusers", lambda: [str(args.script), *flags(script), *TEXT_LAYERS], sys.executable, for_peers),
     ]
     race = Race(entered, 1, 1, 60 * args.minutes, psutil.virtual_memory().available, stay_alive=True)
     ending = race.run(lambda: report_round(race, {}))
