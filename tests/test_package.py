@@ -88,7 +88,8 @@ def test_the_manual_has_a_gpu_for_every_recipe():
 
 
 def plan_for(recipe, room):
-    trainer = DreamBoothCLI([f"--config={recipe}", "--data.class_prompt=a dog"]).build_elsewhere()
+    prior = [] if recipe == "sdxl-full-10gb" else ["--data.class_prompt=a dog"]
+    trainer = DreamBoothCLI([f"--config={recipe}", *prior]).build_elsewhere()
     trainer.module.spec.may_outline = True
     return Chooser(trainer.sizing, room, trainer.module.model.square).choose()
 

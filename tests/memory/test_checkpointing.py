@@ -21,6 +21,8 @@ ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 
 
 class Operators(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self):
         super().__init__()
         self.counts = Counter()
@@ -30,7 +32,10 @@ class Operators(TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.counts[func.overloadpacket.__name__.removeprefix("add").removesuffix("_")] += 1
+        # The compiler wraps an attention that it computes again, to keep its random state.
+        inner = next((one for one in (func, *args[:2]) if isinstance(one, torch._ops.OpOverload)), None)
+        if inner:
+            self.counts[inner.overloadpacket.__name__.removeprefix("add").removesuffix("_")] += 1
         return func(*args, **(kwargs or {}))
 
 
@@ -93,7 +98,8 @@ def test_every_block_compiles_whole_with_its_checkpoint_inside(tiny_base, name, 
     network, found, lean = one_pass(tiny_base(name), 1, keeps, compiles_in=tmp_path)
     torch._dynamo.reset()
     torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-6)
-    assert len(calls) == len(network.blocks(network.family.repeated_blocks))
+    blocks = network.blocks(network.family.repeated_blocks)
+    assert len(calls) == sum(any(weight.requires_grad for weight in block.parameters()) for block in blocks)
     assert (lean[ATTENTION] == plain[ATTENTION]) == keeps
     assert all("tag_activation_checkpoint" in graph and "complex" not in graph for graph in graphs)
 

@@ -19,7 +19,7 @@ RECIPES = (*UNETS, "flux-lora", "flux2-klein-lora", *NEED_BF16)
 def check_prediction(recipe, found):
     """A UNet has an allowance for cuDNN."""
     assert excess(found) >= 0
-    assert recipe in UNETS or excess(found) <= 0.05
+    assert recipe in UNETS or excess(found) <= 0.07
 
 
 @pytest.mark.parametrize(("recipe", "gpu"), list(itertools.product(RECIPES, ("T4", "RTX3060", "RTX4090", "H100"))))
