@@ -319,7 +319,7 @@ class Network(nn.Module):
         """That share of the blocks is computed again in the backward pass."""
         blocks = list(self._repeated_blocks().values())
         kept = set(blocks[recomputed_count(share, len(blocks)) :])
-        self._checkpointing = Checkpointing(kept, keeps_attention, self.has_dropout, False, ())
+        self._checkpointing = Checkpointing(kept, keeps_attention, self.has_dropout)
         self.denoiser.enable_gradient_checkpointing(self._checkpointing)  # type: ignore[operator]
         if self._is_settled:
             self._spare_recomputing()

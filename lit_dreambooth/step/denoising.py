@@ -1,5 +1,6 @@
 """The two sides of the loss: what the network predicts for noised images, and what it should predict."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -54,7 +55,8 @@ class Denoising:
             return
         reads_pooled = POOLED in model.family.embedding_shapes(1)
         pooled_of = cache(lambda caption: data.steps.text_of(caption)[POOLED].to(device))
-        for number in range(model.trainer.global_step, data.last_step):
+        last_step = model.trainer.max_steps if model.trainer.max_steps >= 0 else sys.maxsize
+        for number in range(model.trainer.global_step, last_step):
             cues = []
             for images in data.foresee(number):
                 timesteps = objective.timesteps(images.time_draw.to(device), images.cells)

@@ -97,9 +97,9 @@ class Checkpointing:
     keeps_attention: bool
     has_dropout: bool
     """Keeping the random state costs the host time in each block, and cannot be recorded in a CUDA graph."""
-    is_whole_transformer: bool
+    is_whole_transformer: bool = False
     """Its checkpoints may lie inside the compiled blocks, where the compiler drops all that is not read."""
-    closing_layers: tuple[str, ...]
+    closing_layers: tuple[str, ...] = ()
     """The backward pass reads no output of these layers of a block."""
 
     def __call__(self, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
