@@ -50,7 +50,9 @@ def _why_not_in_8_bits(model: Model) -> str | None:
         return "model.quantized_matmul needs model.quantize int8 or fp8. Set that, or set it to false."
     device = model.parallel.root_device
     kind = "int8" if model.keys.quantize == AUTO else model.keys.quantize
-    if gpu.is_gpu(device) and not model.spec.trained_with and not eight_bit.can_multiply(kind, device):
+    if model.spec.trained_with:  # Its layers have been tried, and a run must be able to go on with other hardware.
+        return None
+    if gpu.is_gpu(device) and not eight_bit.can_multiply(kind, device):
         fix = "Set model.quantize to int8" if eight_bit.can_multiply("int8", device) else "Set it to false"
         return f"model.quantized_matmul: this GPU cannot multiply in {kind}. {fix}."
     return why_not(model, "quantize", kind, 1) or _why_not_whole(model, "quantized_matmul")

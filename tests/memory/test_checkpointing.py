@@ -15,6 +15,8 @@ from lit_dreambooth.storage.tensorfile import Lazy
 from lit_dreambooth.weights.components import fill
 from lit_dreambooth.weights.opening import open_family
 from tests.language_flows import pipelines
+from tests.running import disagreement
+from tests.test_compile import needs_compiler
 
 CPU = torch.device("cpu")
 ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
@@ -102,6 +104,25 @@ def test_every_block_compiles_whole_with_its_checkpoint_inside(tiny_base, name, 
     assert len(calls) == sum(any(weight.requires_grad for weight in block.parameters()) for block in blocks)
     assert (lean[ATTENTION] == plain[ATTENTION]) == keeps
     assert all("tag_activation_checkpoint" in graph and "complex" not in graph for graph in graphs)
+
+
+KEEPING = {"model.gradient_checkpointing": True, "model.keep_attention": True}
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", "deepspeed_stage_3", "tensor_parallel", "pipeline"])
+@pytest.mark.slow(but=["fsdp"])
+def test_attention_is_kept_under_a_sharded_strategy(fit, lora_of, plain, strategy):
+    run = fit({**lora_of("flux"), **KEEPING, "trainer.strategy": strategy}, ranks=2).run
+    assert disagreement(plain("flux"), run) < 1e-4
+
+
+@needs_compiler
+@pytest.mark.slow
+def test_generated_kernels_with_every_exact_saving_give_the_same_model(fit, lora_of, tmp_path, monkeypatch):
+    monkeypatch.setattr("tests.running.PATIENCE", 1800)
+    settings = {**lora_of("qwen-image"), "data.cache_dir": tmp_path, "data.micro_batch_size": 1}
+    savings = {**KEEPING, "model.compile": True, "model.modulations_ahead": True, "model.offload_blocks": 2}
+    assert disagreement(fit(settings).run, fit({**settings, **savings}).run) < 1e-4
 
 
 def test_the_compilers_rotation_is_the_complex_product(monkeypatch):

@@ -13,6 +13,7 @@ from lit_dreambooth.model.transforms import eight_bit
 from lit_dreambooth.model.transforms.eight_bit import RotatedLinear
 from lit_dreambooth.step import eight_bit_trial
 from tests.running import disagreement
+from tests.test_compile import needs_compiler
 
 FAST = {"model.quantize": "int8", "model.quantized_matmul": True}
 ERRORS = {"int8": 0.02, "fp8": 0.06}
@@ -135,6 +136,24 @@ def test_outliers_that_the_rotation_cannot_spread_fail_the_check(fit_here, setti
     run = fit_here({**settings, **FAST, "model.base": tmp_path, "trainer.max_steps": 1})
     assert "transformer.transformer_blocks.0.ff.linear_out" in plain_layers(run)
     assert not any("single" in path for path in plain_layers(run))
+
+
+def test_a_run_goes_on_under_fsdp_which_could_not_begin_it(fit, settings, fast):
+    sharded = {**settings, **FAST, "trainer.strategy": "fsdp"}
+    assert "quantized_matmul does not work under fsdp" in fit(sharded, ranks=2, status=2).stderr
+    stopped = fit({**settings, **FAST, "trainer.max_steps": 1}).run
+    assert disagreement(fast, fit({**sharded, "output_dir": stopped}, ranks=2).run) < 0.01
+
+
+@needs_compiler
+@pytest.mark.slow
+def test_generated_kernels_give_the_same_products(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    layer, _, _ = layer_of("int8")
+    inputs = torch.randn(2, 40, 512, requires_grad=True)
+    found, wanted = torch.compile(layer, fullgraph=True)(inputs), layer(inputs)
+    ours, theirs = (torch.autograd.grad(one, inputs, wanted)[0] for one in (found, wanted))
+    assert apart(found, wanted) < 1e-3 and apart(ours, theirs) < 1e-3
 
 
 def test_a_run_from_before_the_key_goes_on_without_it(fit_here, settings, monkeypatch):

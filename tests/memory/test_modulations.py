@@ -77,6 +77,13 @@ def test_on_a_gpu_in_16_bits_with_the_bases_predictions(fit, lora_of, tmp_path):
     assert disagreement(fit(settings, before=twin.start).run, run) < 0.02
 
 
+def test_a_grid_on_another_base_leaves_the_run_as_it_was(fit_here, lora_of, plain):
+    settings = {**lora_of("flux"), **AHEAD, "model.quantize": "int8"}
+    settings["samples.base"] = str(settings["model.base"])
+    run = fit_here({**settings, "samples.prompts": ["a thing"], "samples.steps": 2, "samples.every": 1})
+    assert disagreement(plain("flux", "int8"), run) < 1e-5 and list(run.glob("samples/step-*2.png"))
+
+
 def test_sampling_foresees_its_steps(plain):
     runs = [load_run(plain("flux"), modulations_ahead=is_ahead) for is_ahead in (False, True)]
     images = [torch.tensor(list(run.generate("a thing", steps=5)[0].tobytes())) for run in runs]
