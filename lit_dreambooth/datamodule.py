@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule
+from torch import Tensor
 from torch.utils.data import DataLoader
 
 from lit_dreambooth.data import pixels
@@ -21,6 +22,7 @@ from lit_dreambooth.data.indexed import IndexedData
 from lit_dreambooth.data.loader import Loader
 from lit_dreambooth.data.pixels import PixelsOnly
 from lit_dreambooth.data.plan.epochs import Epochs
+from lit_dreambooth.data.plan.reference_views import Editing
 from lit_dreambooth.data.ranks import RankGroup
 from lit_dreambooth.data.steps import Steps
 from lit_dreambooth.data.survey import Truncation
@@ -32,7 +34,7 @@ from lit_dreambooth.run import migrations
 log = logging.getLogger(__name__)
 
 NOT_TRAINING_KEYS = frozenset(
-    {"instance_data", "class_data", "mask_data", "subjects"}
+    {"instance_data", "class_data", "mask_data", "reference_data", "subjects"}
     | {"caption_field", "caption_encoding", "caption_lines"}
     | {"micro_batch_size", "max_skipped_share", "cache", "cache_dir", "cache_limit_gb"}
 )
@@ -45,9 +47,15 @@ _SKIPS_IN_REPORT = 1000
 def _encode(images: MicroBatch, base: Base) -> None:
     """Puts latents and embeddings in the place of pixels and tokens."""
     assert images.pixels is not None
-    images.moments = torch.cat([base.encode_images(image[None]) for image in images.pixels])
-    images.pixels = None
-    if not base.trains_text:
+
+    def moments_of(pixels: Tensor) -> Tensor:
+        return torch.cat([base.encode_images(image[None]) for image in pixels])
+
+    images.moments = moments_of(images.pixels)
+    if images.reference_pixels:
+        images.reference_moments = {name: moments_of(pixels) for name, pixels in images.reference_pixels.items()}
+    images.pixels = images.reference_pixels = None
+    if not base.trains_text and images.text is None:
         texts = [base.encode_caption(caption) for caption in images.captions]
         images.text = join_texts(texts)
         images.tokens = None
@@ -81,13 +89,14 @@ class DreamBoothDataModule(IndexedData, LightningDataModule):
         ranks: RankGroup,
         strict: bool = True,
         prior: str = "images",
+        editing: Editing = Editing(),  # noqa: B008
     ) -> None:
         """Find and check every image. With `strict` off, what would stop a run is left in `problems`."""
-        self._needs = Needs(resolution, size_multiple, seed, ranks, prior)
+        self._needs = Needs(resolution, size_multiple, seed, ranks, prior, editing)
         self.prior = prior
         self._seed = seed
         self._base = self._validation_step = None
-        self._index_images(resolution, size_multiple, ranks)
+        self._index_images(resolution, size_multiple, ranks, editing)
         if strict and self.problems:
             raise UserError(self.problems[0])
 
@@ -130,6 +139,10 @@ class DreamBoothDataModule(IndexedData, LightningDataModule):
             captioned = len(self.instances) - self._survey.uncaptioned
             prompts = len(self.class_prompts) + (len(self.prompts) if self._survey.uncaptioned else 0)
             total += (min(uses, captioned) + prompts) * base.embedding_bytes(self.longest_caption)
+            if base.sees_references and (edits := int(np.count_nonzero(instances.index.reference_counts))):
+                total += min(uses, edits * views) * base.instruction_bytes(
+                    self.longest_caption, self.largest_references
+                )
         return int(total)
 
     def is_prepared_for(self, base: Base, last_step: int) -> bool:

@@ -161,7 +161,10 @@ class DreamBooth(ModelKeys, LightningModule):
 
     def data_needs(self) -> Needs:
         model = self.model
-        return Needs(self.family.resolution, self.family.size_multiple, model.seed, model.parallel.ranks, self.prior)
+        model.settle_edit_model()
+        family = self.family
+        ranks = model.parallel.ranks
+        return Needs(family.resolution, family.size_multiple, model.seed, ranks, self.prior, model.editing)
 
     # ---- Lightning's hooks, in the order in which it calls them ----
 

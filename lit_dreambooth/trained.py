@@ -1,6 +1,7 @@
 """`load_run`: a run's trained model, opened to be used. It needs no Trainer."""
 
 import logging
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
@@ -20,6 +21,7 @@ from lit_dreambooth.module import DreamBooth
 from lit_dreambooth.planning import choosing
 from lit_dreambooth.planning.planner import Sizing
 from lit_dreambooth.quality.choosing import open_checkpoint
+from lit_dreambooth.quality.edits import Edit
 from lit_dreambooth.run import Run, saved_config
 from lit_dreambooth.run.checkpoint import Checkpoint
 from lit_dreambooth.settings import SampleSettings, Settings
@@ -73,6 +75,8 @@ def _check_other_base(model: Model, saved: Checkpoint) -> None:
 
 def match_checkpoint(model: Model, saved: Checkpoint, is_other_base: bool = False) -> None:
     """Gives the module the checkpoint's LoRA layers. It refuses another base unless that is meant, and they fit it."""
+    if not is_other_base:
+        model.keep_model_of(saved.manifest)
     if model.keys.lora_init or is_other_base or saved_config.began_from_lora(saved):
         model.spec.take_up_lora(saved)
     else:
@@ -105,17 +109,24 @@ class TrainedRun:
     def step(self) -> int:
         return self.model.card.step
 
-    def load(self, prompts: Sequence[str], weights: Mapping[str, Lazy] | None = None) -> None:
-        """Puts the network on the device, ready to sample those prompts."""
-        choosing.plan_sampling(Sizing(self.model, self.model.data or DreamBoothDataModule(), self.settings))
-        self.module.sampling.load(self.weights if weights is None else weights, prompts, self.settings.samples)
+    def load(
+        self, prompts: Sequence[str], weights: Mapping[str, Lazy] | None = None, edits: Mapping[str, Edit] | None = None
+    ) -> None:
+        """Puts the network on the device, ready to sample those prompts, which may name `edits`."""
+        edits = edits or {}
+        sizing = Sizing(self.model, self.model.data or DreamBoothDataModule(), self.settings)
+        shapes = [edit.shape[1:] for edit in edits.values()]
+        sizing.given_references = max(shapes, key=lambda sizes: sum(map(math.prod, sizes)), default=())
+        choosing.plan_sampling(sizing)
+        self.module.sampling.load(self.weights if weights is None else weights, prompts, self.settings.samples, edits)
 
     def generate(self, prompt: str | Sequence[str], **options: Any) -> list[Image]:
         """Samples images. It takes the options of `DreamBooth.generate`."""
         sampling = self.module.sampling
         prompts = [prompt] if isinstance(prompt, str) else list(prompt)
         if not hasattr(self.model, "network"):
-            self.load(sampling.with_subject([*prompts, options.get("negative_prompt", "")]))
+            filled = sampling.with_subject([*prompts, options.get("negative_prompt", "")])
+            self.load(filled, edits=sampling.edits_of(filled, options.get("references") or (), options.get("size")))
         defaults = {name: getattr(self.settings.samples, name) for name in ("steps", "guidance_scale", "sampler")}
         given = {name: value for name, value in options.items() if value is not None}
         return sampling.generate(prompts, **(defaults | given))

@@ -4,7 +4,7 @@ Each language model is deeper than the last layer that is read, and no VAE's sta
 processors need torchvision, so LLaVA's takes their place. The pipelines use only its tokenizer and its chat template.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -25,12 +25,13 @@ CHAT_TEMPLATE = (
 )
 WIDTH = 16
 HEADS = {"attention_head_dim": 8, "num_attention_heads": 2}
+PICTURE_MARKS = ("<|vision_start|>", "<|image_pad|>", "<|vision_end|>")
 VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": WIDTH}
 
 
-def chat_tokenizer(**more: Any) -> Any:
+def chat_tokenizer(more_marks: Sequence[str] = (), **more: Any) -> Any:
     """Spells any text byte by byte. The end of a prompt takes five tokens, as in Qwen's vocabulary."""
-    marks = ["<|im_start|>", "<|im_end|>", "assistant"]
+    marks = ["<|im_start|>", "<|im_end|>", "assistant", *more_marks]
     tokens = [*sorted(ByteLevel.alphabet()), "<|endoftext|>", *marks]
     vocab = {token: number for number, token in enumerate(tokens)}
     return transformers.Qwen2Tokenizer(
@@ -41,6 +42,12 @@ def chat_tokenizer(**more: Any) -> Any:
 def _processor(**more: Any) -> Any:
     images = transformers.CLIPImageProcessorPil()
     return transformers.LlavaProcessor(images, chat_tokenizer(**more), chat_template=CHAT_TEMPLATE)
+
+
+def seeing_processor(patch: int) -> Any:
+    """It has Qwen's image processor, and the marks of a picture."""
+    images = transformers.Qwen2VLImageProcessorPil(patch_size=patch, size={"shortest_edge": 1, "longest_edge": 2**24})
+    return transformers.LlavaProcessor(images, chat_tokenizer(PICTURE_MARKS), chat_template=CHAT_TEMPLATE)
 
 
 def _decoder(layers: int, **more: Any) -> dict[str, Any]:
@@ -63,6 +70,18 @@ def _vision_language(kind: Any, layers: int) -> nn.Module:
     rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [1, 1, 2]}
     vision = VISION | {"deepstack_visual_indexes": [0], "num_position_embeddings": 4}
     return kind(kind.config_class(text_config=_decoder(layers, rope_parameters=rope), vision_config=vision))
+
+
+def _seeing(kind: Any, patch: int) -> nn.Module:
+    """Gives a vision-language model that goes with `seeing_processor`."""
+    words = chat_tokenizer(PICTURE_MARKS)
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
+    text = _decoder(2, rope_parameters=rope, vocab_size=len(words))
+    vision = VISION | {"deepstack_visual_indexes": [0], "num_position_embeddings": 4, "patch_size": patch}
+    vision |= {"initializer_range": 0.2, "fullatt_block_indexes": [0]}
+    names = ("vision_start_token_id", "image_token_id", "vision_end_token_id")
+    marks = dict(zip(names, words.convert_tokens_to_ids(list(PICTURE_MARKS)), strict=True))
+    return _varied(kind(kind.config_class(text_config=text, vision_config=vision, **marks)))
 
 
 def _varied(model: nn.Module) -> Any:
@@ -140,13 +159,25 @@ def z_image(is_distilled: bool = False) -> Any:
     return diffusers.ZImagePipeline(noise, _scaled_vae(), _varied(encoder), chat_tokenizer(), _varied(model))
 
 
+def _qwen_transformer(**more: Any) -> nn.Module:
+    sizes = {"num_layers": 2, "joint_attention_dim": WIDTH, "axes_dims_rope": (2, 2, 4)}
+    return diffusers.QwenImageTransformer2DModel(in_channels=16, out_channels=4, **sizes, **HEADS, **more)
+
+
 def qwen_image() -> Any:
-    model = diffusers.QwenImageTransformer2DModel(
-        in_channels=16, out_channels=4, num_layers=2, joint_attention_dim=WIDTH, axes_dims_rope=(2, 2, 4), **HEADS
-    )
+    model = _qwen_transformer()
     encoder = _varied(_vision_language(transformers.Qwen2_5_VLForConditionalGeneration, 2))
     autoencoder = _video_vae(diffusers.AutoencoderKLQwenImage)
     return diffusers.QwenImagePipeline(_qwen_scheduler(), autoencoder, encoder, chat_tokenizer(), _varied(model))
+
+
+def qwen_image_edit(version: int | None = None) -> Any:
+    kind = diffusers.QwenImageEditPlusPipeline if version else diffusers.QwenImageEditPipeline
+    model = _varied(_qwen_transformer(zero_cond_t=version == 2511))
+    patch = 56 if version else 7  # The later ones show the encoder each picture at 384 px.
+    encoder = _seeing(transformers.Qwen2_5_VLForConditionalGeneration, patch)
+    autoencoder = _video_vae(diffusers.AutoencoderKLQwenImage)
+    return kind(_qwen_scheduler(), autoencoder, encoder, chat_tokenizer(PICTURE_MARKS), seeing_processor(patch), model)
 
 
 def qwen_image_21() -> Any:
@@ -154,10 +185,10 @@ def qwen_image_21() -> Any:
     model = diffusers.QwenImage21Transformer2DModel(
         in_channels=4, out_channels=4, num_layers=2, context_in_dim=WIDTH, axes_dims_rope=(2, 2, 4), **HEADS
     )
-    encoder = _varied(_vision_language(transformers.Qwen3VLForConditionalGeneration, 2))
+    encoder = _seeing(transformers.Qwen3VLForConditionalGeneration, patch=16)
     levels = {"dim_mult": [1] * 5, "temperal_downsample": [False, True, True, True], "decoder_base_dim": 8}
     autoencoder = _video_vae(diffusers.AutoencoderKLQwenImage21, **levels)
-    return diffusers.QwenImage21Pipeline(_qwen_scheduler(), autoencoder, encoder, _processor(), _varied(model))
+    return diffusers.QwenImage21Pipeline(_qwen_scheduler(), autoencoder, encoder, seeing_processor(16), _varied(model))
 
 
 def krea2(is_distilled: bool = False) -> Any:
@@ -209,6 +240,10 @@ BUILDERS: dict[str, Callable[[], Any]] = {
     "z-image": z_image,
     "z-image-distilled": partial(z_image, is_distilled=True),
     "qwen-image": qwen_image,
+    "qwen-image-edit": qwen_image_edit,
+    "qwen-image-edit-2509": partial(qwen_image_edit, 2509),
+    "qwen-image-edit-2511": partial(qwen_image_edit, 2511),
+    "flux-kontext": lambda: diffusers.FluxKontextPipeline(**random_models.tiny("flux").components),
     "qwen-image-21": qwen_image_21,
     "krea2": krea2,
     "krea2-distilled": partial(krea2, is_distilled=True),

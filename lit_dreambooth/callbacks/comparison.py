@@ -173,6 +173,10 @@ class Comparison:
         self._note("base", weights, f"The weights of {' or '.join(given)} differ")
         source = "model.base_config" if self.trainer.module.base_config else "model.base"
         self._note("base_config", others, f"The scheduler or tokenizer files of {source} differ")
+        self.facts["family"] = family.name
+        if self.noted.get("family", family.name) != family.name:
+            cause = f"model.base is taken for {family.name}, but the run was trained on {self.noted['family']}"
+            raise self.refusal(cause, "set model.base_config to a pipeline of that", can_fork=False)
         self._frozen_loras()
 
     def _frozen_loras(self) -> None:

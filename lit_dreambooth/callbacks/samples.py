@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 
 from lightning.pytorch import LightningModule, Trainer
 
@@ -17,6 +17,8 @@ from lit_dreambooth.job.run_trainer import RunTrainer
 from lit_dreambooth.model.generation import seeds_for
 from lit_dreambooth.parallel.strategy import SingleDevice
 from lit_dreambooth.quality import grid
+from lit_dreambooth.quality.edits import Edit
+from lit_dreambooth.quality.report import drawn
 from lit_dreambooth.run.checkpoint import Checkpoint
 from lit_dreambooth.run.names import COMPARISON, grid_file, grid_of
 from lit_dreambooth.storage.tensorfile import Lazy
@@ -34,18 +36,28 @@ class SampleGrids(RunCallback):
         self.steps = steps
         self.checkpoints = checkpoints
 
+    @cached_property
+    def _rows(self) -> dict[str, Edit | None]:
+        return self.trainer.evaluation().samples.rows
+
     @property
     def prompts(self) -> list[str]:
-        return list(self.trainer.evaluation().samples_in_force().prompts or [])
+        """An edit is here by its name."""
+        return list(self._rows)
+
+    @property
+    def _edits(self) -> dict[str, Edit]:
+        return {name: edit for name, edit in self._rows.items() if edit}
 
     def _seeds(self) -> dict[str, range]:
-        return seeds_for(self.prompts, self.trainer.evaluation().samples_in_force().images_per_prompt or 1)
+        return seeds_for(self.prompts, self.trainer.evaluation().samples.in_force().images_per_prompt or 1)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Damaged grids are made again before the network that trains takes its room on the device."""
         if self.trainer.settings.samples.base:
             self.trainer.parallel.ranks.each(lambda: places.fetch_sample_base(self.trainer))
-        self.trainer.module.sampling.embed_prompts(self.prompts)
+        vars(self).pop("_rows", None)  # The Trainer may fit again, with other data.
+        self.trainer.module.sampling.embed_prompts(self.prompts, self._edits)
         self.trainer.parallel.ranks.first(self._mend_grids)
 
     def _mend_grids(self) -> None:
@@ -78,20 +90,21 @@ class SampleGrids(RunCallback):
     def _make_again(self, kind: str, step: int) -> bytes | None:
         """On several devices, one of them may have no room for the whole network."""
         trainer = self.trainer
-        if kind == "step":
-            wanted = self._seeds()
-        else:
-            wanted = seeds_for(trainer.evaluation().prompts, trainer.settings.validation.images_per_prompt)
-        weights = self._weights_at(step) if wanted and isinstance(trainer.parallel, SingleDevice) else None
+        evaluation = trainer.evaluation()
+        is_made = self.prompts if kind == "step" else trainer.settings.validation.every
+        weights = self._weights_at(step) if is_made and isinstance(trainer.parallel, SingleDevice) else None
         if weights is None:
             return None
+        wanted, edits = (
+            (self._seeds(), self._edits) if kind == "step" else (evaluation.seeds(), evaluation.scored_pairs)
+        )
         title = "Before" if kind == "step" and step == 0 else f"Step {step:,}"
-        trainer.module.sampling.embed_prompts(list(wanted))
+        trainer.module.sampling.embed_prompts(list(wanted), edits)
         trainer.module.model.release_frozen()
         network = trainer.module.model.network_with(
             weights, trainer.module.spec.sampled_family(trainer.settings.samples)
         )
-        return grid.grid(title, trainer.evaluation().generate(wanted, network))
+        return drawn(trainer.run, kind, step, title, evaluation.generate(wanted, network, edits), edits)
 
     def _is_due(self, trainer: Trainer) -> bool:
         every = self.trainer.settings.samples.every
@@ -119,6 +132,7 @@ class SampleGrids(RunCallback):
         is_written = self.write(f"After {step:,} steps")
         if is_written and self.trainer.is_global_zero:
             pngs = [png for png in (run.read(file_of(0)), run.read(file_of(step))) if png and grid.is_whole(png)]
+            pngs = pngs[-1:] if all(self._rows.values()) else pngs  # An edit's row has its first images already.
             run.write(COMPARISON, grid.side_by_side(*pngs))
         return is_written
 
@@ -134,11 +148,11 @@ class SampleGrids(RunCallback):
     def _sample(self, title: str) -> None:
         trainer = self.trainer
         step = trainer.global_step
-        images = trainer.evaluation().generate(self._seeds())
+        images = trainer.evaluation().generate(self._seeds(), edits=self._edits)
 
         def publish() -> None:
             if trainer.is_global_zero:
-                trainer.run.write(file_of(step), grid.grid(title, images))
+                trainer.run.write(file_of(step), drawn(trainer.run, "step", step, title, images, self._edits))
             for show in trainer.image_readers:
                 show("samples", step, images)
 

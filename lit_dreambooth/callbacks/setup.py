@@ -66,7 +66,7 @@ class Setup(RunCallback):
         saved = module.spec.resumes
         first_step = saved.step if saved else 0
         if not saved:
-            self.trainer.evaluation().check_placeholders()
+            self.trainer.evaluation().samples.check_placeholders()
         module.preparation.settle_length(data)
         module.preparation.plan_memory(data)
         self._compare(saved)

@@ -19,12 +19,11 @@ from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.errors import Stopped
 from lit_dreambooth.job.monitors import BEST_SCORE
 from lit_dreambooth.job.run_trainer import RunTrainer
-from lit_dreambooth.model.generation import seeds_for
 from lit_dreambooth.model.transforms.compiling import eager
 from lit_dreambooth.optim.eval_weights import evaluating
-from lit_dreambooth.quality import grid
 from lit_dreambooth.quality.history import History
 from lit_dreambooth.quality.metrics import HeldOutLoss
+from lit_dreambooth.quality.report import drawn
 from lit_dreambooth.quality.scoring import SCORE
 from lit_dreambooth.run import VALIDATION
 from lit_dreambooth.run.names import grid_file
@@ -49,7 +48,15 @@ class Validation(RunCallback):
         self._has_skipped = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self.trainer.module.sampling.embed_prompts(self.evaluation.prompts)
+        """All is encoded before the denoiser loads, since the text encoder may not fit beside it."""
+        if not self.settings.every:
+            return
+        module = self.trainer.module
+        module.sampling.embed_prompts(list(self.evaluation.seeds()), self.evaluation.scored_pairs)
+        if self.settings.data:
+            self._held_out = self.evaluation.indexed_held_out
+            ranks = self.trainer.parallel.ranks
+            self._held_out.prepare(base=module.model.frozen, ranks=ranks, first_step=0, last_step=1)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         trainer = self.trainer
@@ -63,8 +70,9 @@ class Validation(RunCallback):
                     "The validation's prompts, sampling or encoders changed, so later scores are not comparable."
                 )
             self.history.protocol = protocol
-            if self.settings.data:
-                self._held_out = self._open_held_out()
+            if self._held_out:
+                assert trainer.data.layout and trainer.data.images_at_once
+                self._held_out.spread(trainer.data.layout, trainer.data.images_at_once)
         if self.history.steps:
             self.metrics.offer(self._logged(max(self.history.steps)))
         self._protect()
@@ -83,20 +91,6 @@ class Validation(RunCallback):
         run = self.trainer.run
         if run.read_own(VALIDATION) is not None:
             self.history.write(run)
-
-    def _open_held_out(self) -> DreamBoothDataModule:
-        """Its step 0 is the fixed images and noise. The seed is no run's own, so that runs can be compared."""
-        trainer = self.trainer
-        family = self.trainer.module.family
-        data = self.evaluation.held_out()
-        data.index(
-            resolution=family.resolution, size_multiple=family.size_multiple, seed=0, ranks=trainer.parallel.ranks
-        )
-        data.prepare(base=trainer.module.model.frozen, ranks=trainer.parallel.ranks, first_step=0, last_step=1)
-        assert trainer.data.layout and trainer.data.images_at_once
-        data.spread(trainer.data.layout, trainer.data.images_at_once)
-        trainer.module.model.release_frozen()
-        return data
 
     def _protect(self) -> None:
         """A LoRA's checkpoints are small enough to keep all."""
@@ -212,8 +206,9 @@ class Validation(RunCallback):
         scorer = self.evaluation.scorer
         ranks.together(scorer.load)
         started = time.monotonic()
-        images = self.trainer.evaluation().generate(seeds_for(self.evaluation.prompts, self.settings.images_per_prompt))
-        values, each = scorer.measure_each(self.evaluation.scored_subjects, images, ranks)
+        pairs = self.evaluation.scored_pairs
+        images = self.evaluation.generate(self.evaluation.seeds(), edits=pairs)
+        values, each = scorer.measure_each(self.evaluation.scored_subjects, images, ranks, pairs)
         if self._held_out:
             values["loss"] = self._loss(self._held_out)
         values, each = ranks.first(lambda: (values, each))
@@ -237,7 +232,8 @@ class Validation(RunCallback):
     def _publish(self, step: int, values: dict[str, float], images: dict) -> None:
         trainer = self.trainer
         history = self.history
-        trainer.run.write(grid_file("validation", step), grid.grid(f"Step {step:,}", images))
+        png = drawn(trainer.run, "validation", step, f"Step {step:,}", images, self.evaluation.scored_pairs)
+        trainer.run.write(grid_file("validation", step), png)
         history.write(trainer.run)
         self.metrics.add(step, self._logged(step))
         for show in trainer.image_readers:

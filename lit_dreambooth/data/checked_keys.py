@@ -18,7 +18,7 @@ from lit_dreambooth.errors import UserError
 from lit_dreambooth.run.migrations import CURRENT_RULES
 from lit_dreambooth.settings import data as declared
 from lit_dreambooth.settings import ranges
-from lit_dreambooth.settings.data import Subject
+from lit_dreambooth.settings.data import Subject, as_list
 from lit_dreambooth.storage import cache_root, redact
 
 
@@ -99,7 +99,9 @@ class CheckedKeys(declared.DataKeys):
         """By the start of their config keys."""
         found = {f"data.subjects[{number}].": one for number, one in enumerate(self.subjects or [])}
         if self.instance_data is not None:
-            first = Subject(self.instance_data, repeats=self.repeats, mask_data=self.mask_data)
+            first = Subject(
+                self.instance_data, repeats=self.repeats, mask_data=self.mask_data, reference_data=self.reference_data
+            )
             found = (self._kohya_subjects(first) if self.kohya_folders == "strict" else {"data.": first}) | found
         return {
             key: replace(
@@ -132,7 +134,7 @@ class CheckedKeys(declared.DataKeys):
         subject = subject or Subject("")
         others = [one.class_data for one in self._class_owners()]
         for one in self._subjects().values():
-            others += [one.instance_data, *attachment_folders(one).values()]
+            others += [one.instance_data, *attachment_folders(one).values(), *as_list(one.reference_data)]
         others += self._passed_over_by_kohya
         cache = Cache(cache_root(self.cache_dir), 0)
         others += map(str, (cache.root, cache.packs, cache.scans, cache.downloads, cache.encodings, cache.class_images))
@@ -147,6 +149,7 @@ class CheckedKeys(declared.DataKeys):
             self.rules,
             subfolders=self._reads_subfolders(subject),
             unused_attachments=self.unused_attachments,
+            reference_folders=tuple(map(files.normalize, as_list(subject.reference_data))),
         )
 
     @property
@@ -156,6 +159,11 @@ class CheckedKeys(declared.DataKeys):
     @property
     def has_prior(self) -> bool:
         return bool(self._classes_named())
+
+    @property
+    def reference_folder_count(self) -> int:
+        """A subject names at most so many. Until the images are indexed, this is all that is known of references."""
+        return max(len(as_list(owner.reference_data)) for owner in (self, *(self.subjects or ())))
 
     @property
     def largest_resolution(self) -> int | None:
@@ -178,8 +186,11 @@ class CheckedKeys(declared.DataKeys):
             raise UserError(f"data.background: {self.background!r} is no colour. Write white or '#808080'.") from None
         if self.instance_data is None and not self.subjects:
             raise UserError("No images are named. Set data.instance_data to a folder of photos, shards or a URL.")
-        if self.instance_data is None and (self.repeats or self.mask_data):
-            raise UserError("data.repeats and data.mask_data go with data.instance_data. Set them for each subject.")
+        if self.instance_data is None and (self.repeats or self.mask_data or self.reference_data):
+            raise UserError(
+                "data.repeats, data.mask_data and data.reference_data go with data.instance_data. Set them for each "
+                "subject."
+            )
 
     def check(self, need_captions: bool = True) -> None:
         """Refuse what is wrong at a glance. It reads names, and no images."""
@@ -189,6 +200,8 @@ class CheckedKeys(declared.DataKeys):
             found = opening.find(subject.instance_data, f"{key}instance_data", reading.leave_out, reading.subfolders)
             for kind, folder in attachment_folders(subject).items():
                 opening.find(folder, f"{key}{kind}_data")
+            for folder in as_list(subject.reference_data):
+                opening.find_references(folder, f"{key}reference_data", found.root)
             if subject.mask_data and self.masks != "files":
                 raise UserError(f"{key}mask_data is set, but data.masks is {self.masks}. Set it to files.")
             is_kohya = self.reads_folder_names and kohya_name(files.split(found.root)[1])

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, Protocol, Self, runtime_checkable
 
+import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor
 
+from lit_dreambooth.data.plan.reference_views import Editing
 from lit_dreambooth.data.ranks import RankGroup
 
 
@@ -34,6 +36,10 @@ class Base(Protocol):
     def trains_text(self) -> bool:
         """Whether the text encoders train, so that their output cannot be kept."""
 
+    @property
+    def sees_references(self) -> bool:
+        """Whether the text encoder looks at an edit's references, so that an embedding belongs to the pair."""
+
     def image_key(self) -> str:
         """A digest of all that changes the result of `encode_images`, apart from its argument."""
 
@@ -55,6 +61,12 @@ class Base(Protocol):
     def encode_caption(self, caption: str) -> dict[str, Tensor]:
         """A caption's embeddings on the CPU, with no batch axis. Only their first axis may depend on the caption."""
 
+    def instruction_bytes(self, caption: str, sizes: Sequence[tuple[int, int]]) -> int:
+        """The size of `encode_instruction`'s result, for references of those sizes."""
+
+    def encode_instruction(self, caption: str, references: Sequence[np.ndarray]) -> dict[str, Tensor]:
+        """What `encode_caption` gives, for a caption that is read with uint8 pictures of (height, width, 3)."""
+
     def tokenize(self, captions: Sequence[str]) -> dict[str, Tensor]:
         """Token ids, batch first. Safe to call from any thread."""
 
@@ -75,6 +87,7 @@ class Needs:
     ranks: RankGroup
     prior: str = "images"
     """This is `model.prior`."""
+    editing: Editing = Editing()  # noqa: RUF009
 
 
 @runtime_checkable
@@ -135,6 +148,10 @@ class MicroBatch:
     """fp32 (n,), uniform in [0, 1)."""
     follows_base: list[bool] | None = None
     """These images' target is the frozen base's prediction. It is None unless `model.prior` is prediction."""
+    reference_moments: dict[str, Tensor] | None = None
+    """For edits, this has `moments` of the first reference under "1", of the second under "2", and so on."""
+    reference_pixels: dict[str, Tensor] | None = None
+    """It has their `pixels`, when they are not cached."""
 
     def _with_rows(self, pick: Callable[[Any], Any]) -> "MicroBatch":
         return MicroBatch(**_mapped(vars(self), pick))

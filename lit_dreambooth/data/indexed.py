@@ -17,6 +17,7 @@ from lit_dreambooth.data.limits import MAX_EPOCH_IMAGES
 from lit_dreambooth.data.pixels import PixelsOnly
 from lit_dreambooth.data.plan.buckets import Buckets, Size, Views
 from lit_dreambooth.data.plan.classes import follow_photos
+from lit_dreambooth.data.plan.reference_views import Editing
 from lit_dreambooth.data.plan.samples import Part, Samples
 from lit_dreambooth.data.ranks import RankGroup, run_on_all
 from lit_dreambooth.data.sources import opening
@@ -41,7 +42,8 @@ class IndexedData(CheckedKeys):
 
     _chose_resolution = False
 
-    def _index_images(self, resolution: int, size_multiple: int, ranks: RankGroup) -> None:
+    def _index_images(self, resolution: int, size_multiple: int, ranks: RankGroup, editing: Editing) -> None:
+        self._editing = editing
         if self.resolution is None or self._chose_resolution:
             self.resolution = resolution
             self._chose_resolution = True
@@ -90,7 +92,9 @@ class IndexedData(CheckedKeys):
 
     def _samples(self, parts: list[Part]) -> Samples:
         views = Views(self.random_flip, self.random_crop)
-        samples = Samples(parts, self._buckets, views, self.reads_folder_names, self.caption_lines, self.rules)
+        samples = Samples(
+            parts, self._buckets, views, self.reads_folder_names, self.caption_lines, self.rules, self._editing
+        )
         if self.masks != "files":
             for number in np.flatnonzero(samples.index.has(MASK)).tolist():
                 samples.remarks.add(samples.key(number), MASKS_ARE_OFF)
@@ -165,6 +169,12 @@ class IndexedData(CheckedKeys):
                     problems.append(
                         f"{key}{kind}_data: no {kind} is named like an image. Name the {kind} of a.jpg a.png."
                     )
+            if unpaired := opening.unpaired(part.source.index, bool(subject.reference_data)):
+                problems.append(f"{key}{'reference_data' if subject.reference_data else 'instance_data'}: {unpaired}")
+        for samples in (self.instances, self.classes):
+            counts = samples.index.reference_counts
+            if counts.any() and (refusal := self._editing.refusal(samples.key(int(counts.argmax())), counts.max())):
+                problems.append(refusal)
         if self._classes and not len(self.classes) and not self.class_images_lacking:
             problems.append("data.class_data holds no image that can be used. Raise data.num_class_images.")
         for samples in (self.trained_instances, self.classes):
@@ -279,6 +289,17 @@ class IndexedData(CheckedKeys):
         return max([*self.instances.sizes, *self.classes.sizes, *self.class_images_to_generate], key=math.prod)
 
     @property
+    def has_references(self) -> bool:
+        return bool(self.instances.index.reference_counts.any() or self.classes.index.reference_counts.any())
+
+    @property
+    def largest_references(self) -> tuple[Size, ...]:
+        """These are the sizes of the references that add most tokens to a pass."""
+        sets = [samples for samples in (self.instances, self.classes) if len(samples)]
+        largest = [samples.reference_sizes(int(samples.reference_areas.argmax())) for samples in sets]
+        return max(largest, key=lambda sizes: sum(map(math.prod, sizes)), default=())
+
+    @property
     def prompts(self) -> list[str]:
         return self._survey.prompts
 
@@ -303,6 +324,11 @@ class IndexedData(CheckedKeys):
             count = int(self.instances.index.has(kind).sum())
             if count and kind not in self.unused_attachments:
                 facts.append(f"{count:,} with a {kind}")
+        counts = self.instances.index.reference_counts
+        if counts.any():
+            fewest, most = counts[counts > 0].min(), counts.max()
+            each = counted(int(most), "reference") if fewest == most else f"{fewest} to {most} references"
+            facts.append(f"{np.count_nonzero(counts):,} with {each}")
         lines = [", ".join(facts)]
         if self.has_prior and not self._classes:
             lines.append("no class images, since the prior is the base's own prediction")

@@ -21,6 +21,8 @@ MAX_EXPANDED_CHARACTERS = 500_000_000
 """This limits a pattern's length times the number of its shards."""
 MAX_EPOCH_IMAGES = 200_000_000
 """This counts repeats too. An epoch's order is held in memory."""
+MAX_REFERENCES = 10
+"""One result has at most so many."""
 
 
 class BadSample(Exception):

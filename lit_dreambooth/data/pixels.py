@@ -20,6 +20,7 @@ class PixelsOnly:
     token_limit = sys.maxsize
     has_large_encoder = False
     trains_text = True
+    sees_references = False
 
     def tokenize(self, captions: Sequence[str]) -> dict[str, Tensor]:
         return {}
@@ -32,3 +33,4 @@ class PixelsOnly:
 
     image_key = text_key = generation_key = vae_batch_size = embedding_bytes = _needs_a_model
     encode_images = encode_caption = count_tokens = generate = _needs_a_model
+    encode_instruction = instruction_bytes = _needs_a_model

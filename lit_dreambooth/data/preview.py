@@ -4,7 +4,7 @@ import io
 import math
 import textwrap
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -13,9 +13,10 @@ from lit_dreambooth.data.cache.folder import Cache
 from lit_dreambooth.data.images import marks
 from lit_dreambooth.data.images.marks import CELL, CELL_HEIGHT, CELL_WIDTH, MARGIN, PAPER
 from lit_dreambooth.data.limits import BadSample
+from lit_dreambooth.data.plan.reference_views import is_aligned
 from lit_dreambooth.data.plan.samples import Samples
 from lit_dreambooth.data.sources.attachments import KINDS
-from lit_dreambooth.data.steps import Options, read_view
+from lit_dreambooth.data.steps import Options, read_references, read_view
 from lit_dreambooth.data.threads import REQUESTS_AT_ONCE, Pool
 
 LINE = 15
@@ -25,6 +26,12 @@ _TEXT_GAP = 4
 _KEY_CHARACTERS = 26
 _LINE_CHARACTERS = 38
 _MASKED_BRIGHTNESS = 0.25
+
+
+class _Tile(NamedTuple):
+    image: Image.Image | None
+    title: str
+    caption: str
 
 
 def describe(samples: Samples) -> Iterator[dict[str, Any]]:
@@ -40,6 +47,16 @@ def describe(samples: Samples) -> Iterator[dict[str, Any]]:
             "cropped": round(1 - math.prod(view.size) / math.prod(view.scaled), 4),
             "scale": round(max(view.scaled) / max(width, height), 4),
             **{kind: samples.index.member(number, kind).length > 0 for kind in KINDS},
+            "references": [
+                {
+                    "size": list(reference.size),
+                    "bucket": list(size),
+                    "aligned": is_aligned(reference.size, (width, height)),
+                }
+                for reference, size in zip(
+                    samples.index.references(number), samples.reference_sizes(number), strict=True
+                )
+            ],
         }
 
 
@@ -77,42 +94,60 @@ def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
     return ImageFont.load_default(12)
 
 
+def _thumbnail(pixels: np.ndarray) -> Image.Image:
+    image = Image.fromarray(pixels)
+    width, height = (max(side * CELL // max(image.size), 1) for side in image.size)
+    return image.resize((width, height))
+
+
 def contact_sheet(samples: Samples, cache: Cache, options: Options, most: int) -> Image.Image:
-    """Draws up to `most` images, spread over all buckets. What a mask leaves out is dimmed."""
+    """Draws up to `most` images, spread over all buckets. What a mask leaves out is dimmed.
+
+    An edit's references stand to the left of its result, in the same row.
+    """
     by_bucket = np.argsort(samples.bucket_of, kind="stable")
     # An image's turn is its place within its bucket, so every bucket shows one before any shows two.
     turn = np.arange(len(samples)) - np.searchsorted(samples.bucket_of[by_bucket], samples.bucket_of[by_bucket])
     chosen = sorted(by_bucket[np.argsort(turn, kind="stable")[:most]].tolist())
 
-    def tile(place: int) -> tuple[Image.Image | None, str]:
+    def tiles(place: int) -> list[_Tile]:
         number = chosen[place]
         view = samples.view(number, place % samples.views.count)
+        title = f"{samples.key(number)[-_KEY_CHARACTERS:]}  {view.size[0]}x{view.size[1]}"
         try:
             pixels, mask = read_view(samples, number, view, cache, options, downscale=1)
+            references = read_references(samples, number, view, cache, options)
         except BadSample as error:
-            return None, f"UNREADABLE: {error}"
+            return [_Tile(None, title, f"UNREADABLE: {error}")]
         if mask is not None:
             brightness = _MASKED_BRIGHTNESS + (1 - _MASKED_BRIGHTNESS) * mask[0, :, :, None]
             pixels = (pixels * brightness).astype(np.uint8)
-        width, height = (max(side * CELL // max(view.size), 1) for side in view.size)
-        return Image.fromarray(pixels).resize((width, height)), str(samples.caption(number)) or "(no caption)"
+        before = [
+            _Tile(_thumbnail(reference), f"reference {count}  {reference.shape[1]}x{reference.shape[0]}", "")
+            for count, reference in enumerate(references, start=1)
+        ]
+        return [*before, _Tile(_thumbnail(pixels), title, str(samples.caption(number)) or "(no caption)")]
 
-    columns = min(len(chosen), _COLUMNS)
-    rows = math.ceil(len(chosen) / columns)
-    sheet = Image.new("RGB", (columns * CELL_WIDTH + MARGIN, rows * CELL_HEIGHT + MARGIN), PAPER)
+    with Pool(REQUESTS_AT_ONCE // 4) as pool:
+        groups = list(pool.map(tiles, range(len(chosen))))
+    rows: list[list[_Tile]] = [[]]
+    for group in groups:
+        if rows[-1] and len(rows[-1]) + len(group) > _COLUMNS:
+            rows.append([])
+        rows[-1] += group
+
+    sheet = Image.new("RGB", (max(map(len, rows)) * CELL_WIDTH + MARGIN, len(rows) * CELL_HEIGHT + MARGIN), PAPER)
     draw = ImageDraw.Draw(sheet)
     font = _font()
-    with Pool(REQUESTS_AT_ONCE // 4) as pool:
-        for place, (image, caption) in enumerate(pool.map(tile, range(len(chosen)))):
-            left = MARGIN + place % columns * CELL_WIDTH
-            top = MARGIN + place // columns * CELL_HEIGHT
+    for row, row_tiles in enumerate(rows):
+        for column, (image, title, caption) in enumerate(row_tiles):
+            left = MARGIN + column * CELL_WIDTH
+            top = MARGIN + row * CELL_HEIGHT
             if image is not None:
                 sheet.paste(image, (left + (CELL - image.width) // 2, top + CELL - image.height))
-            bucket = samples.bucket(chosen[place])
-            lines = [f"{samples.key(chosen[place])[-_KEY_CHARACTERS:]}  {bucket[0]}x{bucket[1]}"]
-            lines += textwrap.wrap(caption, _LINE_CHARACTERS, max_lines=_LINES - 1, placeholder=" ...")
-            for row, line in enumerate(lines):
-                draw.text((left, top + CELL + _TEXT_GAP + row * LINE), line, "black" if row else "#666666", font)
+            lines = [title, *textwrap.wrap(caption, _LINE_CHARACTERS, max_lines=_LINES - 1, placeholder=" ...")]
+            for number, line in enumerate(lines):
+                draw.text((left, top + CELL + _TEXT_GAP + number * LINE), line, "black" if number else "#666666", font)
     return sheet
 
 

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
@@ -64,6 +64,12 @@ class Item:
     pixels: np.ndarray | None = None
     mask: np.ndarray | None = None
     lost: bool = False
+    reference_pixels: list[np.ndarray] = field(default_factory=list)
+
+
+def _reference_names(item: Item) -> list[str]:
+    """Its references have these names in a micro-batch, and in the cache's entry of their result."""
+    return [str(place + 1) for place in range(len(item.slot.references))]
 
 
 def read_view(
@@ -78,6 +84,15 @@ def read_view(
     elif options.masks == "files" and (file := samples.read(sample, cache, MASK)):
         mask = masks.render(file, view, downscale, strict)
     return decoding.render(data, view, options.background, strict), mask
+
+
+def read_references(samples: Samples, sample: int, view: View, cache: Cache, options: Options) -> list[np.ndarray]:
+    """Returns the pixels of the references that go with that view of their result."""
+    pairs = zip(samples.index.references(sample), samples.reference_views(sample, view), strict=True)
+    return [
+        decoding.render(samples.read_member(sample, reference.member, cache), its_view, options.background)
+        for reference, its_view in pairs
+    ]
 
 
 def _fill_normal(random: np.random.Generator, first: np.ndarray, second: np.ndarray) -> None:
@@ -158,10 +173,14 @@ class Steps:
 
     def slots(self, step: int) -> list[Slot]:
         return [
-            Slot(stream.number, place, sample, view, samples.bucket(sample))
-            for stream, samples in zip(self.streams, self.sets, strict=True)
+            self.slot(stream.number, place, sample, view)
+            for stream in self.streams
             for place, (sample, view) in enumerate(stream.step(step))
         ]
+
+    def slot(self, stream: int, place: int, sample: int, view: int) -> Slot:
+        samples = self.sets[stream]
+        return Slot(stream, place, sample, view, samples.bucket(sample), references=samples.reference_sizes(sample))
 
     def is_echo(self, stream: int) -> bool:
         return bool(self.echo_prompt) and stream == order.CLASS_STREAM
@@ -212,20 +231,40 @@ class Steps:
             mask = file.digest if file.length else "none"  # Without one, it shares the latents of runs that use none.
         content = samples.index.member(sample).digest
         decoder = decoding.DECODER_VERSIONS[samples.rules.checks_images]
-        return name_of(image_key or self.image_key, decoder, content, *view, options.background, mask)
+        references = self._reference_facts(stream, sample, view)
+        return name_of(image_key or self.image_key, decoder, content, *view, options.background, mask, *references)
+
+    def _reference_facts(self, stream: int, sample: int, view: View) -> list[object]:
+        samples = self.sets[stream]
+        if not samples.index.reference_counts[sample]:
+            return []
+        pairs = zip(samples.index.references(sample), samples.reference_views(sample, view), strict=True)
+        return [(reference.member.digest, *its_view, self.options.background) for reference, its_view in pairs]
+
+    def is_seen(self, slot: Slot) -> bool:
+        """Says whether the text encoder looks at the slot's references."""
+        return bool(slot.references) and self.base.sees_references
 
     def text_name(self, caption: str, text_key: str | None = None) -> str:
         return name_of(text_key or self.text_key, "text", caption)
 
+    def text_name_of(self, item: Item, text_key: str | None = None) -> str:
+        if not self.is_seen(item.slot):
+            return self.text_name(item.caption, text_key)
+        references = self._reference_facts(item.slot.stream, item.slot.sample, item.view)
+        return name_of(text_key or self.text_key, "instruction", item.caption, references)
+
     def decode(self, item: Item) -> Item:
-        """Gives the item its pixels and mask."""
+        """Gives the item its pixels, its mask and its references."""
         samples = self.sets[item.slot.stream]
         sample = item.slot.sample
         try:
             item.pixels, item.mask = read_view(samples, sample, item.view, self.cache, self.options, self._downscale)
+            if item.slot.references:
+                item.reference_pixels = read_references(samples, sample, item.view, self.cache, self.options)
         except BadSample as error:
-            width, height = item.view.size
-            item.pixels = np.zeros((height, width, 3), np.uint8)
+            blanks = [np.zeros((height, width, 3), np.uint8) for width, height in item.slot.shape]
+            item.pixels, *item.reference_pixels = blanks
             item.lost = True
             self.lose(item.slot.stream, sample, str(error))
         return item
@@ -281,15 +320,16 @@ class Steps:
             if self.image_key:
                 item.latent = self.encodings.get(self.latent_name(item.slot.stream, item.slot.sample, item.view))
             if self.text_key:
-                item.text = self.encodings.get(self.text_name(item.caption))
-        list(each(self.decode, [item for item in items if item.latent is None]))
+                item.text = self.encodings.get(self.text_name_of(item))
+        lacking = [item for item in items if item.latent is None or (item.text is None and self.is_seen(item.slot))]
+        list(each(self.decode, lacking))
         return micro_batches
 
     def is_encoded(self, passes: list[list[Item]]) -> bool:
         for item in chain.from_iterable(passes):
             if self.image_key and not item.latent:
                 return False
-            if self.text_key and not item.text:
+            if (self.text_key or self.is_seen(item.slot)) and not item.text:
                 return False
         return True
 
@@ -299,18 +339,24 @@ class Steps:
         return [self._latent_entry(item, one) for item, one in zip(items, moments, strict=True)]
 
     def _latent_entry(self, item: Item, moments: torch.Tensor) -> Entry:
-        if not moments.isfinite().all():
+        tensors = {"moments": moments}
+        for name, pixels in zip(_reference_names(item), item.reference_pixels, strict=True):
+            tensors[name] = self.base.encode_images(torch.from_numpy(pixels)[None])[0]
+        if not all(tensor.isfinite().all() for tensor in tensors.values()):
             raise RunError(
                 f"The VAE gave NaN or infinite latents for {item.key}, and they were not cached. "
                 "Its weights are damaged or overflow 16 bits: use another VAE, or trainer.precision 32-true."
             )
-        tensors = {"moments": moments}
         if item.mask is not None:
             tensors[MASK] = torch.from_numpy(item.mask)
         return to_entry(tensors)
 
-    def encode_caption(self, caption: str) -> Entry:
-        tensors = self.base.encode_caption(caption)
+    def encode_text_of(self, item: Item) -> Entry:
+        """An item whose references are seen must have been decoded."""
+        return self.encode_caption(item.caption, item.reference_pixels if self.is_seen(item.slot) else ())
+
+    def encode_caption(self, caption: str, references: Sequence[np.ndarray] = ()) -> Entry:
+        tensors = self.base.encode_instruction(caption, references) if references else self.base.encode_caption(caption)
         if not all(tensor.isfinite().all() for tensor in tensors.values()):
             raise RunError(
                 f"The text encoder gave NaN or infinite values for {caption[:80]!r}, and they were not cached. "
@@ -333,16 +379,21 @@ class Steps:
             for items in passes:
                 self._encode_latents(items)
         for item in chain.from_iterable(passes):
-            if self.text_key and item.text is None:
-                name = self.text_name(item.caption)
-                item.text = self.encodings.get(name) or self._kept(name, self.encode_caption(item.caption))
+            if item.text is not None:
+                continue
+            if self.is_seen(item.slot) and (item.lost or not self.text_key):
+                item.text = self.encode_text_of(item)
+            elif self.text_key:
+                name = self.text_name_of(item)
+                item.text = self.encodings.get(name) or self._kept(name, self.encode_text_of(item))
 
     def _encode_latents(self, items: list[Item]) -> None:
         lacking: dict[str, list[Item]] = {}
         for item in items:
             if item.lost:
-                width, height = (side // self._downscale for side in item.view.size)
-                item.latent = to_entry({"moments": torch.zeros(2 * self._channels, height, width)})
+                cells = [(height // self._downscale, width // self._downscale) for width, height in item.slot.shape]
+                own, *others = (torch.zeros(2 * self._channels, *sides) for sides in cells)
+                item.latent = to_entry({"moments": own} | dict(zip(_reference_names(item), others, strict=True)))
             elif item.latent is None:
                 name = self.latent_name(item.slot.stream, item.slot.sample, item.view)
                 item.latent = self.encodings.get(name)
@@ -407,6 +458,12 @@ class Steps:
         texts = [item.text for item in items if item.text]
         pixels = [] if self.image_key else [item.pixels for item in items if item.pixels is not None]
         weights = [0 if item.slot.padding or item.lost else 1 / self.batch for item in items]
+        reference_moments, reference_pixels = {}, {}
+        for place, name in enumerate(_reference_names(items[0])):
+            if self.image_key:
+                reference_moments[name] = stack([item.latent[name] for item in items if item.latent])
+            else:
+                reference_pixels[name] = torch.from_numpy(np.stack([item.reference_pixels[place] for item in items]))
         return MicroBatch(
             keys=[item.key for item in items],
             captions=captions,
@@ -423,6 +480,8 @@ class Steps:
             offset_draw=torch.from_numpy(offset_draw),
             time_draw=torch.from_numpy(time_draw),
             follows_base=[self.is_echo(item.slot.stream) for item in items] if self.echo_prompt else None,
+            reference_moments=reference_moments or None,
+            reference_pixels=reference_pixels or None,
         )
 
     def load(self, step: int, layout: Layout) -> Step:

@@ -34,8 +34,9 @@ def seconds_by_activity(
     )
     assert samples.steps and samples.images_per_prompt and samples.guidance_scale is not None
     sample_seconds = forward_seconds * samples.steps * (1 + sampled.needs_negative(samples.guidance_scale))
-    prompts = trainer.evaluation().samples_in_force().prompts
-    grid_images = (1 + trainer.data.has_prior if prompts is None else len(prompts)) * samples.images_per_prompt
+    shown = trainer.evaluation().samples
+    rows = 1 + trainer.data.has_prior if shown.in_force().prompts is None else len(shown.rows)
+    grid_images = rows * samples.images_per_prompt
 
     seconds = {
         "training": steps * step_seconds,
@@ -44,7 +45,7 @@ def seconds_by_activity(
     }
     validation = trainer.settings.validation
     if validation.every and trainer.data.is_indexed:
-        each = len(trainer.evaluation().prompts) * validation.images_per_prompt * sample_seconds / devices
+        each = sum(map(len, trainer.evaluation().seeds().values())) * sample_seconds / devices
         allowed = validation.max_share / max(1 - validation.max_share, 1e-9) * seconds["training"]
         seconds["scores"] = min(_times_sampled(validation.every, steps) * each, max(allowed, 2 * each))
     return {activity: spent for activity, spent in seconds.items() if spent}

@@ -39,7 +39,8 @@ def _write_json(run: Run, relative: str, config: Mapping[str, Any]) -> None:
 def copied_files(family: Family) -> dict[str, list[Any]]:
     """The tokenizers, and the base's safety checker where it has one."""
     source = family.source
-    files = {name: source.tokenizer_files(name) for name in family.text_encoders.values()}
+    spare = filter(source.has, family.spare_tokenizers)
+    files = {name: source.tokenizer_files(name) for name in (*family.text_encoders.values(), *spare)}
     if isinstance(source, SingleFile) or not all(map(source.has, CHECKER)):
         return files
     try:

@@ -1,7 +1,7 @@
 """What the trainer may ask of any family: what `FamilySpec` supplies, its defaults, and what follows from both."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -14,7 +14,7 @@ from lit_dreambooth.families.objectives import Diffusion, FlowMatching, Timestep
 from lit_dreambooth.families.original_format import LdmFormat, ModelSpec, OriginalFormat
 from lit_dreambooth.families.spec import FamilySpec
 from lit_dreambooth.families.tensor_plan import TensorPlan
-from lit_dreambooth.families.text import TextEncoding
+from lit_dreambooth.families.text import Text, TextEncoding
 from lit_dreambooth.families.vae import USUAL_CHANNELS, ScaledVae, Vae
 from lit_dreambooth.settings import USUAL_SAMPLING_STEPS
 from lit_dreambooth.storage.tensorfile import Lazy
@@ -81,6 +81,16 @@ class Family(FamilySpec):
 
     fixed_clip_skip: ClassVar[int] = 1
     """A family whose `embed` does not follow `model.clip_skip` reads its text as with this value."""
+
+    spare_tokenizers: ClassVar[tuple[str, ...]] = ()
+    """The pipeline also needs these folders, which training does not read."""
+
+    most_references: ClassVar[int] = 0
+    """An edit model's `predict` takes the clean latents of up to so many references, after its other arguments."""
+    enlarges_references: ClassVar[bool] = True
+    """Its pipeline enlarges a small reference to the model's resolution."""
+    calls_every_block = False
+    """A sharded run whose passes may differ in having references sets this, since all ranks gather each block."""
 
     skipped_layers = 0
     """The text is read so many layers before its encoder's end."""
@@ -172,6 +182,21 @@ class Family(FamilySpec):
     def unused(self, component: str) -> tuple[str, ...]:
         """Gives the prefixes of the component's parameters that get no gradient."""
         return ()
+
+    # ---- Defaults for editing ----
+
+    @property
+    def references_are_at_time_zero(self) -> bool:
+        """If this holds, a family with `modulations` embeds a second row for each image, with the timestep 0."""
+        return False
+
+    def embed_instruction(self, states: Tensor, is_picture: Tensor) -> Text:
+        """Where the text encoder sees references, this makes an embedding, with no batch axis, of what `look` gave."""
+        raise NotImplementedError
+
+    def instruction_shapes(self, tokens: int, references: Sequence[tuple[int, int]]) -> dict[str, tuple[int, ...]]:
+        """Gives `embedding_shapes` for a caption that comes with references of those sizes."""
+        return self.embedding_shapes(tokens)
 
     # ---- Defaults for sampling ----
 

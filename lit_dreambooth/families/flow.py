@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from lit_dreambooth.families.attention import kept_fused
 from lit_dreambooth.families.contract import Family
@@ -73,6 +74,28 @@ class FlowFamily(Family):
             scheduler.register_to_config(shift_terminal=None)
         scheduler.set_timesteps(sigmas=np.linspace(1.0, 1 / steps, steps), mu=log_shift, device=device)
         return scheduler
+
+    # ---- Images as sequences ----
+
+    def to_sequence(self, *latents: Tensor) -> Tensor:
+        """Gives a token for each patch, row by row. An edit's references may follow its image."""
+        parts = [pixel_unshuffle(one, self.patch).flatten(2).transpose(1, 2) for one in latents]
+        return torch.cat(parts, dim=1) if parts[1:] else parts[0]
+
+    def from_sequence(self, sequence: Tensor, like: Tensor) -> Tensor:
+        """The tokens that follow the image's own are dropped."""
+        rows, columns = self.grid(like)
+        return pixel_shuffle(sequence[:, : rows * columns].transpose(1, 2).unflatten(2, (rows, columns)), self.patch)
+
+    def grid(self, latents: Tensor) -> tuple[int, int]:
+        """Counts the rows and the columns of patches."""
+        height, width = latents.shape[2:]
+        return height // self.patch, width // self.patch
+
+    def places(self, latents: Tensor) -> Tensor:
+        """Gives each patch's row and column, as (patches, 2)."""
+        rows, columns = (torch.arange(side, device=latents.device) for side in self.grid(latents))
+        return torch.cartesian_prod(rows, columns).float()
 
     # ---- Text ----
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pixel_shuffle, pixel_unshuffle
+from torch.nn.functional import pad
 
 from lit_dreambooth.families.clip import CLIP_BLOCKS
 from lit_dreambooth.families.constants import computed_once
@@ -111,15 +111,17 @@ class Flux(FlowFamily):
             told.append(conditions[:, 0])
         return denoiser.time_text_embed(*(value.to(pooled.dtype) * FLOW_TIMESTEPS for value in told), pooled)
 
-    def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, text: Text, conditions: Tensor) -> Tensor:
-        patches = pixel_unshuffle(noisy, self.patch)
-        rows, columns = (torch.arange(side, device=noisy.device) for side in patches.shape[2:])
-        places = nn.functional.pad(torch.cartesian_prod(rows, columns), (1, 0)).float()
+    def predict(
+        self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, text: Text, conditions: Tensor, *references: Tensor
+    ) -> Tensor:
+        images = (noisy, *references)
+        places = torch.cat([pad(self.places(image), (1, 0), value=frame) for frame, image in enumerate(images)])
         states = share(text["states"], TEXT)
         tokens = states.shape[1]
-        with computed_once(denoiser.get_submodule("pos_embed"), key=(patches.shape[2:], tokens, place(), noisy.device)):
+        shape = (*map(self.grid, images), tokens, place(), noisy.device)
+        with computed_once(denoiser.get_submodule("pos_embed"), key=shape):
             output = denoiser(
-                hidden_states=share(patches.flatten(2).transpose(1, 2), IMAGE),
+                hidden_states=share(self.to_sequence(*images), IMAGE),
                 encoder_hidden_states=states,
                 pooled_projections=text["pooled"],
                 timestep=timesteps / FLOW_TIMESTEPS,
@@ -128,7 +130,7 @@ class Flux(FlowFamily):
                 guidance=conditions[:, 0] if self.configs["transformer"].get("guidance_embeds") else None,
                 return_dict=False,
             )[0]
-        return pixel_shuffle(whole(output, IMAGE).transpose(1, 2).reshape(patches.shape), self.patch)
+        return self.from_sequence(whole(output, IMAGE), noisy)
 
     def start_sampling(self, steps: int, cells: int, device: torch.device) -> Any:
         return self.evenly_spaced_sampler(steps, math.log(self.shift(cells)), device)
@@ -140,3 +142,16 @@ class Flux(FlowFamily):
 
     def make_original_format(self) -> RenamedFormat:
         return RenamedFormat(self, ORIGINAL_NAMES, swapped=("norm_out.linear",))
+
+
+class FluxKontext(Flux):
+    """It has FLUX.1 [dev]'s tensors. A reference's tokens follow the image's, as the frame 1."""
+
+    title = "FLUX.1 Kontext"
+    pipelines = ("FluxKontextPipeline",)
+    most_references = 1
+    guidance_scale = 2.5
+
+    @property
+    def model_spec(self) -> ModelSpec:
+        return ModelSpec("Flux.1-dev-Kontext", "flux_kontext", BLACK_FOREST_LABS)

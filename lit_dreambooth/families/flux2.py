@@ -23,6 +23,8 @@ from lit_dreambooth.storage.tensorfile import Lazy
 CODE = "https://github.com/black-forest-labs/flux2"
 KLEIN_SIZES = {3072: "4B", 4096: "9B"}
 """Each klein is known by its width."""
+FRAMES_APART = 10
+"""The image is the frame 0, and its references are the frames 10, 20 and so on."""
 DEV_SYSTEM_MESSAGE = (
     "You are an AI that reasons about image descriptions. You give structured responses focusing on object "
     "relationships, object\nattribution and actions without speculation."
@@ -46,12 +48,14 @@ class Flux2Latents(LanguageFlowFamily):
 
     sampling_steps = 50
     timestep_sampling = "uniform"
+    most_references = 10
+    enlarges_references = False
 
     def make_vae(self) -> BatchNormVae:
         return BatchNormVae(self, samples=False)
 
-    def image_positions(self, latents: Tensor) -> Tensor:
-        return share(pad(self.places(latents), (1, 1)), IMAGE, dim=0)
+    def image_positions(self, latents: Tensor, frame: int = 0, word: int = 0) -> Tensor:
+        return pad(pad(self.places(latents), (1, 0), value=frame), (0, 1), value=word)
 
     def text_positions(self, states: Tensor) -> Tensor:
         return share(pad(torch.arange(states.shape[1], device=states.device).float()[:, None], (3, 0)), TEXT, dim=0)
@@ -83,12 +87,16 @@ class Flux2Klein(Flux2Latents):
     def conditions(self, geometry: Tensor, guidance: float) -> Tensor:
         return torch.full_like(geometry, guidance)
 
-    def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, text: Text, conditions: Tensor) -> Tensor:
+    def predict(
+        self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, text: Text, conditions: Tensor, *references: Tensor
+    ) -> Tensor:
+        images = (noisy, *references)
+        positions = [self.image_positions(image, frame=FRAMES_APART * number) for number, image in enumerate(images)]
         output = denoiser(
-            hidden_states=share(self.to_sequence(noisy), IMAGE),
+            hidden_states=share(self.to_sequence(*images), IMAGE),
             encoder_hidden_states=share(text["states"], TEXT),
             timestep=timesteps / FLOW_TIMESTEPS,
-            img_ids=self.image_positions(noisy),
+            img_ids=share(torch.cat(positions), IMAGE, dim=0),
             txt_ids=self.text_positions(text["states"]),
             guidance=conditions[:, 0] if self.guides_itself else None,
             return_dict=False,

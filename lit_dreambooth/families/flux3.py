@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import pad, silu
 
 from lit_dreambooth.families.blocks import Fp32Norm, key_mask, run_block, text_share
 from lit_dreambooth.families.flux2 import Flux2Latents
@@ -13,7 +13,7 @@ from lit_dreambooth.families.language_model import LanguageModelEncoding
 from lit_dreambooth.families.original_format import ModelSpec
 from lit_dreambooth.families.prompts import Prompt
 from lit_dreambooth.families.renamed_format import RenamedFormat
-from lit_dreambooth.families.splitting import IMAGE, TEXT, share, whole
+from lit_dreambooth.families.splitting import IMAGE, REFERENCES, TEXT, alone, share, whole
 from lit_dreambooth.families.tensor_plan import TensorPlan
 from lit_dreambooth.families.text import Text
 from lit_dreambooth.storage.tensorfile import Lazy
@@ -74,8 +74,9 @@ class Flux3Klein(Flux2Latents):
     )
     split_attentions: ClassVar = {
         "txt_mode_blocks.*.attn": (TEXT,),
-        "mode_blocks.*.attn": (IMAGE,),
-        "single_transformer_blocks.*.attn": (TEXT, IMAGE),
+        "mode_blocks.image.*.attn": (IMAGE,),
+        "mode_blocks.image_cond.*.attn": (REFERENCES,),
+        "single_transformer_blocks.*.attn": (TEXT, IMAGE, REFERENCES),
     }
 
     def repair_configs(self) -> None:
@@ -91,7 +92,7 @@ class Flux3Klein(Flux2Latents):
             attention.norm_k = Fp32Norm(attention.norm_k)
 
     def unused(self, component: str) -> tuple[str, ...]:
-        """These read reference images."""
+        """These read only references, which not every pass has. They stay frozen, as a text encoder does."""
         owners = ("x_embedders", "mode_blocks", "early_stream_modulations", "single_stream_modulations")
         return tuple(f"{owner}.image_cond." for owner in owners)
 
@@ -102,7 +103,7 @@ class Flux3Klein(Flux2Latents):
         return next_timestep.to(conditions.device).expand_as(conditions)
 
     def _times(self, denoiser: Any, timesteps: Tensor, jumps: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """Gives the embedded time of the image, and that of the text, which is always 0."""
+        """Gives the embedded time of the image, and that of the text and the references, which is always 0."""
         both = torch.cat([timesteps, torch.zeros_like(timesteps)])
         times = denoiser.timestep_embedder(denoiser.time_proj(both).to(dtype))
         if self.is_distilled:
@@ -111,28 +112,56 @@ class Flux3Klein(Flux2Latents):
         image_time, text_time = times[:, None].chunk(2)
         return image_time, text_time
 
-    def predict(self, denoiser: Any, noisy: Tensor, timesteps: Tensor, text: Text, conditions: Tensor) -> Tensor:
+    def _early_blocks(
+        self, denoiser: Any, mode: str, tokens: Tensor, positions: Tensor, time: Tensor
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        """Runs the blocks that are the image's own, or the references'. It gives their rotary tables too."""
+        tokens = denoiser.x_embedders[mode](tokens)
+        tables = denoiser.pos_embed(positions * pad(positions.new_full((2,), IMAGE_POSITION_SCALE), (1, 1), value=1))
+        modulation = denoiser.early_stream_modulations[mode](silu(time))
+        for block in denoiser.mode_blocks[mode]:
+            tokens = run_block(denoiser, block, tokens, modulation, (*tables, None))
+        return tokens, tables
+
+    def predict(
+        self, denoiser: Any, noisy: Tensor, timesteps: Tensor, text: Text, conditions: Tensor, *references: Tensor
+    ) -> Tensor:
         """Unlike diffusers, this computes each modulation once for an image, and not for each of its tokens."""
-        image_time, text_time = self._times(denoiser, timesteps, conditions[:, 0], noisy.dtype)
-        text_tables = denoiser.pos_embed(self.text_positions(text["states"]))
+        image_time, time_zero = self._times(denoiser, timesteps, conditions[:, 0], noisy.dtype)
+        tables = [denoiser.pos_embed(self.text_positions(text["states"]))]
         text = text_share(text)
         words = denoiser.context_embedder(text["states"])
-        modulation = denoiser.early_stream_modulations["txt"](silu(text_time))
+        modulation = denoiser.early_stream_modulations["txt"](silu(time_zero))
         for block in denoiser.txt_mode_blocks:
-            words = run_block(denoiser, block, words, modulation, (*text_tables, key_mask(text)))
+            words = run_block(denoiser, block, words, modulation, (*tables[0], key_mask(text)))
 
-        image = denoiser.x_embedders["image"](share(self.to_sequence(noisy), IMAGE))
-        image_tables = denoiser.pos_embed(IMAGE_POSITION_SCALE * self.image_positions(noisy))
-        modulation = denoiser.early_stream_modulations["image"](silu(image_time))
-        for block in denoiser.mode_blocks["image"]:
-            image = run_block(denoiser, block, image, modulation, (*image_tables, None))
-
-        tables = (*map(torch.cat, zip(text_tables, image_tables, strict=True)), key_mask(text, after=image.shape[1]))
+        tokens, positions = share(self.to_sequence(noisy), IMAGE), share(self.image_positions(noisy), IMAGE, dim=0)
+        image, image_tables = self._early_blocks(denoiser, "image", tokens, positions, image_time)
+        tables.append(image_tables)
+        length = image.shape[1]
         image_modulation = denoiser.single_stream_modulations["image"](silu(image_time))
-        text_modulation = denoiser.single_stream_modulations["txt"](silu(text_time))
+        if references:
+            places = [self.image_positions(one, word=-number) for number, one in enumerate(references, start=1)]
+            tokens, positions = (
+                share(self.to_sequence(*references), REFERENCES),
+                share(torch.cat(places), REFERENCES, 0),
+            )
+            seen, seen_tables = self._early_blocks(denoiser, "image_cond", tokens, positions, time_zero)
+            tables.append(seen_tables)
+            modulation = denoiser.single_stream_modulations["image_cond"](silu(time_zero))
+            each = [image_modulation.expand(-1, length, -1), modulation.expand(-1, seen.shape[1], -1)]
+            image, image_modulation = torch.cat([image, seen], dim=1), torch.cat(each, dim=1)
+        elif self.calls_every_block:
+            with alone():
+                self._early_blocks(denoiser, "image_cond", tokens[:, :2], positions[:2], time_zero)
+            denoiser.single_stream_modulations["image_cond"](time_zero)
+
+        joined = (*map(torch.cat, zip(*tables, strict=True)), key_mask(text, after=image.shape[1]))
+        text_modulation = denoiser.single_stream_modulations["txt"](silu(time_zero))
         for block in denoiser.single_transformer_blocks:
-            words, image = run_block(denoiser, block, image, words, image_modulation, text_modulation, tables)
-        return self.from_sequence(whole(denoiser.proj_out(denoiser.norm_out(image, image_time)), IMAGE), noisy)
+            words, image = run_block(denoiser, block, image, words, image_modulation, text_modulation, joined)
+        output = denoiser.proj_out(denoiser.norm_out(image[:, :length], image_time))
+        return self.from_sequence(whole(output, IMAGE), noisy)
 
     @property
     def is_distilled(self) -> bool:

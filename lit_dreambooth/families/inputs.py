@@ -1,6 +1,6 @@
 """What the denoiser is given. Training, sampling and every model of a pass's cost build it here."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Self
 
 import torch
@@ -36,20 +36,35 @@ class Inputs(NamedTuple):
     """These ranks each take a share of the tokens."""
     later: Callable[[], Iterable[Tensor]] | None = None
     """This foresees the `cues` of this step, and then of each that follows."""
+    references: tuple[Tensor, ...] = ()
+    """These are the clean latents of each image's first reference, of its second, and so on."""
 
     @classmethod
     def stand_in(
-        cls, family: Family, images: int, size: tuple[int, int], tokens: int, dtype: torch.dtype, device: torch.device
+        cls,
+        family: Family,
+        images: int,
+        size: tuple[int, int],
+        tokens: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        references: Sequence[tuple[int, int]] = (),
     ) -> Self:
-        """Gives noise in the shapes of a pass with so many images, of that width and height."""
-        width, height = size
-        shape = (images, family.latent_channels, height // family.downscale, width // family.downscale)
-        shapes = family.embedding_shapes(tokens)
+        """Gives noise in the shapes of a pass with so many images, of that width and height, with those references."""
+
+        def noise(*shape: int) -> Tensor:
+            return torch.randn(images, *shape, dtype=dtype, device=device)
+
+        def latents(width: int, height: int) -> Tensor:
+            return noise(family.latent_channels, height // family.downscale, width // family.downscale)
+
+        shapes = family.instruction_shapes(tokens, references) if references else family.embedding_shapes(tokens)
         return cls(
-            noisy=torch.randn(shape, dtype=dtype, device=device),
+            noisy=latents(*size),
             timesteps=torch.full((images,), float(MIDDLE_TIMESTEP), device=device),
-            text={name: torch.randn(images, *sizes, dtype=dtype, device=device) for name, sizes in shapes.items()},
+            text={name: noise(*shape) for name, shape in shapes.items()},
             conditions=torch.zeros(images, CONDITIONS, device=device),
+            references=tuple(latents(*size) for size in references),
         )
 
     def cues(self) -> Tensor:
@@ -57,5 +72,6 @@ class Inputs(NamedTuple):
 
     def predict(self, family: Family, denoiser: nn.Module) -> Tensor:
         """`text` must hold embeddings."""
+        predict: Callable[..., Tensor] = family.predict  # Only an edit model's takes references.
         with splitting.over(self.exchange, denoiser, family.split_attentions):
-            return family.predict(denoiser, self.noisy, self.timesteps, self.text, self.conditions)
+            return predict(denoiser, self.noisy, self.timesteps, self.text, self.conditions, *self.references)

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import pixel_shuffle, pixel_unshuffle
+from torch import nn
 
 from lit_dreambooth.families.flow import FlowFamily
 from lit_dreambooth.families.language_model import LanguageModelEncoding
@@ -43,25 +42,6 @@ class LanguageFlowFamily(FlowFamily):
 
     def text_widths(self) -> list[tuple[int | None, int | None]]:
         return [(len(self.text.layers) * self.text.config["hidden_size"], self.text_width)]
-
-    # ---- Images as sequences ----
-
-    def to_sequence(self, latents: Tensor) -> Tensor:
-        """Gives a token for each patch, row by row."""
-        return pixel_unshuffle(latents, self.patch).flatten(2).transpose(1, 2)
-
-    def from_sequence(self, sequence: Tensor, like: Tensor) -> Tensor:
-        return pixel_shuffle(sequence.transpose(1, 2).unflatten(2, self.grid(like)), self.patch)
-
-    def grid(self, latents: Tensor) -> tuple[int, int]:
-        """Counts the rows and the columns of patches."""
-        height, width = latents.shape[2:]
-        return height // self.patch, width // self.patch
-
-    def places(self, latents: Tensor) -> Tensor:
-        """Gives each patch's row and column, as (patches, 2)."""
-        rows, columns = (torch.arange(side, device=latents.device) for side in self.grid(latents))
-        return torch.cartesian_prod(rows, columns).float()
 
     # ---- Sampling ----
 

@@ -93,22 +93,39 @@ class QwenImage(LanguageFlowFamily):
     def embed_time(self, denoiser: Any, timesteps: Tensor, pooled: Tensor, conditions: Tensor) -> Tensor:
         return denoiser.time_text_embed(timesteps / FLOW_TIMESTEPS, pooled)
 
-    def predict(self, denoiser: Any, noisy: Tensor, timesteps: Tensor, text: Text, conditions: Tensor) -> Tensor:
-        # The text lies on the diagonal of the three axes, beyond the image's edge.
-        grid = self.grid(noisy)
-        diagonal = max(grid) // 2 + torch.arange(text["states"].shape[1], device=noisy.device)
-        image_places = share(pad(centred(self.places(noisy), grid), (1, 0)), IMAGE, dim=0)
+    @property
+    def references_are_at_time_zero(self) -> bool:
+        return bool(self.configs["transformer"].get("zero_cond_t"))
+
+    def conditions(self, geometry: Tensor, guidance: float) -> Tensor:
+        """It is told nothing, so all images share the modulations of one timestep."""
+        return torch.zeros_like(geometry)
+
+    def predict(
+        self, denoiser: Any, noisy: Tensor, timesteps: Tensor, text: Text, conditions: Tensor, *references: Tensor
+    ) -> Tensor:
+        # Each image is a frame of its own. The text lies on the diagonal of the three axes, beyond their edges.
+        images = (noisy, *references)
+        grids = list(map(self.grid, images))
+        diagonal = max(map(max, grids)) // 2 + torch.arange(text["states"].shape[1], device=noisy.device)
+        places = [pad(centred(self.places(one), grids[frame]), (1, 0), value=frame) for frame, one in enumerate(images)]
+        image_places = share(torch.cat(places), IMAGE, dim=0)
         text_places = share(diagonal[:, None].expand(-1, 3), TEXT, dim=0)
         axes, theta = denoiser.pos_embed.axes_dim, denoiser.pos_embed.theta
         rotary = (rotations(image_places, axes, theta), rotations(text_places, axes, theta))
 
         text = text_share(text)
-        image = denoiser.img_in(share(self.to_sequence(noisy), IMAGE))
+        image = denoiser.img_in(share(self.to_sequence(*images), IMAGE))
         words = denoiser.txt_in(denoiser.txt_norm(text["states"]))
+        is_reference = None
+        if self.references_are_at_time_zero:
+            timesteps = pad(timesteps, (0, len(noisy)))
+            is_reference = image_places[None, :, 0] > 0
         time = denoiser.time_text_embed(timesteps / FLOW_TIMESTEPS, image)
         for block in denoiser.transformer_blocks:
-            words, image = run_block(denoiser, block, image, words, text.get(MASK), time, rotary)
-        return self.from_sequence(whole(denoiser.proj_out(denoiser.norm_out(image, time)), IMAGE), noisy)
+            words, image = run_block(denoiser, block, image, words, text.get(MASK), time, rotary, None, is_reference)
+        output = denoiser.proj_out(denoiser.norm_out(image, time[: len(noisy)]))
+        return self.from_sequence(whole(output, IMAGE), noisy)
 
     def unused(self, component: str) -> tuple[str, ...]:
         last = self.configs["transformer"]["num_layers"] - 1

@@ -9,12 +9,13 @@ from typing import TypeVar
 
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.families.contract import Family
-from lit_dreambooth.families.flux import Flux
+from lit_dreambooth.families.flux import Flux, FluxKontext
 from lit_dreambooth.families.flux2 import Flux2Dev, Flux2Klein
 from lit_dreambooth.families.flux3 import Flux3Klein
 from lit_dreambooth.families.krea2 import Krea2
 from lit_dreambooth.families.qwen_image import QwenImage
 from lit_dreambooth.families.qwen_image_21 import QwenImage21
+from lit_dreambooth.families.qwen_image_edit import QwenImageEdit, QwenImageEditPlus
 from lit_dreambooth.families.sd import StableDiffusion
 from lit_dreambooth.families.sd3 import StableDiffusion3
 from lit_dreambooth.families.sdxl import StableDiffusionXL
@@ -25,10 +26,10 @@ from lit_dreambooth.weights.source import ModelSource
 log = logging.getLogger(__name__)
 
 FAMILIES: tuple[type[Family], ...] = (
-    *(StableDiffusion, StableDiffusionXL, StableDiffusion3, Flux),
-    *(Flux2Klein, Flux2Dev, Flux3Klein, ZImage, QwenImage, QwenImage21, Krea2),
+    *(StableDiffusion, StableDiffusionXL, StableDiffusion3, Flux, FluxKontext),
+    *(Flux2Klein, Flux2Dev, Flux3Klein, ZImage, QwenImageEdit, QwenImageEditPlus, QwenImage, QwenImage21, Krea2),
 )
-"""These are the package's own families."""
+"""These are the package's own families. A single file goes to the first that knows it."""
 ENTRY_POINTS = "lit_dreambooth.families"
 MANUAL = "docs/new-family.md"
 TUPLES_OF_NAMES = ("pipelines", "repeated_blocks")
@@ -133,7 +134,7 @@ def family_of(source: ModelSource) -> type[Family]:
         listed = ", ".join(f"{family.title} ({family.pipelines[0]})" for family in known)
         refusal = (
             f"{source.key}: {source.name} is a {pipeline}, which cannot be trained here, since no installed family is "
-            f"for it. Install the package that has its family, write one as {MANUAL} shows, or use a text-to-image "
+            f"for it. Install the package that has its family, write one as {MANUAL} shows, or use a "
             f"model of one of these: {listed}."
         )
         raise UserError("\n".join([refusal, *installed.problems]))

@@ -5,6 +5,8 @@ import re
 from collections.abc import Collection, Mapping
 from functools import cached_property
 
+import torch
+
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.families.contract import Family
 from lit_dreambooth.families.original_format import Fused, OriginalFormat, WeightsOf, joined
@@ -34,6 +36,7 @@ class RenamedFormat(OriginalFormat):
         flat: The original stores the tensors whose names match this pattern with one axis.
         ignored: Published files hold tensors with these prefixes, which the model does not read.
         dotted_lora: A LoRA file has ai-toolkit's form of the original names, since diffusers reads no other.
+        markers: A single file holds empty tensors of these names, by which other programs know the model.
     """
 
     def __init__(
@@ -44,7 +47,9 @@ class RenamedFormat(OriginalFormat):
         flat: str | None = None,
         ignored: tuple[str, ...] = (),
         dotted_lora: bool = False,
+        markers: tuple[str, ...] = (),
     ) -> None:
+        self.markers = markers
         self.family = family
         self.rules = rules
         self.swapped = swapped
@@ -96,6 +101,7 @@ class RenamedFormat(OriginalFormat):
 
     def read(self, stored: dict[str, Lazy]) -> dict[str, Lazy]:
         """A tensor that has no place in diffusers' model keeps its name, so that it is noticed as left over."""
+        stored = {name: lazy for name, lazy in stored.items() if not name.startswith(self.ignored)}
         if stored.keys() <= self._shapes.keys():
             return stored
         weights: dict[str, Lazy] = {}
@@ -104,7 +110,7 @@ class RenamedFormat(OriginalFormat):
             ours = self._tensors.get(name) or self._tensors.get(name.removesuffix(".weight") + ".scale")
             if ours:
                 weights |= self._split(lazy, ours)
-            elif not name.startswith(self.ignored):
+            else:
                 weights[name] = lazy
         return weights
 
@@ -134,7 +140,7 @@ class RenamedFormat(OriginalFormat):
                 "Use --format diffusers."
             )
         weights = weights_of(self.family.denoiser)
-        tensors = {}
+        tensors = dict.fromkeys(self.markers, Lazy.of(torch.zeros(0)))
         for original, names in self._tensors.items():
             whole = joined([weights[name] for name in names], self.is_swapped(names[0].rpartition(".")[0]))
             tensors[original] = _reshaped(whole, (math.prod(whole.shape),)) if self._is_flat(names[0]) else whole

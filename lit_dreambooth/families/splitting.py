@@ -22,8 +22,9 @@ from lit_dreambooth.families.exchange import Exchange, Pending, Swap, gathered
 
 TEXT = "text"
 IMAGE = "image"
+REFERENCES = "references"
 Streams = tuple[str, ...]
-"""An attention reads these kinds of tokens, in this order."""
+"""An attention reads these kinds of tokens, in this order. A pass need not have them all."""
 
 MOST_PIECES = 4
 QUERIES_IN_A_PIECE = 128 * 128
@@ -113,6 +114,27 @@ def place() -> tuple[int, int]:
     return (0, 1) if split is None else (split.exchange.rank, split.exchange.size)
 
 
+@contextmanager
+def alone() -> Iterator[None]:
+    """Meanwhile each rank has all tokens, and computes the same."""
+    token = _split.set(None)
+    try:
+        yield
+    finally:
+        _split.reset(token)
+
+
+@torch.compiler.disable
+def _attend_alone(*args: Any, **kwargs: Any) -> Tensor:
+    with alone():
+        return scaled_dot_product_attention(*args, **kwargs)
+
+
+def attention_of_whole_tokens() -> Callable[..., Tensor]:
+    """Gives the function for an attention whose tokens every rank has whole. Ask outside the compiled blocks."""
+    return scaled_dot_product_attention if _split.get() is None else _attend_alone
+
+
 # ---- Attention ----
 
 
@@ -150,11 +172,12 @@ def _attend(
 ) -> Tensor:
     """The heads go in a few pieces, so that one piece is attended to while the others are under way.
 
-    Keys in front of the queries' own are whole on every rank, and so are the tokens of a causal attention.
+    Keys in front of the queries' own are whole on every rank.
     """
     split = _split.get()
-    if split is None or options.get("is_causal"):
+    if split is None:
         return scaled_dot_product_attention(query, key, value, attn_mask, **options)
+    streams = tuple(stream for stream in streams if stream in split.lengths)
     ranks = split.exchange.size
     images, heads, length, _ = query.shape
     unsplit = key.shape[2] - length

@@ -30,6 +30,8 @@ class TextEncoding(ABC):
 
     is_large: ClassVar[bool] = False
     """If this holds, all captions are encoded before the denoiser loads, however many they are."""
+    sees_references: ClassVar[bool] = False
+    """If this holds, it is a `VisionLanguageEncoding`, and an edit's embedding depends on its references too."""
 
     def __init__(self, family: Pretrained) -> None:
         self.family = family

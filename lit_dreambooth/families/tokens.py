@@ -2,7 +2,8 @@
 
 import json
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -81,6 +82,12 @@ class Tokenizers:
     def count(self, caption: str) -> int:
         with self._lock:
             return self.family.text.count(self._tokenizer_of, caption)
+
+    @contextmanager
+    def borrowed(self, encoder: str) -> Iterator[Any]:
+        """Gives that encoder's tokenizer, which no other thread uses meanwhile."""
+        with self._lock:
+            yield self._tokenizer_of(encoder)
 
     def __call__(self, captions: Sequence[str]) -> Text:
         """Gives what the family's `embed` takes."""

@@ -48,11 +48,15 @@ class Vae(ABC):
     def denormalize(self, latents: Tensor) -> Tensor:
         """Turns the denoiser's latents into the VAE's."""
 
+    def mode(self, moments: Tensor) -> Tensor:
+        """Gives the denoiser's likeliest latents for what `encode` gave. A reference is always taken so."""
+        return self.normalize(moments.chunk(2, dim=1)[0])
+
     def draw(self, moments: Tensor, noise: Tensor) -> Tensor:
         """Gives the denoiser's latents for what `encode` gave."""
-        mean, log_variance = moments.chunk(2, dim=1)
         if not self.samples:
-            return self.normalize(mean)
+            return self.mode(moments)
+        mean, log_variance = moments.chunk(2, dim=1)
         deviation = (0.5 * log_variance.clamp(*LOG_VARIANCE_RANGE)).exp()
         return self.normalize(mean + deviation * noise)
 

@@ -114,9 +114,9 @@ class ZImage(LanguageFlowFamily):
     def embedding_shapes(self, tokens: int) -> dict[str, tuple[int, ...]]:
         return {"states": (_rounded_up(tokens), self.text_width), "words": (_rounded_up(tokens),)}
 
-    def to_sequence(self, latents: Tensor) -> Tensor:
+    def to_sequence(self, *latents: Tensor) -> Tensor:
         """In a token, the channels come after the cells."""
-        return super().to_sequence(latents).unflatten(2, (latents.shape[1], -1)).mT.flatten(2)
+        return super().to_sequence(*latents).unflatten(2, (latents[0].shape[1], -1)).mT.flatten(2)
 
     def from_sequence(self, sequence: Tensor, like: Tensor) -> Tensor:
         return super().from_sequence(sequence.unflatten(2, (-1, like.shape[1])).mT.flatten(2), like)

@@ -108,5 +108,5 @@ def config_of(trainer: RunTrainer) -> saved_config.Values:
     }
     if not trainer.data.is_indexed:
         return values
-    values["samples"] = dataclasses.asdict(trainer.evaluation().samples_in_force())
+    values["samples"] = dataclasses.asdict(trainer.evaluation().samples.in_force())
     return saved_config.updated(values, chosen(trainer))

@@ -15,7 +15,7 @@ from lit_dreambooth.errors import UserError
 from lit_dreambooth.job.run_trainer import RunTrainer
 from lit_dreambooth.model import trainer_checks
 from lit_dreambooth.parallel import internals
-from lit_dreambooth.quality.scoring import BEST_SCORE, SCORE
+from lit_dreambooth.quality.scoring import BEST_SCORE, EDIT_METRICS, SCORE
 from lit_dreambooth.run import checkpoint
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ def _validation_metrics(trainer: RunTrainer) -> list[str]:
     validation = trainer.settings.validation
     if not validation.every:
         return []
-    names = [SCORE, *trainer.evaluation().scorer.encoder_names]
+    names = [SCORE, *EDIT_METRICS, *trainer.evaluation().scorer.encoder_names]
     if validation.data:
         names.append("loss")
     if not (validation.class_prompt or trainer.data.has_prior):

@@ -20,6 +20,7 @@ from lit_dreambooth.planning.planner import Sizing
 from lit_dreambooth.run import Run
 from lit_dreambooth.run.checkpoint import Checkpoint
 from lit_dreambooth.settings import Settings
+from lit_dreambooth.settings.data import as_list
 from lit_dreambooth.system import told
 
 ImageReader = Callable[[str, int, dict[str, list[Image]]], None]
@@ -103,6 +104,7 @@ class RunTrainer(Trainer):
         places = [place for _, place in self.module.spec.locations() if os.path.exists(os.path.expanduser(place))]
         for owner in (self.data, *(self.data.subjects or ())):
             places += filter(None, (owner.instance_data, owner.class_data, owner.mask_data))
+            places += as_list(owner.reference_data)
         places += [self.run.name, *map(os.path.abspath, [*places, self.run.name])]
         return list(dict.fromkeys([*self.earlier_warnings, *told.warnings(places)]))
 

@@ -23,6 +23,7 @@ TOO_FEW_BELOW_HALF_NOISE = 0.05
 
 def check_keys(model: Model) -> None:
     model.keys.check_keys()
+    model.settle_edit_model()
     family = model.family
     for component in filter(family.source.is_local, family.models):
         components.checked_weights(family, component)

@@ -3,11 +3,13 @@
 import gc
 import hashlib
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
@@ -16,9 +18,11 @@ from lit_dreambooth.data.cache.padding import MASK, join_texts
 from lit_dreambooth.families.contract import Family
 from lit_dreambooth.families.text import Text
 from lit_dreambooth.families.tokens import Tokenizers
+from lit_dreambooth.families.vision import TOWER, VisionLanguageEncoding
 from lit_dreambooth.model.layered import load_layered
 from lit_dreambooth.model.network import Network, autocast
 from lit_dreambooth.model.transforms.quantized import format_of
+from lit_dreambooth.quality.edits import Edit
 from lit_dreambooth.quality.sampling import PIXELS_AT_ONCE, Sampler, images_at_once
 from lit_dreambooth.system import gpu
 from lit_dreambooth.weights.components import fill, load_frozen
@@ -87,16 +91,26 @@ class FrozenBase:
         self.downscale = family.downscale
         self.token_limit = tokenizers.limit
         self.has_large_encoder = family.text.is_large
+        self.sees_references = family.text.sees_references
         self._embedding_dtype = family.text.embedding_dtype(dtype)
-        self._prompts: dict[str, Text] = {}
+        self._prompts: dict[tuple[str, str], Text] = {}
+        self._references: dict[str, list[Tensor]] = {}
         self.device = torch.device("cpu")
         self._loaded: dict[str, Any] = {}
 
-    def _bytes_of_tokens(self, count: int) -> int:
-        return self._embedding_dtype.itemsize * sum(map(math.prod, self.family.embedding_shapes(count).values()))
+    def _bytes_of(self, shapes: Mapping[str, Sequence[int]]) -> int:
+        return self._embedding_dtype.itemsize * sum(map(math.prod, shapes.values()))
 
     def embedding_bytes(self, caption: str) -> int:
-        return self._bytes_of_tokens(self.tokenizers.length_of(caption))
+        return self._bytes_of(self.family.embedding_shapes(self.tokenizers.length_of(caption)))
+
+    def instruction_bytes(self, caption: str, sizes: Sequence[tuple[int, int]]) -> int:
+        return self._bytes_of(self.family.instruction_shapes(self.tokenizers.length_of(caption), sizes))
+
+    @property
+    def _vision(self) -> VisionLanguageEncoding:
+        assert isinstance(self.family.text, VisionLanguageEncoding)
+        return self.family.text
 
     def _part(self, component: str) -> Any:
         if component not in self._loaded:
@@ -106,6 +120,8 @@ class FrozenBase:
         return self._loaded[component]
 
     def _load(self, component: str) -> nn.Module:
+        if component == TOWER:
+            return self._vision.load_tower(self.family.frozen_dtype(self._vision.encoder, self.dtype), self.device)
         if component != self.family.denoiser:
             is_layered = self.offloaded and component in self.family.text_encoders
             load = load_layered if is_layered else load_frozen
@@ -119,7 +135,7 @@ class FrozenBase:
     def release(self, keep_vae: bool = False, keep_text_encoders: bool = False) -> None:
         kept = ["vae"] if keep_vae else []
         if keep_text_encoders:
-            kept.extend(self.family.text_encoders)
+            kept += [*self.family.text_encoders, TOWER]
         self._keep(kept)
 
     def _keep(self, kept: Collection[str]) -> None:
@@ -177,15 +193,26 @@ class FrozenBase:
         joined = {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
         return {name: value if name == MASK else value.to(self._embedding_dtype) for name, value in joined.items()}
 
-    def embed_prompt(self, prompt: str) -> Text:
+    def embed_prompt(self, prompt: str, edit: Edit | None = None) -> Text:
         """The result is kept on the host, so that the text encoders are needed once."""
-        if prompt not in self._prompts:
-            self._prompts[prompt] = {name: value[None] for name, value in self.encode_caption(prompt).items()}
-        return self._prompts[prompt]
+        seen = edit if self.sees_references else None
+        key = (prompt, seen.digest if seen else "")
+        if key not in self._prompts:
+            text = self.encode_instruction(prompt, seen.references) if seen else self.encode_caption(prompt)
+            self._prompts[key] = {name: value[None] for name, value in text.items()}
+        return self._prompts[key]
 
-    def embed_together(self, prompts: Sequence[str]) -> Text:
-        """Gives them as one batch."""
-        return join_texts([{name: value[0] for name, value in self.embed_prompt(one).items()} for one in prompts])
+    def embed_together(self, prompts: Sequence[str], edits: Sequence[Edit | None] = ()) -> Text:
+        """Gives them as one batch. Each prompt may be the instruction for an edit."""
+        texts = [self.embed_prompt(prompt, edit) for prompt, edit in zip_longest(prompts, edits)]
+        return join_texts([{name: value[0] for name, value in text.items()} for text in texts])
+
+    def reference_latents(self, edit: Edit) -> list[Tensor]:
+        """Gives each as a batch of one. They are kept on the host, so that the VAE's encoder is needed once."""
+        if edit.digest not in self._references:
+            moments = [self.encode_images(torch.from_numpy(pixels)[None]) for pixels in edit.references]
+            self._references[edit.digest] = list(map(self.family.vae.mode, moments))
+        return self._references[edit.digest]
 
     def encode_images(self, pixels: Tensor) -> Tensor:
         if self.family.denoiser in self._loaded:  # The class images are made, and the encoder needs their maker's room.
@@ -195,6 +222,14 @@ class FrozenBase:
 
     def encode_caption(self, caption: str) -> Text:
         return {name: value[0].cpu() for name, value in self.embed(self.tokenize([caption])).items()}
+
+    @torch.no_grad()
+    def encode_instruction(self, caption: str, references: Sequence[np.ndarray]) -> Text:
+        vision = self._vision
+        encoders = {name: self._part(name) for name in (vision.encoder, TOWER)}
+        with self.tokenizers.borrowed(vision.encoder) as tokenizer:
+            states, is_picture = vision.look(encoders, tokenizer, caption, references, self.tokenizers.length)
+        return self.family.embed_instruction(states.to("cpu", self._embedding_dtype), is_picture)
 
     def tokenize(self, captions: Sequence[str]) -> Text:
         return self.tokenizers(captions)

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
+import torch
 from PIL.Image import Image
 from torch import Tensor
 
@@ -14,6 +16,7 @@ from lit_dreambooth.model.network import Network
 from lit_dreambooth.model.transforms.compiling import eager
 from lit_dreambooth.optim.eval_weights import evaluating
 from lit_dreambooth.parallel.strategy import Parallel
+from lit_dreambooth.quality.edits import Edit
 from lit_dreambooth.quality.sampling import Sampler, images_at_once
 from lit_dreambooth.system.console import progress
 
@@ -28,6 +31,13 @@ def seeds_for(prompts: Sequence[str], count: int, first: int = FIRST_SEED) -> di
         start = first + number * count
         seeds[prompt] = range(start, start + count)
     return seeds
+
+
+class _Job(NamedTuple):
+    name: str
+    prompt: str
+    seed: int
+    edit: Edit | None
 
 
 class ImageGenerator:
@@ -46,40 +56,57 @@ class ImageGenerator:
         self.strategy = strategy
         self.release = release
 
-    def _text(self, prompts: Sequence[str]) -> Text:
-        return self.frozen.tokenize(prompts) if self.network.encoders else self.frozen.embed_together(prompts)
+    def _text(self, prompts: Sequence[str], edits: Sequence[Edit | None]) -> Text:
+        return self.frozen.tokenize(prompts) if self.network.encoders else self.frozen.embed_together(prompts, edits)
 
     def generate(
-        self, wanted: Mapping[str, Sequence[int]], sampler: Sampler, size: tuple[int, int], negative: str = ""
+        self,
+        wanted: Mapping[str, Sequence[int]],
+        sampler: Sampler,
+        size: tuple[int, int],
+        negative: str = "",
+        edits: Mapping[str, Edit] | None = None,
     ) -> dict[str, list[Image]]:
-        """Generates an image for each of each prompt's seeds. Call it on all ranks; all get every image."""
-        # All prompts are embedded first, so that the text encoders can leave the device before sampling.
-        for prompt in (negative, *wanted):
-            self._text([prompt])
+        """Generates an image for each of each prompt's seeds. Call it on all ranks; all get every image.
+
+        A key of `wanted` that is among the `edits` is no prompt, but that edit's name.
+        """
+        # All is encoded first, so that the encoders can leave the device before sampling.
+        by_shape: dict[tuple[tuple[int, int], ...], list[_Job]] = {}
+        for name, seeds in wanted.items():
+            edit = (edits or {}).get(name)
+            prompt = edit.prompt if edit else name
+            self._text([negative, prompt], [edit, edit])
+            if edit:
+                self.frozen.reference_latents(edit)
+            jobs = by_shape.setdefault(edit.shape if edit else (size,), [])
+            jobs += [_Job(name, prompt, seed, edit) for seed in seeds]
         self.release()
+        images: dict[str, list[Image]] = {name: [] for name in wanted}
         try:
-            pairs = [(prompt, seed) for prompt, seeds in wanted.items() for seed in seeds]
             with evaluating(self.network, self.strategy), without_frozen_loras(self.network), eager():
-                images = iter(self._in_rounds(pairs, sampler, size, negative))
+                for (its_size, *_), jobs in by_shape.items():
+                    for job, image in zip(jobs, self._in_rounds(jobs, sampler, its_size, negative), strict=True):
+                        images[job.name].append(image)
         finally:
             self.release()
-        return {prompt: [next(images) for _ in seeds] for prompt, seeds in wanted.items()}
+        return images
 
-    def _sample(self, pairs: list[tuple[str, int]], sampler: Sampler, size: tuple[int, int], negative: str) -> Tensor:
-        prompts, seeds = zip(*pairs, strict=True)
+    def _sample(self, jobs: list[_Job], sampler: Sampler, size: tuple[int, int], negative: str) -> Tensor:
+        _, prompts, seeds, edits = zip(*jobs, strict=True)
         # Guidance takes the negative prompt's rows first, and then the prompts' own.
-        text = self._text((negative,) * len(prompts) + prompts)
+        text = self._text((negative,) * len(prompts) + prompts, edits + edits)
+        latents = [self.frozen.reference_latents(edit) for edit in edits if edit]
+        references = [torch.cat(same_place) for same_place in zip(*latents, strict=True)]
         network = self.network if self.is_apart else partial(self.strategy.forward, self.network)
-        return sampler.sample(network, text, seeds, size, self.strategy.root_device, blank=not negative)
+        return sampler.sample(network, text, seeds, size, self.strategy.root_device, not negative, references)
 
-    def _in_rounds(
-        self, pairs: list[tuple[str, int]], sampler: Sampler, size: tuple[int, int], negative: str
-    ) -> list[Image]:
+    def _in_rounds(self, jobs: list[_Job], sampler: Sampler, size: tuple[int, int], negative: str) -> list[Image]:
         """A sharded network needs all ranks in each round, so spare ones repeat another's work."""
         strategy = self.strategy
         ranks = strategy.ranks
-        at_once = min(images_at_once(size), math.ceil(len(pairs) / strategy.dp_size))
-        batches = [pairs[start : start + at_once] for start in range(0, len(pairs), at_once)]
+        at_once = min(images_at_once(size), math.ceil(len(jobs) / strategy.dp_size))
+        batches = [jobs[start : start + at_once] for start in range(0, len(jobs), at_once)]
         images: list[Image] = []
 
         def take_turn(number: int) -> list[Image]:
@@ -90,7 +117,7 @@ class ImageGenerator:
             latents = self._sample(batches[number], sampler, size, negative)
             return self.frozen.decode(latents) if strategy.leads_its_images else []
 
-        with progress(len(pairs), "Sampling", "images") as shown:
+        with progress(len(jobs), "Sampling", "images") as shown:
             for first in range(0, len(batches), strategy.dp_size):
                 made = ranks.together(partial(take_turn, first + strategy.dp_rank))
                 for theirs in ranks.gather(made):

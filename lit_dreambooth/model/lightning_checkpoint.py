@@ -69,6 +69,7 @@ def look_ahead(model: Model) -> None:
     checkpoint = internals.checkpoint_to_come(model.trainer)
     if ours := checkpoint.get(KEY):
         model.spec.trained_with = ours["card"]["settings"]
+        model.keep_model_of(migrations.of_ckpt(ours))
         keep_layers(checkpoint, model)
         if model.data:
             model.data.keep_reading_of(migrations.of_ckpt(ours))

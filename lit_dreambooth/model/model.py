@@ -1,5 +1,6 @@
 """The model on its device: the network that trains, and the frozen parts beside it. It knows no loss."""
 
+import logging
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
@@ -10,6 +11,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from lit_dreambooth import storage
+from lit_dreambooth.data.plan.reference_views import Editing
 from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.export.card import Card
 from lit_dreambooth.families.contract import Family
@@ -25,12 +27,15 @@ from lit_dreambooth.parallel import stock
 from lit_dreambooth.parallel.precision import MixedPrecision
 from lit_dreambooth.parallel.strategy import Parallel, SingleDevice
 from lit_dreambooth.quality.sampling import Sampler
+from lit_dreambooth.run import migrations
 from lit_dreambooth.run.checkpoint import Checkpoint
 from lit_dreambooth.settings.model import ModelKeys
 from lit_dreambooth.storage.tensorfile import Lazy
 from lit_dreambooth.system import gpu
-from lit_dreambooth.weights import outlines
+from lit_dreambooth.weights import outlines, parts
 from lit_dreambooth.weights.doubts import Doubt
+
+log = logging.getLogger(__name__)
 
 
 class Model:
@@ -64,6 +69,30 @@ class Model:
     @property
     def family(self) -> Family:
         return self.spec.family
+
+    @property
+    def editing(self) -> Editing:
+        family = self.family
+        return Editing(family.name, family.most_references, family.enlarges_references)
+
+    def settle_edit_model(self) -> None:
+        """A single file that may be an edit model is one by its name, or by the data. `base_config` records that."""
+        config = self.family.source.edit_config
+        edits = self.family.most_references or (self.data and self.data.reference_folder_count)
+        if config and edits and self.loaded_by is None:
+            self.take_base_config(config)
+
+    def take_base_config(self, config: str) -> None:
+        self.spec.take_base_config(config)
+        self._frozen = None
+
+    def keep_model_of(self, manifest: Mapping[str, Any]) -> None:
+        """Takes a single file for the model that a checkpoint's run took it for. Call before `settle_edit_model`."""
+        if self.keys.base_config or not parts.is_file(self.keys.base) or not self.family.most_references:
+            return
+        if config := migrations.base_config_of(manifest, self.family.source.edit_config):
+            log.warning(f"{self.keys.base} is {self.family.name}. This run goes on taking it for {config}.")
+            self.take_base_config(config)
 
     # ---- Where it computes ----
 
@@ -188,6 +217,7 @@ class Model:
         self.spec.resumes = saved
         self.spec.trained_with = saved.manifest["config"] if saved else {}
         if saved:
+            self.keep_model_of(saved.manifest)
             self.loaded_by = None
             self.plain_layers = saved.manifest.get("plain_layers")
 

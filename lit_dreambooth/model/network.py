@@ -165,7 +165,7 @@ class Network(nn.Module):
     def forward(self, inputs: Inputs) -> Tensor:
         """Gives the prediction, in fp32."""
         dtype = self.compute_dtype
-        noisy, text = inputs.noisy, inputs.text
+        noisy, text, references = inputs.noisy, inputs.text, inputs.references
         with autocast(noisy.device, torch.float32 if self.is_plain else dtype):
             if self.encoders:
                 text = self.family.embed({name: self.get_submodule(name) for name in self.encoders}, text)
@@ -173,11 +173,12 @@ class Network(nn.Module):
                 text = {name: value * mask.view(-1, *[1] * (value.ndim - 1)) for name, value in text.items()}
             ahead = self.modulations.given_to(inputs._replace(text=text)) if self.modulations else nullcontext()
             if self.is_plain:
-                noisy = noisy.to(dtype)
+                noisy, references = noisy.to(dtype), tuple(reference.to(dtype) for reference in references)
             if self.is_plain or not self.encoders:
                 text = {name: value.to(dtype) if value.is_floating_point() else value for name, value in text.items()}
             with ahead:
-                return inputs._replace(noisy=noisy, text=text).predict(self.family, self.denoiser).float()
+                inputs = inputs._replace(noisy=noisy, text=text, references=references)
+                return inputs.predict(self.family, self.denoiser).float()
 
     @property
     def denoiser(self) -> nn.Module:

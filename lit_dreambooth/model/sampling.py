@@ -1,8 +1,10 @@
 """Sampling from a model: its settings, the base that it is sampled on, and the images."""
 
 import logging
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 from PIL.Image import Image
@@ -17,12 +19,15 @@ from lit_dreambooth.model.network import Network
 from lit_dreambooth.optim.eval_weights import evaluating
 from lit_dreambooth.parallel.strategy import SingleDevice
 from lit_dreambooth.quality import methods
+from lit_dreambooth.quality.edits import Edit, Picture
 from lit_dreambooth.quality.sampling import Sampler
 from lit_dreambooth.quality.subjects import name_subject
 from lit_dreambooth.settings import Method, SampleSettings
 from lit_dreambooth.storage.tensorfile import Lazy
 
 log = logging.getLogger(__name__)
+
+WHITE = (255, 255, 255)
 
 
 class Sampling:
@@ -64,19 +69,51 @@ class Sampling:
         prompt, trigger = card.settings.get("data.instance_prompt"), card.settings.get("data.trigger")
         return name_subject(templates, prompt, trigger, card.triggers or card.prompts)
 
-    def embed_prompts(self, prompts: Sequence[str]) -> None:
-        """Call before the denoiser loads, since a large text encoder may not fit beside it."""
-        if prompts and not self._model.keys.train_text_encoder:
-            for prompt in ("", *prompts):
-                self._model.frozen.embed_prompt(prompt)
+    def edit_of(
+        self, prompt: str, references: Sequence[Picture], key: str, size: tuple[int, int] | None = None
+    ) -> Edit:
+        """Sizes the references as training does. `key` names them in errors."""
+        model = self._model
+        if refusal := model.editing.refusal(key, len(references)):
+            raise UserError(refusal)
+        background = model.data.options.background if model.data else WHITE
+        multiple = model.family.size_multiple
+        return Edit.of(prompt, references, key, size, model.square[0], multiple, model.editing.enlarges, background)
 
-    def load(self, weights: Mapping[str, Lazy], prompts: Sequence[str], samples: SampleSettings) -> None:
+    def edits_of(
+        self, prompts: Sequence[str], references: Sequence[Picture], size: tuple[int, int] | None
+    ) -> dict[str, Edit]:
+        """Gives each prompt's edit of the same references, or none if there are none."""
+        if isinstance(references, str | os.PathLike | Image):
+            references = [references]
+        if not references:
+            return {}
+        edit = self.edit_of("", references, "The edit", size)
+        return {prompt: replace(edit, prompt=prompt) for prompt in prompts}
+
+    def embed_prompts(self, prompts: Sequence[str], edits: Mapping[str, Edit] | None = None) -> None:
+        """Call before the denoiser loads, since a large text encoder may not fit beside it.
+
+        A prompt that is among the `edits` is that edit's name.
+        """
+        for name in prompts:
+            frozen = self._model.frozen
+            edit = (edits or {}).get(name)
+            if edit:
+                frozen.reference_latents(edit)
+            if not self._model.keys.train_text_encoder:
+                frozen.embed_prompt("", edit)
+                frozen.embed_prompt(edit.prompt if edit else name, edit)
+
+    def load(
+        self, weights: Mapping[str, Lazy], prompts: Sequence[str], samples: SampleSettings, edits: Mapping[str, Edit]
+    ) -> None:
         """Loads a network that cannot train, and so takes less memory. `samples` may name another base for it."""
         model = self._model
         self.check_sample_base(samples)
         for doubt in (*model.family.doubts, *model.precision_doubts()):
             log.warning(str(doubt))
-        self.embed_prompts(prompts)
+        self.embed_prompts(prompts, edits)
         model.release_frozen()
         model.network = model.network_with(weights, model.spec.sampled_family(samples))
 
@@ -105,7 +142,11 @@ class Sampling:
             yield network
 
     def images(
-        self, wanted: Mapping[str, Sequence[int]], samples: SampleSettings, network: Network | None = None
+        self,
+        wanted: Mapping[str, Sequence[int]],
+        samples: SampleSettings,
+        network: Network | None = None,
+        edits: Mapping[str, Edit] | None = None,
     ) -> dict[str, list[Image]]:
         """Samples each prompt's seeds from that network, or from the model's own on `samples.base`.
 
@@ -119,7 +160,7 @@ class Sampling:
             generator = ImageGenerator(
                 network or model.network, model.frozen, model.parallel, model.release_frozen, network is not None
             )
-            return generator.generate(wanted, sampler, model.square)
+            return generator.generate(wanted, sampler, model.square, edits=edits)
 
     def generate(
         self,
@@ -133,11 +174,13 @@ class Sampling:
         negative_prompt: str = "",
         sampler: Method | None = None,
         lora_scale: float = 1.0,
+        references: Sequence[Picture] = (),
     ) -> list[Image]:
         """Samples `count` images of each prompt, from `seed` up. Only a sharded strategy needs all ranks for it.
 
         `size` is the width and the height, and `lora_scale` the adapter's strength. What is None takes the default of
-        the `samples` keys.
+        the `samples` keys. With `references`, which are images or their paths, each prompt says how to edit them, and
+        the default size has the first one's shape.
         """
         model = self._model
         negative, *prompts = self.with_subject([negative_prompt, *([prompt] if isinstance(prompt, str) else prompt)])
@@ -156,6 +199,7 @@ class Sampling:
             strategy.optimizers = model.parallel.optimizers
         generator = ImageGenerator(model.network, model.frozen, strategy, model.release_frozen)
         wanted = dict.fromkeys(prompts, range(seed, seed + count))
+        edits = self.edits_of(prompts, references, size)
         with at_strength(model.network, lora_scale):
-            images = generator.generate(wanted, method, size or model.square, negative)
+            images = generator.generate(wanted, method, size or model.square, negative, edits)
         return [image for prompt in prompts for image in images[prompt]]

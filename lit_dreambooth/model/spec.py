@@ -1,5 +1,6 @@
 """What follows from the `model` keys: the family, the adapter, the rates and the memory plan. It loads no weights."""
 
+import logging
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -30,6 +31,8 @@ from lit_dreambooth.weights.components import build_empty
 from lit_dreambooth.weights.loras.existing import ExistingLora
 from lit_dreambooth.weights.loras.layers import Layer
 from lit_dreambooth.weights.opening import open_family
+
+log = logging.getLogger(__name__)
 
 LARGE_FROM_WEIGHTS = 10**9
 """A transformer of this size keeps a GPU busy, so its step is worth planning unasked."""
@@ -62,6 +65,14 @@ class Spec:
             self.keys.clip_skip,
             self.may_outline,
         )
+
+    def take_base_config(self, config: str) -> None:
+        """Sets that key, as if it had been given. The other model has the same layers."""
+        self.keys.base_config = config
+        for saved in ("hparams", "_hparams_initial"):
+            getattr(self.keys, saved, {})["base_config"] = config
+        del self.family
+        log.info(f"Taking {self.keys.base} for {self.family.name}. If it is another model, set model.base_config.")
 
     @property
     def timestep_settings(self) -> TimestepSettings:

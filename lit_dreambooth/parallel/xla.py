@@ -90,7 +90,8 @@ class XLA(Parallel, SingleDeviceXLAStrategy):
 
     def _split_over_chips(self, images: MicroBatch) -> None:
         text = images.text or images.tokens or {}
-        for tensor in (images.noise, images.latent_draw, *text.values()):
+        references = images.reference_moments or images.reference_pixels or {}
+        for tensor in (images.noise, images.latent_draw, *text.values(), *references.values()):
             whole_axes = [None] * (tensor.ndim - 1)
             self._xla.distributed.spmd.mark_sharding(tensor, self._mesh, ("images", *whole_axes))
 

@@ -116,10 +116,12 @@ def _predict(
     size: Size,
     tokens: int,
     dtype: torch.dtype,
+    references: Sequence[Size],
     exchange: Exchange | None = None,
 ) -> None:
     with on_empty_tensors() as meta:
-        Inputs.stand_in(family, images, size, tokens, dtype, meta)._replace(exchange=exchange).predict(family, denoiser)
+        inputs = Inputs.stand_in(family, images, size, tokens, dtype, meta, references)
+        inputs._replace(exchange=exchange).predict(family, denoiser)
 
 
 def kept_for_backward(
@@ -131,6 +133,7 @@ def kept_for_backward(
     mode: AsOnDevice,
     copies: list[Tensor],
     split: int = 1,
+    references: Sequence[Size] = (),
 ) -> Kept:
     """`copies` are those of weights, which are no activations. `split` ranks share the tokens."""
     exchange = _Receiving(split)
@@ -163,7 +166,7 @@ def kept_for_backward(
     allocator = Allocator()
     saving = torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor)
     with torch.enable_grad(), saving, measuring, mode, allocator if mode.is_gpu else nullcontext():
-        _predict(family, denoiser, 1, size, tokens, dtype, exchange)
+        _predict(family, denoiser, 1, size, tokens, dtype, references, exchange)
     working = max(inside.values())  # The gradients in flight, while the largest block runs backward.
     outside = total[0] - sum(inside.values())
     plain = total[0] + working // 2
@@ -173,7 +176,14 @@ def kept_for_backward(
 
 
 def reserved_for_sampling(
-    family: Family, denoiser: nn.Module, images: int, size: Size, tokens: int, dtype: torch.dtype, mode: AsOnDevice
+    family: Family,
+    denoiser: nn.Module,
+    images: int,
+    size: Size,
+    tokens: int,
+    dtype: torch.dtype,
+    mode: AsOnDevice,
+    references: Sequence[Size] = (),
 ) -> int:
     """Gives what CUDA's allocator reserves for a forward pass alone."""
     calls: Counter[str] = Counter()
@@ -190,5 +200,5 @@ def reserved_for_sampling(
 
     skipping = wrap_calls(find_blocks(denoiser, family.repeated_blocks), run)
     with torch.no_grad(), skipping, mode, Allocator() as allocator:
-        _predict(family, denoiser, images, size, tokens, dtype)
+        _predict(family, denoiser, images, size, tokens, dtype, references)
     return allocator.reserved

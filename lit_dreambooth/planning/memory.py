@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from lit_dreambooth.families.contract import Family
+from lit_dreambooth.families.vision import VisionLanguageEncoding
 from lit_dreambooth.model.frozen import TILE_CELLS, class_image_shares, vae_batch_size
 from lit_dreambooth.model.layered import layers_of
 from lit_dreambooth.model.network import Network
@@ -201,6 +202,8 @@ class Footprint:
         dtype: torch.dtype,
         device_type: str,
         split: int = 1,
+        references: Sequence[tuple[int, int]] = (),
+        sampled_references: Sequence[tuple[int, int]] = (),
     ) -> "Footprint":
         """`network` is empty, and is used up. `split` ranks share each training image's tokens."""
         trained = [tuple(p.shape) for p in network.parameters() if p.requires_grad]
@@ -221,12 +224,13 @@ class Footprint:
         mode = activations.AsOnDevice(is_gpu, norms_in_fp32)
         nn.Module.to(denoiser, "meta", dtype)
         with network.settle().one_pass() if is_gpu and network.lora else nullcontext([]) as copies:
-            kept = activations.kept_for_backward(family, denoiser, size, tokens, dtype, mode, copies, split)
+            kept = activations.kept_for_backward(family, denoiser, size, tokens, dtype, mode, copies, split, references)
         product_flops, attention_flops = mode.product_flops, mode.attention_flops
         sampled = images_at_once(size) * (2 if family.needs_negative(family.usual_guidance) else 1)
-        sampling = (
-            activations.reserved_for_sampling(family, denoiser, sampled, size, tokens, dtype, mode) if is_gpu else 0
-        )
+        sampling = 0
+        if is_gpu:
+            seen = sampled_references
+            sampling = activations.reserved_for_sampling(family, denoiser, sampled, size, tokens, dtype, mode, seen)
 
         tile = (TILE_CELLS * family.downscale,) * 2
         decoded_values = family.vae.activation_count(size) * (CPU_DECODER_FACTOR if device_type == "cpu" else 1)
@@ -234,6 +238,8 @@ class Footprint:
         text_activation_bytes = 0
         layered_bytes = 0
         helper_bytes = FP32_BYTES * family.vae.weight_count
+        if (references or sampled_references) and isinstance(family.text, VisionLanguageEncoding):
+            helper_bytes += dtype.itemsize * _count(family.text.empty_tower())
         for encoder in family.text_encoders:
             if not hasattr(network, encoder):
                 model = cast(build_empty(family, encoder), dtype)

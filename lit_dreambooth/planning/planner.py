@@ -1,7 +1,7 @@
 """A run's sizes, from its configs alone, and the settings that would make it fit or make it faster."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -50,6 +50,8 @@ class Sizing:
     """So many devices share each image's tokens."""
     gradients_link: Link | None = None
     """A run that splits its images has timed this."""
+    given_references: Sequence[tuple[int, int]] | None = None
+    """A model that only samples has references of these sizes, whatever its data has."""
     _unused: Network | None = field(default=None, init=False, repr=False, compare=False)
     """Only this empty network's shapes have been read, so a footprint need not build another."""
     _built_as: Hashable = field(default=None, init=False, repr=False, compare=False)
@@ -105,6 +107,21 @@ class Sizing:
         caption = self.data.longest_caption if self.data.is_indexed else LONG_CAPTION
         return self.model.frozen.tokenizers.length_of(caption)
 
+    def references(self, size: tuple[int, int]) -> tuple[tuple[int, int], ...]:
+        """Gives the sizes of the references of the largest pass. While they are not known, they have its `size`."""
+        if self.given_references is not None:
+            return tuple(self.given_references)
+        if self.data.is_indexed:
+            return self.data.largest_references
+        return (size,) * min(self.data.reference_folder_count, self.model.family.most_references)
+
+    def _sampled_references(self, size: tuple[int, int]) -> tuple[tuple[int, int], ...]:
+        trained = self.references(size)
+        asked = (
+            0 if self.given_references is not None else max(map(len, self.config.samples.reference_lists), default=0)
+        )
+        return trained if asked <= len(trained) else (size,) * min(asked, self.model.family.most_references)
+
     @property
     def may_compile(self) -> bool:
         """Says whether the keys have the blocks compiled on a GPU, where that repays."""
@@ -132,13 +149,16 @@ class Sizing:
         size = size or self.data.largest_bucket
         dtype = model.parallel.mixed.dtype
         plan = plan or model.spec.memory_plan
-        key = (kind, size, repr(lora or model.spec.lora), dtype, plan.quantize, plan.weights_dtype, self.split)
+        references = self.references(size), self._sampled_references(size)
+        built_as = (repr(lora or model.spec.lora), dtype, plan.quantize, plan.weights_dtype)
+        key = (kind, size, references, built_as, self.split)
         if key not in self._footprints:
             network = self._network(lora or model.spec.lora, plan)
             network.quantize(None, META)
             tokens = self.caption_tokens
             self._footprints[key] = self._with_others(
-                Footprint.of(model.family, network, size, tokens, dtype, kind, self.split), not network.lora
+                Footprint.of(model.family, network, size, tokens, dtype, kind, self.split, *references),
+                not network.lora,
             )
         return self._footprints[key]
 
@@ -198,7 +218,8 @@ class Sizing:
     def noise(self, images: int, size: tuple[int, int], device: torch.device) -> Inputs:
         """Gives what the network takes for a pass of so many images."""
         model = self.model
-        inputs = Inputs.stand_in(model.family, images, size, self.caption_tokens, model.parallel.mixed.dtype, device)
+        dtype = model.parallel.mixed.dtype
+        inputs = Inputs.stand_in(model.family, images, size, self.caption_tokens, dtype, device, self.references(size))
         if not model.keys.train_text_encoder:
             return inputs
         ids = model.frozen.tokenizers([""] * images)

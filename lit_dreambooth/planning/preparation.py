@@ -98,6 +98,7 @@ class Preparation:
             self.plan_memory(data)
             sizing = sizing_of(model, data)
             sizing.spread_steps()
+            model.family.calls_every_block = data.has_references and model.parallel.gathers_weights
             model.frozen.decodes_in_tiles = sizing.decodes_in_tiles()
             self._spread_for = (model.parallel, data)
 

@@ -3,6 +3,7 @@
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.job import monitors
 from lit_dreambooth.job.run_trainer import RunTrainer
+from lit_dreambooth.model.evaluation import in_validation_keys
 from lit_dreambooth.preflight.base_model import check_model
 from lit_dreambooth.preflight.output import check_output
 from lit_dreambooth.preflight.strategy import check_batch, check_split, check_strategy, check_tensor_parallel
@@ -21,14 +22,15 @@ __all__ = [
 
 
 def check_validation(trainer: RunTrainer) -> None:
+    evaluation = trainer.evaluation()
+    evaluation.samples.check_references()
+    if trainer.settings.validation.reference_data and not trainer.settings.validation.data:
+        raise UserError("validation.reference_data is set, but validation.data is not. Set it to those edits' results.")
     if trainer.settings.validation.every:
-        evaluation = trainer.evaluation()
         evaluation.scorer.check()
         if trainer.settings.validation.data:
-            try:
+            with in_validation_keys():
                 evaluation.held_out().check()
-            except UserError as error:
-                raise UserError(str(error).replace("data.instance_data", "validation.data")) from error
 
 
 def check(trainer: RunTrainer, devices: int, nodes: int) -> None:

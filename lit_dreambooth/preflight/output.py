@@ -89,6 +89,7 @@ def check_output(trainer: RunTrainer) -> None:
     trainer.run.check_writable()
     _check_inputs(trainer)
     if saved := next(checkpoint.readable(trainer.run), None):
+        trainer.module.model.keep_model_of(saved.manifest)
         trainer.data.keep_reading_of(saved.manifest)  # The checks of the data come next.
     _take_up_stored_run(trainer)
     fork.take_up(trainer)

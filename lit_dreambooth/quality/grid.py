@@ -4,6 +4,7 @@ import io
 import json
 import math
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
 from PIL import Image, ImageDraw, ImageFont
 
@@ -11,6 +12,9 @@ from lit_dreambooth.data.images import marks
 
 SMALLEST_SIDE = 96
 GAP = 4
+Rows = Mapping[str, Sequence[Image.Image]]
+"""A row is named by its prompt, or by its edit."""
+_GROUP_GAP = 4 * GAP
 _SMALLEST_FONT = 13
 _LINES_PER_IMAGE = 24
 """The font grows with the images, so that one is about this many times as high as the text."""
@@ -54,22 +58,41 @@ def _png(image: Image.Image, **notes: str) -> bytes:
     return png.getvalue()
 
 
-def grid(title: str, rows: Mapping[str, Sequence[Image.Image]]) -> bytes:
-    """Returns a PNG that notes where each prompt's row lies, and how wide an image is."""
+def _at_height(images: Sequence[Image.Image], height: int) -> list[Image.Image]:
+    sizes = [(max(round(image.width * height / image.height), 1), height) for image in images]
+    return [image.resize(size, Image.Resampling.BICUBIC) for image, size in zip(images, sizes, strict=True)]
+
+
+def grid(title: str, rows: Rows, references: Rows | None = None, before: Rows | None = None) -> bytes:
+    """Returns a PNG that notes where each row lies, and how wide an image is.
+
+    An edit's row starts with its `references`, and with the images from `before` training.
+    """
     first = next(iter(rows.values()))[0]
     zoom = math.ceil(SMALLEST_SIDE / min(first.size))
     font_size = max(_SMALLEST_FONT, zoom * first.height // _LINES_PER_IMAGE)
-    boxes = {}
+    boxes, reference_boxes, widths = {}, {}, {}
     parts: list[Image.Image] = []
-    for prompt, images in rows.items():
-        zoomed = [image.resize((image.width * zoom, image.height * zoom), Image.Resampling.BICUBIC) for image in images]
-        strip = _join_across(zoomed, GAP)
+    for name, images in rows.items():
+        height = zoom * images[0].height
+        groups = {}
+        if name in (references or {}):
+            groups = {"Reference": (references or {})[name], "Before": (before or {}).get(name, ())}
+        leading = {heading: _join_across(_at_height(some, height), GAP) for heading, some in groups.items() if some}
+        own = _join_across(_at_height(images, height), GAP)
+        strip = _join_across([*leading.values(), own], _GROUP_GAP)
         if not parts:
             parts.append(_label(title, strip.width, font_size + _TITLE_FONT_EXTRA))
-        parts += [_label(prompt, strip.width, font_size), strip]
+        parts += [_label(name, strip.width, font_size), strip]
         bottom = sum(part.height for part in parts)
-        boxes[prompt] = (0, bottom - strip.height, strip.width, bottom)
-    return _png(_join_down(parts), rows=json.dumps(boxes), width=str(zoom * first.width))
+        boxes[name] = (strip.width - own.width, bottom - height, strip.width, bottom)
+        widths[name] = zoom * images[0].width
+        if leading:
+            reference_boxes[name] = (0, bottom - height, leading["Reference"].width, bottom)
+            headings = [_label(heading, some.width, font_size) for heading, some in [*leading.items(), (title, own)]]
+            parts.append(_join_across(headings, _GROUP_GAP))
+    of_edits = {"widths": json.dumps(widths), "references": json.dumps(reference_boxes)} if reference_boxes else {}
+    return _png(_join_down(parts), rows=json.dumps(boxes), width=str(zoom * first.width), **of_edits)
 
 
 def is_whole(png: bytes) -> bool:
@@ -81,18 +104,19 @@ def is_whole(png: bytes) -> bool:
     return True
 
 
-def strips(png: bytes) -> dict[str, Image.Image]:
-    """Returns a grid's rows, by prompt."""
+def strips(png: bytes, kind: Literal["rows", "references"] = "rows") -> dict[str, Image.Image]:
+    """Returns a grid's rows, or its edits' references, by name."""
     image = Image.open(io.BytesIO(png))
-    return {prompt: image.crop(box) for prompt, box in json.loads(image.info.get("rows", "{}")).items()}
+    return {prompt: image.crop(box) for prompt, box in json.loads(image.info.get(kind, "{}")).items()}
 
 
 def images_of(png: bytes) -> dict[str, list[Image.Image]]:
     """Returns a grid's images, by prompt. Those of a grid that notes no width are square."""
-    noted = int(Image.open(io.BytesIO(png)).info.get("width", 0))
+    notes = Image.open(io.BytesIO(png)).info
+    widths = json.loads(notes.get("widths", "{}"))
     found = {}
     for prompt, strip in strips(png).items():
-        width = noted or strip.height
+        width = widths.get(prompt) or int(notes.get("width", 0)) or strip.height
         lefts = range(0, strip.width, width + GAP)
         found[prompt] = [strip.crop((left, 0, left + width, strip.height)) for left in lefts]
     return found

@@ -1,14 +1,18 @@
-"""The DreamBooth paper's metrics. Each is a sum over a count, so that it reduces rightly over unequal ranks."""
+"""The DreamBooth paper's metrics, and two for edits. Each is a sum over a count, which suits unequal ranks."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor
 from torchmetrics import Metric
 
 from lit_dreambooth.quality.encoders import Encoder
+
+VISIBLE_LEVELS = 24
+"""A pixel has changed if a channel differs by more than this. A VAE or a JPEG alters most by less."""
 
 
 class _Mean(Metric):
@@ -71,6 +75,34 @@ class Diversity(_Encoded):
     def update(self, of_one_prompt: Sequence[Image]) -> None:
         if len(of_one_prompt) > 1:
             self._add(self.encoder.distances(of_one_prompt))
+
+
+def _difference(first: np.ndarray | Image, second: np.ndarray) -> Tensor:
+    """Gives each pixel's largest difference in a channel, in levels of 255."""
+    return torch.from_numpy(np.abs(np.asarray(first, np.float32) - second).max(axis=2))
+
+
+class EditMade(_Mean):
+    """Where a true result differs from its reference, this is the share of the difference that an edit removes."""
+
+    higher_is_better = True
+
+    def update(self, generated: Image, unedited: np.ndarray, result: np.ndarray) -> None:
+        change = _difference(unedited, result)
+        is_changed = change > VISIBLE_LEVELS
+        if is_changed.any():
+            self._add((1 - _difference(generated, result)[is_changed].sum() / change[is_changed].sum()).clamp(min=0))
+
+
+class EditKept(_Mean):
+    """Where a true result is as its reference, this is the share of the pixels that an edit has left so too."""
+
+    higher_is_better = True
+
+    def update(self, generated: Image, unedited: np.ndarray, result: np.ndarray) -> None:
+        is_same = _difference(unedited, result) <= VISIBLE_LEVELS
+        if is_same.any():
+            self._add((_difference(generated, unedited)[is_same] <= VISIBLE_LEVELS).float().mean())
 
 
 class HeldOutLoss(_Mean):

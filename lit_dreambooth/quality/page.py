@@ -23,12 +23,16 @@ MEANINGS = {
     "pres": "PRES (class drift)",
     "div": "DIV (variety)",
     "copy": "Copying",
+    "edit_dino": "Edit: DINO",
+    "edit_made": "Edit: made",
+    "edit_kept": "Edit: rest kept",
     "loss": "Held-out loss",
 }
 EXPLANATIONS = {
     SCORE: (
         f"It picks the best step, and higher is better. It is DINO plus {PROMPT_WEIGHT:g} times CLIP-T. It loses "
-        f"{COPY_WEIGHT:g} times the copying that goes beyond the photos' own nearness, and any rise of PRES."
+        f"{COPY_WEIGHT:g} times the copying that goes beyond the photos' own nearness, and any rise of PRES. An "
+        "edit model gains its three edit scores."
     ),
     "dino": "It says how much the images look like the subject's photos. Higher is better.",
     "clip_i": "It says the same by another encoder, which cares more for the kind of thing and less for its details.",
@@ -36,6 +40,9 @@ EXPLANATIONS = {
     "pres": "It says how much images of the plain class look like the subject. It should stay at the base's value.",
     "div": "It says how much one prompt's images differ from each other. It falls when the model overfits.",
     "copy": "It says how near each image is to the nearest photo. Close to 1, the model redraws its photos.",
+    "edit_dino": "It says how much each held-out edit looks like its true result. Higher is better.",
+    "edit_made": "It says how far the pixels that should change have come: 0 is not at all, and 1 is all the way.",
+    "edit_kept": "It is the share of the other pixels that stayed as they were. It falls when results are shifted.",
     "loss": "It is the loss on images that are not trained on. Lower is better.",
 }
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from lit_dreambooth.quality import grid, page
+from lit_dreambooth.quality.edits import Edit, references_of
 from lit_dreambooth.quality.history import History
 from lit_dreambooth.run import METRICS, MODEL, SAMPLES, Run
 from lit_dreambooth.run.names import grid_file
@@ -92,9 +93,19 @@ def _step_title(step: int, best: int | None) -> str:
     return f"Step {step:,} (best)" if step == best else f"Step {step:,}"
 
 
+def drawn(run: Run, stem: str, step: int, title: str, images: grid.Rows, edits: Mapping[str, Edit]) -> bytes:
+    """Gives a step's grid. Its edits are shown with their references, and with the images of the run's first grid."""
+    first = run.read(grid_file(stem, 0)) if edits and step else None
+    before = grid.images_of(first) if first and grid.is_whole(first) else {}
+    return grid.grid(title, images, references_of(edits), before)
+
+
 def _columns(run: Run, stem: str, best: int | None) -> list[page.Column]:
     pngs = {step: run.read(grid_file(stem, step)) or b"" for step in _steps_to_show(run, stem, best)}
-    return [(_step_title(step, best), grid.images_of(png)) for step, png in pngs.items() if grid.is_whole(png)]
+    pngs = {step: png for step, png in pngs.items() if grid.is_whole(png)}
+    columns: list[page.Column] = [(_step_title(step, best), grid.images_of(png)) for step, png in pngs.items()]
+    references = {name: [strip] for png in pngs.values() for name, strip in grid.strips(png, "references").items()}
+    return [("Reference", references), *columns] if references else columns
 
 
 def build(

@@ -53,8 +53,12 @@ class Sampler:
         size: tuple[int, int],
         device: torch.device,
         blank: bool = True,
+        references: Sequence[Tensor] = (),
     ) -> Tensor:
-        """Gives each seed's latent. `text` holds their negative prompts, which may be `blank`, then their prompts."""
+        """Gives each seed's latent. `text` holds their negative prompts, which may be `blank`, then their prompts.
+
+        Each of the `references` has a latent for each seed.
+        """
         family = self.family
         count = len(seeds)
         width, height = size
@@ -72,6 +76,7 @@ class Sampler:
         is_guided = family.needs_negative(self.guidance_scale)
         halves = 2 if is_guided else 1
         text = {name: value[-halves * count :].to(device) for name, value in text.items()}
+        seen = tuple(reference.to(device).repeat(halves, 1, 1, 1) for reference in references)
         geometry = torch.tensor([height, width, 0.0, 0.0, height, width], device=device).expand(halves * count, -1)
         conditions = family.conditions(geometry, self.guidance_scale)
         text_mask = None
@@ -89,7 +94,7 @@ class Sampler:
         for step, timestep in enumerate(scheduler.timesteps):
             noisy = scaled(latents.repeat(halves, 1, 1, 1), timestep).to(device)
             timesteps, told = told_at(step)
-            inputs = Inputs(noisy, timesteps, text, told, text_mask, later=partial(cues_from, step))
+            inputs = Inputs(noisy, timesteps, text, told, text_mask, later=partial(cues_from, step), references=seen)
             outputs = network(inputs).to(home).chunk(halves)
             guided = family.guide(outputs[0], outputs[1], self.guidance_scale) if is_guided else outputs[0]
             latents = scheduler.step(guided, timestep, latents, **extra).prev_sample

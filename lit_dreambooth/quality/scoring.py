@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import product
 
 import torch
-from PIL.Image import Image
+from PIL.Image import Image, fromarray
 
 from lit_dreambooth.parallel.ranks import Ranks
+from lit_dreambooth.quality.edits import Edit
 from lit_dreambooth.quality.encoders import open_encoder
-from lit_dreambooth.quality.metrics import Copying, Diversity, Likeness, PromptFidelity
+from lit_dreambooth.quality.metrics import Copying, Diversity, EditKept, EditMade, Likeness, PromptFidelity
 from lit_dreambooth.quality.subjects import ScoredSubject
 from lit_dreambooth.settings import ValidationSettings
 
@@ -17,14 +19,18 @@ PROMPT_WEIGHT = 2.5
 COPY_WEIGHT = 2.0
 LONE_PHOTO_NEARNESS = 0.85
 SCORE = "score"
+EDIT_METRICS = ("edit_dino", "edit_made", "edit_kept")
 BEST_SCORE = "val/best_score"
 
 
 def score(values: Mapping[str, float], base: Mapping[str, float]) -> float:
     """Returns `val/score`. `base` holds the untrained model's values, and docs/sweeps.md gives the reasons."""
+    of_edits = sum(values.get(name, 0.0) for name in EDIT_METRICS)
+    if "dino" not in values:
+        return of_edits
     copying = max(0.0, values["copy"] - values["copy_of_photos"])
     drift = max(0.0, values["pres"] - base["pres"]) if "pres" in values and "pres" in base else 0.0
-    return values["dino"] + PROMPT_WEIGHT * values["clip_t"] - COPY_WEIGHT * copying - drift
+    return values["dino"] + PROMPT_WEIGHT * values["clip_t"] - COPY_WEIGHT * copying - drift + of_edits
 
 
 class Scorer:
@@ -68,17 +74,41 @@ class Scorer:
         self, subjects: Sequence[ScoredSubject], images: Mapping[str, list[Image]], ranks: Ranks | None = None
     ) -> dict[str, float]:
         """Each rank looks at its share of the prompts, and all get the same values."""
-        values = self._measure(subjects, images, ranks or Ranks())
+        values = self._measure(subjects, images, ranks or Ranks()) if subjects else {}
         self.release(subjects)
         return values
 
     def measure_each(
-        self, subjects: Sequence[ScoredSubject], images: Mapping[str, list[Image]], ranks: Ranks | None = None
+        self,
+        subjects: Sequence[ScoredSubject],
+        images: Mapping[str, list[Image]],
+        ranks: Ranks | None = None,
+        pairs: Mapping[str, Edit] | None = None,
     ) -> tuple[dict[str, float], dict[str, dict[str, float]]]:
-        """Gives the same, and where there are several subjects, each one's own values by its name."""
+        """Gives the same with the scores of the held-out `pairs`, and each one's own of several subjects, by name."""
         named = subjects if len(subjects) > 1 else ()
         each = {one.name: self._measure([one], images, ranks or Ranks()) for one in named}
-        return self.measure(subjects, images, ranks), each
+        of_edits = self._measure_edits(pairs, images, ranks or Ranks()) if pairs else {}
+        return self.measure(subjects, images, ranks) | of_edits, each
+
+    def _measure_edits(
+        self, pairs: Mapping[str, Edit], images: Mapping[str, list[Image]], ranks: Ranks
+    ) -> dict[str, float]:
+        """A pair with no reference of its result's shape has no pixels to compare, and counts for DINO alone."""
+        options = {"process_group": ranks.group, "sync_on_compute": ranks.size > 1}
+        dino, made, kept = Likeness(self.dino, **options), EditMade(**options), EditKept(**options)
+
+        def look_at_own_share() -> None:
+            for name, pair in list(pairs.items())[ranks.rank :: ranks.size]:
+                assert pair.result is not None
+                dino.update(images[name], [fromarray(pair.result)])
+                if pair.unedited is not None:
+                    for metric, image in product((made, kept), images[name]):
+                        metric.update(image, pair.unedited, pair.result)
+
+        ranks.together(look_at_own_share)
+        values = [float(metric.compute()) for metric in (dino, made, kept)]
+        return {name: value for name, value in zip(EDIT_METRICS, values, strict=True) if not math.isnan(value)}
 
     def release(self, subjects: Sequence[ScoredSubject]) -> None:
         """Takes the encoders off the device. The features of those subjects' photos are kept."""

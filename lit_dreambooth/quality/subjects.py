@@ -69,7 +69,7 @@ def name_subject(
     return fill_prompts(templates, words, trigger)
 
 
-def _spread(items: Sequence[int], most: int) -> list[int]:
+def spread(items: Sequence[int], most: int) -> list[int]:
     """Picks up to `most` evenly spaced items."""
     places = np.linspace(0, len(items) - 1, min(most, len(items))).astype(int)
     return [items[place] for place in places]
@@ -82,13 +82,15 @@ def find(
     templates: Sequence[str] | None,
     class_prompt: str | None,
     words: str | None = None,
+    with_edits: bool = False,
 ) -> list[ScoredSubject]:
     """Images that share a prompt are a subject. `words` stand in for the prompt of those with captions alone.
 
-    With neither, they are tested with their first captions.
+    With neither, they are tested with their first captions. The results of edits count only `with_edits`.
     """
+    looked_at = range(len(samples)) if with_edits else np.flatnonzero(samples.index.reference_counts == 0).tolist()
     groups: dict[tuple[int, str], list[int]] = {}
-    for sample in _spread(range(len(samples)), MOST_LOOKED_AT):
+    for sample in spread(looked_at, MOST_LOOKED_AT):
         part = int(samples.part_of[sample])
         _, _, from_folder = samples.index.texts(sample)
         shared_prompt = str(samples.compose(part, "", from_folder))
@@ -98,7 +100,7 @@ def find(
         prompt = shared_prompt or words
         photos = []
         captions = []
-        for sample in _spread(members, MOST_PHOTOS):
+        for sample in spread(members, MOST_PHOTOS):
             with suppress(BadSample):  # Training names it.
                 pixels, _ = read_view(samples, sample, samples.view(sample, 0), cache, options, _MASK_DOWNSCALE)
                 photos.append(Image.fromarray(pixels))

@@ -14,11 +14,15 @@ MODELS = (
 )
 """A folder or file if there is one of that name, and else a hub name."""
 LISTS_OF_MODELS = ("model.text_encoders", "model.frozen_lora")
-KEYS = (*PLACES.split(), *MODELS.split(), *LISTS_OF_MODELS, "data.subjects")
-SUBJECTS_PLACES = ("instance_data", "class_data", "mask_data")
+LISTS_OF_PLACES = ("data.reference_data", "validation.reference_data", "samples.references")
+"""These take one place, or lists of them."""
+KEYS = (*PLACES.split(), *MODELS.split(), *LISTS_OF_MODELS, *LISTS_OF_PLACES, "data.subjects")
+SUBJECTS_PLACES = ("instance_data", "class_data", "mask_data", "reference_data")
 
 
-def _absolute(location: str | None) -> str | None:
+def _absolute(location: Any) -> Any:
+    if isinstance(location, list):
+        return list(map(_absolute, location))
     if not location or storage.is_url(location) or location.startswith(shipped.DEMO_PREFIX):
         return location
     return os.path.abspath(shipped.resolve(location))
@@ -41,4 +45,4 @@ def absolute(key: str, value: Any) -> Any:
         return value and [_absolute_subject(subject) for subject in value]
     if key in LISTS_OF_MODELS:
         return value and [_absolute_model(name) for name in value]
-    return _absolute(value) if key in PLACES.split() else _absolute_model(value)
+    return _absolute(value) if key in (*PLACES.split(), *LISTS_OF_PLACES) else _absolute_model(value)

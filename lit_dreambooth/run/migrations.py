@@ -56,6 +56,8 @@ class Rules:
     keeps_json_captions = _since(4)
     fills_subject = _since(4)
     """{subject} in a caption stands for the trigger."""
+    reads_references = _since(4)
+    """NAME.reference.png is no photo, but the image that NAME is an edit of."""
 
     @property
     def cached_as(self) -> int:
@@ -77,6 +79,12 @@ def rules_of(manifest: Mapping[str, Any]) -> Rules:
     if rules.version > CURRENT_RULES.version:
         raise UserError("This run reads its data by the rules of a newer release. Upgrade lit-dreambooth.")
     return rules
+
+
+def base_config_of(manifest: Mapping[str, Any], edit_config: str | None) -> str | None:
+    """Releases 0.1 and 0.2 took a single file of Qwen-Image-Edit for Qwen-Image. Gives that for a run of theirs."""
+    is_qwen = (edit_config or "").startswith("Qwen/")
+    return "Qwen/Qwen-Image" if is_qwen and not rules_of(manifest).reads_references else None
 
 
 # ---- Release 0.1's checkpoints and saved configs. A config is given by its dotted keys. ----

@@ -7,6 +7,8 @@ import os
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Literal, Self
 
+from lit_dreambooth.settings.data import as_list
+from lit_dreambooth.settings.keys import plain
 from lit_dreambooth.settings.ranges import (
     BATCH,
     GUIDANCE,
@@ -43,6 +45,8 @@ class SampleSettings:
             model.base takes. null takes the base itself.
         base_config: This pipeline gives its configs to a samples.base that is a single file.
         sampler: Images are sampled by this method. null takes the base's own. Flow-matching models have only euler.
+        references: The prompts edit these images, each its own, or all the same one. A list in an image's place gives
+            an edit several references, and [] gives it none. null takes those of the first training pairs.
     """
 
     prompts: list[str] | None = None
@@ -53,10 +57,17 @@ class SampleSettings:
     base: str | None = None
     base_config: str | None = None
     sampler: Method | None = None
+    references: list[str | list[str]] | None = None
 
     def __post_init__(self) -> None:
+        references = plain(self.references)
+        self.references = [references] if isinstance(references, str) else references
         self.base = self.base and os.fspath(self.base)
         self.base_config = self.base_config and os.fspath(self.base_config)
+
+    @property
+    def reference_lists(self) -> list[list[str]]:
+        return [as_list(entry) for entry in self.references or ()]
 
     def resolved(
         self,
@@ -94,6 +105,8 @@ class ValidationSettings:
             folder.
         text_image_encoder: This model measures CLIP-I and CLIP-T. It is any CLIP or SigLIP.
         diversity_encoder: This model measures DIV. It is lpips, or any encoder, whose cosine distance is then taken.
+        reference_data: This folder, or list of folders, holds the references of the images in validation.data. An edit
+            model is scored on these pairs.
     """
 
     every: Annotated[int | None, STEPS] = None
@@ -107,6 +120,10 @@ class ValidationSettings:
     image_encoder: str = "facebook/dino-vits16"
     text_image_encoder: str = "openai/clip-vit-base-patch32"
     diversity_encoder: str = "lpips"
+    reference_data: str | list[str] | None = None
+
+    def __post_init__(self) -> None:
+        self.reference_data = plain(self.reference_data)
 
 
 @dataclass

@@ -31,6 +31,7 @@ class Subject:
         class_data: These are images of that class. null keeps generated ones in the cache folder.
         num_class_images: That class has at least this many images. null takes data.num_class_images.
         subfolders: The images in the subfolders of its two folders train too. null takes data.subfolders.
+        reference_data: This folder, or list of folders, holds the images that its images are edits of.
     """
 
     instance_data: str
@@ -42,6 +43,12 @@ class Subject:
     class_data: str | None = None
     num_class_images: Annotated[int | None, Range(0, 10**6)] = None
     subfolders: bool | None = None
+    reference_data: str | list[str] | None = None
+
+
+def as_list(folders: str | list[str] | None) -> list[str]:
+    """Gives the value of a key that takes one place or several."""
+    return [folders] if isinstance(folders, str) else list(folders or [])
 
 
 class DataKeys(Keys):
@@ -63,7 +70,7 @@ class DataKeys(Keys):
         micro_batch_size: A device takes at most this many images at once, class images included, and accumulates the
             gradients of the rest. null takes as many as fit.
         subjects: These are more subjects. Each has its instance_data and, as needed, instance_prompt, trigger, repeats,
-            mask_data, class_prompt, class_data, num_class_images and subfolders.
+            mask_data, reference_data, class_prompt, class_data, num_class_images and subfolders.
         repeats: Each image of instance_data comes this many times in an epoch. null takes the number in a kohya
             folder's name, or 1.
         kohya_folders: Repeats and a prompt are read from folder names like "10_sks dog". strict reads instance_data
@@ -105,6 +112,8 @@ class DataKeys(Keys):
         subfolders: The images in the subfolders of instance_data and class_data train too.
         literal_captions: Captions with {a|b}, ||| or [filewords] train as they are written. false refuses them, since
             other trainers give these a meaning.
+        reference_data: This folder, or list of folders, holds the images to edit (control images). Each is named like
+            its result in instance_data, whose caption is the instruction.
     """
 
     section = "data"
@@ -148,6 +157,7 @@ class DataKeys(Keys):
         stratify_timesteps: bool = False,
         subfolders: bool = True,
         literal_captions: bool = False,
+        reference_data: str | list[str] | None = None,
     ) -> None:
         super().__init__()
         self.instance_data = plain(instance_data)
@@ -187,4 +197,5 @@ class DataKeys(Keys):
         self.stratify_timesteps = stratify_timesteps
         self.subfolders = subfolders
         self.literal_captions = literal_captions
+        self.reference_data = plain(reference_data)
         self._finish_init(inspect.currentframe())

@@ -39,7 +39,11 @@ class Denoising:
         if images.text is None and not model.keys.train_text_encoder:
             text = model.frozen.embed(text)
         conditions = model.family.conditions(images.geometry, model.keys.guidance)
-        inputs = Inputs(noisy, timesteps, text, conditions, exchange=self._exchange, later=self._later)
+        encoded = images.reference_moments or {}
+        if images.reference_pixels:
+            encoded = {name: model.frozen.moments(pixels) for name, pixels in images.reference_pixels.items()}
+        references = tuple(map(model.family.vae.mode, encoded.values()))
+        inputs = Inputs(noisy, timesteps, text, conditions, None, self._exchange, self._later, references)
 
         if images in self._targets_ahead:
             target = self._targets_ahead[images]

@@ -45,7 +45,8 @@ def shape_of(images: MicroBatch) -> Hashable:
 
 def size_of(images: MicroBatch) -> tuple[int, int]:
     """Orders micro-batches by the memory that their passes take: by their latents, and then by their captions."""
-    return images.noise.numel(), sum(tensor.numel() for tensor in tensors_of(images).values())
+    references = sum(moments.numel() // 2 for moments in (images.reference_moments or {}).values())
+    return images.noise.numel() + references, sum(tensor.numel() for tensor in tensors_of(images).values())
 
 
 def warn_of_fallback(what: str, error: Exception, rank: int) -> None:

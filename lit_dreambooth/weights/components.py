@@ -40,7 +40,8 @@ def _construct(family: Family, component: str) -> nn.Module:
     return kind.from_config(config)
 
 
-def _with_computed_buffers(family: Family, component: str) -> nn.Module:
+def with_computed_buffers(family: Family, component: str) -> nn.Module:
+    """Gives the whole model as its library builds it, with its parameters on the meta device."""
     from accelerate import init_empty_weights
 
     with init_empty_weights(include_buffers=False):
@@ -85,7 +86,7 @@ def build_empty(family: Family, component: str) -> nn.Module:
     # transformers' models all compute a small buffer or two.
     model = None if _is_transformers(family, component) else _with_blank_buffers(family, component)
     if model is None:
-        model = _with_computed_buffers(family, component)
+        model = with_computed_buffers(family, component)
     if component in family.text_encoders:
         family.text.adapt(component, model)
         model = family.text.part_that_runs(component, model)

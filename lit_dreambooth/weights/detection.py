@@ -18,7 +18,7 @@ OTHER_MODELS = {
     "double_blocks.0.img_attn_qkv.": "HunyuanVideo",
     "input_blocks.1.0.time_stack.": "a video model",
 }
-SUPPORTED = "Use a text-to-image model of a family that docs/models.md lists."
+SUPPORTED = "Use a model of a family that docs/models.md lists."
 REFINER_INPUT_BLOCKS = 12
 FIRST_CONTEXT = "input_blocks.4.1.transformer_blocks.0.attn2.to_k.weight"
 
@@ -51,7 +51,7 @@ def layout_of_pipeline(source: ModelSource) -> PublishedLayout:
     kind = source.index.get("_class_name")
     if kind in ("StableDiffusionPipeline", "StableDiffusionImg2ImgPipeline"):
         return published.SD2 if source.config("unet").get("use_linear_projection") else published.SD1
-    for layout in (published.SDXL, published.SD3, published.FLUX_DEV):
+    for layout in (published.SDXL, published.SD3, published.FLUX_DEV, published.FLUX_KONTEXT):
         if kind == layout.pipeline:
             return layout
     family = family_of(source)

@@ -10,6 +10,7 @@ from typing import Any
 Config = dict[str, Any]
 
 SD15_REPOSITORY = "stable-diffusion-v1-5/stable-diffusion-v1-5"
+KONTEXT_REPOSITORY = "black-forest-labs/FLUX.1-Kontext-dev"
 SDXL_REPOSITORY = "stabilityai/stable-diffusion-xl-base-1.0"
 
 
@@ -286,3 +287,4 @@ FLUX_SCHNELL = replace(
         "scheduler": FLOW_SCHEDULER | {"shift": 1.0},
     },
 )
+FLUX_KONTEXT = replace(FLUX_DEV, name="FLUX.1 Kontext", pipeline="FluxKontextPipeline")

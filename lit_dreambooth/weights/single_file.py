@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.families import qwen_image_edit
 from lit_dreambooth.families.registry import known_families
 from lit_dreambooth.storage import shipped
 from lit_dreambooth.storage.tensorfile import Lazy
@@ -24,23 +25,18 @@ SD2_BASE_CELLS = 64
 """The kind of SD 2 that predicts the noise was trained at 512 px."""
 DE_DISTILLED = re.compile(r"(?<![a-z])(de|un|non)[-_ .]?(turbo|distill)|deturbo|dedistill")
 EDIT_MODELS = {
-    "FluxPipeline": ("FLUX.1 Kontext", re.compile("kontext")),
-    "QwenImagePipeline": ("Qwen-Image-Edit", re.compile("(?<!cr)edit(?!ion|ed)")),
+    "FluxPipeline": ("FLUX.1 Kontext", re.compile("kontext"), published.KONTEXT_REPOSITORY),
+    "QwenImagePipeline": ("Qwen-Image-Edit", qwen_image_edit.WORD, f"{qwen_image_edit.REPOSITORY}-2509"),
 }
-"""Each has the tensors of that pipeline's model, and is known by a word."""
-EDITS = "which edits images and cannot be trained here."
-EDIT_MARKER = "__index_timestep_zero__"
-"""ComfyUI's files of Qwen-Image-Edit 2511 have this tensor."""
+"""Each has the tensors of that pipeline's model, and is known by a word. With no word, references in the data tell."""
 
 
-def _default_base_config(denoiser: parts.ModelPart, file_name: str) -> str | None:
-    weights = denoiser.weights()
-    found = next(
-        filter(None, (family.base_config_for(weights, file_name.lower()) for family in known_families())), None
-    )
-    if found:
-        log.info(f"Taking the configs of {found} for {file_name}. If it is another model, set model.base_config.")
-    return found
+def _default_base_config(weights: parts.Tensors, words: str) -> str | None:
+    """`words` are the file's name, with the title and the architecture that it states."""
+    _, kontext_word, kontext = EDIT_MODELS[published.FLUX_DEV.pipeline]
+    if "vector_in.in_layer.weight" in weights and kontext_word.search(words):
+        return kontext
+    return next(filter(None, (family.base_config_for(weights, words) for family in known_families())), None)
 
 
 def _has_published_layout(pipeline: ModelSource) -> bool:
@@ -59,8 +55,13 @@ class SingleFile(Assembled):
         denoiser = next((part for part in found if part.kind == "denoiser"), None)
         candidate = denoiser or parts.denoiser_in(name, "model.base", self.tensors)
         self._goes_by_name = not base_config
-        base_config = base_config or _default_base_config(candidate, self.path.name)
+        if not base_config and (base_config := _default_base_config(candidate.weights(), self._words)):
+            log.info(f"Taking {self.path.name} for {base_config}. If it is another model, set model.base_config.")
         pipeline = ModelSource(base_config, "model.base_config") if base_config else None
+        is_kontext = base_config == published.KONTEXT_REPOSITORY
+        encoders = len(text_encoders or ()) + sum(part.kind in parts.TEXT_KINDS for part in found)
+        if is_kontext and (self._goes_by_name or (encoders and (vae or any(part.kind == "vae" for part in found)))):
+            pipeline = None  # That repository is gated, and we have its configs.
         if pipeline and not found and not _has_published_layout(pipeline):
             denoiser = candidate  # We know only the published models' blocks. The family checks each tensor.
         if denoiser is None:
@@ -74,29 +75,39 @@ class SingleFile(Assembled):
                     f"model.base: {name} is {model} or made from it. It was trained on EDM's noise levels, which are "
                     f"not SDXL's, and cannot be trained here. {detection.SUPPORTED}"
                 )
-        if EDIT_MARKER in denoiser.weights():
-            raise UserError(f"model.base: {name} is Qwen-Image-Edit, {EDITS} {detection.SUPPORTED}")
-        super().__init__(name, self._layout(denoiser, pipeline), pipeline)
+        layout = self._layout(denoiser, pipeline)
+        super().__init__(
+            name, published.FLUX_KONTEXT if is_kontext and layout is published.FLUX_DEV else layout, pipeline
+        )
 
         self.parts["unet" if "unet" in self.layout.configs else "transformer"] = denoiser
         self.parts |= {part.kind: part for part in found if part.kind == "vae"}
         self.place_text_encoders([part for part in found if part.kind in parts.TEXT_KINDS])
         self.replace(vae, text_encoders)
         self.check_whole()
-        self._look_for_edit_model()
+        self._look_for_edit_model(base_config, qwen_image_edit.MARKER in denoiser.weights())
 
-    def _look_for_edit_model(self) -> None:
-        if self.layout.pipeline not in EDIT_MODELS:
+    @property
+    def _words(self) -> str:
+        """An edit model's tensors do not tell it from the model that it was made from, but its metadata may."""
+        stated = " ".join(self.metadata.get(f"modelspec.{key}", "") for key in ("title", "architecture")).lower()
+        says_edit = any(word.search(stated) for _, word, _ in EDIT_MODELS.values())
+        return f"{self.path.name.lower()} {stated}" if says_edit else self.path.name.lower()
+
+    def _look_for_edit_model(self, base_config: str | None, has_marker: bool) -> None:
+        pipeline = self.layout.pipeline
+        fix = "Set model.base_config to a pipeline of that, or to null."
+        if (has_marker or qwen_image_edit.MARKER in self.tensors) and not self.config("transformer").get("zero_cond_t"):
+            raise UserError(f"model.base: {self.name} is Qwen-Image-Edit 2511, but model.base_config is not. {fix}")
+        if pipeline not in EDIT_MODELS:
+            if self._goes_by_name and any(word.search(pipeline.lower()) for _, word, _ in EDIT_MODELS.values()):
+                self.edit_config = base_config
             return
-        model, word = EDIT_MODELS[self.layout.pipeline]
-        names = f"{self.path.name} {self.metadata.get('modelspec.title', '')}".lower()
-        if EDIT_MARKER in self.tensors or word.search(self.metadata.get("modelspec.architecture", "").lower()):
-            self.doubts += (Doubt(f"{self.name} says that it is {model}, {EDITS}", detection.SUPPORTED),)
-        elif self._goes_by_name and word.search(names):
-            fix = f"If it is {self.layout.name} after all, set model.base_config to a pipeline of that."
-            self.doubts += (Doubt(f"By its name or title, {self.name} is {model}, {EDITS}", fix),)
-        elif self._goes_by_name:
-            log.info(f"Taking {self.path.name} for {self.layout.name}, and not for {model}, which has its tensors.")
+        model, word, repository = EDIT_MODELS[pipeline]
+        if word.search(self.metadata.get("modelspec.architecture", "").lower()):
+            self.doubts += (Doubt(f"{self.name} says that it is {model}, but model.base_config is not.", fix),)
+        elif self._goes_by_name and self.layout is not published.FLUX_SCHNELL:
+            self.edit_config = repository
 
     @cached_property
     def index(self) -> dict[str, Any]:
@@ -119,7 +130,7 @@ class SingleFile(Assembled):
                 )
             return own
         given = detection.layout_of_pipeline(pipeline)
-        if own and own.pipeline != given.pipeline:
+        if own and own.pipeline != (published.FLUX_DEV if given is published.FLUX_KONTEXT else given).pipeline:
             raise UserError(
                 f"{denoiser.origin} is {own.name}, but model.base_config is {given.name}. "
                 f"Set model.base_config to a pipeline of {own.name}, or to null."

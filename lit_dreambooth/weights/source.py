@@ -125,6 +125,8 @@ class ModelSource:
     """
 
     doubts: tuple[Doubt, ...] = ()
+    edit_config: str | None = None
+    """A single file that has an edit model's tensors is that model with this `model.base_config`."""
     _places: Mapping[str, Mapping[str, Any]] = MappingProxyType({})
     """A modular pipeline's index says where each component lies, which may be another's folder or repository."""
 

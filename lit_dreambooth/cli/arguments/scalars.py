@@ -55,13 +55,19 @@ class Allowed:
         return str in self.types and self.item is None and not self.takes_objects
 
     @property
+    def lists_texts(self) -> bool:
+        """Whether a list is admitted whose items may be texts."""
+        return self.item is not None and str in Allowed.of(self.item).types
+
+    @property
     def is_mapping(self) -> bool:
         return self.types - {NoneType} == {dict}
 
     @property
     def holds_classes(self) -> bool:
         """Whether the value may name a class, whose arguments only jsonargparse knows."""
-        return (self.takes_objects and not self.is_mapping) or self.item not in (None, str, int, float, bool, Subject)
+        is_plain_list = self.lists_texts or self.item in (None, int, float, bool, Subject)
+        return (self.takes_objects and not self.is_mapping) or not is_plain_list
 
     def __str__(self) -> str:
         words = {int: "an integer", float: "a number", bool: "true or false", str: "text"}

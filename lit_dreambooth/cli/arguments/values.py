@@ -45,7 +45,7 @@ class Values:
             is_a_name = str in allowed.types and not node.text.endswith((".yaml", ".yml", ".json"))
             if (allowed.takes_objects or allowed.item is Subject) and not is_a_name and os.path.isfile(node.as_path):
                 node = documents.load_file(node.as_path)
-            elif allowed.item is not str or LIST_OF_TEXTS.match(node.text):
+            elif not allowed.lists_texts or LIST_OF_TEXTS.match(node.text):
                 node = documents.unfolded(key, node)
 
         if node.is_text:
@@ -99,7 +99,7 @@ class Values:
         try:
             value = scalars.typed(text, allowed, quoted=_is_literal(key, node, allowed))
         except ValueError:
-            if allowed.item is str and text:
+            if allowed.lists_texts and text:
                 return self._one_for_a_list(key, node)
             wanted = " or ".join(PRECISIONS) if key == "trainer.precision" else allowed
             fix = " Write a number as 1000 or 0.001, with no separator or unit." if re.match(r"\d", text) else ""

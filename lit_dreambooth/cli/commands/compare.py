@@ -20,7 +20,8 @@ HEAD_BYTES = 8192
 MOST_RANKED_SHOWN = 8
 FILE_KEYS = (
     *("model.base", "model.vae", "model.text_encoders", "model.lora_init", "model.frozen_lora", "start_from"),
-    *("data.instance_data", "data.class_data", "data.mask_data", "trainer.max_steps", "trainer.precision", "sync"),
+    *("data.instance_data", "data.class_data", "data.mask_data", "data.reference_data"),
+    *("trainer.max_steps", "trainer.precision", "sync"),
 )
 """These also decide what is trained, and only the saved config has them."""
 

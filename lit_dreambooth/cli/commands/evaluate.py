@@ -17,11 +17,12 @@ from lit_dreambooth.cli.commands.sampling import read_prompts
 from lit_dreambooth.cli.opening import Opened
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.model.evaluation import Evaluation
-from lit_dreambooth.model.generation import seeds_for
 from lit_dreambooth.quality import grid
+from lit_dreambooth.quality.edits import references_of
 from lit_dreambooth.quality.history import History
+from lit_dreambooth.quality.report import drawn
 from lit_dreambooth.quality.scoring import SCORE
-from lit_dreambooth.quality.subjects import ScoredSubject, prompts_of
+from lit_dreambooth.quality.subjects import ScoredSubject
 from lit_dreambooth.run import Run, checkpoint, names, recognition
 
 
@@ -50,10 +51,11 @@ def _score_step(run: Run, opened: Opened, evaluation: Evaluation, history: Histo
             "--skipped: the prompts, sampling or encoders are not those of the run's own scores, so the two could not "
             "be compared. Leave those keys as the run had them, or score one step with --checkpoint."
         )
-    opened.load(evaluation.prompts)
-    images = evaluation.generate(seeds_for(evaluation.prompts, evaluation.settings.images_per_prompt))
-    history.add_scored(step, *evaluation.scorer.measure_each(evaluation.scored_subjects, images))
-    run.write(names.grid_file("validation", step), grid.grid(f"Step {step:,}", images))
+    seeds, pairs = evaluation.seeds(), evaluation.scored_pairs
+    opened.load(list(seeds), edits=pairs)
+    images = evaluation.generate(seeds, edits=pairs)
+    history.add_scored(step, *evaluation.scorer.measure_each(evaluation.scored_subjects, images, pairs=pairs))
+    run.write(names.grid_file("validation", step), drawn(run, "validation", step, f"Step {step:,}", images, pairs))
     history.write(run)
 
 
@@ -108,17 +110,16 @@ def _measure(
     opened: Opened, evaluation: Evaluation, subjects: Sequence[ScoredSubject]
 ) -> tuple[History, dict[str, list[Image]]]:
     """Gives the images, and the model's scores as those of step 1. Of step 0, only PRES is the base's."""
-    prompts = prompts_of(subjects)
-    opened.load(prompts)
-    seeds = seeds_for(prompts, IMAGES_PER_PROMPT)
-    images = evaluation.generate(seeds)
+    seeds, pairs = evaluation.seeds(subjects, IMAGES_PER_PROMPT), evaluation.scored_pairs
+    opened.load(list(seeds), edits=pairs)
+    images = evaluation.generate(seeds, edits=pairs)
     of_base = _class_images_of_base(
         opened, evaluation, {one.class_prompt: seeds[one.class_prompt] for one in subjects if one.class_prompt}
     )
     history = History()
     if of_base:
         history.add_scored(0, *evaluation.scorer.measure_each(subjects, images | of_base))
-    history.add_scored(1, *evaluation.scorer.measure_each(subjects, images))
+    history.add_scored(1, *evaluation.scorer.measure_each(subjects, images, pairs=pairs))
     return history, images
 
 
@@ -144,7 +145,7 @@ def main(argv: list[str]) -> None:
             "The prompts hold {subject} or [trigger], but these images have captions and no trigger or instance "
             "prompt, so the subject's words are unknown. Give them, as in --subject 'sks dog'."
         )
-    if own.subject and all(subject.name != own.subject for subject in subjects):
+    if own.subject and subjects and all(subject.name != own.subject for subject in subjects):
         raise UserError(
             f"--subject is for images that have only captions, and these have the prompt {subjects[0].name!r}. "
             "Leave it out, or give other words as --data.instance_prompt."
@@ -155,7 +156,7 @@ def main(argv: list[str]) -> None:
     encoders = {name: encoder for name, encoder in evaluation.scorer.encoder_names.items() if name in values}
     if destination:
         out, name = destination
-        out.write(name, grid.grid(Path(own.run).name, images))
+        out.write(name, grid.grid(Path(own.run).name, images, references_of(evaluation.scored_pairs)))
     if own.json:
         facts = {"step": opened.saved and opened.saved.step, "images": sum(map(len, images.values()))}
         by_subject = {"subjects": each} if each else {}

@@ -24,7 +24,7 @@ _NAMES_SHOWN = 50
 def _parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="lit-dreambooth pack",
-        description="Write a folder of images, captions and masks as WebDataset shards with an index. "
+        description="Write a folder of images, captions, masks and references as WebDataset shards with an index. "
         "Run it again to finish an interrupted pack, or to bring one up to date.",
         allow_abbrev=False,
     )
@@ -45,6 +45,12 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("--caption_encoding", help="Read the captions in this encoding, such as gbk or shift_jis (default: UTF-8).")
     add("--mask_data", help="Take masks from this folder, where each is named like its image.")
     add(
+        "--reference_data",
+        action="append",
+        default=[],
+        help="Take the images to edit from this folder, where each is named like its result. The flag may be repeated.",
+    )
+    add(
         "--max_skipped_share",
         type=TYPES["pack"]["--max_skipped_share"],
         default=0.0,
@@ -64,13 +70,18 @@ def main(argv: list[str]) -> None:
     found = opening.find(arguments.source, "SOURCE")
     if not found.is_folder:
         raise UserError(f"{redact(found.root)} holds shards already. Give it to `fit` as data.instance_data.")
+    references = [
+        opening.find_references(folder, "--reference_data", found.root) for folder in arguments.reference_data
+    ]
 
     def accept(index: Index) -> None:
         opening.check_skips(index.skipped, len(index), arguments.max_skipped_share, "--max_skipped_share")
+        if problem := opening.unpaired(index, bool(references)):
+            raise UserError(problem)
 
     destination = files.normalize(arguments.destination)
     encoding = text.codec_name(arguments.caption_encoding, "--caption_encoding")
-    reading = Reading(arguments.caption_field, folders, caption_encoding=encoding)
+    reading = Reading(arguments.caption_field, folders, caption_encoding=encoding, reference_folders=tuple(references))
     try:
         with files.reaching(destination) if is_url(destination) else nullcontext():
             index, reused = packing.pack(

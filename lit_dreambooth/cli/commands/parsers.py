@@ -93,6 +93,14 @@ def _add_sampling_flags(parser: argparse.ArgumentParser, count: int) -> None:
         metavar="FILE",
         help="Sample this file's prompts, one a line. {subject} and [trigger] stand for the run's subject.",
     )
+    add(
+        "--reference",
+        dest="references",
+        action="append",
+        default=[],
+        metavar="IMAGE",
+        help="Edit this image as each prompt says. Repeat the flag to give the edit several references.",
+    )
     add("--negative_prompt", type=_prompt, default="", help="Guide the images away from this prompt.")
     add(
         "--count",
@@ -113,7 +121,7 @@ def _add_sampling_flags(parser: argparse.ArgumentParser, count: int) -> None:
         type=types["--size"],
         nargs=2,
         metavar=("WIDTH", "HEIGHT"),
-        help="Sample images of this size (default: the run's).",
+        help="Sample images of this size (default: the run's, in the first reference's shape).",
     )
     add(
         "--lora_scale",

@@ -56,5 +56,5 @@ def sample(own: argparse.Namespace, opened: Opened, prompts: Sequence[str]) -> d
     sampling.sampler(settings_for(own, opened)).check_negative(own.negative_prompt)
     prompts = list(dict.fromkeys(prompts))
     names = ("count", "seed", "steps", "guidance_scale", "size", "negative_prompt", "sampler", "lora_scale")
-    images = iter(opened.generate(prompts, **{name: getattr(own, name) for name in names}))
+    images = iter(opened.generate(prompts, references=own.references, **{name: getattr(own, name) for name in names}))
     return {prompt: list(islice(images, own.count)) for prompt in prompts}

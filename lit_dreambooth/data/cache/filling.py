@@ -3,7 +3,8 @@
 import math
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 from typing import Literal, TypeVar
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from lit_dreambooth.data.cache.encodings import serialize
 from lit_dreambooth.data.contract import Base
 from lit_dreambooth.data.plan.buckets import Size
-from lit_dreambooth.data.plan.order import Slot
+from lit_dreambooth.data.plan.order import INSTANCE_STREAM, Slot
 from lit_dreambooth.data.plan.samples import Samples
 from lit_dreambooth.data.ranks import RankGroup, rounds, run_on_all, share_of, sharing
 from lit_dreambooth.data.sources.attachments import MASK
@@ -38,10 +39,11 @@ def unmasked_latent_bytes(base: Base, size: Size) -> int:
 
 
 def latent_bytes(base: Base, samples: Samples) -> np.ndarray:
-    """Returns the size in the cache of one view of each sample, with its mask if a file gives one."""
+    """Returns the size in the cache of one view of each sample, with its references and any mask from a file."""
     unmasked = np.array([unmasked_latent_bytes(base, size) for size in samples.sizes], np.int64)
     masks = np.array([_FP32_BYTES * math.prod(size) // base.downscale**2 for size in samples.sizes], np.int64)
-    return unmasked[samples.bucket_of] + np.where(samples.index.has(MASK), masks[samples.bucket_of], 0)
+    references = _FP32_BYTES * 2 * base.latent_channels * samples.reference_areas // base.downscale**2
+    return references + unmasked[samples.bucket_of] + np.where(samples.index.has(MASK), masks[samples.bucket_of], 0)
 
 
 @dataclass
@@ -68,18 +70,31 @@ class Filler:
     def _images(self, key: str) -> Iterator[tuple[str, Slot]]:
         for stream, (samples, reached) in enumerate(zip(self.steps.sets, self._of_images, strict=False)):
             for sample, view in zip(*(axis.tolist() for axis in reached.nonzero()), strict=True):
-                slot = Slot(stream, place=0, sample=sample, view=view, bucket=samples.bucket(sample))
+                slot = self.steps.slot(stream, 0, sample, view)
                 yield self.steps.latent_name(stream, sample, samples.view(sample, view), key), slot
 
-    def _captions(self, most: int) -> list[str]:
-        """Returns the distinct captions of the run, and stops looking once it has over `most`."""
-        found = dict.fromkeys([""] if self.steps.options.caption_dropout and self.uses else [])
+    def _captions(self, key: str, most: int) -> dict[str, Item]:
+        """Returns an item for each embedding of the run, by its name. It stops looking once it has over `most`."""
+        steps = self.steps
+        found: dict[str, Item] = {}
+        known: set[str] = set()
         for stream, reached in enumerate(self.reached):
+            dropped = [""] if stream == INSTANCE_STREAM and steps.options.caption_dropout else []
+            has_references = steps.sets[stream].index.reference_counts
             for sample in np.flatnonzero(reached.any(axis=1)).tolist():
-                found.update(dict.fromkeys(map(str, self.steps.captions_of(stream, sample))))
+                captions = [*dropped, *map(str, steps.captions_of(stream, sample))]
+                if has_references[sample] and steps.base.sees_references:
+                    views = np.flatnonzero(reached[sample]).tolist()
+                else:
+                    views = [0]
+                    captions = [caption for caption in captions if caption not in known]
+                    known.update(captions)
+                for view, caption in product(views, captions):
+                    item = steps.item(steps.slot(stream, 0, sample, view), caption)
+                    found[steps.text_name_of(item, key)] = item
                 if len(found) > most:
-                    return list(found)
-        return list(found)
+                    return found
+        return found
 
     def _choose(
         self, count: int, size: int, named: Iterable[tuple[str, T]], all_ahead: bool = False
@@ -183,9 +198,13 @@ class Filler:
         for batch in waiting.values():
             yield from encoded(batch)
 
-    def _encode_captions(self, jobs: Sequence[tuple[str, str]]) -> Iterator[tuple[str, bytes] | None]:
-        for name, caption in jobs:
-            yield name, serialize(self.steps.encodings.get(name) or self.steps.encode_caption(caption))
+    def _encode_captions(self, jobs: Sequence[tuple[str, Item]]) -> Iterator[tuple[str, bytes] | None]:
+        steps = self.steps
+        for name, item in jobs:
+            entry = steps.encodings.get(name)
+            if entry is None and steps.is_seen(item.slot):
+                item = steps.decode(replace(item))  # The job must not keep the pixels.
+            yield name, b"" if item.lost else serialize(entry or steps.encode_text_of(item))
 
     def _plan_latents(self) -> tuple[Mode, list[tuple[str, Slot]]]:
         """Decides whether the steps read latents from the cache, and returns the images to encode now."""
@@ -201,20 +220,21 @@ class Filler:
         steps.image_key = None if mode == "off" else image_key
         return mode, jobs
 
-    def _plan_text(self) -> tuple[Mode, list[tuple[str, str]]]:
+    def _plan_text(self) -> tuple[Mode, list[tuple[str, Item]]]:
         """Decides whether the steps read embeddings from the cache, and returns the captions to encode now."""
         steps = self.steps
         if steps.base.trains_text or steps.options.rewrites_tags:
             return "off", []
         text_key = run_on_all(self.ranks, steps.base.text_key)
 
-        def entry_bytes(caption: str) -> int:
-            return steps.base.embedding_bytes(caption) + _ENTRY_OVERHEAD
+        def entry_bytes(item: Item) -> int:
+            if steps.is_seen(item.slot):
+                return steps.base.instruction_bytes(item.caption, item.slot.references) + _ENTRY_OVERHEAD
+            return steps.base.embedding_bytes(item.caption) + _ENTRY_OVERHEAD
 
-        captions = self._captions(most=self.room // entry_bytes(""))
-        named = ((steps.text_name(caption, text_key), caption) for caption in captions)
-        size = sum(map(entry_bytes, captions))
-        mode, jobs = self._choose(len(captions), size, named, all_ahead=steps.base.has_large_encoder)
+        items = self._captions(text_key, most=self.room // (steps.base.embedding_bytes("") + _ENTRY_OVERHEAD))
+        size = sum(map(entry_bytes, items.values()))
+        mode, jobs = self._choose(len(items), size, items.items(), all_ahead=steps.base.has_large_encoder)
         steps.text_key = None if mode == "off" else text_key
         return mode, jobs
 

@@ -31,6 +31,8 @@ class Buckets:
     maximum: int
     upscale: bool = True
     enabled: bool = True
+    multiple: int = 8
+    """The model needs sides that divide by this."""
 
     @classmethod
     def choose(
@@ -64,6 +66,7 @@ class Buckets:
             maximum=math.ceil(maximum / step) * step,
             upscale=upscale,
             enabled=enabled,
+            multiple=multiple,
         )
 
     def at(self, resolution: int) -> Self:

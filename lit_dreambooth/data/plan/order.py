@@ -185,10 +185,17 @@ class Slot(NamedTuple):
     view: int
     bucket: tuple[int, int]
     padding: bool = False
+    references: tuple[tuple[int, int], ...] = ()
+    """An edit's references have these sizes."""
+
+    @property
+    def shape(self) -> tuple[tuple[int, int], ...]:
+        """Only slots of one shape can share a pass."""
+        return self.bucket, *self.references
 
     @property
     def work(self) -> int:
-        return self.bucket[0] * self.bucket[1]
+        return sum(width * height for width, height in self.shape)
 
 
 def _work(slots: Sequence[Slot]) -> int:
@@ -200,7 +207,7 @@ def _split_over_ranks(slots: Sequence[Slot], world_size: int) -> list[list[Slot]
 
     Instance images go round before class images, so that all ranks get both.
     """
-    ordered = sorted(slots, key=lambda slot: (slot.stream, -slot.work, slot.bucket))
+    ordered = sorted(slots, key=lambda slot: (slot.stream, -slot.work, slot.shape))
     balanced: list[list[Slot]] = [[] for _ in range(world_size)]
     loads = [(0, rank) for rank in range(world_size)]
     for slot in ordered:
@@ -221,14 +228,14 @@ def _split_over_ranks(slots: Sequence[Slot], world_size: int) -> list[list[Slot]
 
 def _micro_batches(slots: Sequence[Slot], most: int) -> list[list[Slot]]:
     """Cuts slots into micro-batches of one shape, each of at most `most` slots."""
-    bucket = attrgetter("bucket")
-    shapes = [list(same) for _, same in groupby(sorted(slots, key=bucket), key=bucket)]
+    shape = attrgetter("shape")
+    shapes = [list(same) for _, same in groupby(sorted(slots, key=shape), key=shape)]
     return [same[start : start + most] for same in shapes for start in range(0, len(same), most)]
 
 
 def _cut_in_order(slots: Sequence[Slot], count: int) -> list[list[Slot]]:
     """Cuts slots into so many shares of nearly equal length, with those of a shape, and each pair, side by side."""
-    ordered = iter(sorted(slots, key=lambda slot: (slot.work, slot.bucket, slot.place, slot.stream)))
+    ordered = iter(sorted(slots, key=lambda slot: (slot.work, slot.shape, slot.place, slot.stream)))
     length, longer_shares = divmod(len(slots), count)
     lengths = [length + 1] * longer_shares + [length] * (count - longer_shares)
     return [list(islice(ordered, one)) for one in lengths]

@@ -1,10 +1,12 @@
 """The instance images or the class images of a run: sources joined, with their prompts, repeats and buckets."""
 
 import hashlib
+import math
 import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -13,9 +15,10 @@ from lit_dreambooth.data.cache.folder import Cache
 from lit_dreambooth.data.images.decoding import View
 from lit_dreambooth.data.plan.buckets import Buckets, Size, Views
 from lit_dreambooth.data.plan.order import GROUP_SAMPLES, WINDOW
+from lit_dreambooth.data.plan.reference_views import Editing, reference_view
 from lit_dreambooth.data.sources import captions
 from lit_dreambooth.data.sources.attachments import KINDS, MASK
-from lit_dreambooth.data.sources.index import IMAGE, Index
+from lit_dreambooth.data.sources.index import IMAGE, Index, Member
 from lit_dreambooth.data.sources.naming import GENERATED, kohya_name
 from lit_dreambooth.data.sources.opening import Source
 from lit_dreambooth.data.sources.remarks import Remarks
@@ -64,7 +67,9 @@ class Samples:
         folder_names: bool,
         caption_lines: captions.Lines | None,
         rules: Rules,
+        editing: Editing,
     ) -> None:
+        self.editing = editing
         self.parts = parts
         self.buckets = buckets
         self.views = views
@@ -124,7 +129,9 @@ class Samples:
         if not resolutions or not len(self):
             return self
         parts = [*self.parts, *(replace(part, resolution=one) for one in resolutions for part in self.parts)]
-        return Samples(parts, self.buckets, self.views, self._folder_names, self.caption_lines, self.rules)
+        return Samples(
+            parts, self.buckets, self.views, self._folder_names, self.caption_lines, self.rules, self.editing
+        )
 
     def __len__(self) -> int:
         return len(self.index)
@@ -180,9 +187,33 @@ class Samples:
         buckets = self._buckets_at(self.parts[self.part_of[sample]].resolution)
         return self.views.view(number, buckets.scaled(self.size(sample), bucket), bucket)
 
+    def reference_views(self, sample: int, view: View) -> list[View]:
+        """Gives the views of a sample's references that go with that view of it."""
+        buckets = self._buckets_at(self.parts[self.part_of[sample]].resolution)
+        enlarges = self.editing.enlarges and buckets.upscale
+        return [
+            reference_view(size, self.size(sample), view, buckets.resolution, buckets.multiple, enlarges)
+            for size, _ in self.index.references(sample)
+        ]
+
+    def reference_sizes(self, sample: int) -> tuple[Size, ...]:
+        if not self.index.reference_counts[sample]:
+            return ()
+        return tuple(view.size for view in self.reference_views(sample, self.view(sample, 0)))
+
+    @cached_property
+    def reference_areas(self) -> np.ndarray:
+        """Each sample's references train with so many pixels in all."""
+        areas = np.zeros(len(self), np.int64)
+        for sample in np.flatnonzero(self.index.reference_counts).tolist():
+            areas[sample] = sum(map(math.prod, self.reference_sizes(sample)))
+        return areas
+
     def read(self, sample: int, cache: Cache, name: str = IMAGE) -> bytes:
         """Returns the file of a sample's image, or of one of its attachments. That is empty if it has none."""
-        member = self.index.member(sample, name)
+        return self.read_member(sample, self.index.member(sample, name), cache)
+
+    def read_member(self, sample: int, member: Member, cache: Cache) -> bytes:
         return self.shards[self.index.rows["shard"][sample]].read(member, cache) if member.length else b""
 
     def window_bytes(self) -> int:
@@ -202,7 +233,8 @@ class Samples:
             row = self.index.rows[sample]
             texts = "\n".join(map(str, self.variants(part, own, from_folder)))
             name = f"{key} of subject {part + 1}" if len(self.parts) > 1 else key
-            marks[name] = [zlib.crc32(row["origin"].tobytes()), zlib.crc32(texts.encode())]
+            origins = [row["origin"].tobytes(), *(member.origin for _, member in self.index.references(sample))]
+            marks[name] = [zlib.crc32(b"".join(filter(None, origins))), zlib.crc32(texts.encode())]
         return marks
 
     def fingerprint(self) -> str:
@@ -216,6 +248,8 @@ class Samples:
                 digests[sample] = np.frombuffer(hashlib.sha256(key.encode()).digest()[:16], np.uint8)
         # Stored fingerprints cover the masks' column even where it is empty, and no other empty one.
         attached = [self.index.column(kind, "origin") for kind in KINDS if kind == MASK or self.index.has(kind).any()]
+        if self.index.reference_counts.any():
+            attached += [self.index.reference_counts, self.index.reference_column("origin")]
         for column in (digests, *attached, self.repeats, self.groups):
             total.update(column.astype("u1" if column.ndim == 2 else "<i4").tobytes())
         return total.hexdigest()

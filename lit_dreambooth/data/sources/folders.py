@@ -1,12 +1,14 @@
-"""Finding the images in a folder, and the captions, attachments and repeats that go with each."""
+"""Finding the images in a folder, and the captions, attachments, references and repeats that go with each."""
 
 import os
 import posixpath
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from lit_dreambooth.data.images import decoding
-from lit_dreambooth.data.sources import captions, files, metadata, remarks
+from lit_dreambooth.data.limits import BadSample
+from lit_dreambooth.data.sources import captions, files, metadata, references, remarks
 from lit_dreambooth.data.sources.attachments import KINDS, attached_to
 from lit_dreambooth.data.sources.files import Info, Listing
 from lit_dreambooth.data.sources.index import Skip
@@ -19,6 +21,7 @@ from lit_dreambooth.data.sources.naming import (
     split_suffix,
 )
 from lit_dreambooth.data.sources.reading import Reading
+from lit_dreambooth.data.sources.references import Candidate, ReferenceFolder
 from lit_dreambooth.data.sources.remarks import Remark, Remarks
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.storage import is_url, redact
@@ -44,6 +47,7 @@ class Entry(NamedTuple):
     attachments: dict[str, File]
     repeats: int
     prompt: str
+    references: list[File]
 
 
 def walk(
@@ -99,6 +103,8 @@ class _Companions:
         self._taken: set[str] = set()
         self.attachments: dict[str, dict[str, str]] = {kind: {} for kind in KINDS}
         """For each kind, these are the files' names by their images' stems."""
+        self.references: dict[str, list[Candidate[File]]] = {}
+        """These are by their results' stems, in lower case. A result takes its own out."""
         self.images: list[str] = []
         for name in listing.files:
             stem, suffix = split_suffix(name)
@@ -113,9 +119,19 @@ class _Companions:
             if attached := attached_to(stem):
                 kind, owner = attached
                 self.attachments[kind][printable(owner)] = name
+            elif reading.rules.reads_references and (named := references.named_after(printable(stem))):
+                owner, number = named
+                self.references.setdefault(owner.lower(), []).append(
+                    Candidate(printable(name), number, self.take(name))
+                )
             else:
                 self.images.append(name)
         self.images.sort(key=printable)
+
+    @cached_property
+    def stems(self) -> set[str]:
+        """These are the images', in lower case."""
+        return {printable(split_suffix(name)[0]).lower() for name in self.images}
 
     def take(self, name: str) -> File:
         self._taken.add(name)
@@ -153,10 +169,12 @@ class ImageFolder:
         """These are the files in the attachments' own folders, by kind and by their path without its suffix."""
         self._unmatched: dict[File, tuple[str, Remark]] = {}
         """This is what to say of each of those that no image has taken."""
+        self._reference_folders: list[ReferenceFolder[File]] = []
 
     def __iter__(self) -> Iterator[Entry]:
         for kind, folder in self.reading.attachment_folders.items():
             self._read_attachment_folder(kind, folder)
+        self._reference_folders = list(map(self._read_reference_folder, self.reading.reference_folders))
         suffixes = captions.suffixes(self.reading.caption_field)
         folders = walk(self.root, self.reading.other_folders, self.remarks.add, self.reading.subfolders)
         for prefix, location, listing in folders:
@@ -174,15 +192,13 @@ class ImageFolder:
                 listed = self._claim(key, has_caption_file=bool(sidecars.keys() - {"json"}))
                 if not (sidecars or listed):
                     self._refuse_lost_caption(key)
-                yield Entry(
-                    key=key,
-                    image=here.take(name),
-                    sidecars=sidecars,
-                    listed=listed,
-                    attachments=self._attachments(here, name),
-                    repeats=repeats,
-                    prompt=prompt,
-                )
+                image, attachments = here.take(name), self._attachments(here, name)
+                try:
+                    its_references = self._references(here, name)
+                except BadSample as error:
+                    self.skipped.append(Skip(key, str(error)))
+                    continue
+                yield Entry(key, image, sidecars, listed, attachments, repeats, prompt, its_references)
             self._note_the_rest(here)
         self._note_the_unclaimed()
 
@@ -201,6 +217,17 @@ class ImageFolder:
                 found[kind] = apart
                 self._unmatched.pop(apart, None)
         return found
+
+    def _references(self, here: _Companions, name: str) -> list[File]:
+        if not (here.references or self._reference_folders):
+            return []
+        stem = printable(split_suffix(name)[0])
+        beside = here.references.pop(printable(name).lower(), None) or here.references.pop(stem.lower(), [])
+        apart = references.take_from_each(self._reference_folders, here.prefix, stem, here.stems)
+        if beside and apart:
+            raise BadSample(f"it has a reference in a folder of references, and {beside[0].name} too; keep one")
+        references.check_count(len(apart or beside))
+        return apart or references.in_order(beside)
 
     def _claim(self, key: str, has_caption_file: bool) -> Any:
         if not self._listed and not self._offered:
@@ -241,8 +268,7 @@ class ImageFolder:
                     name = redact(file.location)
                     raise UserError(f"{name} gives {key} a second, different caption. Keep one of them.")
         # These may be another program's, or the caption file of metadata.png.
-        stems = {split_suffix(name)[0].lower() for name in here.images}
-        if "metadata" in stems:
+        if "metadata" in here.stems:
             return
         for file in filter(None, map(here.find, metadata.OPTIONAL_FILES)):
             self._read_optional_metadata(here, file)
@@ -278,16 +304,28 @@ class ImageFolder:
                 if not is_litter(name):
                     self.remarks.add(label + printable(name), remarks.among_attachments(kind))
 
+    def _read_reference_folder(self, folder: str) -> ReferenceFolder[File]:
+        found = ReferenceFolder[File](printable(f"{redact(files.split(folder)[1])}/"))
+        for prefix, location, listing in walk(folder, self.reading.other_folders | {self.root}):
+            here = _Companions(prefix, location, listing, self.reading)
+            for name in here.images:
+                found.add(prefix, printable(name), here.take(name))
+            for name in here.rest():
+                if not is_litter(name):
+                    self.remarks.add(found.label + prefix + printable(name), remarks.AMONG_REFERENCES)
+        return found
+
     def _note_the_rest(self, here: _Companions) -> None:
-        rest = here.rest()
-        stems = {printable(split_suffix(name)[0]).lower() for name in here.images} if rest else set()
-        for name in rest:
+        for left_over in here.references.values():
+            for candidate in left_over:
+                self.remarks.add(here.prefix + candidate.name, remarks.NO_RESULT)
+        for name in here.rest():
             stem, suffix = split_suffix(printable(name))
             key = here.prefix + printable(name)
             attached = attached_to(stem)
             if suffix == "icloud" and split_suffix(stem)[1] in decoding.SUFFIXES:
                 self.skipped.append(Skip(here.prefix + stem.lstrip("."), "it is in iCloud only; download it first"))
-            elif is_litter(name) or (suffix in _TWIN_SUFFIXES and stem.lower() in stems):
+            elif is_litter(name) or (suffix in _TWIN_SUFFIXES and stem.lower() in here.stems):
                 continue
             elif suffix in decoding.UNREADABLE_SUFFIXES:
                 self.skipped.append(Skip(key, f".{suffix} files cannot be read; export it as JPEG or PNG"))
@@ -295,7 +333,7 @@ class ImageFolder:
                 self.remarks.add(key, remarks.DEFAULT_CAPTION)
             elif suffix in captions.TEXT_SUFFIXES or (suffix in decoding.SUFFIXES and attached):
                 owner = (attached[1] if attached else stem).lower()
-                has_image = owner in stems or split_suffix(owner)[0] in stems
+                has_image = owner in here.stems or split_suffix(owner)[0] in here.stems
                 self.remarks.add(key, remarks.OUTRANKED if has_image else remarks.NO_IMAGE)
             else:
                 self.remarks.add(key, why_unused(files.join(here.location, name), name))
@@ -308,3 +346,6 @@ class ImageFolder:
             self.remarks.add(f"{table}: {key}", remarks.ROW_WITH_NO_IMAGE)
         for key, remark in self._unmatched.values():
             self.remarks.add(key, remark)
+        for folder in self._reference_folders:
+            for key in folder.unmatched():
+                self.remarks.add(key, remarks.NO_RESULT)

@@ -20,6 +20,8 @@ from lit_dreambooth.errors import UserError
 from lit_dreambooth.storage import redact
 
 VERSION = 1
+VERSION_WITH_REFERENCES = 2
+"""Only an index that has references takes this version, so that earlier releases go on reading the others."""
 INDEX_NAME = "lit-dreambooth.index"
 IMAGE = "image"
 PREFIXES = {IMAGE: "", **{kind: f"{kind}_" for kind in KINDS}}
@@ -33,10 +35,13 @@ _SAMPLE_COLUMNS = {
     "text_offset": "<i8",
     "text_length": "<i4",
 }
+_LINK_COLUMNS = {"first_reference": "<i4", "reference_count": "u1"}
+"""A sample may have any number of references, so they lie in a table of their own."""
 ROW = np.dtype(
-    list(_SAMPLE_COLUMNS.items())
+    list((_SAMPLE_COLUMNS | _LINK_COLUMNS).items())
     + [(prefix + column, dtype) for prefix in PREFIXES.values() for column, dtype in _MEMBER_COLUMNS.items()]
 )
+REFERENCE_ROW = np.dtype([("width", "<i4"), ("height", "<i4"), *_MEMBER_COLUMNS.items()])
 _ROWS_AT_ONCE = 4096
 
 
@@ -50,6 +55,16 @@ class Member(NamedTuple):
     """This is the digest of the file before `pack` left out its metadata. A resume knows an image by it."""
 
 
+class Reference(NamedTuple):
+    size: tuple[int, int]
+    member: Member
+
+
+def _columns_of(member: Member) -> list[Any]:
+    offset, length, digest, origin = member
+    return [offset, length, np.frombuffer(digest, np.uint8), np.frombuffer(origin or digest, np.uint8)]
+
+
 class Record(NamedTuple):
     key: str
     caption: str
@@ -59,6 +74,7 @@ class Record(NamedTuple):
     size: tuple[int, int]
     members: dict[str, Member]
     """These are its files, by the names in `PREFIXES`."""
+    references: Sequence[Reference] = ()
 
 
 class Skip(NamedTuple):
@@ -83,6 +99,7 @@ class Index:
     skipped: list[Skip]
     notes: dict[str, Any] = field(default_factory=dict)
     remarks: Remarks = field(default_factory=Remarks)
+    reference_rows: np.ndarray = field(default_factory=lambda: np.empty(0, REFERENCE_ROW))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -90,32 +107,37 @@ class Index:
     @classmethod
     def of_shard(cls, shard: dict[str, Any], records: Sequence[Record], skipped: list[Skip]) -> Self:
         rows = []
+        references: list[tuple[Any, ...]] = []
         text = bytearray()
         for record in records:
             words = f"{record.key}\0{record.caption}\0{record.prompt}".encode()
             # The values are in the order of ROW's columns.
-            row: list[Any] = [0, *record.size, record.repeats, len(text), len(words)]
+            row = [0, *record.size, record.repeats, len(text), len(words), len(references), len(record.references)]
             for name in PREFIXES:
-                offset, length, digest, origin = record.members.get(name, Member())
-                row += [offset, length, np.frombuffer(digest, np.uint8), np.frombuffer(origin or digest, np.uint8)]
+                row += _columns_of(record.members.get(name, Member()))
             rows.append(tuple(row))
+            references += [(*size, *_columns_of(member)) for size, member in record.references]
             text += words
-        return cls(np.array(rows, ROW), bytes(text), [shard], skipped)
+        reference_rows = np.array(references, REFERENCE_ROW)
+        return cls(np.array(rows, ROW), bytes(text), [shard], skipped, reference_rows=reference_rows)
 
     @classmethod
     def join(cls, parts: Sequence["Index"]) -> Self:
         rows = np.concatenate([np.empty(0, ROW), *(part.rows for part in parts)])
-        rows_before = shards_before = text_before = 0
+        rows_before = shards_before = text_before = references_before = 0
         for part in parts:
             its_rows = slice(rows_before, rows_before + len(part))
             rows["shard"][its_rows] += shards_before
             rows["text_offset"][its_rows] += text_before
+            rows["first_reference"][its_rows] += references_before
+            references_before += len(part.reference_rows)
             rows_before += len(part)
             shards_before += len(part.shards)
             text_before += len(part.text)
         shards = [shard for part in parts for shard in part.shards]
         skipped = [skip for part in parts for skip in part.skipped]
         whole = cls(rows, b"".join(part.text for part in parts), shards, skipped)
+        whole.reference_rows = np.concatenate([whole.reference_rows, *(part.reference_rows for part in parts)])
         for part in parts:
             whole.remarks.update(part.remarks)
         return whole
@@ -131,7 +153,9 @@ class Index:
             end = rows["text_offset"][-1] + rows["text_length"][-1]
         rows["shard"] = 0
         rows["text_offset"] -= start
-        return Index(rows, self.text[start:end], [self.shards[number]], [])
+        reference_rows = self.reference_rows[_reference_places(rows)]
+        rows["first_reference"] = np.cumsum(rows["reference_count"], dtype=int) - rows["reference_count"]
+        return Index(rows, self.text[start:end], [self.shards[number]], [], reference_rows=reference_rows)
 
     def without(self, reasons: Mapping[int, Remark]) -> "Index":
         """Returns the index without those rows, each of which is noted with its reason."""
@@ -153,6 +177,25 @@ class Index:
         offset, length, digest = (self.column(name, column)[row] for column in ("offset", "length", "digest"))
         return Member(int(offset), int(length), digest.tobytes())
 
+    @property
+    def reference_counts(self) -> np.ndarray:
+        return self.rows["reference_count"]
+
+    def references(self, row: int) -> list[Reference]:
+        if not self.reference_counts[row]:
+            return []
+        first = int(self.rows["first_reference"][row])
+        return [
+            Reference((width, height), Member(offset, length, digest.tobytes(), origin.tobytes()))
+            for width, height, offset, length, digest, origin in self.reference_rows[
+                first : first + int(self.reference_counts[row])
+            ].tolist()
+        ]
+
+    def reference_column(self, column: str) -> np.ndarray:
+        """Returns that field for all of the samples' references, in the samples' order."""
+        return self.reference_rows[column][_reference_places(self.rows)]
+
     def texts(self, row: int) -> list[str]:
         """Returns a row's key, its caption and its folder's prompt."""
         start = int(self.rows["text_offset"][row])
@@ -173,7 +216,12 @@ class Index:
         ]
         about = {"version": VERSION, "shards": shards, "skipped": self.skipped, "notes": self.notes}
         about["remarks"] = self.remarks.to_json()
-        tensors = {name: np.ascontiguousarray(self.rows[name]) for name in ROW.names or ()}
+        columns = {name: self.rows[name] for name in ROW.names or () if name not in _LINK_COLUMNS}
+        if len(self.reference_rows):
+            about["version"] = VERSION_WITH_REFERENCES
+            columns["reference_count"] = self.reference_counts
+            columns |= {f"reference_{name}": self.reference_column(name) for name in REFERENCE_ROW.names or ()}
+        tensors = {name: np.ascontiguousarray(column) for name, column in columns.items()}
         tensors["text"] = np.frombuffer(self.text, np.uint8)
         tensors["about"] = np.frombuffer(json.dumps(about).encode(), np.uint8)
         return safetensors.numpy.save(tensors | {"checksum": _checksum(tensors)})
@@ -183,7 +231,7 @@ class Index:
         try:
             tensors = safetensors.numpy.load(data)
             about = json.loads(tensors["about"].tobytes())
-            if about["version"] > VERSION:
+            if about["version"] > VERSION_WITH_REFERENCES:
                 raise UserError(
                     f"{name} has version {about['version']}, newer than this release. Upgrade lit-dreambooth."
                 )
@@ -198,12 +246,23 @@ class Index:
                     tensors.setdefault(f"{prefix}origin", tensors[f"{prefix}digest"])
                     for column in _MEMBER_COLUMNS:
                         rows[prefix + column] = tensors.pop(prefix + column)
+            counts = rows["reference_count"] = tensors.get("reference_count", rows["reference_count"])
+            rows["first_reference"] = np.cumsum(counts, dtype=int) - counts
+            reference_rows = np.zeros(counts.sum(dtype=int), REFERENCE_ROW)
+            for column in REFERENCE_ROW.names or () if len(reference_rows) else ():
+                reference_rows[column] = tensors[f"reference_{column}"]
             skipped = [Skip(*skip) for skip in about["skipped"]]
             remarks = Remarks.from_json(about.get("remarks", []))
             text = tensors["text"].tobytes()
-            return cls(rows, text, shards=about["shards"], skipped=skipped, notes=about["notes"], remarks=remarks)
+            return cls(rows, text, about["shards"], skipped, about["notes"], remarks, reference_rows)
         except (safetensors.SafetensorError, KeyError, ValueError, TypeError):
             raise DamagedIndex from None
+
+
+def _reference_places(rows: np.ndarray) -> np.ndarray:
+    """Gives the places of those samples' references in their table."""
+    counts = rows["reference_count"].astype(int)
+    return np.repeat(rows["first_reference"] - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
 
 
 def read_index(location: str) -> Index:

@@ -37,7 +37,7 @@ from lit_dreambooth.data.sources.naming import GENERATED, is_litter, is_shard, i
 from lit_dreambooth.data.sources.packing import pack_into_cache, remake_cached_shard
 from lit_dreambooth.data.sources.reader import Shard
 from lit_dreambooth.data.sources.reading import Reading
-from lit_dreambooth.data.sources.remarks import Remark
+from lit_dreambooth.data.sources.remarks import NAMES_KEPT, Remark
 from lit_dreambooth.data.sources.text import ASSUMED_ENCODING
 from lit_dreambooth.data.threads import REQUESTS_AT_ONCE, Pool, cores
 from lit_dreambooth.data.words import counted
@@ -192,6 +192,21 @@ def find(location: str, key: str, leave_out: frozenset[str] = frozenset(), subfo
     return found
 
 
+def find_references(folder: str, key: str, results: str) -> str:
+    """Gives the location of a folder of references. `results` is that of their results."""
+    found = find(folder, key)
+    if not found.is_folder:
+        raise UserError(
+            f"{key}: {redact(folder)} holds shards. Give a folder of images, or pack them with the results."
+        )
+    if found.root == results:
+        raise UserError(
+            f"{key}: {redact(folder)} is the folder of the results. Give the one with the images before the edit. "
+            "References that lie beside their results need no key, if they are named like a.reference.png."
+        )
+    return found.root
+
+
 def _only_photos(index: Index, reading: Reading) -> Index:
     """Leaves out the pictures that we drew, and the control images that a pack of release 0.1 took in."""
     noted = index.remarks
@@ -237,7 +252,8 @@ def _read_index(found: Found) -> Index | None:
             and sum(counts) == len(rows)
             and np.array_equal(rows["shard"], np.repeat(range(len(counts)), counts))
         )
-        if not sound or any((index.column(file, "length") > MAX_FILE_BYTES).any() for file in PREFIXES):
+        lengths = [index.reference_column("length"), *(index.column(file, "length") for file in PREFIXES)]
+        if not sound or any((column > MAX_FILE_BYTES).any() for column in lengths):
             raise DamagedIndex
     except DamagedIndex:
         raise UserError(f"{name} is damaged. Run `pack` again, or delete it so that the shards are scanned.") from None
@@ -332,7 +348,7 @@ def _open_shards(found: Found, reading: Reading, cache: Cache, ranks: RankGroup)
     scanned = _scan(foreign, reading, cache, ranks)
 
     if ours is not None and not foreign and [shard.name for shard in present] == list(listed):
-        index = Index(ours.rows, ours.text, ours.shards, [])
+        index = Index(ours.rows, ours.text, ours.shards, [], reference_rows=ours.reference_rows)
     else:
         parts = [
             ours.only_shard(listed[one.name][0]) if ours is not None and one.name not in scanned else scanned[one.name]
@@ -356,6 +372,8 @@ def _open_shards(found: Found, reading: Reading, cache: Cache, ranks: RankGroup)
     ends = np.zeros(len(present), np.int64)
     for file in PREFIXES:
         np.maximum.at(ends, index.rows["shard"], index.column(file, "offset") + index.column(file, "length"))
+    shards_of_references = np.repeat(index.rows["shard"], index.reference_counts)
+    np.maximum.at(ends, shards_of_references, index.reference_column("offset") + index.reference_column("length"))
     for shard, about, end in zip(present, index.shards, ends.tolist(), strict=True):
         shard.compressed = about.get("compressed", False)
         shard.end = end
@@ -377,9 +395,28 @@ def open_source(location: str, key: str, reading: Reading, cache: Cache, ranks: 
         raise UserError(f"{key}: the ranks see different files in {redact(location)}. Give every node the same data.")
     if found.is_folder:
         return open_folder(found.root, reading, cache, ranks)
-    for kind in reading.attachment_folders:
+    for kind in [*reading.attachment_folders, *("reference" for _ in reading.reference_folders)]:
         raise UserError(f"{kind}_data goes with a folder of images, but {key} holds shards. Pack with --{kind}_data.")
     return _open_shards(found, reading, cache, ranks)
+
+
+def unpaired(index: Index, wants_references: bool) -> str | None:
+    """Where a source has references, this names the results that have none, and the references that have no result."""
+    lone_references = index.remarks.names.get(remarks.NO_RESULT, [])
+    if not (wants_references or lone_references or index.reference_counts.any()):
+        return None
+    lone_results = [index.texts(row)[0] for row in np.flatnonzero(index.reference_counts == 0)[:NAMES_KEPT]]
+    lines = []
+    for names, lack in ((lone_results, "no reference"), (lone_references, "no result")):
+        if names:
+            more = f" and {len(names) - _SKIPS_SHOWN:,} more" if len(names) > _SKIPS_SHOWN else ""
+            lines.append(f"There is {lack} for {', '.join(names[:_SKIPS_SHOWN])}{more}.")
+    if not lines:
+        return None
+    return (
+        f"{' '.join(lines)} Name the reference of a.jpg a.png, or several a_0.png and a_1.png. Images that are no "
+        "edits go into a subject of their own."
+    )
 
 
 def check_skips(

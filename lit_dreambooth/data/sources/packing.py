@@ -42,13 +42,16 @@ def _with_info(entry: Entry) -> Entry:
 
     sidecars = {suffix: known(file) for suffix, file in entry.sidecars.items()}
     attachments = {kind: known(file) for kind, file in entry.attachments.items()}
-    return entry._replace(image=known(entry.image), sidecars=sidecars, attachments=attachments)
+    references = list(map(known, entry.references))
+    return entry._replace(image=known(entry.image), sidecars=sidecars, attachments=attachments, references=references)
 
 
 def _file_facts(entry: Entry) -> tuple[object, ...]:
     """Returns what tells whether an entry has changed. Its repr enters the names of cached shards."""
     sidecars = [(suffix, file.info) for suffix, file in entry.sidecars.items()]
-    return entry.key, entry.image.info, sidecars, entry.listed, *(file.info for file in entry.attachments.values())
+    attached = [file.info for file in entry.attachments.values()]
+    references = [(files.split(file.location)[1], file.info) for file in entry.references]
+    return entry.key, entry.image.info, sidecars, entry.listed, *attached, *references
 
 
 def _chunks(

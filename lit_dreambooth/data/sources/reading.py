@@ -19,6 +19,7 @@ class Reading:
     subfolders: bool = True
     unused_attachments: frozenset[str] = frozenset()
     """These kinds are indexed, but do not train."""
+    reference_folders: tuple[str, ...] = ()
 
     def checks(self, kind: str) -> bool:
         """Says whether an attachment of that kind is a bad file if it cannot train."""
@@ -27,7 +28,7 @@ class Reading:
     @property
     def other_folders(self) -> frozenset[str]:
         """Returns the folders whose images are not the source's own, which include those of its attachments."""
-        return self.leave_out.union(self.attachment_folders.values())
+        return self.leave_out.union(self.attachment_folders.values(), self.reference_folders)
 
     @property
     def identity(self) -> tuple[object, ...]:

@@ -54,6 +54,10 @@ OUR_SAMPLE = Remark(
 )
 BY_MARK: dict[str | None, Remark] = {"sheet": OUR_SHEET, "sample": OUR_SAMPLE}
 PACKED_SIDE_IMAGE = Remark("Another trainer's control images in a pack are not used", "`pack` now leaves them out.")
+NO_RESULT = Remark("References that go with no image are not used", "Name each like its result, or remove it.")
+AMONG_REFERENCES = Remark(
+    "Other files in a folder of references are not used", "Captions and masks belong beside the results."
+)
 MASKS_ARE_OFF = Remark("The mask files of these images are not used", "Set data.masks to files.")
 SURPLUS = Remark("Generated class images beyond the number asked for are not used", "data.num_class_images sets it.")
 SURPLUS_SHAPE = Remark(

@@ -15,16 +15,18 @@ from PIL.Image import Image
 
 from lit_dreambooth.data.images import decoding
 from lit_dreambooth.data.limits import MAX_FILE_BYTES, MAX_SHARD_TEXT_BYTES, MAX_SIDECAR_BYTES, BadSample, check_size
-from lit_dreambooth.data.sources import captions, files, metadata, remarks
+from lit_dreambooth.data.sources import captions, files, metadata, references, remarks
 from lit_dreambooth.data.sources.attachments import KINDS, attached_to
 from lit_dreambooth.data.sources.folders import Entry, File
-from lit_dreambooth.data.sources.index import IMAGE, PREFIXES, VERSION, Index, Member, Record, Skip
+from lit_dreambooth.data.sources.index import IMAGE, PREFIXES, VERSION, Index, Member, Record, Reference, Skip
 from lit_dreambooth.data.sources.naming import innermost_kohya_name, is_litter, is_side_file, printable, split_suffix
 from lit_dreambooth.data.sources.reading import Reading
+from lit_dreambooth.data.sources.references import Candidate
 from lit_dreambooth.data.sources.remarks import Remark, Remarks
 from lit_dreambooth.data.sources.stripping import stripped
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.settings.data import MAX_REPEATS
+from lit_dreambooth.storage import redact
 
 if TYPE_CHECKING:
     from webdataset import TarWriter
@@ -56,6 +58,8 @@ class Sample(NamedTuple):
     """These are the image, which comes first, and its attachments."""
     remarks: Sequence[tuple[str, Remark]]
     """Each remark comes with the key of the file that it is about."""
+    references: Sequence[tuple[Picture, tuple[int, int]]]
+    """Each comes with its size."""
 
 
 def member_stem(key: str) -> str:
@@ -68,6 +72,13 @@ def _read(file: File, limit: int, what: str) -> bytes:
         return files.read(file.location, lambda size: check_size(size, limit, what))
     except OSError as error:
         raise BadSample(f"{what} {UNREADABLE}{error.strerror or error})") from None
+
+
+def _examine_reference(data: bytes, name: str) -> decoding.Facts:
+    try:
+        return decoding.examine(data)
+    except BadSample as error:
+        raise BadSample(f"its reference {name} cannot be used: {error}") from None
 
 
 def read_entry(entry: Entry, reading: Reading, strips: bool = False) -> Sample | Skip:
@@ -93,8 +104,14 @@ def read_entry(entry: Entry, reading: Reading, strips: bool = False) -> Sample |
             its_facts = KINDS[kind].examine(data, reading.checks(kind))
             KINDS[kind].check_shape(its_facts.size, facts.size)
             pictures[kind] = picture(data, its_facts, KINDS[kind].whole)
+        its_references = []
+        for file in entry.references:
+            name = printable(redact(files.split(file.location)[1]))
+            data = _read(file, MAX_FILE_BYTES, f"its reference {name}")
+            its_facts = _examine_reference(data, name)
+            its_references.append((picture(data, its_facts, decoding.whole), its_facts.size))
         ours = [(entry.key, remarks.BY_MARK[facts.mark])] if facts.mark in remarks.BY_MARK else []
-        return Sample(entry, caption.text, facts.size, pictures, caption.remarks + ours)
+        return Sample(entry, caption.text, facts.size, pictures, caption.remarks + ours, its_references)
     except BadSample as error:
         return Skip(entry.key, str(error))
 
@@ -117,12 +134,18 @@ def _add_sample(writer: "TarWriter", sample: Sample) -> Record:
         members[name] = Member(offset, len(data), decoding.digest(data), origin)
         if origin != members[name].digest:
             ours[f"{PREFIXES[name]}origin"] = origin.hex()
+    its_references = []
+    for place, ((data, suffix, origin), size) in enumerate(sample.references):
+        name = references.member_name(place)
+        offset = _add_member(writer, stem, f"{name}.{suffix}", data)
+        its_references.append(Reference(size, Member(offset, len(data), decoding.digest(data), origin)))
+        ours[f"{name}_origin"] = origin.hex()
     if sample.caption:
         _add_member(writer, stem, "txt", sample.caption.encode())
     width, height = sample.size
     about = {"file_name": entry.key, "width": width, "height": height, OUR_FIELD: ours}
     _add_member(writer, stem, "json", json.dumps(about).encode())
-    return Record(entry.key, sample.caption, entry.prompt, entry.repeats, sample.size, members)
+    return Record(entry.key, sample.caption, entry.prompt, entry.repeats, sample.size, members, its_references)
 
 
 def write(samples: Iterable[Sample | Skip], target: BinaryIO, name: str) -> Index:
@@ -185,15 +208,20 @@ def _as_packed(record: Record, about: dict[str, Any]) -> Record:
     repeats = ours.get("repeats", 1)
     if not isinstance(repeats, int) or not 1 <= repeats <= MAX_REPEATS:
         raise BadSample(f"its repeats are {repeats!r}, not a count from 1 to {MAX_REPEATS:,}")
-    members = dict(record.members)
-    for name, prefix in PREFIXES.items():
-        if noted := re.fullmatch(r"[0-9a-f]{32}", str(ours.get(f"{prefix}origin"))):
-            members[name] = members.get(name, Member())._replace(origin=bytes.fromhex(noted[0]))
+
+    def with_origin(member: Member, prefix: str) -> Member:
+        noted = re.fullmatch(r"[0-9a-f]{32}", str(ours.get(f"{prefix}origin")))
+        return member._replace(origin=bytes.fromhex(noted[0])) if noted else member
+
     return record._replace(
         key=printable(str(about.get("file_name", record.key)).replace("\0", "")),
         prompt=captions.clean(ours.get("prompt")),
         repeats=repeats,
-        members=members,
+        members={name: with_origin(record.members.get(name, Member()), prefix) for name, prefix in PREFIXES.items()},
+        references=[
+            Reference(size, with_origin(member, f"{references.member_name(place)}_"))
+            for place, (size, member) in enumerate(record.references)
+        ],
     )
 
 
@@ -216,6 +244,8 @@ class _Scan:
         self.images: list[_Seen] = []
         self.attachments: dict[tuple[str, str], _Seen] = {}
         """These are by their kind and their image's stem."""
+        self.references: dict[str, list[Candidate[_Seen]]] = {}
+        """These are by their result's stem. A result takes its own out."""
         self.sidecars: dict[str, bytes | BadSample] = {}
         self.listed: dict[str, Any] = {}
         self._offered: dict[str, Any] = {}
@@ -261,6 +291,7 @@ class _Scan:
         place = Member()
         size: tuple[int, int] | BadSample
         attached = attached_to(split_suffix(path)[0])
+        result = references.named_after(split_suffix(path)[0]) if self.rules.reads_references else None
         try:
             if not member.isreg() or member.issparse():
                 raise BadSample("it is a link or a special file, not the image; make the tar with --dereference")
@@ -269,6 +300,8 @@ class _Scan:
             if attached:
                 kind, _ = attached
                 facts = KINDS[kind].examine(data, self.reading.checks(kind))
+            elif result:
+                facts = _examine_reference(data, path)
             else:
                 facts = decoding.examine(data, self.rules.checks_images)
             size = facts.size
@@ -277,6 +310,10 @@ class _Scan:
             place = Member(member.offset_data, len(data), decoding.digest(data))
         except BadSample as error:
             size = BadSample(str(error))  # Without the traceback, which holds the image.
+        if result:
+            stem, number = result
+            self.references.setdefault(stem, []).append(Candidate(path, number, _Seen(path, place, size)))
+            return
         if not attached:
             self.images.append(_Seen(path, place, size))
             return
@@ -364,6 +401,7 @@ class _Scan:
                 attachments[kind] = seen
         companions = [*(seen.path for seen in attachments.values()), *names.values()]
         self._matched.update(companions)
+        candidates = next((self.references.pop(stem) for stem in stems if stem in self.references), [])
         if isinstance(size, BadSample):
             raise size
         for name in (path, *companions) if self.rules.checks_shards else ():
@@ -381,7 +419,13 @@ class _Scan:
                 raise seen.size
             KINDS[kind].check_shape(seen.size, size)
             members[kind] = seen.member
-        record = Record(printable(f"{self.name}/{path}"), "", prompt="", repeats=1, size=size, members=members)
+        references.check_count(len(candidates))
+        its_references = []
+        for seen in references.in_order(candidates):
+            if isinstance(seen.size, BadSample):
+                raise seen.size
+            its_references.append(Reference(seen.size, seen.member))
+        record = Record(printable(f"{self.name}/{path}"), "", "", 1, size, members, its_references)
         has_our_field = "json" in sidecars and OUR_FIELD.encode() in sidecars["json"].data
         about = captions.parse_json(sidecars["json"].data) if has_our_field else {}
         listed = self._listed_for(path, stems, sidecars)
@@ -406,6 +450,9 @@ class _Scan:
             if path not in self._matched:
                 is_metadata = path.rpartition("/")[2].lower() in metadata.OPTIONAL_FILES
                 self._remark(path, remarks.NOT_READ_WHEN_BEGUN if is_metadata else remarks.NO_IMAGE)
+        for candidates in self.references.values():
+            for candidate in candidates:
+                self._remark(candidate.name, remarks.NO_RESULT)
         for path in sorted(self.listed.keys() - {image.path for image in self.images}):
             self._remark(path, remarks.ROW_WITH_NO_IMAGE)
 

@@ -108,6 +108,8 @@ class Modulations:
     def given_to(self, inputs: Inputs) -> Iterator[None]:
         """Holds a forward pass. The host waits for the device here, to read what the pass is really told."""
         cues = inputs.cues()
+        if self._family.references_are_at_time_zero:
+            cues = torch.cat([cues, pad(cues[:, 1:], (1, 0))])
         if cues.is_meta:
             self._rows = cues.new_empty(len(cues), self._width, dtype=self._dtype)
         else:
