@@ -1,6 +1,7 @@
 """Ranks that split an image's tokens train the model of one process."""
 
 import json
+import os
 import shlex
 import sys
 from datetime import timedelta
@@ -248,8 +249,12 @@ def test_over_a_slow_link_a_new_run_is_refused_and_one_that_goes_on_is_not_split
 def count_bytes():
     """Of two ranks, each sends all that it gathers, and half of what it swaps."""
     gather, swap = RankExchange.gather, RankExchange.swap
-    RankExchange.gather = lambda self, own: print(own.nbytes) or gather(self, own)
-    RankExchange.swap = lambda self, parts: print(parts.nbytes // 2) or swap(self, parts)
+
+    def count(size):
+        os.write(1, b"%d\n" % size)  # In one piece, or the two ranks' digits could join.
+
+    RankExchange.gather = lambda self, own: count(own.nbytes) or gather(self, own)
+    RankExchange.swap = lambda self, parts: count(parts.nbytes // 2) or swap(self, parts)
 
 
 def test_doctor_counts_the_bytes_and_prices_the_link(fit, command, usual, keys, tmp_path):
