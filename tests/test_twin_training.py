@@ -33,6 +33,7 @@ def test_no_shipped_config_is_left_out():
 
 
 FAMILIES = {"demo:": "sd1", "diffusion-v1": "sd1", "diffusion-2": "sd2", "-xl-": "sdxl", "diffusion-3": "sd3"}
+FAMILIES |= {"Kontext": "flux-kontext", "Edit-2511": "qwen-image-edit-2511", "Chroma": "chroma", "Anima": "anima"}
 FAMILIES |= {"FLUX.1": "flux", "FLUX.2-klein": "flux2-klein", "FLUX.2-dev": "flux2-dev", "flux-3": "flux3-klein"}
 FAMILIES |= {"Z-Image-Turbo": "z-image-distilled", "Z-Image": "z-image", "Krea-2": "krea2"}
 FAMILIES |= {"Qwen-Image-2.1": "qwen-image-21", "Qwen-Image": "qwen-image"}
@@ -97,6 +98,7 @@ def shipped(command, tiny_base, mixed_photos, tmp_path_factory):
 
 @pytest.mark.parametrize("name", RECIPES)
 @pytest.mark.slow("flux2-dev-*", "flux3-*", "krea2-*", "qwen-image-lora", "sd15-captions-*", "*-full")
+@pytest.mark.slow("*-edit-*", "*-kontext-*", "chroma-*", "anima-*")
 def test_every_recipe_trains_with_no_host_wait(shipped, name):
     config = CONFIGS[name]
     folder = shipped(name, ranks=1 if config.get("trainer", {}).get("devices", 1) == 1 else 2)

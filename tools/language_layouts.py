@@ -4,7 +4,7 @@ Every depth, class and folder is the published one. diffusers' defaults are the 
 """
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import transformers
 from torch import nn
 
 import random_language_flows
+import random_models
 
 Config = dict[str, Any]
 
@@ -24,7 +25,14 @@ QWEN25_7B = {"num_hidden_layers": 28, "num_attention_heads": 28, "num_key_value_
 QWEN25_7B |= {"intermediate_size": 18944, "vocab_size": 152064, "tie_word_embeddings": False}
 MISTRAL = QWEN3_8B | {"num_hidden_layers": 40, "hidden_size": 5120, "intermediate_size": 32768, "vocab_size": 131072}
 MISTRAL |= {"model_type": "mistral"}
+QWEN3_06B = QWEN3_4B | {"num_hidden_layers": 28, "num_attention_heads": 16, "hidden_size": 1024}
+QWEN3_06B |= {"intermediate_size": 3072}
+T5_XXL = {"d_model": 4096, "d_ff": 10240, "num_layers": 24, "num_heads": 64, "feed_forward_proj": "gated-gelu"}
+QWEN25_VISION = {"hidden_size": 1280, "intermediate_size": 3420, "out_hidden_size": 3584}
+QWEN3_VISION = {"out_hidden_size": 4096}
+"""transformers' defaults are the rest of these two towers."""
 SMALL_WIDTH = 128
+SMALL_T5 = {"d_model": SMALL_WIDTH, "d_ff": 32, "num_heads": 1, "vocab_size": 512}
 SMALL_TEXT = {"hidden_size": SMALL_WIDTH, "intermediate_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1}
 SMALL_TEXT |= {"vocab_size": 512}
 SMALL_VISION = {"depth": 1, "num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "out_hidden_size": 32}
@@ -50,6 +58,8 @@ class Layout:
     sizes: Config = field(default_factory=dict)
     """These keys of the transformer's config differ from diffusers' defaults."""
     tokenizer: tuple[str, str] = ("tokenizer", "Qwen2Tokenizer")
+    vision: Config | None = None
+    """An edit model's text encoder has this vision tower."""
 
 
 def _narrow(text_key: str, layers_read: int) -> Config:
@@ -110,6 +120,7 @@ LAYOUTS = {
         QWEN_SCHEDULER,
         _narrow("context_in_dim", 1),
         tokenizer=("processor", "Qwen3VLProcessor"),
+        vision=QWEN3_VISION,
     ),
     "krea2": Layout(
         "krea/Krea-2-Raw",
@@ -134,23 +145,56 @@ LAYOUTS = {
         _narrow("joint_attention_dim", 8),
         tokenizer=("tokenizer", "Qwen3VLProcessor"),
     ),
+    "chroma": Layout(
+        "lodestones/Chroma1-HD",
+        "ChromaPipeline",
+        "ChromaTransformer2DModel",
+        "T5EncoderModel",
+        T5_XXL,
+        "AutoencoderKL",
+        {"shift": 3.0},
+        _narrow("joint_attention_dim", 1) | {"approximator_hidden_dim": SMALL_WIDTH},
+        tokenizer=("tokenizer", "T5Tokenizer"),
+    ),
+    "anima": Layout(
+        "circlestone-labs/Anima-Base-v1.0-Diffusers",
+        "AnimaModularPipeline",
+        "CosmosTransformer3DModel",
+        "Qwen3Model",
+        QWEN3_06B,
+        "AutoencoderKLQwenImage",
+        {"shift": 3.0},
+        _narrow("text_embed_dim", 1),
+        {"num_attention_heads": 16, "rope_scale": (1.0, 4.0, 4.0), "extra_pos_embed_type": None},
+    ),
 }
+LAYOUTS["qwen-image-edit"] = replace(
+    LAYOUTS["qwen-image"],
+    repository="Qwen/Qwen-Image-Edit-2511",
+    pipeline="QwenImageEditPlusPipeline",
+    sizes={"zero_cond_t": True},
+    tokenizer=("processor", "Qwen2VLProcessor"),
+    vision=QWEN25_VISION,
+)
 
 
 def _encoder(layout: Layout, small: bool) -> nn.Module:
-    """A vision tower is never loaded, so it is small in either case."""
+    """A vision tower that is never loaded is small in either case."""
     kind = getattr(transformers, layout.encoder)
-    text = layout.text | (SMALL_TEXT if small else {})
+    text = layout.text | ((SMALL_T5 if layout.text is T5_XXL else SMALL_TEXT) if small else {})
     if "vision_config" not in kind.config_class.sub_configs:
         return kind(kind.config_class(**text, dtype="bfloat16"))
     if "VL" in layout.encoder:
         text = text | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [24, 20, 20]}}
-    tied = text["tie_word_embeddings"]
-    return kind(
-        kind.config_class(
-            text_config=text, vision_config=dict(SMALL_VISION), tie_word_embeddings=tied, dtype="bfloat16"
-        )
-    )
+    whole = {
+        "text_config": text,
+        "vision_config": dict(SMALL_VISION),
+        "tie_word_embeddings": text["tie_word_embeddings"],
+    }
+    if layout.vision:
+        narrow = {"hidden_size": 64, "intermediate_size": 32, "out_hidden_size": SMALL_WIDTH} if small else {}
+        whole |= {"vision_config": layout.vision | narrow, **random_language_flows.picture_ids()}
+    return kind(kind.config_class(**whole, dtype="bfloat16"))
 
 
 def _vae(layout: Layout, small: bool) -> nn.Module:
@@ -167,26 +211,34 @@ def models(name: str, small: bool = False, **denoiser: Any) -> dict[str, Any]:
     sizes = layout.sizes | (layout.small if small else {}) | denoiser
     with torch.device("meta"):
         transformer = getattr(diffusers, layout.transformer)(**sizes)
-        return {"transformer": transformer, "text_encoder": _encoder(layout, small), "vae": _vae(layout, small)}
+        found = {"transformer": transformer, "text_encoder": _encoder(layout, small), "vae": _vae(layout, small)}
+        if name == "anima":
+            found["text_conditioner"] = diffusers.AnimaTextConditioner(*([SMALL_WIDTH] * 3 if small else []))
+        return found
 
 
 def write_all_but_weights(name: str, folder: Path, all_models: dict[str, Any]) -> None:
-    """FLUX.3's pipeline is modular. It has no scheduler, and its tokenizer lies in the text encoder's folder."""
+    """FLUX.3's pipeline has no scheduler, and its tokenizer lies in the text encoder's folder."""
     layout = LAYOUTS[name]
-    tokenizer, tokenizer_class = layout.tokenizer
-    index: Config = {tokenizer: ["transformers", tokenizer_class]}
+    tokenizers = dict([layout.tokenizer]) | ({"t5_tokenizer": "T5Tokenizer"} if name == "anima" else {})
+    index: Config = {tokenizer: ["transformers", kind] for tokenizer, kind in tokenizers.items()}
     for component, model in all_models.items():
         is_encoder = component == "text_encoder"
         index[component] = ["transformers" if is_encoder else "diffusers", type(model).__name__]
         (model.config.save_pretrained if is_encoder else model.save_config)(folder / component)
-    if layout.scheduler is None:
-        places = {name: "text_encoder" if name == tokenizer else name for name in index}
-        index = {name: [*kind, {"subfolder": places[name]}] for name, kind in index.items()}
-        index["_blocks_class_name"] = "Flux3AutoBlocks"
-        tokenizer = places[tokenizer]
-    else:
+    if layout.scheduler:
         diffusers.FlowMatchEulerDiscreteScheduler(**layout.scheduler).save_config(folder / "scheduler")
         index["scheduler"] = ["diffusers", "FlowMatchEulerDiscreteScheduler"]
-    random_language_flows.chat_tokenizer().save_pretrained(folder / tokenizer)
-    file = "model_index.json" if layout.scheduler else "modular_model_index.json"
+    places = {one: "text_encoder" if one in tokenizers and not layout.scheduler else one for one in index}
+    for tokenizer, kind in tokenizers.items():
+        if layout.vision:
+            words = random_language_flows.seeing_processor(all_models["text_encoder"].config.vision_config.patch_size)
+        else:
+            words = random_models.t5_tokenizer() if kind == "T5Tokenizer" else random_language_flows.chat_tokenizer()
+        words.save_pretrained(folder / places[tokenizer])
+    file = "model_index.json"
+    if layout.pipeline.endswith("ModularPipeline"):
+        file = f"modular_{file}"
+        index = {one: [*kind, {"subfolder": places[one]}] for one, kind in index.items()}
+        index["_blocks_class_name"] = layout.pipeline.replace("ModularPipeline", "AutoBlocks")
     (folder / file).write_text(json.dumps(index | {"_class_name": layout.pipeline}))

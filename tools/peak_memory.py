@@ -42,7 +42,7 @@ LAYOUTS = {
     "z-image": "z-image",
     "qwen-image": "qwen-image",
     "qwen-image-21": "qwen-image-21",
-    "krea2": "krea2",
+    **{name: name for name in ("krea2", "chroma", "anima", "flux-kontext", "qwen-image-edit")},
 }
 """A recipe's name begins with one of these, and `true_size` knows its base by the other name."""
 SHORTENED = (
@@ -59,6 +59,11 @@ SHORTENED = (
 
 def layout_of(recipe: str) -> str:
     return LAYOUTS[max((start for start in LAYOUTS if recipe.startswith(f"{start}-")), key=len)]
+
+
+def edits(recipe: str) -> bool:
+    """Such a recipe is measured with one reference of each photo's shape."""
+    return "-edit-" in recipe or "-kontext-" in recipe
 
 
 def _crops(photos: Path, folder: Path) -> Path:
@@ -90,6 +95,9 @@ def measure(
         command += [f"--output_dir={folder / 'run'}", f"--data.cache_dir={folder / 'cache'}", *SHORTENED]
         if yaml.safe_load((ROOT / f"configs/{recipe}.yaml").read_text()).get("samples", {}).get("base"):
             command.append(f"--samples.base={base}")
+        if edits(recipe):
+            command += [f"--data.reference_data={_crops(photos, folder / 'before')}", "--data.class_prompt=null"]
+            command.append("--data.num_class_images=100")
         environment = os.environ | null_gpu.environment(machine) | {"HF_HUB_OFFLINE": "1"}
         subprocess.run([*command, *flags], env=environment, stdout=sys.stderr, check=True)
         return json.loads((folder / "found.json").read_text())

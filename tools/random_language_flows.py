@@ -50,6 +50,12 @@ def seeing_processor(patch: int) -> Any:
     return transformers.LlavaProcessor(images, chat_tokenizer(PICTURE_MARKS), chat_template=CHAT_TEMPLATE)
 
 
+def picture_ids() -> dict[str, int]:
+    """A model's config names that processor's marks like this."""
+    names = ("vision_start_token_id", "image_token_id", "vision_end_token_id")
+    return dict(zip(names, chat_tokenizer(PICTURE_MARKS).convert_tokens_to_ids(list(PICTURE_MARKS)), strict=True))
+
+
 def _decoder(layers: int, **more: Any) -> dict[str, Any]:
     return {
         "vocab_size": len(chat_tokenizer()),
@@ -79,9 +85,7 @@ def _seeing(kind: Any, patch: int) -> nn.Module:
     text = _decoder(2, rope_parameters=rope, vocab_size=len(words))
     vision = VISION | {"deepstack_visual_indexes": [0], "num_position_embeddings": 4, "patch_size": patch}
     vision |= {"initializer_range": 0.2, "fullatt_block_indexes": [0]}
-    names = ("vision_start_token_id", "image_token_id", "vision_end_token_id")
-    marks = dict(zip(names, words.convert_tokens_to_ids(list(PICTURE_MARKS)), strict=True))
-    return _varied(kind(kind.config_class(text_config=text, vision_config=vision, **marks)))
+    return _varied(kind(kind.config_class(text_config=text, vision_config=vision, **picture_ids())))
 
 
 def _varied(model: nn.Module) -> Any:
@@ -224,6 +228,36 @@ def flux3(is_distilled: bool = False) -> Any:
     return pipeline
 
 
+def chroma() -> Any:
+    letters = random_models.t5_tokenizer()
+    text = transformers.T5Config(vocab_size=len(letters), d_model=WIDTH, d_kv=8, d_ff=16, num_layers=1, num_heads=2)
+    sizes = {"num_layers": 2, "num_single_layers": 2, "joint_attention_dim": WIDTH, "axes_dims_rope": (2, 2, 4)}
+    sizes |= {"approximator_hidden_dim": 16, "approximator_layers": 1}
+    model = _varied(diffusers.ChromaTransformer2DModel(in_channels=16, **sizes, **HEADS))
+    noise = FlowMatchEulerDiscreteScheduler(shift=3.0)
+    autoencoder = _scaled_vae()
+    autoencoder.encoder.conv_out.bias.data[4:] -= 5  # As in `_video_vae`.
+    return diffusers.ChromaPipeline(noise, autoencoder, transformers.T5EncoderModel(text), letters, model)
+
+
+def anima() -> Any:
+    letters = random_models.t5_tokenizer()
+    sizes = {"num_layers": 2, "text_embed_dim": WIDTH, "adaln_lora_dim": 8, "rope_scale": (1.0, 4.0, 4.0)}
+    sizes |= {"num_attention_heads": 2, "attention_head_dim": 12, "extra_pos_embed_type": None}
+    adapter = diffusers.AnimaTextConditioner(WIDTH, WIDTH, WIDTH, 1, 2, 1, len(letters), min_sequence_length=288)
+    pipeline = diffusers.AnimaModularPipeline()
+    pipeline.update_components(
+        transformer=_varied(diffusers.CosmosTransformer3DModel(4, 4, **sizes)),
+        text_encoder=_varied(transformers.Qwen3Model(transformers.Qwen3Config(**_decoder(2)))),
+        text_conditioner=_varied(adapter),
+        tokenizer=chat_tokenizer(),
+        t5_tokenizer=letters,
+        vae=_video_vae(diffusers.AutoencoderKLQwenImage),
+        scheduler=FlowMatchEulerDiscreteScheduler(shift=3.0),
+    )
+    return pipeline
+
+
 def ovis() -> Any:
     """The package has no family for it, so it serves as the manual's example of a new one."""
     sizes = {"num_layers": 1, "num_single_layers": 2, "joint_attention_dim": WIDTH, "axes_dims_rope": (2, 2, 4)}
@@ -249,6 +283,8 @@ BUILDERS: dict[str, Callable[[], Any]] = {
     "krea2-distilled": partial(krea2, is_distilled=True),
     "flux3-klein": flux3,
     "flux3-klein-distilled": partial(flux3, is_distilled=True),
+    "chroma": chroma,
+    "anima": anima,
     "ovis": ovis,
 }
 

@@ -49,6 +49,10 @@ def write(name: str, folder: Path, small: bool = False, *, stored_as: str = "F16
     """Writes the pipeline that `published_layouts` or `language_layouts` gives for these arguments."""
     if name in language_layouts.LAYOUTS:
         return _write_language_flow(name, folder, language_layouts.models(name, small, **denoiser), stored_as)
+    if name == "flux-kontext":
+        index = write("flux", folder, small, stored_as=stored_as, **denoiser) / source.INDEX
+        index.write_text(index.read_text().replace("FluxPipeline", "FluxKontextPipeline"))
+        return folder
     configs = published_layouts.configs(name, small, **denoiser)
     published_layouts.write_all_but_weights(name, folder, configs)
     del configs["scheduler"]

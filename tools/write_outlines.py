@@ -1,4 +1,4 @@
-"""Writes lit_dreambooth/families/outlines.json from the published layouts. Run it after adding a recipe's base."""
+"""Writes lit_dreambooth/weights/outlines.json from the published layouts. Run it after adding a recipe's base."""
 
 import json
 import tempfile
@@ -13,6 +13,7 @@ from lit_dreambooth.weights.opening import open_family
 
 LAYOUT_OF = {repository: name for name, repository in published_layouts.REPOSITORIES.items() if name != "sd21"}
 LAYOUT_OF |= {layout.repository: name for name, layout in language_layouts.LAYOUTS.items()}
+LAYOUT_OF["black-forest-labs/FLUX.1-Kontext-dev"] = "flux-kontext"
 DISTILLED = {
     "black-forest-labs/FLUX.2-klein-4B": "flux2-klein",
     "black-forest-labs/flux-3-image-klein": "flux3-klein",
@@ -22,6 +23,7 @@ DISTILLED = {
 """Each has the layout of the base that it was distilled from."""
 GATED = [
     "black-forest-labs/FLUX.1-dev",
+    "black-forest-labs/FLUX.1-Kontext-dev",
     "black-forest-labs/FLUX.2-dev",
     "black-forest-labs/flux-3-image-klein-base",
     "krea/Krea-2-Raw",

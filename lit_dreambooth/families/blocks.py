@@ -65,6 +65,17 @@ def text_share(text: Text) -> Text:
     return {name: share(tokens, TEXT) for name, tokens in text.items()}
 
 
+class MaskingProcessor:
+    """Where diffusers' blocks hand their attention no mask, or a square one, ours travels behind the rotary tables."""
+
+    def __init__(self, processor: Any) -> None:
+        self.processor = processor
+
+    def __call__(self, attention: Any, *inputs: Any) -> Any:
+        *states, _, (cosines, sines, mask) = inputs
+        return self.processor(attention, *states, mask, (cosines, sines))
+
+
 class Fp32Norm(nn.Module):
     """An RMS norm that computes in fp32 whatever type its weight has. diffusers keeps such weights in fp32.
 

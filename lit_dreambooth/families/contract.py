@@ -50,6 +50,8 @@ class Family(FamilySpec):
     """These layers of a block read `embed_time` alone, each through that SiLU. So they can be computed ahead."""
     closing_layers: ClassVar[tuple[str, ...]] = ()
     """What these layers of a block give is only gated and added to its result, so a checkpoint leaves them out."""
+    gates: ClassVar[tuple[str, ...]] = ()
+    """These parts of a block make that gate, if `modulations` do not. Where they train, nothing is left out."""
     same_input: ClassVar[tuple[tuple[str, ...], ...]] = (
         ("to_q", "to_k", "to_v"),
         ("add_q_proj", "add_k_proj", "add_v_proj"),
@@ -60,6 +62,8 @@ class Family(FamilySpec):
     tokenizer_of: ClassVar[dict[str, str]] = {"text_encoder": "tokenizer"}
     """It holds each text encoder's folder, with its tokenizer's."""
     t5_tokens: ClassVar[int] = 0
+    in_denoisers_file: ClassVar[dict[str, str]] = {}
+    """A single file of the denoiser also holds these text encoders, each under its prefix."""
 
     overflows_fp16: ClassVar[bool] = False
     """If this holds, the published denoiser's activations are known to exceed fp16's range."""

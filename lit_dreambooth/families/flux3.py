@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu
 
-from lit_dreambooth.families.blocks import Fp32Norm, key_mask, run_block, text_share
+from lit_dreambooth.families.blocks import Fp32Norm, MaskingProcessor, key_mask, run_block, text_share
 from lit_dreambooth.families.flux2 import Flux2Latents
 from lit_dreambooth.families.language_model import LanguageModelEncoding
 from lit_dreambooth.families.original_format import ModelSpec
@@ -43,17 +43,6 @@ ORIGINAL_NAMES = {
 }
 
 
-class _MaskingProcessor:
-    """diffusers' blocks hand their attention no mask, so it travels behind the rotary tables."""
-
-    def __init__(self, processor: Any) -> None:
-        self.processor = processor
-
-    def __call__(self, attention: Any, states: Tensor, _: None, tables: tuple[Tensor, Tensor, Tensor | None]) -> Tensor:
-        cosines, sines, mask = tables
-        return self.processor(attention, states, mask, (cosines, sines))
-
-
 class Flux3Klein(Flux2Latents):
     """The distilled model is a flow map, which is also told the timestep that it is to jump to."""
 
@@ -87,7 +76,7 @@ class Flux3Klein(Flux2Latents):
 
     def adapt_denoiser(self, denoiser: Any) -> None:
         for attention in [part for part in denoiser.modules() if hasattr(part, "processor")]:
-            attention.processor = _MaskingProcessor(attention.processor)
+            attention.processor = MaskingProcessor(attention.processor)
             attention.norm_q = Fp32Norm(attention.norm_q)
             attention.norm_k = Fp32Norm(attention.norm_k)
 

@@ -7,19 +7,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.families.attention import kept_fused
 from lit_dreambooth.families.pretrained import Pretrained
 from lit_dreambooth.families.prompts import Prompt
-from lit_dreambooth.families.text import MASK, Text, TextEncoding, TokenizerOf
+from lit_dreambooth.families.text import MASK, WORDS, Text, TextEncoding, TokenizerOf, padded_rows
 from lit_dreambooth.storage.tensorfile import Lazy
 from lit_dreambooth.weights.classes import library_class
 
 DROPPED = "dropped"
-WORDS = "words"
-"""Beside the token ids, these tensors hold the fields of `PromptIds` that have their names."""
+"""Beside the token ids, this tensor holds `PromptIds.dropped`."""
 EMBEDDINGS = "embed_tokens.weight"
 
 
@@ -113,14 +111,10 @@ class LanguageModelEncoding(TextEncoding):
         """Gives tensors of the shape (captions, tokens). Only captions of unequal lengths get a `mask`."""
         tokenizer = tokenizer_of(self.encoder)
         rows = [self.prompt.encode(tokenizer, caption, self.length(asked)) for caption in captions]
-
-        def joined(lists: Sequence[list[int]]) -> Tensor:
-            return pad_sequence([torch.tensor(one, dtype=torch.long, device="cpu") for one in lists], batch_first=True)
-
         dropped, ids, words = zip(*rows, strict=True)
-        tokens = {self.encoder: joined(ids), DROPPED: joined(dropped), WORDS: joined(words)}
+        tokens = {self.encoder: padded_rows(ids), DROPPED: padded_rows(dropped), WORDS: padded_rows(words)}
         if len(set(map(len, ids))) > 1:
-            tokens[MASK] = joined([[1] * len(one) for one in ids]).bool()
+            tokens[MASK] = padded_rows([[1] * len(one) for one in ids]).bool()
         return tokens
 
     @property

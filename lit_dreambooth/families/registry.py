@@ -8,6 +8,8 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import TypeVar
 
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.families.anima import Anima
+from lit_dreambooth.families.chroma import Chroma
 from lit_dreambooth.families.contract import Family
 from lit_dreambooth.families.flux import Flux, FluxKontext
 from lit_dreambooth.families.flux2 import Flux2Dev, Flux2Klein
@@ -28,6 +30,7 @@ log = logging.getLogger(__name__)
 FAMILIES: tuple[type[Family], ...] = (
     *(StableDiffusion, StableDiffusionXL, StableDiffusion3, Flux, FluxKontext),
     *(Flux2Klein, Flux2Dev, Flux3Klein, ZImage, QwenImageEdit, QwenImageEditPlus, QwenImage, QwenImage21, Krea2),
+    *(Chroma, Anima),
 )
 """These are the package's own families. A single file goes to the first that knows it."""
 ENTRY_POINTS = "lit_dreambooth.families"

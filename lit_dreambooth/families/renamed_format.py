@@ -101,7 +101,8 @@ class RenamedFormat(OriginalFormat):
 
     def read(self, stored: dict[str, Lazy]) -> dict[str, Lazy]:
         """A tensor that has no place in diffusers' model keeps its name, so that it is noticed as left over."""
-        stored = {name: lazy for name, lazy in stored.items() if not name.startswith(self.ignored)}
+        others = (*self.ignored, *self.family.in_denoisers_file.values())
+        stored = {name: lazy for name, lazy in stored.items() if not name.startswith(others)}
         if stored.keys() <= self._shapes.keys():
             return stored
         weights: dict[str, Lazy] = {}
@@ -144,4 +145,6 @@ class RenamedFormat(OriginalFormat):
         for original, names in self._tensors.items():
             whole = joined([weights[name] for name in names], self.is_swapped(names[0].rpartition(".")[0]))
             tensors[original] = _reshaped(whole, (math.prod(whole.shape),)) if self._is_flat(names[0]) else whole
+        for encoder, prefix in self.family.in_denoisers_file.items():
+            tensors |= {prefix + name: lazy for name, lazy in weights_of(encoder).items()}
         return tensors

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from lit_dreambooth.families.pretrained import Pretrained
 from lit_dreambooth.storage.tensorfile import Lazy
@@ -18,8 +19,15 @@ TokenizerOf = Callable[[str], Any]
 
 MASK = "mask"
 """Only a batch of captions with unequal lengths has this tensor. It is false where a caption was padded to fit."""
+WORDS = "words"
+"""Beside token ids, this tensor is 0 for padding that the encoder does not attend to."""
 KEPT_STATES_PER_LAYER = 20
 """A text encoder's layer keeps about so many tensors of its input's size for the backward pass."""
+
+
+def padded_rows(rows: Sequence[Sequence[int]]) -> Tensor:
+    """Fills each row up with zeros to the longest."""
+    return pad_sequence([torch.tensor(row, dtype=torch.long, device="cpu") for row in rows], batch_first=True)
 
 
 class TextEncoding(ABC):

@@ -312,7 +312,7 @@ class Network(nn.Module):
         if not self.lora or self.lora.dora or self.encoders or self.compute_dtype == torch.float16:
             return ()
         blocks = tuple(f"{path}." for path in self._repeated_blocks())
-        gates = [f".{name}." for name in self.family.modulations]
+        gates = [f".{name}." for name in (*self.family.modulations, *self.family.gates)]
         are_frozen = all(name.startswith(blocks) and not any(gate in name for gate in gates) for name in self.trained())
         return self.family.closing_layers if are_frozen else ()
 

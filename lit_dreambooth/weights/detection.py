@@ -14,10 +14,12 @@ from lit_dreambooth.weights.source import ModelSource
 HEAD_WIDTH = 64
 """The heads of CLIP, SD 2, SDXL and SD 3 have this width, which their weights do not tell."""
 OTHER_MODELS = {
-    "distilled_guidance_layer.": "Chroma",
+    "nerf_blocks.": "Chroma Radiance",
     "double_blocks.0.img_attn_qkv.": "HunyuanVideo",
     "input_blocks.1.0.time_stack.": "a video model",
 }
+LIKE_FLUX = {"single_stream_modulation.lin.weight": "FLUX.2", "distilled_guidance_layer.in_proj.weight": "Chroma"}
+"""These have blocks of FLUX.1's names."""
 SUPPORTED = "Use a model of a family that docs/models.md lists."
 REFINER_INPUT_BLOCKS = 12
 FIRST_CONTEXT = "input_blocks.4.1.transformer_blocks.0.attn2.to_k.weight"
@@ -28,8 +30,9 @@ def layout_of(denoiser: Tensors, origin: str) -> PublishedLayout | None:
     for prefix, model in OTHER_MODELS.items():
         if any(name.startswith(prefix) for name in denoiser):
             raise UserError(f"{origin} is {model}, which cannot be trained here. {SUPPORTED}")
-    if "single_stream_modulation.lin.weight" in denoiser:
-        raise UserError(f"{origin} is FLUX.2. Set model.base_config to a pipeline of FLUX.2, or to null.")
+    for name, model in LIKE_FLUX.items():
+        if name in denoiser:
+            raise UserError(f"{origin} is {model}. Set model.base_config to a pipeline of {model}, or to null.")
     if count_blocks("double_blocks.", denoiser):
         return published.FLUX_DEV if "guidance_in.in_layer.weight" in denoiser else published.FLUX_SCHNELL
     if count_blocks("joint_blocks.", denoiser):

@@ -17,10 +17,10 @@ Kind = Literal["denoiser", "vae", "clip", "t5", "language model"]
 Tensors = dict[str, Lazy]
 
 PICKLES = (".ckpt", ".pt", ".pth", ".bin")
-DENOISER_PREFIXES = (original_names.UNET, "diffusion_model.", "")
+DENOISER_PREFIXES = (original_names.UNET, "diffusion_model.", "net.", "")
 DENOISER_BLOCKS = (
     *("output_blocks.", "joint_blocks.", "double_blocks.", "up_blocks.", "transformer_blocks."),
-    *("noise_refiner.", "txtfusion.", "txt_mode_blocks."),
+    *("noise_refiner.", "txtfusion.", "txt_mode_blocks.", "llm_adapter."),
 )
 VAE_PREFIXES = (original_names.VAE, "vae.", "")
 # A text encoder lies under many prefixes, so it is found by the end of one tensor's name.

@@ -2,14 +2,15 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.families import qwen_image_edit
-from lit_dreambooth.families.registry import known_families
+from lit_dreambooth.families.registry import family_of, known_families
 from lit_dreambooth.storage import shipped
 from lit_dreambooth.storage.tensorfile import Lazy
 from lit_dreambooth.weights import detection, original_names, parts, published
@@ -82,10 +83,17 @@ class SingleFile(Assembled):
 
         self.parts["unet" if "unet" in self.layout.configs else "transformer"] = denoiser
         self.parts |= {part.kind: part for part in found if part.kind == "vae"}
+        if pipeline and not _has_published_layout(pipeline):
+            self._take_inner_models(denoiser, family_of(pipeline).in_denoisers_file)
         self.place_text_encoders([part for part in found if part.kind in parts.TEXT_KINDS])
         self.replace(vae, text_encoders)
         self.check_whole()
         self._look_for_edit_model(base_config, qwen_image_edit.MARKER in denoiser.weights())
+
+    def _take_inner_models(self, denoiser: parts.ModelPart, prefixes: Mapping[str, str]) -> None:
+        for component, prefix in prefixes.items():
+            if inner := original_names.under(prefix, denoiser.weights()):
+                self.parts[component] = replace(denoiser, weights=inner.copy)
 
     @property
     def _words(self) -> str:

@@ -271,7 +271,7 @@ class ModelSource:
         """Identifies the components by their content, wherever they lie."""
         parts: list[object] = []
         for component in components:
-            if component.startswith(("tokenizer", "processor")):
+            if "tokenizer" in component or component.startswith("processor"):
                 parts += map(file_digest, self.tokenizer_files(component))
                 continue
             parts.append({key: value for key, value in self.config(component).items() if not key.startswith("_")})

@@ -1,7 +1,9 @@
 """What diffusers computes for each family, with its pipelines' own methods and nothing of this package's."""
 
 import math
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import diffusers
@@ -12,6 +14,7 @@ from diffusers.models.modeling_outputs import AutoencoderKLOutput
 from diffusers.pipelines.flux.pipeline_flux import calculate_shift
 from peft import LoraConfig
 from PIL import Image
+from torch.nn.functional import interpolate
 
 TOKENS = 288
 """The small tokenizer spells the system prompts byte by byte."""
@@ -23,6 +26,8 @@ CLASSES = {
     "qwen-image-21": "QwenImage21Pipeline",
     "krea2": "Krea2Pipeline",
     "flux3-klein": "Flux3ModularPipeline",
+    "chroma": "ChromaPipeline",
+    "anima": "AnimaModularPipeline",
 }
 
 
@@ -239,6 +244,59 @@ class Flux3(Pipeline):
         return decoders.Flux3DecodeStep._unpatchify_latents(output.transpose(1, 2).reshape(patches.shape))
 
 
+class Chroma(Pipeline):
+    def __init__(self, pipeline):
+        """The pipeline's mask is one of floats, which masks nothing: diffusers#13619."""
+        super().__init__(pipeline)
+        self.transformer.distilled_guidance_layer.requires_grad_(False)
+
+        def with_true_mask(_, args, kwargs):
+            return args, kwargs | {"attention_mask": kwargs["attention_mask"].bool()}
+
+        self.transformer.register_forward_pre_hook(with_true_mask, with_kwargs=True)
+
+    def latents(self, images, draw):
+        posterior, config = self.vae.encode(images).latent_dist, self.vae.config
+        return (posterior.mean + posterior.std * draw - config.shift_factor) * config.scaling_factor
+
+    def velocity(self, noisy, sigma, caption):
+        pipeline = self.pipeline
+        states, text_ids, mask, *_ = pipeline.encode_prompt(caption, max_sequence_length=TOKENS)
+        _, channels, height, width = noisy.shape
+        packed = pipeline._pack_latents(noisy, 1, channels, height, width)
+        ids = pipeline._prepare_latent_image_ids(1, height // 2, width // 2, "cpu", torch.float32)
+        mask = pipeline._prepare_attention_mask(1, packed.shape[1], torch.float32, mask)
+        output = self.transformer(packed, states, sigma, ids, text_ids, attention_mask=mask).sample
+        return pipeline._unpack_latents(output, 4 * height, 4 * width, 4)
+
+
+class Anima(QwenImage):
+    options = Flux3.options
+    image = Flux3.image
+
+    def __init__(self, pipeline):
+        """Cosmos resizes its padding mask with torchvision."""
+        super().__init__(pipeline)
+        module = sys.modules[type(self.transformer).__module__]
+        if not hasattr(module, "transforms"):
+            functional = SimpleNamespace(resize=lambda mask, size, interpolation: interpolate(mask, size))
+            module.transforms = SimpleNamespace(functional=functional, InterpolationMode=SimpleNamespace(NEAREST=None))
+
+    def noise_level(self, time_draw, latents):
+        unshifted = torch.distributions.Normal(0, 1).icdf(time_draw).sigmoid()
+        return self.pipeline.scheduler.time_shift(math.log(self.pipeline.scheduler.config.shift), 1.0, unshifted)
+
+    def velocity(self, noisy, sigma, caption):
+        from diffusers.modular_pipelines.anima import before_denoise, encoders
+
+        text, cpu, fp32 = encoders.AnimaTextEncoderStep, "cpu", torch.float32
+        read = text._get_qwen_prompt_embeds(self.pipeline, caption, TOKENS, cpu, fp32)
+        spelt = text._get_t5_prompt_ids(self.pipeline, caption, TOKENS, cpu)
+        adapt = before_denoise.AnimaTextConditioningStep._condition_prompt_embeds
+        states = adapt(self.pipeline, *read, *spelt, cpu, fp32, fp32)
+        return self.transformer(noisy[:, :, None], sigma, states, padding_mask=torch.zeros(1, 1, 8, 8)).sample[:, :, 0]
+
+
 def load(folder):
     if (Path(folder) / "modular_model_index.json").exists():
         whole = diffusers.ModularPipeline.from_pretrained(str(folder))
@@ -246,10 +304,10 @@ def load(folder):
         blocks.sub_blocks.pop("prompt_upsampler", None)  # It would rewrite the prompt with another model.
         pipeline = type(whole)(blocks, str(folder))
         pipeline.load_components()
-        return Flux3(pipeline)
+        return (Anima if "Anima" in type(pipeline).__name__ else Flux3)(pipeline)
     pipeline = diffusers.DiffusionPipeline.from_pretrained(folder)
     name = type(pipeline).__name__.removesuffix("Pipeline").removesuffix("Klein")
-    return {kind.__name__: kind for kind in (Flux2, ZImage, QwenImage, QwenImage21, Krea2)}[name](pipeline)
+    return {kind.__name__: kind for kind in (Flux2, ZImage, QwenImage, QwenImage21, Krea2, Chroma)}[name](pipeline)
 
 
 def largest_difference(first, second):

@@ -26,7 +26,7 @@ LONG = "a sks thing" + " in one more picture" * 8
 
 @pytest.mark.parametrize(
     ("name", "growth"),
-    [case(name, 0 if name.startswith("flux2") else 160) for name in CLASSES],
+    [case(name, 0 if name.startswith(("flux2", "anima")) else 160) for name in CLASSES],
 )
 def test_no_masked_padding_is_kept_and_the_budget_knows_each_size(tiny_base, name, growth):
     base = DreamBooth(base=str(tiny_base(name))).model.frozen

@@ -2,9 +2,11 @@
 
 import json
 import shutil
+from types import CodeType, FunctionType
 
 import pytest
 import torch
+from diffusers.loaders import lora_pipeline
 from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 from safetensors.torch import load_file, save_file
 
@@ -23,6 +25,8 @@ EVERY_BLOCK_LAYER = {
     "z-image": ["to_q", "to_k", "to_v", "to_out.0", "w1", "w2", "w3", "adaLN_modulation.0"],
     "qwen-image-21": ["to_q", "img_mlp.proj", "img_mlp.gate_layer", "img_mlp.out"],
     "krea2": ["to_k", "to_gate", "ff.gate", "ff.down", "img_in"],
+    "chroma": ["to_q", "to_k", "to_v", "proj_mlp", "proj_out", "ff.net.2"],
+    "anima": ["to_q", "to_k", "to_v", "ff.net.2", "norm3.linear_2"],
     "flux3-klein": ["to_q", "to_out.0", "linear_in", "linear_out"],
 }
 
@@ -39,10 +43,23 @@ def assert_gives_the_trained_output(theirs, base, run):
     assert (theirs.output() - trained.output()).norm() < 1e-2 * (trained.output() - untrained).norm()
 
 
+def narrowed(converter):
+    """diffusers' converters for FLUX.1's blocks have the published widths written in."""
+
+    def changed(value):
+        if isinstance(value, CodeType):
+            return value.replace(co_consts=changed(value.co_consts))
+        return tuple(map(changed, value)) if isinstance(value, tuple) else {3072: 16, 12288: 64}.get(value, value)
+
+    return FunctionType(changed(converter.__code__), converter.__globals__)
+
+
 def with_single_file(base, file):
     """diffusers' own converter reads it, and every tensor must have its place."""
     theirs = pipelines.load(base)
     convert = SINGLE_FILE_LOADABLE_CLASSES[type(theirs.transformer).__name__]["checkpoint_mapping_fn"]
+    if isinstance(theirs, pipelines.Chroma):
+        convert = narrowed(convert)
     theirs.transformer.load_state_dict(convert(load_file(file)))
     return theirs
 
@@ -61,7 +78,9 @@ def test_diffusers_loads_a_fully_trained_model(alone, tiny_base, tmp_path, name)
 
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.slow("flux2-dev")
-def test_diffusers_loads_each_form_of_a_lora(alone, tiny_base, tmp_path, name):
+def test_diffusers_loads_each_form_of_a_lora(alone, tiny_base, tmp_path, monkeypatch, name):
+    for_flux = narrowed(lora_pipeline._convert_kohya_flux_lora_to_diffusers)
+    monkeypatch.setattr(lora_pipeline, for_flux.__name__, for_flux)
     run = alone(name, "lora")
     base = tiny_base(name)
     for file in ("pytorch_lora_weights.safetensors", "kohya/lora.safetensors"):
@@ -84,6 +103,8 @@ def test_a_lora_on_other_layers_comes_back_from_its_kohya_file(fit_here, keys_of
 
 def in_comfyuis_names(encoder):
     """Its files have the decoder under `model.`, and may lack the head and the vision tower."""
+    if "shared.weight" in encoder:  # T5 keeps its names.
+        return encoder
     prefix = next(name for name in encoder if name.endswith("embed_tokens.weight")).removesuffix("embed_tokens.weight")
     own = tuple(prefix + part for part in ("embed_tokens.", "layers.", "norm."))
     return {f"model.{name.removeprefix(prefix)}": value for name, value in encoder.items() if name.startswith(own)}

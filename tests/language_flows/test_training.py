@@ -38,6 +38,7 @@ def test_loss_and_gradients_are_diffusers(fit_here, keys_of, tiny_base, gradient
     assert metrics(run)[0]["train/loss"] == pytest.approx(loss.item(), rel=1e-5)
     if recipe == "full":  # What we leave frozen has no gradient in diffusers either.
         frozen = [weight for key, weight in theirs.transformer.named_parameters() if f"transformer.{key}" not in before]
+        frozen = [weight for weight in frozen if weight.requires_grad]
         assert not frozen or set(torch.autograd.grad(loss, frozen, retain_graph=True, allow_unused=True)) == {None}
     expected = torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, list(parameters.values()))])
     moved = torch.cat([(before[key] - after[key]).flatten() for key in parameters])
@@ -45,7 +46,7 @@ def test_loss_and_gradients_are_diffusers(fit_here, keys_of, tiny_base, gradient
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.slow("flux2-dev", "flux3-klein", "qwen-image", "krea2")
+@pytest.mark.slow("flux2-dev", "flux3-klein", "qwen-image", "krea2", "chroma", "anima")
 def test_it_learns_one_picture_that_diffusers_then_draws(fit_here, keys_of, tiny_base, tmp_path, name):
     """A random VAE cannot give the picture back, so the latents are compared."""
     side = keys_of(name)["data.resolution"]
@@ -55,7 +56,8 @@ def test_it_learns_one_picture_that_diffusers_then_draws(fit_here, keys_of, tiny
     one_picture = {"data.instance_data": tmp_path, "data.instance_prompt": "sks", "data.class_prompt": None}
     one_picture |= {"data.num_class_images": 100, "data.global_batch_size": 4, "data.micro_batch_size": 4}
     fast = {"model.learning_rate": 1e-2, "model.lr_schedule": "cosine", "model.timestep_shift": 1}
-    run = fit_here({**keys_of(name), **one_picture, **fast, "trainer.max_steps": 150, "checkpoint_every": None})
+    steps = 300 if name == "chroma" else 150  # Its random modulations stay frozen.
+    run = fit_here({**keys_of(name), **one_picture, **fast, "trainer.max_steps": steps, "checkpoint_every": None})
 
     pixels = torch.from_numpy(np.array(picture)).permute(2, 0, 1)[None] / 127.5 - 1
     distances = []

@@ -25,9 +25,10 @@ from tests.language_flows.pipelines import FAMILIES, case
 from tests.running import ROOT
 
 BILLIONS = {"flux2-klein": 3.9, "flux2-dev": 32.2, "z-image": 6.2, "qwen-image": 20.4, "qwen-image-21": 7.1}
-BILLIONS |= {"krea2": 12.8, "flux3-klein": 5.5}
+BILLIONS |= {"krea2": 12.8, "flux3-klein": 5.5, "chroma": 8.9, "anima": 1.96}
 IN_COMFYUI = {"flux2-klein": "Flux2", "flux2-dev": "Flux2", "z-image": "ZImage", "qwen-image": "QwenImage"}
 IN_COMFYUI |= {"qwen-image-21": "QwenImage21", "krea2": "Krea2", "flux3-klein": "Flux3"}
+IN_COMFYUI |= {"chroma": "Chroma", "anima": "Anima"}
 
 
 @pytest.fixture(scope="module")

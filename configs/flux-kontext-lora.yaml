@@ -1,0 +1,22 @@
+# FLUX.1 Kontext [dev], a LoRA that learns an edit. The model is gated: accept its terms, and set HF_TOKEN.
+# Licence: the FLUX Non-Commercial License.
+# Add your own:
+#   --data.instance_data pairs/after --data.reference_data pairs/before --data.instance_prompt "make it snow"
+output_dir: runs/flux-kontext-lora
+model:
+  base: black-forest-labs/FLUX.1-Kontext-dev
+  lora_rank: 16
+  learning_rate: 1.0e-4
+  warmup_steps: 50
+  gradient_checkpointing: auto
+  offload_blocks: auto
+  quantize: auto
+data:
+  resolution: 1024
+  global_batch_size: 1
+samples:
+  images_per_prompt: 1
+checkpoint_every: null
+checkpoint_every_minutes: 5
+trainer:
+  max_steps: 2000

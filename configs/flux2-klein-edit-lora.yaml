@@ -1,0 +1,23 @@
+# FLUX.2 klein 4B, a LoRA that learns an edit on the base and is sampled on the distilled model.
+# Licence: Apache-2.0. The 9B models have the FLUX Non-Commercial License.
+# Add your own:
+#   --data.instance_data pairs/after --data.reference_data pairs/before --data.instance_prompt "make it snow"
+output_dir: runs/flux2-klein-edit-lora
+model:
+  base: black-forest-labs/FLUX.2-klein-base-4B
+  lora_rank: 16
+  learning_rate: 1.0e-4
+  warmup_steps: 50
+  gradient_checkpointing: auto
+  offload_blocks: auto
+  quantize: auto
+data:
+  resolution: 1024
+  global_batch_size: 1
+samples:
+  base: black-forest-labs/FLUX.2-klein-4B
+  images_per_prompt: 1
+checkpoint_every: null
+checkpoint_every_minutes: 5
+trainer:
+  max_steps: 2000
