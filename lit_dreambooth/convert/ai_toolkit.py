@@ -1,6 +1,7 @@
 """ostris's ai-toolkit: a job's YAML or JSON."""
 
 import posixpath
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,10 +16,15 @@ _ARCHITECTURES = {
     **dict.fromkeys(("flux2", "flux2_klein_4b", "flux2_klein_9b"), kinds.FLUX2),
     **{"sdxl": kinds.SDXL, "sd3": kinds.SD3, "flux": kinds.FLUX, "qwen_image": kinds.QWEN_IMAGE},
     **{"zimage": kinds.Z_IMAGE, "krea2": kinds.KREA2, "flux3": kinds.FLUX3, "qwen_image_2": kinds.QWEN_IMAGE_21},
+    **{"chroma": kinds.CHROMA, "anima": kinds.ANIMA, "flux_kontext": kinds.FLUX},
+    **dict.fromkeys(("qwen_image_edit", "qwen_image_edit_plus"), kinds.QWEN_IMAGE),
 }
+_EDIT_MODELS = {"flux_kontext": kinds.KONTEXT, "qwen_image_edit": kinds.QWEN_EDIT}
+_EDIT_MODELS["qwen_image_edit_plus"] = kinds.QWEN_EDIT_2509
 _REPACKS = {
     "Comfy-Org/Qwen-Image-2.1": kinds.QWEN_IMAGE_21.base,
     "black-forest-labs/flux-3-image-klein-comfy": kinds.FLUX3.base,
+    "lodestones/Chroma": kinds.CHROMA.base,
 }
 """These repositories hold single files of the same models, and no pipeline."""
 _LAYERS = {kinds.KREA2: ["*blocks.*"]}
@@ -27,7 +33,7 @@ _COUNTS_GUIDANCE_FROM_1 = (kinds.Z_IMAGE, kinds.KREA2)
 """Their pipelines take 0 for no guidance, and ai-toolkit subtracts 1 for them."""
 _TEXTS = frozenset(
     {"name", "trigger_word", "default_caption", "prompt", "prompts", "diff_output_preservation_class"}
-    | {"folder_path", "dataset_path", "mask_path", "training_folder", "name_or_path"}
+    | {"folder_path", "dataset_path", "mask_path", "training_folder", "name_or_path", "control_path"}
 )
 _KEEPS_ALL = 1_000_000
 _FLAGS = {"is_v2": "sd2", "is_xl": "sdxl", "is_v3": "sd3", "is_flux": "flux"}
@@ -76,6 +82,7 @@ NOT_NEEDED = {
     "train.xformers train.sdp train.attention_backend "
     "model.quantize_te model.qtype* model.low_vram model.layer_offloading_* model.te_* model.vae_d* model.compile_* "
     "cache_* num_workers": "the tuned path does this by itself",
+    "model.model_kwargs.match_target_res": "a reference is always scaled with its result",
     "mask_min_value do_i2v fps train.diff_output_* train.ema_config.ema_decay": "it has no effect with these settings",
 }
 NOT_SUPPORTED = {
@@ -113,12 +120,12 @@ def _process(config: Mapping[str, Any], job: str) -> dict[str, Any]:
     return dict(processes[0])
 
 
-def _kind(given: ForeignOptions) -> Kind:
+def _architecture(given: ForeignOptions) -> str:
     flagged = [name for flag, name in _FLAGS.items() if given.get(f"model.{flag}", switch)]
     name = (given.get("model.arch") or next(iter(flagged), "sd1")).partition(":")[0]
     if name not in _ARCHITECTURES or given.given.get("train.bypass_guidance_embedding"):
         raise kinds.not_trained_here(name if name not in _ARCHITECTURES else "Flex, with its guidance bypassed")
-    return _ARCHITECTURES[name]
+    return str(name)
 
 
 def _network(given: ForeignOptions, draft: Draft, kind: Kind) -> None:
@@ -214,13 +221,18 @@ def _loss(given: ForeignOptions, draft: Draft, kind: Kind) -> None:
         given.refuse(weighs[0] if weighs else "train.timestep_type", "timesteps are uniform here, and weigh the same")
 
 
+def _control_paths(given: ForeignOptions) -> list[str | None]:
+    """The numbered ones override `control_path`."""
+    listed = given.get("control_path", lambda paths: paths if isinstance(paths, list) else [paths])
+    numbered = [given.get(f"control_path_{number}") for number in (1, 2, 3)]
+    return numbered if any(numbered) else listed or []
+
+
 def _data(given: ForeignOptions, datasets: Any, trigger: str | None, draft: Draft, kind: Kind) -> bool:
     """Says whether there are class images."""
     if not (isinstance(datasets, list) and all(isinstance(one, dict) for one in datasets)):
         raise UserError("An ai-toolkit job needs a list under datasets. Give each folder as `- folder_path: ...`.")
     every = [ForeignOptions(draft, one, DATA_DEFAULTS) for one in datasets]
-    if any(one.get("control_path", list) or one.get("control_path_1") for one in every):
-        raise kinds.not_trained_here("a model with control images")
     classes = [one for one in every if one.get("is_reg", switch)]
     own = [one for one in every if one not in classes]
     caches_text = given.get("train.cache_text_embeddings", switch)
@@ -234,6 +246,7 @@ def _data(given: ForeignOptions, datasets: Any, trigger: str | None, draft: Draf
             "trigger": one.get("trigger_word") or trigger,
             "repeats": max(one.get("num_repeats", whole), 1),
             "mask_data": one.get("mask_path"),
+            "reference_data": shared.references(draft, _control_paths(one)),
         }
         for one in own
     ]
@@ -314,14 +327,24 @@ def _memory(given: ForeignOptions, draft: Draft) -> None:
     draft.set("trainer.precision", precision, given.source("train.dtype"))
 
 
+def _sample_references(sample: Mapping[str, Any], prompt: str) -> list[str]:
+    in_prompt = re.search(r" --ctrl_img (.+?)(?= --|$)", prompt)
+    first = sample.get("ctrl_img_1") or sample.get("ctrl_img") or (in_prompt and in_prompt[1].strip())
+    return [str(path) for path in (first, sample.get("ctrl_img_2"), sample.get("ctrl_img_3")) if path]
+
+
 def _samples(given: ForeignOptions, draft: Draft, kind: Kind, trigger: str | None) -> None:
     listed = given.get("sample.samples", lambda samples: [str(one["prompt"]) for one in samples])
     prompts = listed or given.get("sample.prompts", lambda prompts: list(map(str, prompts))) or []
+    described = given.given.get("sample.samples") or [{}] * len(prompts)
+    references = [_sample_references(*pair) for pair in zip(described, prompts, strict=False)]
     prompts = [prompt.partition(" --")[0].replace("[trigger]", trigger or "").strip() for prompt in prompts]
     if given.get("train.disable_sampling", switch):
         draft.set("samples.prompts", [], "train.disable_sampling")
     elif prompts:
         draft.set("samples.prompts", prompts, "sample.prompts")
+        if any(references) and draft.takes_references:
+            draft.set("samples.references", references, "the samples' ctrl_img")
         draft.set("samples.images_per_prompt", 1, "as there")
         given.copy("samples.every", "sample.sample_every", unless_zero(whole))
         given.copy("samples.steps", "sample.sample_steps", whole)
@@ -339,13 +362,16 @@ def convert(job: Mapping[str, Any], draft: Draft) -> None:
     datasets = process.pop("datasets", [])
     given = ForeignOptions(draft, flattened(process, whole=("optimizer_params", "lr_scheduler_params")), DEFAULTS)
     given.ignore("type")
-    kind = _kind(given)
+    architecture = _architecture(given)
+    kind = _ARCHITECTURES[architecture]
     if not given.get("train.train_unet", switch):
         raise UserError("train.train_unet is false, and here the denoiser always trains. Set it to true.")
     draft.set("output_dir", posixpath.join(given.get("training_folder") or "output", name), "training_folder, name")
     given.copy("seed_everything", "training_seed", whole)
     base = given.get("model.name_or_path")
-    shared.base(draft, kind, _REPACKS.get(base, base), "model.name_or_path")
+    is_2511 = architecture == "qwen_image_edit_plus" and "2511" in str(base)
+    edit_model = kinds.QWEN_EDIT_2511 if is_2511 else _EDIT_MODELS.get(architecture)
+    shared.base(draft, kind, _REPACKS.get(base, base), "model.name_or_path", edit_model)
     if str(base).endswith(".safetensors") and given.given.get("model.extras_name_or_path") != base:
         given.copy("model.base_config", "model.extras_name_or_path")
     given.copy("model.vae", "model.vae_path")

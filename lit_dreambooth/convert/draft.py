@@ -54,6 +54,8 @@ class Draft:
     """With these, another thing is trained."""
     to_do: list[str] = field(default_factory=list)
     """The config runs once these are done."""
+    takes_references: bool = True
+    """It stays so for a data set that comes with no model."""
 
     def set(self, key: str, value: Any, source: str) -> None:
         if value is not None or key in _NULL_MEANS_SOMETHING:

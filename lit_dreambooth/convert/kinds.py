@@ -26,6 +26,8 @@ class Kind:
     trains_text: bool = False
     has_guidance: bool = False
     size_multiple: int = 16
+    edits: bool = False
+    """Each model of the kind takes references."""
 
 
 SD = Kind(
@@ -41,21 +43,27 @@ SDXL = Kind(
 )
 SD3 = Kind("SD 3", "stabilityai/stable-diffusion-3.5-medium", _BLOCKS, trains_text=True)
 FLUX = Kind("FLUX.1", "black-forest-labs/FLUX.1-dev", _BOTH_BLOCKS, trains_text=True, has_guidance=True)
-FLUX2 = Kind("FLUX.2", "black-forest-labs/FLUX.2-dev", _BOTH_BLOCKS, has_guidance=True)
+FLUX2 = Kind("FLUX.2", "black-forest-labs/FLUX.2-dev", _BOTH_BLOCKS, has_guidance=True, edits=True)
 FLUX3 = Kind(
     "FLUX.3",
     "black-forest-labs/flux-3-image-klein-base",
     ["mode_blocks.image.*", "txt_mode_blocks.*", "single_transformer_blocks.*"],
+    edits=True,
 )
 QWEN_IMAGE = Kind("Qwen-Image", "Qwen/Qwen-Image", _BLOCKS)
-QWEN_IMAGE_21 = Kind("Qwen-Image 2.1", "Qwen/Qwen-Image-2.1", _BLOCKS, size_multiple=32)
+QWEN_IMAGE_21 = Kind("Qwen-Image 2.1", "Qwen/Qwen-Image-2.1", _BLOCKS, size_multiple=32, edits=True)
 Z_IMAGE = Kind("Z-Image", "Tongyi-MAI/Z-Image", ["layers.*"])
 KREA2 = Kind("Krea 2", "krea/Krea-2-Raw", _BLOCKS)
-ALL = (SD, SDXL, SD3, FLUX, FLUX2, FLUX3, QWEN_IMAGE, QWEN_IMAGE_21, Z_IMAGE, KREA2)
+CHROMA = Kind("Chroma", "lodestones/Chroma1-HD", _BOTH_BLOCKS)
+ANIMA = Kind("Anima", "circlestone-labs/Anima-Base-v1.0-Diffusers", _BLOCKS)
+
+KONTEXT = "black-forest-labs/FLUX.1-Kontext-dev"
+QWEN_EDIT, QWEN_EDIT_2509, QWEN_EDIT_2511 = (f"Qwen/Qwen-Image-Edit{version}" for version in ("", "-2509", "-2511"))
+"""These edit models are of the kinds FLUX and QWEN_IMAGE, whose tensors they have."""
 
 
 def not_trained_here(what: str) -> UserError:
     return UserError(
-        f"These settings train {what}, which is not trained here. `convert` takes text-to-image training of "
-        f"{', '.join(kind.title for kind in ALL)}."
+        f"These settings train {what}, which `convert` does not take. docs/switching.md lists what it takes from each "
+        "trainer, and docs/models.md what is trained here."
     )

@@ -19,6 +19,9 @@ _KINDS = {
 }
 _MUSUBI_KINDS = {"flux_2": kinds.FLUX2, "qwen_image": kinds.QWEN_IMAGE, "zimage": kinds.Z_IMAGE, "krea2": kinds.KREA2}
 MUSUBI_SCRIPTS = {f"{name}_train{end}.py": kind for name, kind in _MUSUBI_KINDS.items() for end in ("", "_network")}
+_KONTEXT_SCRIPT = "flux_kontext_train_network.py"
+MUSUBI_SCRIPTS[_KONTEXT_SCRIPT] = kinds.FLUX
+_QWEN_EDITS = {"edit": kinds.QWEN_EDIT, "edit-2509": kinds.QWEN_EDIT_2509, "edit-2511": kinds.QWEN_EDIT_2511}
 SCRIPTS = (*_KINDS, *MUSUBI_SCRIPTS)
 DEFAULTS = {
     **{"learning_rate": 2e-6, "max_train_steps": 1600, "max_grad_norm": 1.0, "optimizer_type": "AdamW"},
@@ -39,7 +42,7 @@ NOT_NEEDED = {
     "cache_latents* cache_text_encoder_outputs* sdpa xformers mem_eff_* diffusers_xformers *_batch_size *_attn flash3 "
     "max_data_loader_n_workers persistent_data_loader_workers lowram highvram skip_*_check ddp_* disable_*map* cuda_* "
     "compile_* dynamo_* use_32bit_attention t5xxl_d* use_pinned_memory_for_block_swap block_swap_* "
-    "fp8_vl fp8_llm fp8_text_encoder img_in_txt_in_offloading": "the tuned path does this by itself",
+    "fp8_vl fp8_llm fp8_t5 fp8_text_encoder img_in_txt_in_offloading": "the tuned path does this by itself",
     "no_half_vae vae_dtype": "the VAE always runs in fp32",
     "v2 tokenizer_cache_dir num_layers": "it is read from the base",
     "resume save_state save_state_on_train_end": "every checkpoint can be resumed, by the same command",
@@ -73,11 +76,7 @@ NOT_SUPPORTED = {
     **kohya_data.NOT_SUPPORTED,
 }
 _OTHER_MODELS = {"controlnet_model_name_or_path": "a ControlNet", "token_string": "a textual inversion"}
-_OTHER_MODELS |= {
-    "train_inpainting": "an inpainting model",
-    "edit": "an editing model",
-    "edit_plus": "an editing model",
-}
+_OTHER_MODELS["train_inpainting"] = "an inpainting model"
 _LARGE_SIDE = 1024
 
 
@@ -87,15 +86,21 @@ def _kind_of(given: ForeignOptions, script: str | None) -> tuple[Kind, bool]:
     for name, what in _OTHER_MODELS.items():
         if name in options:
             raise kinds.not_trained_here(what)
-    version = str(given.get("model_version"))
-    if version.startswith(("edit", "layered")) or given.get("model_type") != "flux":
-        raise kinds.not_trained_here(options.get("model_type") or f"the model version {version}")
+    if str(given.get("model_version")).lower() == "layered":
+        raise kinds.not_trained_here("the model version layered")
+    if given.get("model_type") == "chroma":
+        given.ignore("apply_t5_attn_mask clip_l")
+        return kinds.CHROMA, False
+    if given.get("model_type") != "flux":
+        raise kinds.not_trained_here(options["model_type"])
     if script:
         return {**_KINDS, **MUSUBI_SCRIPTS}[script], script in MUSUBI_SCRIPTS
     module = str(options.get("network_module", ""))
     model = module.partition("networks.lora_")[2]
     if model in _MUSUBI_KINDS:
         return _MUSUBI_KINDS[model], True
+    if model == "flux" and options.keys() >= {"dit", "text_encoder1"}:
+        return kinds.FLUX, True
     if model not in ("", "fa", "flux", "sd3") or options.keys() & {"dit", "gemma2", "byt5", "qwen3"}:
         raise kinds.not_trained_here(f"the model of {module}" if model else "a model that only its command would name")
     if model == "sd3" or "clip_g" in options or "training_shift" in options:
@@ -110,11 +115,21 @@ def _kind_of(given: ForeignOptions, script: str | None) -> tuple[Kind, bool]:
     ), False
 
 
-def _base(given: ForeignOptions, draft: Draft, kind: Kind) -> None:
+def _edit_model(given: ForeignOptions, kind: Kind, is_musubi: bool) -> str | None:
+    """musubi-tuner's only FLUX.1 is Kontext."""
+    if kind is not kinds.QWEN_IMAGE:
+        return kinds.KONTEXT if kind is kinds.FLUX and is_musubi else None
+    flagged = [version for flag, version in (("edit_plus", "edit-2509"), ("edit", "edit")) if given.get(flag, switch)]
+    return _QWEN_EDITS.get((given.get("model_version") or next(iter(flagged), "")).lower())
+
+
+def _base(given: ForeignOptions, draft: Draft, kind: Kind, is_musubi: bool) -> None:
     names = ("pretrained_model_name_or_path", "dit")
-    shared.base(draft, kind, given.get(names[0]) or given.get(names[1]), given.source(*names))
+    name = given.get(names[0]) or given.get(names[1])
+    shared.base(draft, kind, name, given.source(*names), _edit_model(given, kind, is_musubi))
     draft.set("model.vae", given.get("vae") or given.get("ae") or None, given.source("vae", "ae"))
-    parts = ("clip_l", "clip_g", "t5xxl", "text_encoder")
+    parts = ("clip_l", "clip_g", "t5xxl", "text_encoder", "text_encoder1", "text_encoder2")
+    parts = ("t5xxl",) if kind is kinds.CHROMA else parts
     draft.set("model.text_encoders", list(filter(None, map(given.get, parts))) or None, given.source(*parts))
     if kind is kinds.SD:
         given.copy("model.clip_skip", "clip_skip", lambda skip: whole(skip) if whole(skip) > 1 else None)
@@ -203,12 +218,13 @@ def convert(
     given.copy("seed_everything", "seed", whole)
     given.copy("output_dir", "output_dir")
     given.copy("timeout", "ddp_timeout", lambda minutes: 60 * whole(minutes) or None)
-    _base(given, draft, kind)
+    _base(given, draft, kind, is_musubi)
     stretch = kohya_data.convert(given, subsets, draft, processes, kind, is_musubi)
     if given.copy("trainer.max_epochs", "max_train_epochs", whole) is None:
         given.copy("trainer.max_steps", "max_train_steps", lambda count: math.ceil(whole(count) * stretch))
     rate = kohya_optimizer.denoiser_rate(given)
-    _trains_text(given, draft, kind, script)
+    if not is_musubi:
+        _trains_text(given, draft, kind, script)
     if given.get("network_module"):
         kohya_network.convert(given, draft, kind)
         _base_weights(given, draft)

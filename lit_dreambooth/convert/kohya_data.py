@@ -22,6 +22,7 @@ OF_A_SUBSET: dict[str, Any] = {
     "class_tokens": text,
     "conditioning_data_dir": text,
     "metadata_file": text,
+    "control_directory": text,
 }
 """These options may differ between subsets. Each has the function that reads its value."""
 _SUBJECT_KEYS = {
@@ -40,6 +41,7 @@ NOT_SUPPORTED = {
     "color_aug face_crop_aug_range": "the only augmentations are flips and crops",
     "caption_suffix caption_separator keep_tokens_separator secondary_separator caption_dropout_every_n_epochs "
     "token_warmup_*": "captions take a trigger, dropout and shuffling only",
+    "*no_resize_control *control_resolution": "a reference is scaled with its result, or to the resolution's area",
     "image_jsonl_file": "write the captions as .txt files or metadata.jsonl, beside the images",
     "validation_split validation_seed": "put held-out images in a folder, and set validation.data",
 }
@@ -47,7 +49,6 @@ _NO_METADATA = "all of the folder's images train, with captions from .txt files 
 _OTHER_DATA = {
     "video_directory": "on videos",
     "video_jsonl_file": "on videos",
-    "control_directory": "with control images",
 }
 
 
@@ -141,6 +142,8 @@ def _from_subsets(given: ForeignOptions, subsets: list[dict[str, Any]], draft: D
         if subset.get("is_reg") and subset.get("image_dir")
     ]
     found = [{ours: subset.get(name) for name, ours in _SUBJECT_KEYS.items()} for subset in own]
+    for subject, subset in zip(found, own, strict=True):
+        subject["reference_data"] = shared.references(draft, [subset.get("control_directory")])
     shared.subjects(draft, found, "the subsets' image_dir, class_tokens and num_repeats", classes[1:])
     # A metadata file lists its images, by paths that may lead into subfolders.
     has_metadata = any(subset.get("metadata_file") for subset in own)

@@ -75,7 +75,7 @@ def convert(given: ForeignOptions, draft: Draft, kind: Kind, is_musubi: bool) ->
             draft.set("model.prediction_type", "v_prediction", "v_parameterization")
         elif given.get("v2", switch):  # A single file of SD 2 does not say what it predicts.
             draft.set("model.prediction_type", "epsilon", "v2, with no v_parameterization")
-    if kind is kinds.FLUX:
+    if kind is kinds.FLUX and not is_musubi:  # musubi-tuner tells the model 1, as we do.
         given.copy("model.guidance", "guidance_scale", number)
     given.ignore("logit_* mode_scale weighting_scheme discrete_flow_shift guidance_scale sigmoid_scale")
     if kind.is_flow:  # kohya takes these, and its flow-matching losses do not use them.

@@ -8,7 +8,7 @@ from lit_dreambooth.convert.kinds import Kind
 from lit_dreambooth.convert.kohya_optimizer import pairs
 from lit_dreambooth.errors import UserError
 
-FUSED_IN_THE_ORIGINAL = (kinds.FLUX, kinds.FLUX2, kinds.SD3)
+FUSED_IN_THE_ORIGINAL = (kinds.FLUX, kinds.FLUX2, kinds.SD3, kinds.CHROMA)
 MUSUBI_LAYERS = {kinds.Z_IMAGE: ["layers.*.attention.*", "layers.*.feed_forward.*"], kinds.KREA2: ["*"]}
 _TRAINED_BLOCKS = {"double": ["transformer_blocks.*"], "single": ["single_transformer_blocks.*"]}
 _BLOCK_INDICES = {
@@ -80,7 +80,7 @@ def _transformer_layers(arguments: ForeignOptions, draft: Draft, kind: Kind) -> 
         )
     layers = []
     for pattern in _TRAINED_BLOCKS.get(arguments.get("train_blocks"), MUSUBI_LAYERS.get(kind, kind.block_layers)):
-        chosen = arguments.get(_BLOCK_INDICES[pattern], _block_numbers) if kind is kinds.FLUX else None
+        chosen = arguments.get(_BLOCK_INDICES[pattern], _block_numbers) if kind in (kinds.FLUX, kinds.CHROMA) else None
         if chosen is None:
             layers.append(pattern)
         else:

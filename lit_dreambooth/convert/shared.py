@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lit_dreambooth.convert.draft import Draft, ForeignOptions, whole
-from lit_dreambooth.convert.kinds import Kind
+from lit_dreambooth.convert.kinds import Kind, not_trained_here
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.settings.data import MAX_REPEATS
 
@@ -30,10 +30,21 @@ SAMPLERS = {
 _DISTILLED = re.compile(r"turbo|schnell|klein(?!.*base)", re.I)
 
 
-def base(draft: Draft, kind: Kind, name: str | None, source: str) -> None:
-    draft.set(
-        "model.base", name or kind.base, source if name else f"no base is named; this is the usual one of {kind.title}"
-    )
+def base(draft: Draft, kind: Kind, name: str | None, source: str, edit_model: str | None = None) -> None:
+    """`edit_model` is the one that the settings ask for. A single file's tensors would not tell it."""
+    usual = f"no base is named; this is the usual one of {kind.title}"
+    draft.set("model.base", name or edit_model or kind.base, source if name else usual)
+    draft.takes_references = kind.edits or edit_model is not None
+    if name and name.lower().endswith((".safetensors", ".sft", ".gguf")):
+        draft.set("model.base_config", edit_model, "the edit model that these settings train")
+
+
+def references(draft: Draft, folders: Sequence[str | None]) -> str | list[str] | None:
+    """Gives a subject's `reference_data`. Call it once the base is set."""
+    named = list(filter(None, folders))
+    if named and not draft.takes_references:
+        raise not_trained_here("a model with control images that is no edit model")
+    return named[0] if len(named) == 1 else named or None
 
 
 def distilled_base(draft: Draft) -> None:

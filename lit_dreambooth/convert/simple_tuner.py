@@ -8,6 +8,7 @@ from lit_dreambooth.convert import caption_files, kinds, launcher, shared
 from lit_dreambooth.convert.draft import Draft, ForeignOptions, number, switch, unless_zero, whole
 from lit_dreambooth.convert.kinds import Kind
 from lit_dreambooth.convert.kohya_optimizer import pairs
+from lit_dreambooth.errors import UserError
 
 MARK = "model_family"
 _BLACK_FOREST = "black-forest-labs/FLUX"
@@ -30,8 +31,12 @@ _FAMILIES: dict[str, tuple[Kind, dict[str, str]]] = {
         dict.fromkeys(("turbo-ostris-v2", "turbo"), f"{kinds.Z_IMAGE.base}-Turbo") | {"base": kinds.Z_IMAGE.base},
     ),
     "krea2": (kinds.KREA2, {"raw": kinds.KREA2.base, "turbo": "krea/Krea-2-Turbo"}),
+    "chroma": (kinds.CHROMA, {"base": "lodestones/Chroma1-Base", "hd": kinds.CHROMA.base}),
+    "anima": (kinds.ANIMA, dict.fromkeys(("release", "base-v1.0"), kinds.ANIMA.base)),
 }
-"""Each family has its flavours' bases, the default flavour's first."""
+"""Each family has its flavours' bases, the default flavour's first. Anima's default there is a preview."""
+_EDIT_MODELS = {"kontext": kinds.KONTEXT, "edit-v1": kinds.QWEN_EDIT, "edit-v3": kinds.QWEN_EDIT_2511}
+_EDIT_MODELS |= dict.fromkeys(("edit-v2", "edit-v2+"), kinds.QWEN_EDIT_2509)
 _ASSISTANTS = {"turbo": "v1", "turbo-ostris-v2": "v2"}
 _CONTEXT = ["add_q_proj", "add_k_proj", "add_v_proj", "to_add_out"]
 _FEED_FORWARD = ["ff.net.0.proj", "ff.net.2", "ff_context.net.0.proj", "ff_context.net.2", "proj_mlp", "proj_out"]
@@ -96,6 +101,7 @@ NOT_NEEDED = {
     "lora_format": "see `lit-dreambooth export`",
 }
 NOT_SUPPORTED = {
+    "conditioning": "no control images are generated here. Save them to a folder",
     "tread_config": "no tokens are routed past blocks here",
     "m??imum_image_size target_downsample_size": "every image trains, scaled to its bucket",
     "probability": "a data set's share follows from its images and its repeats",
@@ -111,9 +117,11 @@ def _kind_and_base(given: ForeignOptions, draft: Draft) -> Kind:
     kind, bases = _FAMILIES[family]
     flavour = given.get("model_flavour") or next(iter(bases))
     named = given.get("pretrained_model_name_or_path")
-    if flavour not in bases and (not named or flavour.startswith(("edit", "kontext", "refiner"))):
+    edit_model = _EDIT_MODELS.get(flavour)
+    if not (flavour in bases or edit_model) and (not named or flavour.startswith(("edit", "refiner"))):
         raise kinds.not_trained_here(f"{family} in the flavour {flavour}")
-    shared.base(draft, kind, named or bases[flavour], given.source("pretrained_model_name_or_path", "model_flavour"))
+    source = given.source("pretrained_model_name_or_path", "model_flavour")
+    shared.base(draft, kind, named or edit_model or bases[flavour], source, edit_model)
     given.copy("model.vae", "pretrained_vae_model_name_or_path")
     if kind is kinds.Z_IMAGE and flavour in _ASSISTANTS and not given.get("disable_assistant_lora", switch):
         repository = given.get("assistant_lora_path") or "ostris/zimage_turbo_training_adapter"
@@ -241,6 +249,29 @@ def _loss(given: ForeignOptions, draft: Draft, kind: Kind) -> None:
     given.ignore("huber_* noise_offset* flow_schedule_* snr_gamma")
 
 
+def _conditioning(
+    given: ForeignOptions, images: ForeignOptions, by_id: Mapping[str, ForeignOptions], draft: Draft
+) -> dict[str, Any]:
+    """Gives a data set's references and masks, which are data sets of their own there."""
+    folders: dict[str, list[str]] = {"mask": [], "reference_strict": [], "reference_loose": []}
+    folders["reference_loose"] = folders["reference_strict"]  # Here each reference's shape decides.
+    for name in images.get("conditioning_data", lambda names: names if isinstance(names, list) else [names]) or ():
+        if name not in by_id:
+            raise UserError(f"conditioning_data is {name}, but no conditioning data set has that id. Correct it.")
+        kind = by_id[name].get("conditioning_type") or "controlnet"
+        if kind not in folders:
+            raise kinds.not_trained_here(f"a model with the conditioning_type {kind}")
+        folder = by_id[name].get("instance_data_dir")
+        if not folder:
+            raise UserError(f"The data set {name} has no instance_data_dir. Name a folder with its images.")
+        folders[kind].append(folder)
+    references = folders["reference_strict"]
+    if given.get("conditioning_multidataset_sampling") != "combined" and references[1:]:
+        draft.differs("conditioning_multidataset_sampling random", "each image always has its first folder's reference")
+        del references[1:]
+    return {"reference_data": shared.references(draft, references), "mask_data": next(iter(folders["mask"]), None)}
+
+
 def _data(given: ForeignOptions, backends: Sequence[Any], draft: Draft, kind: Kind) -> None:
     inherited = {name: given.get(name, lambda value: value) for name in _INHERITED}
     every = [
@@ -249,8 +280,9 @@ def _data(given: ForeignOptions, backends: Sequence[Any], draft: Draft, kind: Ki
         if isinstance(one, dict)
     ]
     types = {one: one.get("dataset_type") or "image" for one in every if not one.get("disabled", switch)}
-    if {"conditioning", "video", "audio"} & set(types.values()):
-        raise kinds.not_trained_here("a model on video, audio or control images")
+    if {"video", "audio"} & set(types.values()):
+        raise kinds.not_trained_here("a model on video or audio")
+    conditioning = {one.get("id"): one for one, name in types.items() if name == "conditioning"}
     own = [one for one, name in types.items() if name == "image" and one.get("probability", number) != 0]
     for one in list(own):
         if one.get("is_regularisation_data", switch) or one.get("is_regularization_data", switch):
@@ -264,6 +296,7 @@ def _data(given: ForeignOptions, backends: Sequence[Any], draft: Draft, kind: Ki
             "instance_prompt": one.get("instance_prompt"),
             "trigger": one.get("instance_prompt") if one.get("prepend_instance_prompt", switch) else None,
             "repeats": (one.get("repeats", whole) or 0) + 1,
+            **_conditioning(given, one, conditioning, draft),
         }
         for one in own
     ]

@@ -42,7 +42,7 @@ def differences(text):
     return " ".join(" ".join(line[1:] for line in lines[:end]).split())
 
 
-def train(found, text, family, tiny_base, photos, folder):
+def train(found, text, family, tiny_base, photos, folder, **more):
     """Only what names a file, a size, a length or a device is replaced."""
     pipelines.need(family)
     (folder / "converted.yaml").write_text(text)
@@ -72,5 +72,5 @@ def train(found, text, family, tiny_base, photos, folder):
     }
     if family in pipelines.CLASSES:
         small |= pipelines.keys(tiny_base, family)
-    lightning_cli.fit([f"--config={folder}/converted.yaml", *flags(small)])
+    lightning_cli.fit([f"--config={folder}/converted.yaml", *flags(small | more)])
     assert report(folder / "run")["steps"] == 2

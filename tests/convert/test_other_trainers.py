@@ -280,7 +280,7 @@ def test_what_would_train_differently_is_said_first(tmp_path, files, said):
 @pytest.mark.parametrize(
     ("files", "said"),
     [
-        ({"a_toml": KOHYA_FLUX + 'model_type = "chroma"'}, "These settings train chroma"),
+        ({"a_toml": KOHYA_FLUX + 'model_type = "other"'}, "These settings train other"),
         ({"a": f"{KOHYA_LOCON} --network_train_text_encoder_only"}, "the denoiser always trains"),
         ({"a": f"{KOHYA_LOCON} --network_dim 20000"}, "cannot run: model.lora_rank is 20000"),
         ({"a": f"{KOHYA_LOCON} --loss_type log"}, "cannot run: model.loss is log"),
@@ -324,7 +324,7 @@ def test_a_public_config_trains_or_is_refused(tiny_base, mixed_photos, tmp_path,
     """PUBLIC_CONFIGS holds FAMILY/NAME/FILES, where FAMILY is a small model's name, or `refused`."""
     files = sorted(folder.iterdir())
     if folder.parent.name == "refused":
-        with pytest.raises(UserError, match=r"not trained here|always trains"):
+        with pytest.raises(UserError, match=r"does not take|always trains"):
             convert_files(files)
     else:
         train(*convert_files(files), folder.parent.name, tiny_base, mixed_photos, tmp_path)

@@ -103,6 +103,17 @@ def _leave_pageable_copies_unbacked() -> None:
     pinning.empty = shared_if_pageable
 
 
+def _leave_pictures_unseen() -> None:
+    """A vision tower reads its pictures' sizes back from the device, which has no values here. Its weights load."""
+    import transformers
+
+    def read_text_alone(model: Any, input_ids: torch.Tensor, **_: Any) -> Any:
+        return model.language_model(input_ids, use_cache=False)
+
+    for name in ("Qwen2_5_VLModel", "Qwen3VLModel"):
+        getattr(transformers, name).forward = read_text_alone
+
+
 def _fit(flags: list[str], watch: Watch) -> dict[str, Any]:
     trainer = DreamBoothCLI(flags).build()
     trainer.callbacks.append(watch)
@@ -144,6 +155,7 @@ def main() -> None:
     own, flags = parser.parse_known_args()
     stand_ins.install()
     true_size.leave_holes_unread()
+    _leave_pictures_unseen()
     host = memory.psutil.virtual_memory()._replace(total=int(own.host * 2**30))
     memory.psutil.virtual_memory = lambda: host
     memory._job_limit = lambda: host.total
