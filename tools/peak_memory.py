@@ -47,8 +47,6 @@ LAYOUTS = {
 """A recipe's name begins with one of these, and `true_size` knows its base by the other name."""
 SHORTENED = (
     "--data.instance_prompt=a photo of sks dog",
-    "--data.class_prompt=a photo of a dog",
-    "--data.num_class_images=2",
     "--model.class_image_steps=1",
     "--samples.steps=1",
     "--model.frozen_lora=null",  # Only its file has its shapes.
@@ -96,8 +94,9 @@ def measure(
         if yaml.safe_load((ROOT / f"configs/{recipe}.yaml").read_text()).get("samples", {}).get("base"):
             command.append(f"--samples.base={base}")
         if edits(recipe):
-            command += [f"--data.reference_data={_crops(photos, folder / 'before')}", "--data.class_prompt=null"]
-            command.append("--data.num_class_images=100")
+            command.append(f"--data.reference_data={_crops(photos, folder / 'before')}")
+        else:
+            command += ["--data.class_prompt=a photo of a dog", "--data.num_class_images=2"]
         environment = os.environ | null_gpu.environment(machine) | {"HF_HUB_OFFLINE": "1"}
         subprocess.run([*command, *flags], env=environment, stdout=sys.stderr, check=True)
         return json.loads((folder / "found.json").read_text())

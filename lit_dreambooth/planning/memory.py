@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import psutil
@@ -229,8 +229,10 @@ class Footprint:
         sampled = images_at_once(size) * (2 if family.needs_negative(family.usual_guidance) else 1)
         sampling = 0
         if is_gpu:
-            seen = sampled_references
-            sampling = activations.reserved_for_sampling(family, denoiser, sampled, size, tokens, dtype, mode, seen)
+            reserved_for = partial(activations.reserved_for_sampling, family, denoiser)
+            sampling = reserved_for(sampled, size, tokens, dtype, mode)
+            if seen := sampled_references:  # An edit's negative prompt has a pass of its own.
+                sampling = max(sampling, reserved_for(images_at_once(size), size, tokens, dtype, mode, seen))
 
         tile = (TILE_CELLS * family.downscale,) * 2
         decoded_values = family.vae.activation_count(size) * (CPU_DECODER_FACTOR if device_type == "cpu" else 1)

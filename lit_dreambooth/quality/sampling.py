@@ -24,6 +24,15 @@ def images_at_once(size: tuple[int, int], pixels: int = PIXELS_AT_ONCE) -> int:
     return min(max(fitting, 1), MOST_IMAGES_AT_ONCE)
 
 
+def _each_half(inputs: Inputs, count: int) -> Iterator[Inputs]:
+    """An edit's sequence is long, so both prompts in one pass would gain no time, and take more than training does."""
+    for start in range(0, len(inputs.noisy), count):
+        rows = slice(start, start + count)
+        noisy, timesteps, conditions = inputs.noisy[rows], inputs.timesteps[rows], inputs.conditions[rows]
+        text = {name: value[rows] for name, value in inputs.text.items()}
+        yield inputs._replace(noisy=noisy, timesteps=timesteps, text=text, conditions=conditions)
+
+
 @dataclass(frozen=True)
 class Sampler:
     family: Family
@@ -76,7 +85,7 @@ class Sampler:
         is_guided = family.needs_negative(self.guidance_scale)
         halves = 2 if is_guided else 1
         text = {name: value[-halves * count :].to(device) for name, value in text.items()}
-        seen = tuple(reference.to(device).repeat(halves, 1, 1, 1) for reference in references)
+        seen = tuple(reference.to(device) for reference in references)
         geometry = torch.tensor([height, width, 0.0, 0.0, height, width], device=device).expand(halves * count, -1)
         conditions = family.conditions(geometry, self.guidance_scale)
         text_mask = None
@@ -95,7 +104,8 @@ class Sampler:
             noisy = scaled(latents.repeat(halves, 1, 1, 1), timestep).to(device)
             timesteps, told = told_at(step)
             inputs = Inputs(noisy, timesteps, text, told, text_mask, later=partial(cues_from, step), references=seen)
-            outputs = network(inputs).to(home).chunk(halves)
+            passes = _each_half(inputs, count) if seen else [inputs]
+            outputs = torch.cat([network(one) for one in passes]).to(home).chunk(halves)
             guided = family.guide(outputs[0], outputs[1], self.guidance_scale) if is_guided else outputs[0]
             latents = scheduler.step(guided, timestep, latents, **extra).prev_sample
         if not latents.isfinite().all():

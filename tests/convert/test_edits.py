@@ -120,8 +120,9 @@ def test_musubis_own_size_for_references_is_a_difference(tmp_path):
 
 
 def test_kohyas_chroma_has_no_clip_and_no_guidance(tmp_path):
-    command = """flux_train_network.py --pretrained_model_name_or_path c.safetensors --model_type chroma --t5xxl t5.safetensors
-        --network_module networks.lora_flux --guidance_scale 0.0 --apply_t5_attn_mask --train_data_dir img"""
+    command = """flux_train_network.py --pretrained_model_name_or_path c.safetensors --model_type chroma
+        --t5xxl t5.safetensors --network_module networks.lora_flux --guidance_scale 0.0 --apply_t5_attn_mask
+        --train_data_dir img"""
     found, text = convert(tmp_path, a=command)
     assert found["model.text_encoders"] == ["t5.safetensors"] and "model.guidance" not in found
     assert "attn_mask" not in differences(text) and not found.get("model.train_text_encoder")

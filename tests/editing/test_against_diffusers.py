@@ -63,8 +63,19 @@ def test_a_seed_gives_the_pipelines_edit(attentive_base, name):
     theirs = pipelines.load(name, attentive_base(name))
     references = [picture(1, (128, 64)), picture(2, (96, 96))][: MOST_REFERENCES.get(name, 2)]
     options = {"count": 2, "seed": 1, "steps": 3, "guidance_scale": 2.5, "size": (128, 64)}
-    *_, ours = model.generate(["a longer instruction than that", "make it red"], references=references, **options)
-    wanted = theirs.edit("make it red", references, 2, (128, 64), 3, 2.5)
+    decoded = []
+
+    def note(module, inputs):
+        """A random VAE's pixels hardly depend on its latents, so those are compared too."""
+        if "Decoder" in type(module).__name__ and hasattr(module, "conv_in"):
+            decoded.append(inputs[0][-1])
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        *_, ours = model.generate(["a longer instruction than that", "make it red"], references=references, **options)
+        own_latents = decoded[-1]
+        wanted = theirs.edit("make it red", references, 2, (128, 64), 3, 2.5)
+        wanted_latents = decoded[-1]
+        model.generate("make it red", references=[picture(3, (128, 64)), *references[1:]], **options)
     assert largest_difference(ours, wanted) <= (2 if name == "qwen-image-21" else 1)  # Its alpha is rounded too.
-    _, of_another = model.generate("make it red", references=[picture(3, (128, 64)), *references[1:]], **options)
-    assert largest_difference(of_another, wanted) > 10
+    error, of_another_reference = ((one - wanted_latents).norm() for one in (own_latents, decoded[-1]))
+    assert error < 1e-4 * wanted_latents.norm() and error < 0.01 * of_another_reference
