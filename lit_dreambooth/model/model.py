@@ -80,6 +80,9 @@ class Model:
         config = self.family.source.edit_config
         edits = self.family.most_references or (self.data and self.data.reference_folder_count)
         if config and edits and self.loaded_by is None:
+            if not self.family.most_references:
+                cause = f"The data has references, so {self.keys.base} is taken for {config}, which has its tensors."
+                log.warning(f"{cause} If it is another model, set model.base_config.")
             self.take_base_config(config)
 
     def take_base_config(self, config: str) -> None:

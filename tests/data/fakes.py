@@ -26,6 +26,7 @@ class FakeBase:
     token_limit = 10
     caption_bytes = 12
     has_large_encoder = False
+    sees_references = False
 
     def __init__(self, name="base", trains_text=False):
         self.name, self.trains_text = name, trains_text

@@ -49,6 +49,12 @@ def test_8_bit_blocks_compile_for_each_generation(run, gpu, kind):
     assert is_clean(found) and found["compiled_blocks"] == 2 and found["layers_in_8_bits"] == 16
 
 
+@pytest.mark.parametrize(("recipe", "gpu"), [("flux2-klein-edit-lora", "RTX4060"), ("qwen-image-edit-lora", "RTX3060")])
+def test_an_edit_fits_a_small_gpu(run, recipe, gpu):
+    found = run(recipe, Machine(gpu, is_unbacked=True))
+    assert is_clean(found) and has_export(found) and abs(excess(found)) < 0.03
+
+
 def test_qwen_image_offloads_nothing_on_24_gb_with_fast(run):
     found = run("qwen-image-lora", Machine("RTX4090", is_unbacked=True), ["--config=fast"])
     assert is_clean(found) and "offload_blocks" not in found["plan"] and found["compiled_blocks"] == 60

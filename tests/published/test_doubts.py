@@ -1,7 +1,6 @@
 """What would train something that the user cannot have meant is refused, with the key that settles it."""
 
 import json
-import logging
 import shutil
 
 import pytest
@@ -24,8 +23,9 @@ pytestmark = pytest.mark.usefixtures("hub")
 def check(usual, tmp_path):
     """check(base, **model_keys) makes the checks with which `fit` begins, and gives the module."""
 
-    def run(base, precision=None, **keys):
+    def run(base, precision=None, references=None, **keys):
         settings = usual | {f"model.{key}": value for key, value in {"base": base, **keys}.items()}
+        settings["data.reference_data"] = references
         trainer = in_process.our_trainer(settings, tmp_path / "run", precision=precision)
         trainer.attach(*in_process.parts(settings))
         preflight.check(trainer, devices=1, nodes=1)
@@ -41,7 +41,10 @@ def file_of(tiny_base, hub_root, tmp_path):
     def write(name, file_name, metadata=None, marker=None):
         pipelines.need(name)
         homes = {"z-image": "Tongyi-MAI/Z-Image", "z-image-distilled": "Tongyi-MAI/Z-Image-Turbo"}
-        for other, repository in (homes if name == "z-image" else {name: "Qwen/Qwen-Image"}).items():
+        qwens = {
+            f"qwen-image{end.lower()}": f"Qwen/Qwen-Image{end}" for end in ("", "-Edit", "-Edit-2509", "-Edit-2511")
+        }
+        for other, repository in (homes if name == "z-image" else qwens).items():
             shutil.copytree(tiny_base(other), hub_root / repository, dirs_exist_ok=True)
         lazies = single_file.tensors(open_family(str(tiny_base(name))), {}, torch.float32)
         tensors = {key: lazy.load().contiguous() for key, lazy in lazies.items()}
@@ -102,36 +105,39 @@ def test_an_sd2_file_says_what_it_predicts_or_the_key_does(check, single_files, 
     assert check(unmarked, prediction_type="epsilon").family.prediction_type == "epsilon"
 
 
-def test_kontext_is_known_by_its_name_and_dev_is_said_to_be_assumed(check, single_files, published, tmp_path, caplog):
+def test_kontext_is_known_by_its_name_or_by_the_data(check, single_files, published, mixed_photos, tmp_path, caplog):
     keys = single_files("flux")
-    with caplog.at_level(logging.INFO, "lit_dreambooth"):
-        open_family(**keys)
-    assert "for FLUX.1, and not for FLUX.1 Kontext" in caplog.text
+    assert check(**keys).family.name == "FLUX.1"
     kontext = keys | {"base": shutil.copy(keys["base"], tmp_path / "flux1-Kontext-dev.safetensors")}
-    with pytest.raises(UserError, match=r"is FLUX\.1 Kontext.*model\.base_config"):
-        check(**kontext)
-    check(**kontext, base_config=published("flux"))
+    assert check(**kontext).family.name == "FLUX.1 Kontext"
+    assert check(**kontext, base_config=published("flux")).family.name == "FLUX.1"
+    assert check(**keys, references=shutil.copytree(mixed_photos, tmp_path / "before")).family.name == "FLUX.1 Kontext"
+    assert "The data has references, so" in caplog.text
 
 
 @pytest.mark.parametrize(
-    ("file_name", "contents", "key_overrides"),
+    ("file_name", "contents", "version", "key_overrides"),
     [
-        ("qwen_image_edit_2509_bf16", {}, True),
-        ("mine", {"metadata": {"modelspec.title": "My QwenEdit"}}, True),
-        ("mine", {"metadata": {"modelspec.architecture": "Qwen-Image-Edit-Plus"}}, False),
-        ("mine", {"marker": "__index_timestep_zero__"}, False),
+        ("qwen_image_edit_2509_bf16", {}, " 2509", True),
+        ("mine", {"metadata": {"modelspec.title": "My QwenEdit"}}, "", True),
+        ("mine", {"metadata": {"modelspec.architecture": "Qwen-Image-Edit-Plus"}}, " 2509", False),
+        ("mine", {"marker": "__index_timestep_zero__"}, " 2511", False),
     ],
 )
-def test_qwen_image_edit_is_refused(check, file_of, tiny_base, file_name, contents, key_overrides):
+def test_a_file_says_which_qwen_image_edit_it_is(
+    check, file_of, tiny_base, file_name, contents, version, key_overrides
+):
     file = file_of("qwen-image", f"{file_name}.safetensors", **contents)
-    with pytest.raises(UserError, match="is Qwen-Image-Edit"):
-        check(file, base_config=None if key_overrides else tiny_base("qwen-image"))
+    assert check(file).family.name == f"Qwen-Image-Edit{version}"
     if key_overrides:
-        check(file, base_config=tiny_base("qwen-image"))
+        assert check(file, base_config=tiny_base("qwen-image")).family.name == "Qwen-Image"
+    else:
+        with pytest.raises(UserError, match=r"is Qwen-Image-Edit.*model\.base_config"):
+            check(file, base_config=tiny_base("qwen-image"))
 
 
 def test_an_edition_is_no_edit_model(check, file_of):
-    check(file_of("qwen-image", "qwen_anime_edition_credit_me.safetensors"))
+    assert check(file_of("qwen-image", "qwen_anime_edition_credit_me.safetensors")).family.name == "Qwen-Image"
 
 
 @pytest.mark.parametrize("name", ["z-image", "qwen-image"])

@@ -173,7 +173,7 @@ REFUSED = {
     "Playground": ("sdxl", adding("edm_mean"), r"Playground 2\.5.*cannot be trained"),
     "CosXL": ("sdxl", adding("edm_vpred.sigma_max"), "CosXL.*cannot be trained"),
     "NF4": ("sd35", adding(UNET + "context_embedder.weight", torch.ones(9, 1, dtype=torch.uint8)), "NF4.*bf16, fp16"),
-    "Chroma": ("sd35", adding(UNET + "distilled_guidance_layer.in_proj.weight"), "is Chroma"),
+    "Chroma": ("sd35", adding(UNET + "nerf_blocks.0.norm.scale"), "is Chroma Radiance"),
 }
 
 
