@@ -32,6 +32,9 @@ def test_a_pages_commands_and_links(command, tiny_base, mixed_photos, validating
         assert (page.parent / target).exists()
     monkeypatch.chdir(tmp_path)
     shutil.copytree(mixed_photos, "photos/dog")
+    for side in ("after", "before"):
+        shutil.copytree(mixed_photos, f"pairs/{side}", ignore=shutil.ignore_patterns("*.txt"))
+    shutil.copy(mixed_photos / "0.png", "street.jpg")
     (tmp_path / "my.yaml").write_text("data: {instance_data: photos/dog}")
     manual.save_files(page, tmp_path)
     (tmp_path / "prompts.txt").write_text("a {subject} at sea")
@@ -39,6 +42,8 @@ def test_a_pages_commands_and_links(command, tiny_base, mixed_photos, validating
     small = {"model.base": tiny_base(), "data.resolution": 32, "data.num_class_images": 2, "model.class_image_steps": 1}
     small |= {"trainer.accelerator": "cpu", "trainer.max_steps": 2, "samples.prompts": [], **validating}
     small |= {"samples.base": None}
+    if page.stem == "editing":
+        small |= {"model.base": tiny_base("flux2-klein"), "validation.every": None}
     for words, runs in commands(page):
         if words[0] != "lit-dreambooth":
             assert not runs or words in RUN_BY_CI, words

@@ -165,6 +165,12 @@ def rounds(scratch: Path, rehearsal: bool = False, script: Path | None = None, b
         [capped("flux", "flux-lora", 24, 440, *compiled)],
         [replace(capped("flux", "flux-lora", 24, 440, "--config=fast", *compiled), name="flux-fast")],
         [replace(capped("qwen-image", "qwen-image-lora", 24, 440, "--config=fast", *compiled), name="qwen-image-fast")],
+        [
+            newer("chroma", 120, *fastest),
+            newer("anima", 60, *fastest),
+            replace(capped("flux2-klein", "flux2-klein-edit-lora", 8, 200, "--edits", *short_captions), name="klein-edit"),
+        ],
+        [newer("qwen-image-edit", 440, "--edits", "--card=12", "--host=32")],
     ]
 
 

@@ -134,6 +134,7 @@ def _arguments() -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("model", help="a name that tools/true_size.py knows")
     parser.add_argument("--denoiser", type=json.loads, default={}, help="keys of its config to replace, as JSON")
     parser.add_argument("--no_saving", action="store_true", help="stop before the checkpoint and the export")
+    parser.add_argument("--edits", action="store_true", help="give each photo a reference")
     parser.add_argument("--warm_up", type=int, default=WARM_UP_STEPS, help="steps before the timed ones")
     parser.add_argument("--modelled_seconds", type=float, help="a step's modelled time, to hold the timed one against")
     parser.add_argument("--peer_seconds", type=float, help="a peer's time for a step, to hold the timed one against")
@@ -149,6 +150,8 @@ def main() -> None:
     folder = own.scratch / "training"
     shutil.rmtree(folder, ignore_errors=True)
     settings = short_run(folder, last_step, saves=not own.no_saving)
+    if own.edits:
+        settings["data.reference_data"] = shutil.copytree(str(settings["data.instance_data"]), folder / "before")
     if own.rehearse:
         settings |= start_rehearsal()
     elif own.card:
