@@ -22,7 +22,7 @@ from lit_dreambooth.storage.tensorfile import Lazy
 from lit_dreambooth.system import console
 from lit_dreambooth.trained import TrainedRun
 from lit_dreambooth.weights.loras.existing import find_files
-from lit_dreambooth.weights.source import read_weights
+from lit_dreambooth.weights.source import INDEX, MODULAR_INDEX, read_weights
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,8 @@ DEEPEST_LORA = 4
 
 def is_model(location: str) -> bool:
     """Says whether a LoRA, a single file or a pipeline lies there."""
-    return bool(find_files(location)) or Path(shipped.resolve(location), "model_index.json").is_file()
+    indexes = (Path(shipped.resolve(location), name) for name in (INDEX, MODULAR_INDEX))
+    return bool(find_files(location)) or any(index.is_file() for index in indexes)
 
 
 def _foreign_flags(location: str) -> list[str]:

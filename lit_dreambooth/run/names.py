@@ -36,9 +36,9 @@ PIPELINE_FILES = (
     r"(modular_)?model_index\.json",
     r"scheduler/scheduler_config\.json",
     r"feature_extractor/preprocessor_config\.json",
-    r"(unet|transformer|vae|text_encoder(_\d)?|safety_checker)/"
+    r"(unet|transformer|vae|text_\w+|safety_checker)/"
     r"(config\.json|(diffusion_pytorch_|pytorch_)?model\.(safetensors|bin))",
-    r"(tokenizer(_\d)?|processor)/((tokenizer(_config)?|vocab|special_tokens_map|added_tokens)\.json|merges\.txt|"
+    r"(\w*tokenizer\w*|processor)/((tokenizer(_config)?|vocab|special_tokens_map|added_tokens)\.json|merges\.txt|"
     r"spiece\.model|chat_template\.(jinja|json)|((video_)?pre)?processor_config\.json)",
 )
 

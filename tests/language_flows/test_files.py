@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from lit_dreambooth import DreamBooth
 from lit_dreambooth.cli.commands import export
 from lit_dreambooth.errors import UserError
+from lit_dreambooth.run import names
 from lit_dreambooth.weights.components import checked_weights
 from lit_dreambooth.weights.opening import open_family
 from tests.language_flows import pipelines
@@ -73,6 +74,8 @@ def test_diffusers_loads_a_fully_trained_model(alone, tiny_base, tmp_path, name)
     assert_gives_the_trained_output(with_single_file(tiny_base(name), file), tiny_base(name), run)
     encoders = (load_file(folder / "text_encoder/model.safetensors") for folder in (run / "model", tiny_base(name)))
     torch.testing.assert_close(*encoders, atol=0, rtol=0)
+    written = [str(file.relative_to(run / "model")) for file in (run / "model").glob("*/*")]
+    assert [one for one in written if not names.matches(one, names.PIPELINE_FILES)] == []
     assert open_family(str(run / "model")).name == open_family(str(tiny_base(name))).name
 
 

@@ -168,7 +168,9 @@ def rounds(scratch: Path, rehearsal: bool = False, script: Path | None = None, b
         [
             newer("chroma", 120, *fastest),
             newer("anima", 60, *fastest),
-            replace(capped("flux2-klein", "flux2-klein-edit-lora", 8, 200, "--edits", *short_captions), name="klein-edit"),
+            replace(
+                capped("flux2-klein", "flux2-klein-edit-lora", 8, 200, "--edits", *short_captions), name="klein-edit"
+            ),
         ],
         [newer("qwen-image-edit", 440, "--edits", "--card=12", "--host=32")],
     ]
