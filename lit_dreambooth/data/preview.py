@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from lit_dreambooth.data.cache.folder import Cache
-from lit_dreambooth.data.images import marks
+from lit_dreambooth.data.images import decoding, flaws, marks
 from lit_dreambooth.data.images.marks import CELL, CELL_HEIGHT, CELL_WIDTH, MARGIN, PAPER
 from lit_dreambooth.data.limits import BadSample
 from lit_dreambooth.data.plan.reference_views import is_aligned
@@ -26,6 +26,7 @@ _TEXT_GAP = 4
 _KEY_CHARACTERS = 26
 _LINE_CHARACTERS = 38
 _MASKED_BRIGHTNESS = 0.25
+MOST_CHECKED = 1000
 
 
 class _Tile(NamedTuple):
@@ -58,6 +59,30 @@ def describe(samples: Samples) -> Iterator[dict[str, Any]]:
                 )
             ],
         }
+
+
+def find_flaws(samples: Samples, cache: Cache, options: Options) -> dict[str, list[str]]:
+    """Gives what would spoil the run, by image. It looks at the first MOST_CHECKED images."""
+
+    def look(number: int) -> tuple[str, bytes, flaws.Look] | None:
+        width, height = samples.size(number)
+        scale = min(flaws.JUDGED_SIDE / max(width, height), 1)
+        size = (max(round(width * scale), 1), max(round(height * scale), 1))
+        try:
+            data = samples.read(number, cache)
+            pixels = decoding.render(data, decoding.View(size, 0, 0, size, False), options.background)
+        except BadSample:  # The contact sheet and `fit` name it.
+            return None
+        return samples.key(number), decoding.digest(data), flaws.Look.at(Image.fromarray(pixels))
+
+    plain = np.flatnonzero(samples.index.reference_counts == 0)  # Edits of one picture are alike on purpose.
+    first_of_each = {samples.key(number): number for number in plain[:MOST_CHECKED][::-1].tolist()}
+    with Pool(REQUESTS_AT_ONCE // 4) as pool:
+        seen = list(filter(None, pool.map(look, sorted(first_of_each.values()))))
+    if not seen:
+        return {}
+    names, digests, looks = zip(*seen, strict=True)
+    return {name: some for name, some in zip(names, flaws.find(names, digests, looks), strict=True) if some}
 
 
 def bucket_table(samples: Samples) -> list[str]:

@@ -27,7 +27,8 @@ _IMAGENET_STD = (0.229, 0.224, 0.225)
 class Encoder:
     """An encoder is any DINO, CLIP or SigLIP checkpoint, by hub name or folder. Embeddings have length 1."""
 
-    def __init__(self, name: str, device: torch.device | str = "cpu") -> None:
+    def __init__(self, name: str, device: torch.device | str = "cpu", key: str = "The encoder for scores") -> None:
+        self.key = key
         self.name = name
         self.device = torch.device(device)
         self._model: Any = None
@@ -38,7 +39,7 @@ class Encoder:
 
     @cached_property
     def _source(self) -> ModelSource:
-        return ModelSource(self.name, "The encoder for scores")
+        return ModelSource(self.name, self.key)
 
     def _open(self, load: Callable[..., T], **options: Any) -> T:
         """Loads from the files that are here. transformers would take a failed download for an absent file."""
@@ -103,9 +104,12 @@ class Encoder:
         check_vocabulary(tokenizer, rows, f"The tokenizer of {self.name}")
         return tokenizer
 
+    def forget(self, keep: Sequence[Image.Image] = ()) -> None:
+        self._known = {id(image): self._known[id(image)] for image in keep if id(image) in self._known}
+
     def release(self, keep: Sequence[Image.Image] = ()) -> None:
         """Frees the device for training, and forgets all images but those to `keep`."""
-        self._known = {id(image): self._known[id(image)] for image in keep if id(image) in self._known}
+        self.forget(keep)
         if self._model is not None:
             self._model.cpu()
 

@@ -48,6 +48,7 @@ TYPES: dict[str, dict[str, Callable[[str], float]]] = {
         "--workers": between(1, 1024),
         "--max_skipped_share": number_between(0, 1),
     },
+    "prepare": {"--background": number_between(0, 1)},
     "generate": _SAMPLING,
     "compare": _SAMPLING,
     "sbatch": {"--count": between(1, 100_000), "--at_once": between(1, 100_000)},

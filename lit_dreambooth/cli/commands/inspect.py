@@ -36,6 +36,10 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     return own, rest
 
 
+def _flaws(data: DreamBoothDataModule) -> dict[str, list[str]]:
+    return preview.find_flaws(data.instances, data.store, data.options)
+
+
 def _print_json(data: DreamBoothDataModule) -> None:
     """Sample by sample, since there may be millions."""
     print("{", end="")
@@ -48,6 +52,7 @@ def _print_json(data: DreamBoothDataModule) -> None:
     skipped = [{"key": skip.key, "reason": skip.reason} for skip in data.skipped]
     unused = [{"key": name, "reason": f"{why.what}. {why.advice}"} for name, why in data.remarks.unused()]
     rest = {"skipped": skipped, "unused": unused, "warnings": data.warnings(NAMES_KEPT), "problems": data.problems}
+    rest["flaws"] = [{"key": key, "flaws": some} for key, some in _flaws(data).items()]
     to_generate = [{"bucket": size, "images": count} for size, count in data.class_images_to_generate.items()]
     print(json.dumps({"class_images_to_generate": to_generate, **rest})[1:])
 
@@ -64,6 +69,10 @@ def _print_text(data: DreamBoothDataModule) -> None:
         blocks.append(["Skipped", *(f"  {skip.key}: {skip.reason}" for skip in skipped[:MOST_SKIPS_SHOWN])])
         if len(skipped) > MOST_SKIPS_SHOWN:
             blocks[-1].append(f"  and {len(skipped) - MOST_SKIPS_SHOWN:,} more, which --json lists")
+    if flawed := [f"  {key}: {'; '.join(some)}" for key, some in _flaws(data).items()]:
+        blocks.append(["Could spoil the run", *flawed[:MOST_SKIPS_SHOWN]])
+        if len(flawed) > MOST_SKIPS_SHOWN:
+            blocks[-1].append(f"  and {len(flawed) - MOST_SKIPS_SHOWN:,} more, which --json lists")
     blocks.append([f"Warning: {warning}" for warning in data.warnings(MOST_SKIPS_SHOWN)])
     if any(count > MOST_SKIPS_SHOWN for count in data.remarks.counts.values()):
         blocks[-1].append("--json names the rest.")

@@ -19,6 +19,12 @@ FORMATS = {
     "kohya": "a LoRA file for A1111, ComfyUI, kohya and OneTrainer",
     "comfyui": "the kohya file, with a DoRA's magnitudes as ComfyUI reads them",
 }
+PREPARING_MODELS = {
+    "--captioner": ("Qwen/Qwen3-VL-2B-Instruct", "This vision-language model writes the captions"),
+    "--detector": ("google/owlv2-base-patch16-ensemble", "This OWLv2 or OWL-ViT finds the subject"),
+    "--segmenter": ("facebook/sam2.1-hiera-large", "This SAM or SAM 2 masks it"),
+    "--encoder": ("facebook/dinov2-small", "This DINO tells another subject from yours"),
+}
 PREFIXES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
@@ -189,6 +195,36 @@ def export() -> argparse.ArgumentParser:
         help="Store the weights in this type (default: fp32).",
     )
     parser.add_argument("--overwrite", action="store_true", help="Replace an earlier export. Other files stay.")
+    return parser
+
+
+def prepare() -> argparse.ArgumentParser:
+    parser = OwnFlags(
+        "prepare",
+        "Write a training folder: each photo cropped, with a caption and a mask. It says which photos would spoil the "
+        "run. Run it again to go on after a stop, or after adding photos. What you have edited stays.",
+        takes_config=False,
+    )
+    add = parser.add_argument
+    add("photos", metavar="PHOTOS", help="Read the photos in this folder, which is never changed.")
+    add("out", metavar="OUT", help="Write to this folder.")
+    add("--subject", required=True, type=_prompt, metavar="WORDS", help="Name the subject so, as in 'sks dog'.")
+    add(
+        "--class_name",
+        type=_prompt,
+        metavar="WORDS",
+        help="Look for this kind of thing (default: the subject without its first word).",
+    )
+    add(
+        "--background",
+        type=TYPES["prepare"]["--background"],
+        default=0.25,
+        metavar="WEIGHT",
+        help="The masks leave the background this weight (default: %(default)s).",
+    )
+    add("--keep_all", action="store_true", help="Write the photos that are left out too, and those that you deleted.")
+    for flag, (default, kind) in PREPARING_MODELS.items():
+        add(flag, default=default, metavar="MODEL", help=f"{kind}, by hub name or folder (default: {default}).")
     return parser
 
 

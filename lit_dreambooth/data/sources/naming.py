@@ -9,7 +9,7 @@ GENERATED = re.compile(r"generated-[0-9a-f]{12}-(?:(?P<width>\d+)x(?P<height>\d+
 _LITTER = frozenset({"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"})
 # ai-toolkit keeps generated depth maps and its caches in these.
 _SIDE_FOLDERS = frozenset({"_controls", "_latent_cache", "_t_e_cache", "_clip_vision_cache"})
-_SIDE_NAMES = frozenset({"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "metadata_cache.json"})
+_SIDE_NAMES = frozenset({"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "metadata_cache.json", "index.html"})
 _SIDE_ENDINGS = (
     "zone.identifier",  # Windows' mark on a download, once copied to Linux.
     ".aae",  # Edits made in Apple's Photos.

@@ -1,0 +1,1 @@
+"""`prepare`: from a folder of photos to a folder that trains."""
