@@ -15,7 +15,7 @@ data:
   resolution: 1024
   global_batch_size: 1
 samples:
-  images_per_prompt: 1
+  grids: 6
 checkpoint_every: null
 checkpoint_every_minutes: 5
 trainer:

@@ -16,7 +16,7 @@ data:
   global_batch_size: 1
 samples:
   base: black-forest-labs/FLUX.2-klein-4B
-  images_per_prompt: 1
+  grids: 6
 checkpoint_every: null
 checkpoint_every_minutes: 5
 trainer:

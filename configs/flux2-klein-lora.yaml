@@ -16,7 +16,7 @@ data:
   num_class_images: 100
 samples:
   base: black-forest-labs/FLUX.2-klein-4B
-  images_per_prompt: 2
+  grids: 6
 checkpoint_every: null
 checkpoint_every_minutes: 5
 trainer:

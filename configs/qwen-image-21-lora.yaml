@@ -15,7 +15,7 @@ data:
   global_batch_size: 1
   num_class_images: 100
 samples:
-  images_per_prompt: 2
+  grids: 6
 checkpoint_every: null
 checkpoint_every_minutes: 5
 trainer:

@@ -13,6 +13,8 @@ data:
   resolution: 1024
   global_batch_size: 2
   num_class_images: 100
+samples:
+  grids: 6
 checkpoint_every: null
 checkpoint_every_minutes: 5
 trainer:

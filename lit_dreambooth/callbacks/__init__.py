@@ -9,6 +9,7 @@ from lit_dreambooth.callbacks.metrics_file import MetricsFile
 from lit_dreambooth.callbacks.nan_watch import NanWatch
 from lit_dreambooth.callbacks.progress import ProgressBar
 from lit_dreambooth.callbacks.rank_watch import RankWatch
+from lit_dreambooth.callbacks.report_page import ReportPage
 from lit_dreambooth.callbacks.run_callback import EpochEnd
 from lit_dreambooth.callbacks.samples import SampleGrids
 from lit_dreambooth.callbacks.setup import Setup
@@ -32,6 +33,7 @@ def for_run(trainer: RunTrainer) -> list[Callback]:
     checkpoints = Checkpoints(trainer, setup, steps, metrics, nans, speed)
     grids = SampleGrids(trainer, steps, checkpoints)
     scores = Validation(trainer, steps, metrics, checkpoints)
+    page = ReportPage(trainer, steps, grids, scores)
     finish = Finish(trainer, checkpoints, grids, scores, speed, bar)
     starting = [RankWatch(trainer), setup, UsersParts(trainer), Loggers(trainer), WandbRun(trainer)]
-    return [*starting, metrics, steps, grids, scores, bar, checkpoints, finish, EpochEnd()]
+    return [*starting, metrics, steps, grids, scores, bar, checkpoints, page, finish, EpochEnd()]

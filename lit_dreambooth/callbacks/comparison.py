@@ -12,7 +12,7 @@ from lit_dreambooth.job import identity, places
 from lit_dreambooth.job.run_trainer import RunTrainer
 from lit_dreambooth.model.memory_plan import AUTO
 from lit_dreambooth.quality.choosing import split_choice
-from lit_dreambooth.run import Run, config_paths, migrations, saved_config
+from lit_dreambooth.run import Run, changes, config_paths, migrations, saved_config
 from lit_dreambooth.run.checkpoint import Checkpoint
 from lit_dreambooth.run.record import UNKNOWN
 from lit_dreambooth.storage.secrecy import without_secrets
@@ -23,19 +23,6 @@ log = logging.getLogger(__name__)
 
 MOST_MARKS = 2000
 """A checkpoint notes each image of a set up to this size, so that a resume can name what has changed."""
-CHANGES_SHOWN = 5
-
-
-def _changes(then: dict[str, list[int]], now: dict[str, list[int]]) -> list[str]:
-    changes = [f"{name} is gone" for name in then if name not in now]
-    for name, (image, caption) in now.items():
-        if name not in then:
-            changes.append(f"{name} is new")
-        elif image != then[name][0]:
-            changes.append(f"{name} is another image")
-        elif caption != then[name][1]:
-            changes.append(f"the caption of {name} has changed")
-    return changes
 
 
 class Comparison:
@@ -55,6 +42,9 @@ class Comparison:
             self.noted = migrations.upgraded_manifest(saved.manifest, self.earlier, self._digest_of_lora)
         self.facts: dict[str, Any] = {}
         self._began_from: str | None = None
+        self._differences: list[tuple[str, str]] = []
+        """`accept_changes` would go on with these. Each is worded for a refusal, and for the record."""
+        trainer.changes = self.facts["changes"] = list(self.noted.get("changes", ()))
 
     def refusal(self, what: str, instead: str = "put it back", can_fork: bool = True) -> UserError:
         place = places.another_output_dir(self.trainer.run)
@@ -64,16 +54,33 @@ class Comparison:
             + (fork if self.saved and can_fork else "")
         )
 
+    def settle_differences(self) -> None:
+        """Refuses all that has been found to differ at once, or else records it."""
+        found, self._differences = self._differences, []
+        if not found:
+            return
+        assert self.saved is not None
+        if not self.trainer.settings.accept_changes:
+            kept = "put it back, or add --accept_changes to keep its step count and its optimizer's state"
+            raise self.refusal(". ".join(refused for refused, _ in found), kept)
+        what = [recorded for _, recorded in found]
+        self.trainer.changes.append({"step": self.saved.step, "what": what})
+        log.info(f"Changed:  after step {self.saved.step:,}, {'; '.join(what)}")
+
     def _digest_of_lora(self, location: str | None) -> str | None:
         if not location:
             return None
         return self.trainer.parallel.ranks.first(lambda: " ".join(map(file_digest, find_files(location)))) or None
 
-    def _note(self, name: str, digest: str, difference: str, detail: str = "") -> None:
+    def _note(self, name: str, digest: str, difference: str, detail: str = "", can_accept: bool = False) -> None:
         self.facts[name] = digest
-        if self.noted.get(name, digest) != digest:
-            run = self.trainer.run.name
-            raise self.refusal(f"{difference} from those that the run in {run} was trained with{detail}")
+        if self.noted.get(name, digest) == digest:
+            return
+        said = f"{difference} from those that the run in {self.trainer.run.name} was trained with"
+        said += f": {detail}" if detail else ""
+        if not can_accept:
+            raise self.refusal(said)
+        self._differences.append((said, detail or difference[0].lower() + difference[1:]))
 
     def lora_init(self) -> None:
         """A checkpoint holds all that came from the file, so the file may be gone, and the key null."""
@@ -99,6 +106,7 @@ class Comparison:
         """As with lora_init, the run that was started from may be gone, and the key null."""
         trainer = self.trainer
         then = self.facts["start_from"] = self.noted.get("start_from") if self.saved else trainer.origin
+        trainer.origin = then
         given = trainer.settings.start_from
         if not (self.saved and given):
             return
@@ -114,7 +122,7 @@ class Comparison:
 
     def config_to_save(self) -> saved_config.Values:
         """Gives the job's config, which goes on naming the LoRA that the run began from."""
-        values = identity.config_of(self.trainer)
+        values = identity.config_of(self.trainer) | {"accept_changes": False}
         if self._began_from:
             values = saved_config.updated(values, {"model.lora_init": self._began_from})
         if origin := self.facts["start_from"]:
@@ -140,9 +148,11 @@ class Comparison:
                 then = now if key in chosen else json.loads(json.dumps(identity.default_of(trainer, key)))
             if now != then:
                 shown = [json.dumps(value, ensure_ascii=False) for value in (now, then)]
-                raise self.refusal(
-                    f"{key} is {shown[0]}, but the run in {trainer.run.name} was trained with {shown[1]}"
-                )
+                said = f"{key} is {shown[0]}, but the run in {trainer.run.name} was trained with {shown[1]}"
+                if key in identity.FIXED_KEYS and not (key == "model.ema_decay" and now and then):
+                    unfit = ", which --accept_changes cannot change" if trainer.settings.accept_changes else ""
+                    raise self.refusal(said + unfit)
+                self._differences.append((said, f"{key} went from {shown[1]} to {shown[0]}"))
 
     def _saved_for_subject(self, key: str, now: Any) -> Any:
         """Another number of subjects shows as other instance images."""
@@ -157,10 +167,8 @@ class Comparison:
         data = self.trainer.data
         now = self.facts["instance_files"] = data.instances.marks() if len(data.instances) <= MOST_MARKS else None
         then = self.noted.get("instance_files")
-        changes = _changes(then, now) if then and now else []
-        more = f", and {len(changes) - CHANGES_SHOWN:,} more" if len(changes) > CHANGES_SHOWN else ""
-        detail = f": {', '.join(changes[:CHANGES_SHOWN])}{more}" if changes else ""
-        self._note("instance_data", data.instances_fingerprint, "The instance images or captions differ", detail)
+        detail = changes.in_short(changes.between(then, now)) if then and now else ""
+        self._note("instance_data", data.instances_fingerprint, "The instance images or captions differ", detail, True)
 
     def base(self) -> None:
         family = self.trainer.module.family
@@ -191,18 +199,21 @@ class Comparison:
     def given_class_images(self) -> None:
         """Needs no weights, so it can tell only where none are left to generate."""
         if not self.trainer.data.class_images_lacking:
-            self._note("class_data", self.trainer.data.classes.fingerprint(), "The images in class_data differ")
+            self._note(
+                "class_data", self.trainer.data.classes.fingerprint(), "The images in class_data differ", "", True
+            )
 
     def all_class_images(self) -> None:
         """Call once they are generated."""
         data = self.trainer.data
         has_folder = bool(data.class_data) or any(one.class_data for one in data.subjects or [])
         self.facts |= {"data": data.fingerprint, "class_data": data.classes.fingerprint(), "has_class_data": has_folder}
-        if self.saved and self.noted["data"] != data.fingerprint:
+        is_accepted = self.trainer.changes != list(self.noted.get("changes", ()))
+        if self.saved and self.noted["data"] != data.fingerprint and not is_accepted:
             if has_folder or self.noted["has_class_data"] or not data.class_images_lacking:
-                raise self.refusal(
-                    f"The class images (class_data) differ from those that {self.trainer.run.name} was trained with"
-                )
+                said = f"The class images (class_data) differ from those that {self.trainer.run.name} was trained with"
+                self._differences.append((said, "the class images differ"))
+                return self.settle_differences()
             log.warning(
                 "The class images were generated anew and differ a little, as they do on other hardware. "
                 "Set data.class_data to keep them with the run."

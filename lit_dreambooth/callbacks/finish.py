@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shlex
 from functools import partial
 
 from lightning.pytorch import LightningModule, Trainer
@@ -19,6 +20,7 @@ from lit_dreambooth.job import monitors
 from lit_dreambooth.job.run_trainer import RunTrainer
 from lit_dreambooth.model.writing import write_model
 from lit_dreambooth.planning.memory import peak_so_far
+from lit_dreambooth.quality.report import comfyui_file
 from lit_dreambooth.run import EMA_MODEL, MODEL, REPORT, REPORT_PAGE
 from lit_dreambooth.run.checkpoint import Checkpoint
 from lit_dreambooth.run.names import COMPARISON
@@ -89,11 +91,14 @@ class Finish(RunCallback):
             "seconds": trainer.seconds,
             "data": trainer.data.report(),
             **history.summary(),
+            "changes": trainer.changes,
             "warnings": [*trainer.warnings(), *history.warnings(trainer.run.name)],
         }
         ranks.first(lambda: trainer.run.write(REPORT, json.dumps(report, indent=2).encode()))
         log.info(f"Done:     {report['steps']:,} steps at {report['images_per_second']:.3g} images/s")
         log.info(f"Model:    {trainer.run.name}/{MODEL}")
+        if trainer.is_global_zero:
+            log.info(f"ComfyUI:  {self._for_comfyui(history.best)}")
         if has_comparison:
             log.info(f"Samples:  {trainer.run.name}/{COMPARISON}")
         if history.best:
@@ -101,6 +106,12 @@ class Finish(RunCallback):
         for warning in history.warnings(trainer.run.name):
             log.warning(warning)
         log.info(f"Report:   {trainer.run.name}/{REPORT_PAGE}")
+
+    def _for_comfyui(self, best: int | None) -> str:
+        run = self.trainer.run
+        if file := comfyui_file(run, best) or comfyui_file(run):
+            return f"copy {run.name}/{file} into its models/loras"
+        return f"lit-dreambooth export {shlex.quote(run.name)} --format single-file --out model.safetensors"
 
     def _export(self) -> None:
         """From the checkpoint, a tensor at a time, so that no strategy is involved."""

@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import cached_property, partial
 
 from lightning.pytorch import LightningModule, Trainer
+from PIL.Image import Image
 
 from lit_dreambooth.callbacks import side_files
 from lit_dreambooth.callbacks.checkpoints import Checkpoints
@@ -15,10 +16,12 @@ from lit_dreambooth.errors import Stopped
 from lit_dreambooth.job import places
 from lit_dreambooth.job.run_trainer import RunTrainer
 from lit_dreambooth.model.generation import seeds_for
+from lit_dreambooth.model.network import Network
 from lit_dreambooth.parallel.strategy import SingleDevice
+from lit_dreambooth.planning.grids import Pace
 from lit_dreambooth.quality import grid
 from lit_dreambooth.quality.edits import Edit
-from lit_dreambooth.quality.report import drawn
+from lit_dreambooth.quality.report import drawn, write_full_images
 from lit_dreambooth.run.checkpoint import Checkpoint
 from lit_dreambooth.run.names import COMPARISON, grid_file, grid_of
 from lit_dreambooth.storage.tensorfile import Lazy
@@ -35,6 +38,8 @@ class SampleGrids(RunCallback):
         super().__init__(trainer)
         self.steps = steps
         self.checkpoints = checkpoints
+        self.last_step: int | None = None
+        """This job's newest grid is of this step."""
 
     @cached_property
     def _rows(self) -> dict[str, Edit | None]:
@@ -49,14 +54,27 @@ class SampleGrids(RunCallback):
     def _edits(self) -> dict[str, Edit]:
         return {name: edit for name, edit in self._rows.items() if edit}
 
-    def _seeds(self) -> dict[str, range]:
-        return seeds_for(self.prompts, self.trainer.evaluation().samples.in_force().images_per_prompt or 1)
+    @cached_property
+    def _pace(self) -> Pace:
+        return self.trainer.grid_pace()
+
+    def _images(self, is_last: bool, network: Network | None = None) -> dict[str, list[Image]]:
+        """An earlier grid has the first of the last one's seeds."""
+        pace = self._pace
+        count, steps = (pace.last_images, pace.last_steps) if is_last else (pace.images, pace.steps)
+        evaluation = self.trainer.evaluation()
+        usual = seeds_for(self.prompts, evaluation.samples.in_force().images_per_prompt or 1)
+        own = {name: edit.seed for name, edit in self._edits.items() if edit.seed is not None}
+        firsts = {name: own.get(name, seeds[0]) for name, seeds in usual.items()}
+        wanted = {name: range(first, first + count) for name, first in firsts.items()}
+        return evaluation.generate(wanted, network, self._edits, steps)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Damaged grids are made again before the network that trains takes its room on the device."""
         if self.trainer.settings.samples.base:
             self.trainer.parallel.ranks.each(lambda: places.fetch_sample_base(self.trainer))
-        vars(self).pop("_rows", None)  # The Trainer may fit again, with other data.
+        for outdated in ("_rows", "_pace"):  # The Trainer may fit again, with other data.
+            vars(self).pop(outdated, None)
         self.trainer.module.sampling.embed_prompts(self.prompts, self._edits)
         self.trainer.parallel.ranks.first(self._mend_grids)
 
@@ -95,19 +113,19 @@ class SampleGrids(RunCallback):
         weights = self._weights_at(step) if is_made and isinstance(trainer.parallel, SingleDevice) else None
         if weights is None:
             return None
-        wanted, edits = (
-            (self._seeds(), self._edits) if kind == "step" else (evaluation.seeds(), evaluation.scored_pairs)
-        )
+        edits = self._edits if kind == "step" else evaluation.scored_pairs
         title = "Before" if kind == "step" and step == 0 else f"Step {step:,}"
-        trainer.module.sampling.embed_prompts(list(wanted), edits)
+        trainer.module.sampling.embed_prompts(self.prompts if kind == "step" else list(evaluation.seeds()), edits)
         trainer.module.model.release_frozen()
         network = trainer.module.model.network_with(
             weights, trainer.module.spec.sampled_family(trainer.settings.samples)
         )
-        return drawn(trainer.run, kind, step, title, evaluation.generate(wanted, network, edits), edits)
+        if kind == "step":
+            return drawn(trainer.run, kind, step, title, self._images(step >= trainer.max_steps, network), edits)
+        return drawn(trainer.run, kind, step, title, evaluation.generate(evaluation.seeds(), network, edits), edits)
 
     def _is_due(self, trainer: Trainer) -> bool:
-        every = self.trainer.settings.samples.every
+        every = self._pace.every
         step = trainer.global_step
         return step == 0 or bool(every and step % every == 0 and step < trainer.max_steps)
 
@@ -129,29 +147,34 @@ class SampleGrids(RunCallback):
         """Says whether there is a comparison of the first grid with the last."""
         run = self.trainer.run
         step = self.trainer.global_step
-        is_written = self.write(f"After {step:,} steps")
+        is_written = self.write(f"After {step:,} steps", is_last=True)
         if is_written and self.trainer.is_global_zero:
             pngs = [png for png in (run.read(file_of(0)), run.read(file_of(step))) if png and grid.is_whole(png)]
-            pngs = pngs[-1:] if all(self._rows.values()) else pngs  # An edit's row has its first images already.
+            are_edits = all(edit and edit.references for edit in self._rows.values())
+            pngs = pngs[-1:] if are_edits else pngs  # An edit's row has its first images already.
             run.write(COMPARISON, grid.side_by_side(*pngs))
         return is_written
 
-    def write(self, title: str) -> bool:
+    def write(self, title: str, is_last: bool = False) -> bool:
         if not self.prompts:
             return False
         self.checkpoints.save_before_sampling()
         with self.steps.paused("Sampling"):
-            is_written = succeeds(f"The grid of step {self.trainer.global_step:,}", partial(self._sample, title))
+            is_written = succeeds(
+                f"The grid of step {self.trainer.global_step:,}", partial(self._sample, title, is_last)
+            )
+        self.last_step = self.trainer.global_step
         self.checkpoints.note_grid()  # Where it has failed, `generate` can make its images later.
         return is_written
 
-    def _sample(self, title: str) -> None:
+    def _sample(self, title: str, is_last: bool) -> None:
         trainer = self.trainer
         step = trainer.global_step
-        images = trainer.evaluation().generate(self._seeds(), edits=self._edits)
+        images = self._images(is_last)
 
         def publish() -> None:
             if trainer.is_global_zero:
+                write_full_images(trainer.run, step, images)
                 trainer.run.write(file_of(step), drawn(trainer.run, "step", step, title, images, self._edits))
             for show in trainer.image_readers:
                 show("samples", step, images)

@@ -128,6 +128,7 @@ class Setup(RunCallback):
         if saved:
             comparison.base()
             comparison.given_class_images()
+            comparison.settle_differences()
         self._check_finished(saved, report)
         # The LoRAs of earlier steps are not written again.
         replaced = [pattern for pattern in places.model_patterns(self.trainer) if pattern.startswith(MODEL)]

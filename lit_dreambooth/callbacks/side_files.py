@@ -50,6 +50,7 @@ def are_whole(run: Run) -> bool:
 def drop_grids_after(run: Run, step: int) -> None:
     """They show steps that were lost, which this job may never reach."""
     run.discard([name for name in run.own([names.GRIDS]) if names.grid_of(name)[1] > step])
+    run.discard([name for name in run.own([names.FULL_IMAGES]) if names.step_of_full_image(name) > step])
 
 
 def clear_dead_run(run: Run, is_same_job: bool) -> None:

@@ -5,7 +5,6 @@ import math
 import shutil
 import time
 from contextlib import suppress
-from functools import partial
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -198,7 +197,6 @@ class Validation(RunCallback):
             with self.steps.paused("Saving"):
                 call_validation_hooks(trainer, "on_validation_epoch_end", "on_validation_end")
         self._keep_step()
-        trainer.parallel.ranks.first(partial(trainer.write_report_page, self.evaluation))
 
     def _score(self) -> None:
         ranks = self.trainer.parallel.ranks

@@ -17,8 +17,8 @@ WITHOUT_CONFIG = ("pack", "convert")
 
 def answer(command: str, argv: Sequence[str]) -> bool:
     """Says whether the command has nothing left to do."""
-    if command == "prepare":
-        parsers.prepare().parse_args(argv)
+    if command in parsers.WITH_FLAGS_ALONE:
+        parsers.WITH_FLAGS_ALONE[command]().parse_args(argv)
         return False
     if command in WITHOUT_CONFIG:
         if not {"-h", "--help"} & set(argv):

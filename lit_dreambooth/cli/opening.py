@@ -13,6 +13,7 @@ from lit_dreambooth.clusters import hardware
 from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.export.card import Card
+from lit_dreambooth.model.model import Model
 from lit_dreambooth.module import DreamBooth
 from lit_dreambooth.run import CHECKPOINTS, Run, checkpoint, saved_config
 from lit_dreambooth.run.checkpoint import Checkpoint
@@ -124,6 +125,17 @@ def _open_foreign(own: argparse.Namespace, rest: Sequence[str], command: str) ->
     if (lora := module.spec.lora) and lora.existing:
         module.train_text_encoder = any(layer.component != module.family.denoiser for layer in lora.existing.keys)
     return _opened(parsed, module, {}, None, Card.of(module.base, around) if around else None)
+
+
+def base_of_lora(location: str, base: str | None, rest: Sequence[str]) -> Model:
+    """Gives the model that a LoRA's file is for: the one that is named, or else that of the run in which it lies."""
+    around = _checkpoint_around(location)
+    values = trained.config_of(around) if around else {}
+    parsed = DreamBoothCLI([*_base_flags(base), *rest, *ALONE], "export", values)
+    unused.check(parsed, rest, values)
+    if not any(one.key == "model.base" for one in parsed.reader.settings):
+        raise UserError(f"{location} is a LoRA, and another format needs its layers' names. Add --base MODEL.")
+    return parsed.build_model().model
 
 
 def _base_flags(base: str | None) -> list[str]:

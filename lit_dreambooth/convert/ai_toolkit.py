@@ -76,7 +76,7 @@ NOT_NEEDED = {
     "device sqlite_db_path performance_log_every logging.* log_dir": "logs and devices are managed for you",
     "save.dtype save.save_format": "see `lit-dreambooth export`",
     "save.push_to_hub save.hf_*": "upload the run's model folder with `hf upload`",
-    "sample.* train.skip_first_sample train.force_first_sample": "grids are square, from fixed seeds; see `generate`",
+    "sample.* train.skip_first_sample train.force_first_sample": "see samples.prompts, and `generate`",
     "train.unet_lr train.text_encoder_lr": "ai-toolkit does not use it, and trains all parts at train.lr",
     "train.noise_scheduler model.dtype": "it is read from the base",
     "train.xformers train.sdp train.attention_backend "

@@ -128,8 +128,8 @@ def _base(given: ForeignOptions, draft: Draft, kind: Kind, is_musubi: bool) -> N
     name = given.get(names[0]) or given.get(names[1])
     shared.base(draft, kind, name, given.source(*names), _edit_model(given, kind, is_musubi))
     draft.set("model.vae", given.get("vae") or given.get("ae") or None, given.source("vae", "ae"))
-    parts = ("clip_l", "clip_g", "t5xxl", "text_encoder", "text_encoder1", "text_encoder2")
-    parts = ("t5xxl",) if kind is kinds.CHROMA else parts
+    others = ("clip_l", "clip_g", "t5xxl", "text_encoder", "text_encoder1", "text_encoder2")
+    parts = ("t5xxl",) if kind is kinds.CHROMA else others
     draft.set("model.text_encoders", list(filter(None, map(given.get, parts))) or None, given.source(*parts))
     if kind is kinds.SD:
         given.copy("model.clip_skip", "clip_skip", lambda skip: whole(skip) if whole(skip) > 1 else None)

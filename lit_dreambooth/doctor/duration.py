@@ -29,19 +29,24 @@ def seconds_by_activity(
     class_passes = _class_images(trainer) * maker.steps * (1 + module.family.needs_negative(maker.guidance_scale))
 
     sampled = module.spec.sampled_family(trainer.settings.samples)
+    sampler = module.sampling.sampler(trainer.settings.samples)
     samples = trainer.settings.samples.resolved(
         sampled.usual_guidance, not on_gpu, sampled.usual_steps, sampled.sampling_steps
     )
-    assert samples.steps and samples.images_per_prompt and samples.guidance_scale is not None
-    sample_seconds = forward_seconds * samples.steps * (1 + sampled.needs_negative(samples.guidance_scale))
-    shown = trainer.evaluation().samples
-    rows = 1 + trainer.data.has_prior if shown.in_force().prompts is None else len(shown.rows)
-    grid_images = rows * samples.images_per_prompt
+    assert samples.steps
+    sampling_step_seconds = forward_seconds * (1 + sampled.needs_negative(sampler.guidance_scale))
+    sample_seconds = sampling_step_seconds * samples.steps
+    rows = trainer.grid_rows()
+    pace = trainer.grid_pace(samples)
+
+    def grid_seconds(images: int, sampling_steps: int) -> float:
+        return rows * images * sampling_steps * sampling_step_seconds / min(devices, rows * images or 1)
 
     seconds = {
         "training": steps * step_seconds,
         "class images": class_passes * forward_seconds / devices,
-        "samples": _times_sampled(samples.every, steps) * grid_images * sample_seconds / min(devices, grid_images or 1),
+        "samples": pace.early_grids(steps) * grid_seconds(pace.images, pace.steps)
+        + grid_seconds(pace.last_images, pace.last_steps),
     }
     validation = trainer.settings.validation
     if validation.every and trainer.data.is_indexed:

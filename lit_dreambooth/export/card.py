@@ -2,7 +2,8 @@
 
 import json
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import yaml
@@ -33,6 +34,10 @@ class Card:
     settings: dict[str, Any]
     triggers: list[str] | None = None
     """These are the words that call the subjects up. Where a stored run has not noted them, they are None."""
+    credits: Mapping[str, str] = field(default_factory=dict)
+    """These keys of ModelSpec were given to `export`, such as a title."""
+    remarks: Sequence[str] = ()
+    """These sentences say what `export` has done to the weights."""
 
     @classmethod
     def of(cls, base: str, saved: Checkpoint) -> "Card":
@@ -97,7 +102,7 @@ class Card:
             metadata["ss_clip_skip"] = str(self._clip_skip)
         if is_lora and self.is_dora:
             metadata["modelspec.usage_hint"] = DORA_NOTE
-        return metadata
+        return metadata | dict(self.credits)
 
     @property
     def _headline(self) -> str:
@@ -114,10 +119,16 @@ class Card:
         if self._is_on_hub:
             head["base_model"] = self.base
         settings = {key: value for key, value in shared(self.settings).items() if value is not None}
+        named = [key for key in ("modelspec.title", "modelspec.author") if key in self.credits]
         lines = [
             f"---\n{yaml.safe_dump(head, allow_unicode=True)}---\n",
             f"# {self._headline}\n",
             f"Trained for {self.step:,} steps with lit-dreambooth {__version__}. The base model's licence applies.\n",
+            *(
+                f"    {key.removeprefix('modelspec.').title()}: {' '.join(self.credits[key].split())}\n"
+                for key in named
+            ),
+            *(f"{remark}\n" for remark in self.remarks),
             *([f"{PEFT_NOTE}\n"] if self.is_lora and self.settings.get("model.train_text_encoder") else []),
             *([f"{DORA_NOTE}\n"] if self.is_dora else []),
             *([f"{SKIP_NOTE.format(self._clip_skip, self._clip_skip - 1)}\n"] if self._clip_skip > 1 else []),

@@ -15,10 +15,22 @@ from lit_dreambooth.storage.secrecy import is_secret, without_secrets
 FREE_KEYS = frozenset(
     {"output_dir", "timeout", "checkpoint_every", "checkpoint_every_minutes", "keep_checkpoints", "config_version"}
     | {"samples", "validation", "wandb", "slurm", "vertex", "start_from", "context_parallel_size"}
+    | {"accept_changes"}
 )
 """The keys and sections of `Settings` that a resume may alter. The module and the datamodule list their own."""
 ADJUSTABLE_KEYS = ("trainer.precision", "sync", "sync_period", "sync_rank")
 """They change the model a little, but a run must be able to go on with other hardware. So a change is only said."""
+
+
+FIXED_KEYS = frozenset(
+    f"model.{name}"
+    for name in (
+        *("adapter", "lora_rank", "lora_alpha", "lora_dora", "lora_conv_rank", "lora_conv_alpha", "lokr_factor"),
+        *("lora_targets", "lora_start", "lora_plus_ratio", "train_text_encoder", "optimizer", "optimizer_args"),
+        *("prediction_type", "clip_skip", "guidance", "weights_dtype", "quantize", "quantized_matmul", "ema_decay"),
+    )
+)
+"""With another value of these, the saved weights or the optimizer's state would not fit, so no change is accepted."""
 
 
 def _owners(trainer: RunTrainer) -> dict[str, Keys]:
@@ -109,4 +121,6 @@ def config_of(trainer: RunTrainer) -> saved_config.Values:
     if not trainer.data.is_indexed:
         return values
     values["samples"] = dataclasses.asdict(trainer.evaluation().samples.in_force())
+    if trainer.settings.samples.grids:
+        values["samples"]["images_per_prompt"] = trainer.settings.samples.images_per_prompt
     return saved_config.updated(values, chosen(trainer))

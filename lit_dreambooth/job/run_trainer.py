@@ -16,10 +16,12 @@ from lit_dreambooth.datamodule import DreamBoothDataModule
 from lit_dreambooth.model.evaluation import Evaluation
 from lit_dreambooth.module import DreamBooth
 from lit_dreambooth.parallel.strategy import Parallel
+from lit_dreambooth.planning import grids
 from lit_dreambooth.planning.planner import Sizing
+from lit_dreambooth.quality import report
 from lit_dreambooth.run import Run
 from lit_dreambooth.run.checkpoint import Checkpoint
-from lit_dreambooth.settings import Settings
+from lit_dreambooth.settings import SampleSettings, Settings
 from lit_dreambooth.settings.data import as_list
 from lit_dreambooth.system import told
 
@@ -55,6 +57,8 @@ class RunTrainer(Trainer):
         """This names the checkpoint that `start_from` gave the first weights from."""
         self.source: Checkpoint | None = None
         """That is this checkpoint, in the job that begins a fork."""
+        self.changes: list[dict[str, Any]] = []
+        """Each holds a `step`, and `what` was changed after it by `accept_changes`."""
         self.earlier_warnings: list[str] = []
         """The run was given these before this job."""
 
@@ -108,8 +112,23 @@ class RunTrainer(Trainer):
         places += [self.run.name, *map(os.path.abspath, [*places, self.run.name])]
         return list(dict.fromkeys([*self.earlier_warnings, *told.warnings(places)]))
 
-    def write_report_page(self, evaluation: Evaluation) -> None:
-        evaluation.write_report_page(self.run, self.global_step, self.seconds, self.warnings())
+    def grid_rows(self) -> int:
+        shown = self.evaluation().samples
+        return 1 + self.data.has_prior if shown.in_force().prompts is None else len(shown.rows)
+
+    def grid_pace(self, resolved: SampleSettings | None = None) -> grids.Pace:
+        """`resolved` are the `samples` keys as another machine would fill them in."""
+        asked = self.settings.samples
+        resolved = resolved or self.module.sampling.resolved_samples(asked)
+        sampler = self.module.sampling.sampler(asked)
+        rows = self.grid_rows()
+        passes = rows * (1 + sampler.family.needs_negative(sampler.guidance_scale))
+        trained_images = self.data.global_batch_size * (1 + self.data.has_prior)
+        return grids.pace(asked, resolved, passes, self.max_steps, trained_images, bool(self.module.spec.lora))
+
+    def write_report_page(self, evaluation: Evaluation, state: report.State = "finished") -> None:
+        facts = report.Facts(self.global_step, self.seconds, self.warnings(), state, self.origin, self.changes)
+        evaluation.write_report_page(self.run, facts)
 
     def spend(self, seconds: Mapping[str, float]) -> None:
         for activity, spent in seconds.items():

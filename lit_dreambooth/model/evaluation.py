@@ -57,8 +57,9 @@ class Evaluation:
         wanted: Mapping[str, Sequence[int]],
         network: Network | None = None,
         edits: Mapping[str, Edit] | None = None,
+        steps: int | None = None,
     ) -> dict[str, list[Image]]:
-        return self._sampling.images(wanted, self._samples, network, edits)
+        return self._sampling.images(wanted, self._samples, network, edits, steps)
 
     @cached_property
     def scorer(self) -> Scorer:
@@ -132,5 +133,5 @@ class Evaluation:
         found = subjects.find(data.instances, data.store, data.options, None, None, with_edits=True)
         return [pair for one in found for pair in zip(one.captions, one.photos, strict=True)]
 
-    def write_report_page(self, run: Run, step: int, seconds: Mapping[str, float], warnings: Sequence[str]) -> None:
-        run.write(REPORT_PAGE, report.build(run, step, self._photos, seconds, warnings))
+    def write_report_page(self, run: Run, facts: report.Facts) -> None:
+        run.write(REPORT_PAGE, report.build(run, self._photos, facts))

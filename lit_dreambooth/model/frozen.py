@@ -195,7 +195,7 @@ class FrozenBase:
 
     def embed_prompt(self, prompt: str, edit: Edit | None = None) -> Text:
         """The result is kept on the host, so that the text encoders are needed once."""
-        seen = edit if self.sees_references else None
+        seen = edit if edit and edit.references and self.sees_references else None
         key = (prompt, seen.digest if seen else "")
         if key not in self._prompts:
             text = self.encode_instruction(prompt, seen.references) if seen else self.encode_caption(prompt)

@@ -72,21 +72,22 @@ class ImageGenerator:
         A key of `wanted` that is among the `edits` is no prompt, but that edit's name.
         """
         # All is encoded first, so that the encoders can leave the device before sampling.
-        by_shape: dict[tuple[tuple[int, int], ...], list[_Job]] = {}
+        alike: dict[tuple[str, tuple[tuple[int, int], ...]], list[_Job]] = {}
         for name, seeds in wanted.items():
             edit = (edits or {}).get(name)
             prompt = edit.prompt if edit else name
-            self._text([negative, prompt], [edit, edit])
+            its_negative = (edit and edit.negative) or negative
+            self._text([its_negative, prompt], [edit, edit])
             if edit:
                 self.frozen.reference_latents(edit)
-            jobs = by_shape.setdefault(edit.shape if edit else (size,), [])
+            jobs = alike.setdefault((its_negative, edit.shape if edit else (size,)), [])
             jobs += [_Job(name, prompt, seed, edit) for seed in seeds]
         self.release()
         images: dict[str, list[Image]] = {name: [] for name in wanted}
         try:
             with evaluating(self.network, self.strategy), without_frozen_loras(self.network), eager():
-                for (its_size, *_), jobs in by_shape.items():
-                    for job, image in zip(jobs, self._in_rounds(jobs, sampler, its_size, negative), strict=True):
+                for (its_negative, (its_size, *_)), jobs in alike.items():
+                    for job, image in zip(jobs, self._in_rounds(jobs, sampler, its_size, its_negative), strict=True):
                         images[job.name].append(image)
         finally:
             self.release()
@@ -96,7 +97,7 @@ class ImageGenerator:
         _, prompts, seeds, edits = zip(*jobs, strict=True)
         # Guidance takes the negative prompt's rows first, and then the prompts' own.
         text = self._text((negative,) * len(prompts) + prompts, edits + edits)
-        latents = [self.frozen.reference_latents(edit) for edit in edits if edit]
+        latents = [self.frozen.reference_latents(edit) for edit in edits if edit and edit.references]
         references = [torch.cat(same_place) for same_place in zip(*latents, strict=True)]
         network = self.network if self.is_apart else partial(self.strategy.forward, self.network)
         return sampler.sample(network, text, seeds, size, self.strategy.root_device, not negative, references)

@@ -260,6 +260,10 @@ class Model:
         """Its prompts, its steps and its settings."""
         return self._card or Card(self.keys.base, [""], 0, self.keys.training_keys())
 
+    @card.setter
+    def card(self, card: Card) -> None:
+        self._card = card
+
     @property
     def square(self) -> tuple[int, int]:
         """The size of a sample, from the resolution that is trained at."""
@@ -277,7 +281,8 @@ class Model:
 
     def facts(self) -> dict[str, Any]:
         """Gives what a checkpoint must hold besides tensors. `take_up_facts` reads it."""
-        return {"seed": self.seed, "card": asdict(self.card), "plain_layers": self.plain_layers}
+        card = {name: value for name, value in asdict(self.card).items() if name not in ("credits", "remarks")}
+        return {"seed": self.seed, "card": card, "plain_layers": self.plain_layers}
 
     def take_up_facts(self, facts: Mapping[str, Any]) -> None:
         self._seed = facts["seed"]

@@ -22,7 +22,7 @@ from lit_dreambooth.quality import methods
 from lit_dreambooth.quality.edits import Edit, Picture
 from lit_dreambooth.quality.sampling import Sampler
 from lit_dreambooth.quality.subjects import name_subject
-from lit_dreambooth.settings import Method, SampleSettings
+from lit_dreambooth.settings import Method, SamplePrompt, SampleSettings
 from lit_dreambooth.storage.tensorfile import Lazy
 
 log = logging.getLogger(__name__)
@@ -80,6 +80,19 @@ class Sampling:
         multiple = model.family.size_multiple
         return Edit.of(prompt, references, key, size, model.square[0], multiple, model.editing.enlarges, background)
 
+    def row_of(self, entry: SamplePrompt, samples: SampleSettings, edit: Edit | None) -> Edit | None:
+        """Gives a prompt, or its edit, with what it sets for itself. A plain prompt that sets nothing is None."""
+        multiple = self._model.family.size_multiple
+        if any(side % multiple for side in entry.size or ()):
+            raise UserError(f"samples.prompts: the size {entry.size} must be multiples of {multiple}. Round it.")
+        if entry.negative_prompt:
+            self.sampler(samples).check_negative(entry.negative_prompt)
+        if edit is None and entry == SamplePrompt(entry.prompt):
+            return None
+        width, height = entry.size or self._model.square
+        edit = edit or Edit(entry.prompt, (), (width, height))
+        return replace(edit, negative=entry.negative_prompt or "", seed=entry.seed)
+
     def edits_of(
         self, prompts: Sequence[str], references: Sequence[Picture], size: tuple[int, int] | None
     ) -> dict[str, Edit]:
@@ -102,7 +115,7 @@ class Sampling:
             if edit:
                 frozen.reference_latents(edit)
             if not self._model.keys.train_text_encoder:
-                frozen.embed_prompt("", edit)
+                frozen.embed_prompt(edit.negative if edit else "", edit)
                 frozen.embed_prompt(edit.prompt if edit else name, edit)
 
     def load(
@@ -147,6 +160,7 @@ class Sampling:
         samples: SampleSettings,
         network: Network | None = None,
         edits: Mapping[str, Edit] | None = None,
+        steps: int | None = None,
     ) -> dict[str, list[Image]]:
         """Samples each prompt's seeds from that network, or from the model's own on `samples.base`.
 
@@ -154,6 +168,7 @@ class Sampling:
         """
         model = self._model
         sampler = self.sampler(samples)
+        sampler = replace(sampler, steps=steps or sampler.steps)
         with ExitStack() as stack:
             if network is None and model.network.family is not sampler.family:
                 network = stack.enter_context(self._network_on(sampler.family))

@@ -23,7 +23,7 @@ __all__ = [
 
 def check_validation(trainer: RunTrainer) -> None:
     evaluation = trainer.evaluation()
-    evaluation.samples.check_references()
+    evaluation.samples.check()
     if trainer.settings.validation.reference_data and not trainer.settings.validation.data:
         raise UserError("validation.reference_data is set, but validation.data is not. Set it to those edits' results.")
     if trainer.settings.validation.every:

@@ -24,7 +24,7 @@ _FIRST_VERB = re.compile(r"^(placed|located|positioned|situated|shown|seen|pictu
 
 
 def caption_of(answer: str, subject: str, class_name: str) -> str:
-    """`answer` follows `OPENING`. What was cut off in mid-clause is dropped, and so is a clause that says nothing new."""
+    """`answer` follows `OPENING`. A clause that was cut off is dropped, and so is one that is repeated."""
     sentence, ending, _ = " ".join(answer.split()).partition(".")
     clauses = list(dict.fromkeys(clause.strip() for clause in sentence.split(",")))
     clauses = clauses if ending else clauses[:-1] or clauses

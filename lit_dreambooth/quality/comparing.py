@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from PIL.Image import Image
-
 from lit_dreambooth.quality import page
+from lit_dreambooth.quality.evaluations import Evaluated
 from lit_dreambooth.quality.history import History
 from lit_dreambooth.quality.scoring import SCORE
+from lit_dreambooth.run import changes
 
 HEADING = "<h1>Runs side by side</h1>"
 """`compare` replaces only a file that has this near its start."""
@@ -22,7 +22,9 @@ class Compared:
     keys: Mapping[str, Any]
     """These decided what was trained, and how it is sampled here."""
     history: History
-    images: Mapping[str, Sequence[Image]]
+    pictures: Mapping[str, Sequence[page.Picture]]
+    manifest: Mapping[str, Any]
+    evaluated: Sequence[Evaluated]
 
     @property
     def title(self) -> str:
@@ -65,6 +67,26 @@ class Ranking:
         return lines
 
 
+def _data_difference(first: Mapping[str, Any], other: Mapping[str, Any]) -> str:
+    """Takes two checkpoints' manifests. It is empty where they trained on the same."""
+    said = []
+    if first.get("instance_data") != other.get("instance_data"):
+        then, now = (manifest.get("instance_files") for manifest in (first, other))
+        each = changes.between(then, now) if then and now else []
+        said.append(changes.in_short(each) or "the images, their captions, masks, references or repeats differ")
+    if first.get("class_data") != other.get("class_data"):
+        said.append("the class images differ")
+    return "; ".join(said)
+
+
+def _by_protocol(runs: Sequence[Compared]) -> list[tuple[dict[str, Any], dict[str, dict[str, float]]]]:
+    groups: dict[str, tuple[dict[str, Any], dict[str, dict[str, float]]]] = {}
+    for run in runs:
+        for protocol, scores in run.evaluated:
+            groups.setdefault(json.dumps(protocol, sort_keys=True), (protocol, {}))[1][run.title] = scores
+    return list(groups.values())
+
+
 def build(runs: Sequence[Compared], seeds: Sequence[int], ranking: Ranking | None = None) -> bytes:
     scored = [run for run in runs if run.scores]
     are_alike = all(run.history.protocol == scored[0].history.protocol for run in scored)
@@ -80,6 +102,9 @@ def build(runs: Sequence[Compared], seeds: Sequence[int], ranking: Ranking | Non
         scored=scored,
         are_alike=are_alike,
         best=best,
-        columns=[(run.title, run.images) for run in runs],
+        columns=[page.Column(run.title, run.pictures) for run in runs],
+        data_differences={run.title: how for run in runs if (how := _data_difference(runs[0].manifest, run.manifest))},
+        evaluated=_by_protocol(runs),
+        all_scores=[*(run.scores for run in scored), *(one.scores for run in runs for one in run.evaluated)],
         seeds=seeds,
     )

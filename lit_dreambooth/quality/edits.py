@@ -43,7 +43,10 @@ def _file_of(picture: Picture, key: str) -> tuple[bytes, Size]:
 
 @dataclass(frozen=True, eq=False)
 class Edit:
-    """Pictures are uint8 of the shape (height, width, 3), at the size that the model sees."""
+    """Pictures are uint8 of the shape (height, width, 3), at the size that the model sees.
+
+    With no references, it is a plain prompt that has a size, a seed or a negative prompt of its own.
+    """
 
     prompt: str
     references: Sequence[np.ndarray]
@@ -53,6 +56,8 @@ class Edit:
     """A pair of a data set has its true result."""
     unedited: np.ndarray | None = None
     """This is its first reference of the result's shape, if it has one."""
+    negative: str = ""
+    seed: int | None = None
 
     @classmethod
     def of(
@@ -121,4 +126,4 @@ def of_pairs(
 
 def references_of(edits: Mapping[str, Edit]) -> dict[str, list[Image.Image]]:
     """Gives them as a grid takes them."""
-    return {name: list(map(Image.fromarray, edit.references)) for name, edit in edits.items()}
+    return {name: list(map(Image.fromarray, edit.references)) for name, edit in edits.items() if edit.references}

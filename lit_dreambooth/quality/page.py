@@ -1,20 +1,17 @@
-"""What report.html and the page of `compare` share. Each is one file that opens offline, and runs no script."""
+"""What report.html and the page of `compare` share. Each holds its pictures, opens offline, and runs no script."""
 
 import base64
 import io
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jinja2
 from PIL import Image
 
 from lit_dreambooth.quality.scoring import COPY_WEIGHT, PROMPT_WEIGHT, SCORE
 
-Column = tuple[str, Mapping[str, Sequence[Image.Image]]]
-"""A column of samples has a title, and its images by prompt."""
-
-_SAMPLE_PIXELS = 256
+_SAMPLE_PIXELS = 512
 MEANINGS = {
     SCORE: "val/score",
     "dino": "DINO (likeness)",
@@ -47,16 +44,34 @@ EXPLANATIONS = {
 }
 
 
-def _data_url(image: Image.Image) -> str:
-    image = image.convert("RGB")
-    image.thumbnail((_SAMPLE_PIXELS, _SAMPLE_PIXELS))
-    data = io.BytesIO()
-    image.save(data, "JPEG", quality=90)
-    return f"data:image/jpeg;base64,{base64.b64encode(data.getvalue()).decode()}"
+class Picture(NamedTuple):
+    data_url: str
+    link: str | None
+    """The picture lies at this relative address, at its full size."""
+
+    @classmethod
+    def of(cls, image: Image.Image, link: str | None = None) -> Self:
+        image = image.convert("RGB")
+        image.thumbnail((_SAMPLE_PIXELS, _SAMPLE_PIXELS))
+        image.save(data := io.BytesIO(), "JPEG", quality=88)
+        return cls(f"data:image/jpeg;base64,{base64.b64encode(data.getvalue()).decode()}", link)
 
 
-def _prompts_of(columns: Iterable[Column]) -> list[str]:
-    return list(dict.fromkeys(prompt for _, images in columns for prompt in images))
+class Column(NamedTuple):
+    title: str
+    pictures: Mapping[str, Sequence[Picture]]
+    """They are by prompt."""
+    lora: str | None = None
+    """This is the address of the file that they were sampled from."""
+
+
+def _rows_of(columns: Iterable[Column]) -> dict[str, int]:
+    """Gives each prompt with the most pictures that a column has of it."""
+    rows: dict[str, int] = {}
+    for column in columns:
+        for prompt, pictures in column.pictures.items():
+            rows[prompt] = max(rows.get(prompt, 0), len(pictures))
+    return rows
 
 
 def _metric_names(all_values: Iterable[Mapping[str, float]]) -> list[str]:
@@ -71,9 +86,9 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.filters.update(data_url=_data_url, number=format, shell_quote=shlex.quote)
+_TEMPLATES.filters.update(number=format, shell_quote=shlex.quote)
 _TEMPLATES.globals.update(
-    SCORE=SCORE, MEANINGS=MEANINGS, EXPLANATIONS=EXPLANATIONS, prompts_of=_prompts_of, metric_names=_metric_names
+    SCORE=SCORE, MEANINGS=MEANINGS, EXPLANATIONS=EXPLANATIONS, rows_of=_rows_of, metric_names=_metric_names
 )
 
 

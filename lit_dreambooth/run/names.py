@@ -25,7 +25,12 @@ CARD = "README.md"
 STEP = r"step-\d{8,}"
 MODEL_FOLDERS = (MODEL, EMA_MODEL, f"{LORAS}/{STEP}")
 GRIDS = rf"{SAMPLES}/(step|validation)-\d{{8,}}\.png"
-SIDE_FILES = (GRIDS, *map(re.escape, (COMPARISON, METRICS, METRICS_COPY, REPORT, REPORT_PAGE, VALIDATION, WANDB_ID)))
+FULL_IMAGES = rf"{SAMPLES}/full/{STEP}-\d+-\d+\.png"
+SIDE_FILES = (
+    GRIDS,
+    FULL_IMAGES,
+    *map(re.escape, (COMPARISON, METRICS, METRICS_COPY, REPORT, REPORT_PAGE, VALIDATION, WANDB_ID)),
+)
 """What tells of a run, and is not needed to go on with it."""
 SECTIONS = "weights|optimizer|ema|scaling|sync|states"
 CHECKPOINT_FILE = rf"(manifest\.json|({SECTIONS})(\.replica\d+)?\.safetensors)"
@@ -62,6 +67,15 @@ def grid_of(name: str) -> tuple[str, int]:
     """Gives the kind and the step of a grid's file."""
     kind, _, step = name.removeprefix(f"{SAMPLES}/").removesuffix(".png").partition("-")
     return kind, int(step)
+
+
+def full_image(step: int, row: int, column: int) -> str:
+    """Names one image of a sample grid. Rows and columns count from 1."""
+    return f"{SAMPLES}/full/step-{step:08d}-{row}-{column}.png"
+
+
+def step_of_full_image(name: str) -> int:
+    return int(name.rpartition("/")[2].split("-")[1])
 
 
 def lora_folder(step: int) -> str:

@@ -47,7 +47,7 @@ class Run(Folder):
         for outdated in ("record", "is_run", "config_name"):
             vars(self).pop(outdated, None)
         self.is_run = was_run or self.is_run
-        for folder in ("", names.SAMPLES, names.LORAS):
+        for folder in ("", names.SAMPLES, f"{names.SAMPLES}/full", names.LORAS):
             self.remove_unfinished(folder)
 
     def check_lock(self) -> None:

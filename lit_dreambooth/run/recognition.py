@@ -45,7 +45,7 @@ def looks_like_ours(folder: Folder, name: str) -> bool:
         return _begins(head, OPENINGS[base_name])
     if name == names.WANDB_ID:
         return re.fullmatch(rb"[\w.-]*", head) is not None
-    if name == names.COMPARISON:
+    if name == names.COMPARISON or names.matches(name, [names.FULL_IMAGES]):
         return _begins(head, PNG)
     if name.endswith(".png"):
         return is_grid(head)

@@ -5,8 +5,9 @@ This package holds every key with its type, its range and its help. It imports n
 
 import os
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, NoReturn, Self
 
+from lit_dreambooth.errors import UserError
 from lit_dreambooth.settings.data import as_list
 from lit_dreambooth.settings.keys import plain
 from lit_dreambooth.settings.ranges import (
@@ -23,9 +24,45 @@ DEFAULT_STEPS = 800
 POWERSGD_RANK = 16
 USUAL_SAMPLING_STEPS = 25
 SAMPLING_STEPS_ON_CPU = 10
+LARGEST_SIDE = 16_384
+LARGEST_SEED = 2**62
 
 Mode = Literal["exact", "bf16", "powersgd", "local", "sparse", "auto"]
 Method = Literal["euler", "euler_a", "ddim", "dpmpp_2m", "dpmpp_2m_karras", "dpmpp_2m_sde", "unipc"]
+
+
+@dataclass
+class SamplePrompt:
+    """A prompt with settings of its own.
+
+    Args:
+        prompt: This prompt is sampled.
+        size: Its images have this width and height. null takes a square, or the shape of an edit's reference.
+        seed: Its first image has this seed, and each next one the next.
+        negative_prompt: Its images are guided away from this prompt.
+    """
+
+    prompt: str
+    size: list[int] | None = None
+    seed: int | None = None
+    negative_prompt: str | None = None
+
+
+def _sample_prompt(given: dict[str, Any]) -> SamplePrompt:
+    def refuse(problem: str) -> NoReturn:
+        example = "{prompt: a dog, size: [832, 1216], seed: 7, negative_prompt: blur}"
+        raise UserError(f"samples.prompts: {problem}. Write a prompt in quotes, or with its settings as in {example}.")
+
+    if unknown := given.keys() - vars(SamplePrompt("")).keys():
+        refuse(f"there is no key {min(unknown)}")
+    if not isinstance(given.get("prompt"), str):
+        refuse("an item has no prompt")
+    entry = SamplePrompt(**given)
+    if entry.size is not None and not (len(entry.size) == 2 and all(8 <= side <= LARGEST_SIDE for side in entry.size)):
+        refuse(f"the size {entry.size} is not a width and a height from 8 to {LARGEST_SIDE:,}")
+    if not 0 <= (entry.seed or 0) <= LARGEST_SEED:
+        refuse(f"the seed {entry.seed} is not from 0 to 2^62")
+    return entry
 
 
 @dataclass
@@ -34,8 +71,10 @@ class SampleSettings:
 
     Args:
         prompts: These prompts are sampled. null takes the instance prompts or the first captions, and the class
-            prompts. [] makes no grids. {subject} and [trigger] stand for the subject.
-        images_per_prompt: Each prompt gets this many images. null takes 4, or 1 on the CPU.
+            prompts. [] makes no grids. {subject} and [trigger] stand for the subject. In a prompt's place,
+            `{prompt: a dog, size: [832, 1216], seed: 7, negative_prompt: blur}` gives it any of these.
+        images_per_prompt: Each prompt gets this many images. null takes 4, or 1 on the CPU, or what samples.grids has
+            time for.
         steps: The sampler makes this many steps for an image. null takes the few of a distilled model, or else 10 on
             the CPU, and the family's 25 to 50 elsewhere.
         guidance_scale: Images are sampled with this guidance scale, as the family's pipeline in diffusers counts it.
@@ -47,9 +86,11 @@ class SampleSettings:
         sampler: Images are sampled by this method. null takes the base's own. Flow-matching models have only euler.
         references: The prompts edit these images, each its own, or all the same one. A list in an image's place gives
             an edit several references, and [] gives it none. null takes those of the first training pairs.
+        grids: Unless samples.every is set, so many grids are spread over the run, the last included. The earlier ones
+            take fewer images and steps, to keep all within a tenth of the run's time.
     """
 
-    prompts: list[str] | None = None
+    prompts: list[str | dict[str, Any]] | None = None
     images_per_prompt: Annotated[int | None, Range(1, 1000)] = None
     steps: Annotated[int | None, SAMPLING_STEPS] = None
     guidance_scale: Annotated[float | None, GUIDANCE] = None
@@ -58,12 +99,18 @@ class SampleSettings:
     base_config: str | None = None
     sampler: Method | None = None
     references: list[str | list[str]] | None = None
+    grids: Annotated[int | None, Range(1, 1000)] = None
 
     def __post_init__(self) -> None:
         references = plain(self.references)
         self.references = [references] if isinstance(references, str) else references
         self.base = self.base and os.fspath(self.base)
         self.base_config = self.base_config and os.fspath(self.base_config)
+
+    @property
+    def entries(self) -> list[SamplePrompt]:
+        """These are the `prompts`, each with what it sets for itself."""
+        return [SamplePrompt(one) if isinstance(one, str) else _sample_prompt(one) for one in self.prompts or ()]
 
     @property
     def reference_lists(self) -> list[list[str]]:
@@ -233,6 +280,8 @@ class Settings:
         wandb: These keys set up Weights & Biases.
         slurm: These keys are for `lit-dreambooth sbatch`.
         vertex: These keys are for `lit-dreambooth vertex`.
+        accept_changes: A run goes on though its images, captions, rates or loss have changed, with its optimizer's
+            state and its step count. It records the change. The saved config never has this set.
         config_version: This is the version of a saved config's format.
     """
 
@@ -252,6 +301,7 @@ class Settings:
     config_version: int = CONFIG_VERSION
     start_from: str | None = None
     context_parallel_size: Annotated[int | None, Range(1, 65_536)] = None
+    accept_changes: bool = False
 
     def __post_init__(self) -> None:
         self.start_from = self.start_from and os.fspath(self.start_from)

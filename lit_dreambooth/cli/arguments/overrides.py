@@ -93,7 +93,11 @@ NEEDS = [
         "data.shuffle_tags is true or data.tag_dropout is set",
         lambda config: config.data.shuffle_tags or config.data.tag_dropout,
     ),
-    Need(("samples.every",), "samples.prompts is null or has a prompt", lambda config: config.samples.prompts != []),
+    Need(
+        ("samples.every", "samples.grids"),
+        "samples.prompts is null or has a prompt",
+        lambda config: config.samples.prompts != [],
+    ),
     Need(
         ("validation.prompts", "validation.class_prompt", "validation.data", "validation.patience"),
         "validation.every is set",

@@ -11,7 +11,7 @@ from lit_dreambooth.cli.arguments import documents, scalars
 from lit_dreambooth.cli.arguments.layers import SECTIONS, Entry
 from lit_dreambooth.cli.arguments.scalars import Allowed
 from lit_dreambooth.cli.arguments.sources import Node, Setting
-from lit_dreambooth.cli.arguments.values import Values, note_repeat
+from lit_dreambooth.cli.arguments.values import SUBJECT_HINTS, Values, note_repeat
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.settings.data import Subject
 
@@ -173,7 +173,7 @@ class Reader(Values):
             node.refuse(f"--{key} has no value. Give it one, or leave it out.")
         if allowed.item is Subject:
             *others, last = self.values.get(owner) or [{}]
-            value = self.field(f"{owner}[{len(others)}]", name, node, in_subject=True)
+            value = self.field(f"{owner}[{len(others)}]", name, node, SUBJECT_HINTS)
             self.values[owner] = [*others, last | {name: value}]
             return
         if not (allowed.is_mapping or allowed.holds_classes):

@@ -9,6 +9,7 @@ from lit_dreambooth.cli.arguments import documents, scalars, texts
 from lit_dreambooth.cli.arguments.scalars import Allowed
 from lit_dreambooth.cli.arguments.sources import Node, Notice
 from lit_dreambooth.run import migrations
+from lit_dreambooth.settings import SamplePrompt
 from lit_dreambooth.settings.data import Subject
 
 PRECISIONS = {
@@ -20,6 +21,7 @@ PRECISIONS = {
 COMMA_SEPARATED = ("model.lora_targets", "wandb.tags")
 """These lists' items hold no commas, so `a,b` is two of them."""
 SUBJECT_HINTS = get_type_hints(Subject)
+PROMPT_HINTS = get_type_hints(SamplePrompt)
 LIST_OF_TEXTS = re.compile(r"\s*\[(\s*['\"]|.*\]\s*$)", re.DOTALL)
 """`{subject} at sea` and `[V] dog` are no such lists, though they begin with a bracket."""
 
@@ -38,6 +40,11 @@ class Values:
 
     def read(self, key: str, node: Node, hint: Any) -> Any:
         """Gives None for a word for null, whether or not the key admits it."""
+        if re.fullmatch(r"samples\.prompts\[\d+\]", key):
+            self.places[key] = node
+            if any(name == "prompt" for name, _ in node.pairs or ()):
+                return {name: self.field(key, name, inner, PROMPT_HINTS) for name, inner in node.pairs or ()}
+            hint = str
         allowed = Allowed.of(hint)
         self.places[key] = node
         if node.is_text and hint is not Any and not allowed.is_text:
@@ -63,18 +70,18 @@ class Values:
             for name, inner in node.pairs:
                 if name in values:
                     note_repeat(f"{key}.{name}", self.places[f"{key}.{name}"], inner)
-                values[name] = self.field(key, name, inner, in_subject=hint is Subject)
+                values[name] = self.field(key, name, inner, SUBJECT_HINTS if hint is Subject else None)
             return values
         found = "keys and values" if node.items is None else "a list"
         fix = "Check the indentation, and put quotes around a text that holds `: ` or begins with a bracket."
         node.refuse(f"{key} holds {found}, but must be {allowed}. {fix}")
 
-    def field(self, owner: str, name: str, node: Node, in_subject: bool = False) -> Any:
-        """Reads one key inside a value. Outside a subject, any key is admitted."""
+    def field(self, owner: str, name: str, node: Node, hints: dict[str, Any] | None = None) -> Any:
+        """Reads one key inside a value. With no `hints`, any key is admitted."""
         key = f"{owner}.{name}"
         self.places[key] = node
-        if in_subject and name not in SUBJECT_HINTS:
-            close = difflib.get_close_matches(name, SUBJECT_HINTS, n=1) or SUBJECT_HINTS
+        if hints and name not in hints:
+            close = difflib.get_close_matches(name, hints, n=1) or hints
             node.refuse(f"Unknown key {key}. Did you mean {' or '.join(close)}?")
         if node.is_blank and re.search(r"[:=]|\)$", name):
             fix = "Write `key: value`, with a space after the colon, and a list in square brackets."
@@ -83,7 +90,7 @@ class Values:
             if not node.is_text:
                 node.refuse(f"{key} must be one word or text, as sbatch takes it. Put quotes around it.")
             return scalars.slurm_option(node.text)
-        return self.read(key, node, SUBJECT_HINTS[name] if in_subject else Any)
+        return self.read(key, node, hints[name] if hints else Any)
 
     def _text(self, key: str, node: Node, allowed: Allowed) -> Any:
         text = node.text

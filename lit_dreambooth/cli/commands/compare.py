@@ -9,15 +9,17 @@ from lit_dreambooth.cli import opening
 from lit_dreambooth.cli.commands import parsers, sampling
 from lit_dreambooth.cli.opening import Opened
 from lit_dreambooth.errors import UserError
-from lit_dreambooth.quality import comparing, ranking
+from lit_dreambooth.quality import comparing, evaluations, ranking, subjects
 from lit_dreambooth.quality.choosing import split_choice
 from lit_dreambooth.quality.comparing import Compared, Ranking
 from lit_dreambooth.quality.history import History
-from lit_dreambooth.run import Run, saved_config
+from lit_dreambooth.quality.page import Picture
+from lit_dreambooth.run import Run, checkpoint, saved_config
 from lit_dreambooth.system import console, gpu
 
 HEAD_BYTES = 8192
 MOST_RANKED_SHOWN = 8
+MOST_STEPS_SHOWN = 8
 FILE_KEYS = (
     *("model.base", "model.vae", "model.text_encoders", "model.lora_init", "model.frozen_lora", "start_from"),
     *("data.instance_data", "data.class_data", "data.mask_data", "data.reference_data"),
@@ -40,7 +42,7 @@ def _destination(location: str) -> tuple[Run, str]:
 
 def _usual_prompts(runs: list[Opened]) -> list[str]:
     """Gives those that any of the runs sampled or was scored on, or else those that they were trained with."""
-    found = [prompt for one in runs for prompt in one.settings.samples.prompts or ()]
+    found = [entry.prompt for one in runs for entry in one.settings.samples.entries]
     for one in runs:
         found += [prompt for some in History.read(one.run).protocol.get("prompts", ()) for prompt in some]
     return list(dict.fromkeys(filter(None, found))) or list(dict.fromkeys(one.model.card.prompts[0] for one in runs))
@@ -92,8 +94,15 @@ def _ranked(own: argparse.Namespace, rest: list[str]) -> tuple[list[Opened], Ran
 
 def main(argv: list[str]) -> None:
     own, rest = parsers.compare().parse_known_args(argv)
-    if len(own.runs) < 2 and not own.rank_by:
-        raise UserError("Give two runs or more. RUN:STEP names a step, so that two steps of one run can be compared.")
+    strengths = list(dict.fromkeys(own.lora_scale or [1.0]))
+    if len(own.runs) == 1 and not own.rank_by and split_choice(own.runs[0])[0] == own.runs[0]:
+        steps = subjects.spread(checkpoint.steps(Run(own.runs[0])), MOST_STEPS_SHOWN)
+        own.runs = [f"{own.runs[0]}:{step}" for step in steps] or own.runs
+    if len(own.runs) * len(strengths) < 2 and not own.rank_by:
+        raise UserError(
+            "Give two runs or more, or a run that has kept several steps, or several strengths as in --lora_scale "
+            "0.7,1. RUN:STEP names a step."
+        )
     if own.goal and not own.rank_by:
         raise UserError("--goal says how to rank. Give --rank_by too.")
     out, name = _destination(own.out)
@@ -107,9 +116,16 @@ def main(argv: list[str]) -> None:
     prompts = runs[0].module.sampling.with_subject(templates or _usual_prompts(runs))
     compared = []
     for title, opened in zip(_short_names([one.run for one in runs]), runs, strict=True):
-        assert opened.saved is not None
-        images = sampling.sample(own, opened, prompts)
-        compared.append(Compared(title, opened.saved.step, _keys(own, opened), History.read(opened.run), images))
+        saved = opened.saved
+        assert saved is not None
+        by_strength = {one: sampling.sample(own, opened, prompts, one) for one in strengths}
+        pictures = {
+            f"{prompt}, at strength {one:g}" if strengths[1:] else prompt: list(map(Picture.of, images[prompt]))
+            for prompt in dict.fromkeys(prompts)
+            for one, images in by_strength.items()
+        }
+        scores = History.read(opened.run), pictures, saved.manifest, evaluations.read(saved)
+        compared.append(Compared(title, saved.step, _keys(own, opened), *scores))
         del opened.model.network  # The next run needs its room.
         gc.collect()
         gpu.empty_cache()

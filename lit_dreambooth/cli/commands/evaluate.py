@@ -17,13 +17,14 @@ from lit_dreambooth.cli.commands.sampling import read_prompts
 from lit_dreambooth.cli.opening import Opened
 from lit_dreambooth.errors import UserError
 from lit_dreambooth.model.evaluation import Evaluation
-from lit_dreambooth.quality import grid
+from lit_dreambooth.quality import evaluations, grid
 from lit_dreambooth.quality.edits import references_of
 from lit_dreambooth.quality.history import History
-from lit_dreambooth.quality.report import drawn
+from lit_dreambooth.quality.report import Facts, drawn
 from lit_dreambooth.quality.scoring import SCORE
 from lit_dreambooth.quality.subjects import ScoredSubject
 from lit_dreambooth.run import Run, checkpoint, names, recognition
+from lit_dreambooth.system import console
 
 
 def _grid_destination(location: str) -> tuple[Run, str]:
@@ -79,7 +80,10 @@ def _score_skipped(own: argparse.Namespace, rest: list[str]) -> None:
                 run.write(names.REPORT, json.dumps(report | history.summary(), indent=2).encode())
             assert opened.saved is not None
             warnings = opened.saved.manifest.get("warnings", [])  # The report's own still speak of the skip.
-            evaluation.write_report_page(run, checkpoint.steps(run)[-1], report.get("seconds", {}), warnings)
+            newest = next(checkpoint.readable(run))
+            facts = Facts(newest.step, report.get("seconds", {}), warnings, "finished" if report else "stopped")
+            past = {"origin": newest.manifest.get("start_from"), "changes": newest.manifest.get("changes", [])}
+            evaluation.write_report_page(run, facts._replace(**past))
     finally:
         run.unlock()
     if not history.steps:
@@ -154,6 +158,12 @@ def main(argv: list[str]) -> None:
     values = history.steps[1] | ({"pres_of_base": history.steps[0]["pres"]} if 0 in history.steps else {})
     each = history.subjects.get(1, {})
     encoders = {name: encoder for name, encoder in evaluation.scorer.encoder_names.items() if name in values}
+    if opened.saved and not own.ema:
+        protocol = evaluation.protocol() | {"prompts": list(images), "images_per_prompt": IMAGES_PER_PROMPT}
+        try:
+            evaluations.save(opened.saved, protocol, values)
+        except (OSError, UserError) as error:
+            console.log.warning(f"The scores are not kept for `compare`, since the run cannot be written to ({error}).")
     if destination:
         out, name = destination
         out.write(name, grid.grid(Path(own.run).name, images, references_of(evaluation.scored_pairs)))

@@ -48,6 +48,7 @@ TYPES: dict[str, dict[str, Callable[[str], float]]] = {
         "--workers": between(1, 1024),
         "--max_skipped_share": number_between(0, 1),
     },
+    "export": {"--rank": between(1, 8192)},
     "prepare": {"--background": number_between(0, 1)},
     "generate": _SAMPLING,
     "compare": _SAMPLING,

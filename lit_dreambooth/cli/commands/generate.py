@@ -27,7 +27,7 @@ def main(argv: list[str]) -> None:
     out = Run(own.out, "--out")
     out.check_writable()
     opened = opening.open_model(own, rest, "generate", foreign=opening.is_model(own.run))
-    generated = sampling.sample(own, opened, opened.module.sampling.with_subject(templates))
+    generated = sampling.sample(own, opened, opened.module.sampling.with_subject(templates), own.lora_scale)
     samples = sampling.settings_for(own, opened)
     more = f", Sampler: {samples.sampler}" if samples.sampler else ""
     more += f", LoRA scale: {own.lora_scale:g}" if own.lora_scale != 1 else ""

@@ -129,14 +129,15 @@ def _add_sampling_flags(parser: argparse.ArgumentParser, count: int) -> None:
         metavar=("WIDTH", "HEIGHT"),
         help="Sample images of this size (default: the run's, in the first reference's shape).",
     )
-    add(
-        "--lora_scale",
-        type=types["--lora_scale"],
-        default=1.0,
-        metavar="S",
-        help="Sample a LoRA at this strength. 0 is the base alone (default: 1).",
-    )
     add("--base", metavar="MODEL", help="Sample a LoRA on this model, which is what model.base takes.")
+
+
+def _add_strength(parser: argparse.ArgumentParser, purpose: str) -> None:
+    parser.add_argument("--lora_scale", type=TYPES["generate"]["--lora_scale"], default=1.0, metavar="S", help=purpose)
+
+
+def _strengths(text: str) -> list[float]:
+    return list(map(TYPES["compare"]["--lora_scale"], text.split(",")))
 
 
 def generate() -> argparse.ArgumentParser:
@@ -144,6 +145,7 @@ def generate() -> argparse.ArgumentParser:
     add_run_flags(parser, "This is a run's folder, a pipeline, or any trainer's LoRA with --base.")
     parser.add_argument("--out", required=True, metavar="DIR", help="Write the images to this folder.")
     _add_sampling_flags(parser, count=4)
+    _add_strength(parser, "Sample a LoRA at this strength. 0 is the base alone (default: 1).")
     return parser
 
 
@@ -151,7 +153,12 @@ def compare() -> argparse.ArgumentParser:
     parser = OwnFlags(
         "compare", "Put runs side by side: the same prompts and seeds, the scores, and the keys that differ."
     )
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="This is a run's folder, RUN:STEP or RUN:best.")
+    parser.add_argument(
+        "runs",
+        nargs="+",
+        metavar="RUN",
+        help="This is a run's folder, RUN:STEP or RUN:best. A lone folder stands for its steps.",
+    )
     parser.add_argument("--out", required=True, metavar="FILE.html", help="Write the page to this file.")
     parser.add_argument(
         "--rank_by", metavar="METRIC", help="Rank the finished runs by this metric, and show the best ones' images."
@@ -160,6 +167,13 @@ def compare() -> argparse.ArgumentParser:
         "--goal", choices=("maximize", "minimize"), help="Do this to the metric (default: minimize a loss alone)."
     )
     _add_sampling_flags(parser, count=2)
+    parser.add_argument(
+        "--lora_scale",
+        type=_strengths,
+        action="extend",
+        metavar="S,S",
+        help="Sample a LoRA at each of these strengths, as in 0.6,0.8,1. 0 is the base alone (default: 1).",
+    )
     return parser
 
 
@@ -183,18 +197,46 @@ def evaluate() -> argparse.ArgumentParser:
     return parser
 
 
-def export() -> argparse.ArgumentParser:
-    parser = OwnFlags("export", "Write a run's weights for another program, with a model card.")
-    add_run_flags(parser)
-    parser.add_argument("--format", required=True, choices=FORMATS, help="; ".join(map(": ".join, FORMATS.items())))
-    parser.add_argument("--out", required=True, metavar="PATH", help="Write to this file or folder.")
-    parser.add_argument(
+def _add_delivery_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--out", required=True, metavar="PATH", help="Write to this file or folder.")
+    add("--rank", type=TYPES["export"]["--rank"], help="Resize the LoRA to this rank, by SVD. The error is stated.")
+    add("--base", metavar="MODEL", help="A LoRA's file is for this model, which is what model.base takes.")
+    add(
         "--dtype",
         choices=("fp32", "fp16", "bf16"),
-        default="fp32",
-        help="Store the weights in this type (default: fp32).",
+        help="Store the weights in this type (default: fp32, or that of a file's unchanged tensors).",
     )
-    parser.add_argument("--overwrite", action="store_true", help="Replace an earlier export. Other files stay.")
+    add("--title", type=_prompt, help="Give the file this title.")
+    add("--author", type=_prompt, help="Name this author in the file.")
+    add("--preview", metavar="IMAGE", help="Put a small copy of this picture into the file.")
+    add("--overwrite", action="store_true", help="Replace an earlier export. Other files stay.")
+
+
+def export() -> argparse.ArgumentParser:
+    parser = OwnFlags(
+        "export", "Write a run's weights for another program, with a model card, or rewrite a LoRA's file."
+    )
+    add_run_flags(parser, "This is a run's folder, or any trainer's LoRA.")
+    kinds = "; ".join(map(": ".join, FORMATS.items()))
+    usual = "comfyui for a LoRA's run, single-file for any other, and a file's own. Another needs --base for a file"
+    parser.add_argument("--format", choices=FORMATS, help=f"{kinds}. The default is {usual}.")
+    _add_strength(parser, "Bake this strength into the LoRA (default: 1).")
+    _add_delivery_flags(parser)
+    return parser
+
+
+def merge() -> argparse.ArgumentParser:
+    parser = OwnFlags(
+        "merge", "Add LoRAs of one base together, exactly. The sum has all their ranks.", takes_config=False
+    )
+    parser.add_argument("loras", nargs="+", metavar="LORA[:STRENGTH]", help="This is any trainer's LoRA, or a run.")
+    parser.add_argument(
+        "--format",
+        choices=("kohya", "diffusers-lora"),
+        help="Name the layers as these programs do (default: as the files do, or kohya with a run or --base).",
+    )
+    _add_delivery_flags(parser)
     return parser
 
 
@@ -298,3 +340,4 @@ def ray() -> argparse.ArgumentParser:
 BY_COMMAND = {
     make.__name__: make for make in (doctor, generate, compare, evaluate, export, inspect, sbatch, sweep, ray)
 }
+WITH_FLAGS_ALONE = {make.__name__: make for make in (prepare, merge)}

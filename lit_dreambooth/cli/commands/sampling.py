@@ -47,14 +47,14 @@ def seeds_of(own: argparse.Namespace) -> range:
     return range(own.seed, own.seed + own.count)
 
 
-def sample(own: argparse.Namespace, opened: Opened, prompts: Sequence[str]) -> dict[str, list[Image]]:
+def sample(own: argparse.Namespace, opened: Opened, prompts: Sequence[str], strength: float) -> dict[str, list[Image]]:
     sampling = opened.module.sampling
     multiple = opened.model.family.size_multiple
     if any(side % multiple for side in own.size or ()):
         raise UserError(f"--size must be multiples of {multiple}.")
-    sampling.check_strength(own.lora_scale)
+    sampling.check_strength(strength)
     sampling.sampler(settings_for(own, opened)).check_negative(own.negative_prompt)
     prompts = list(dict.fromkeys(prompts))
-    names = ("count", "seed", "steps", "guidance_scale", "size", "negative_prompt", "sampler", "lora_scale")
-    images = iter(opened.generate(prompts, references=own.references, **{name: getattr(own, name) for name in names}))
+    names = ("count", "seed", "steps", "guidance_scale", "size", "negative_prompt", "sampler", "references")
+    images = iter(opened.generate(prompts, lora_scale=strength, **{name: getattr(own, name) for name in names}))
     return {prompt: list(islice(images, own.count)) for prompt in prompts}
