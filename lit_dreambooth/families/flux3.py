@@ -142,8 +142,9 @@ class Flux3Klein(Flux2Latents):
             image, image_modulation = torch.cat([image, seen], dim=1), torch.cat(each, dim=1)
         elif self.calls_every_block:
             with alone():
-                self._early_blocks(denoiser, "image_cond", tokens[:, :2], positions[:2], time_zero)
-            denoiser.single_stream_modulations["image_cond"](time_zero)
+                unread, _ = self._early_blocks(denoiser, "image_cond", tokens[:, :2], positions[:2], time_zero)
+            modulation = denoiser.single_stream_modulations["image_cond"](time_zero)
+            image = image + 0 * (unread[0, 0, 0] + modulation[0, 0, 0])  # The backward pass gathers them too.
 
         joined = (*map(torch.cat, zip(*tables, strict=True)), key_mask(text, after=image.shape[1]))
         text_modulation = denoiser.single_stream_modulations["txt"](silu(time_zero))

@@ -31,12 +31,12 @@ def test_micro_batches_and_the_cache_do_not_change_the_model(fit_here, mixed, al
 
 IN_CI = [
     ("flux2-klein", "lora", "ddp"),
-    ("flux3-klein", "lora", "fsdp"),
+    ("flux3-klein", "full", "fsdp"),
     ("qwen-image-edit-2511", "lora", "pipeline"),
     ("qwen-image-21", "lora", "tensor_parallel"),
 ]
 SPREADS = [("lora", "ddp"), ("full", "ddp"), ("lora", "fsdp"), ("full", "deepspeed_stage_3")]
-SPREADS += [("lora", "tensor_parallel"), ("lora", "pipeline")]
+SPREADS += [("full", "fsdp"), ("lora", "tensor_parallel"), ("lora", "pipeline")]
 
 
 @pytest.mark.parametrize(

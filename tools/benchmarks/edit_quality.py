@@ -25,7 +25,7 @@ from train_small_flow import CAPTION_TOKENS
 Pair = tuple[Image.Image, Image.Image, str]
 INSTRUCTION = "paint it pink"
 PAIRS, UNSEEN, SHOWN = 20, 48, 6
-OTHER_PAIRS = 2000
+OTHER_PAIRS = 4000
 SHIFTS = [(down, right) for down in range(-2, 3) for right in range(-2, 3)]
 COMMON = {
     "model.max_caption_tokens": CAPTION_TOKENS,
@@ -48,6 +48,7 @@ def pairs(count: int, seed: int, paints: bool = True) -> list[Pair]:
     for number in range(count):
         shape, colour = str(rng.choice(world.SHAPES)), world.COLOURS[str(rng.choice(list(world.COLOURS)))]
         setting, other = map(str, rng.choice(list(world.SETTINGS), 2))
+        other = setting if number % 2 else other
         looks = [(colour, setting), (world.SUBJECT_RIM, setting) if paints else (colour, other)]
         before, after = (
             world.draw(np.random.default_rng([seed, number]), shape, fill, world.SETTINGS[place])
@@ -71,7 +72,7 @@ def train(work: Path, name: str, chosen: list[Pair], settings: dict[str, object]
 
 def edit_base(work: Path, base: Path) -> Path:
     if not (work / "other edits/run/model").exists():
-        settings = {"model.base": base, "data.global_batch_size": 32, "trainer.max_steps": 800}
+        settings = {"model.base": base, "data.global_batch_size": 32, "trainer.max_steps": 2400}
         train(work, "other edits", pairs(OTHER_PAIRS, 1, paints=False), settings)
     return work / "other edits/run/model"
 
