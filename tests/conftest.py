@@ -80,6 +80,14 @@ def cache_home(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def small_models(served):
+    """These flags give `prepare` real models that suit a CPU."""
+    names = {"captioner": "HuggingFaceTB/SmolVLM-256M-Instruct", "detector": "google/owlvit-base-patch32"}
+    names |= {"segmenter": "facebook/sam2.1-hiera-tiny", "encoder": "facebook/dinov2-small"}
+    return [f"--{flag}={served(name)}" for flag, name in names.items()]
+
+
+@pytest.fixture(scope="session")
 def real_photos():
     if not REAL_PHOTOS.is_dir():
         pytest.skip("needs the DreamBooth data set's photos in ../shared/photos")

@@ -8,6 +8,10 @@ from lit_dreambooth.run import Run, checkpoint
 MOST_ANCESTORS = 8
 
 
+def title_of(run: Run) -> str:
+    return run.location.rstrip("/").rpartition("/")[2]
+
+
 class Ancestor(NamedTuple):
     run: Run
     step: int
@@ -16,7 +20,7 @@ class Ancestor(NamedTuple):
 
     @property
     def title(self) -> str:
-        return self.run.name.rstrip("/").rpartition("/")[2]
+        return title_of(self.run)
 
 
 def ancestors(origin: dict[str, Any] | None) -> list[Ancestor]:

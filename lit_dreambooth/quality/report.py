@@ -140,7 +140,9 @@ def comfyui_file(run: Run, step: int | None = None) -> str | None:
     return next(filter(run.exists, (f"{folder}/{file}" for file in (COMFYUI_FILE, KOHYA_FILE))), None)
 
 
-def _columns(run: Run, stem: str, best: int | None, last: int, fork: Run | None = None) -> list[page.Column]:
+def _columns(
+    run: Run, stem: str, best: int | None, last: int, is_fork: bool, fork: Run | None = None
+) -> list[page.Column]:
     """The page lies in the run, or in a `fork` of it."""
     is_linked = fork is None or not (run.is_remote or fork.is_remote)
     full_images = set(run.find([names.FULL_IMAGES])) if stem == "step" else set()
@@ -161,7 +163,8 @@ def _columns(run: Run, stem: str, best: int | None, last: int, fork: Run | None 
             wholes = (names.full_image(step, row, column + 1) for column in range(len(images)))
             links = (link(whole if whole in full_images else file) for whole in wholes)
             pictures[name] = list(map(page.Picture.of, images, links))
-        title = _step_title(step, best) + (f" of {run.name.rstrip('/').rpartition('/')[2]}" if fork else "")
+        title = "As forked" if is_fork and not step else _step_title(step, best)
+        title += f" of {lineage.title_of(run)}" if fork else ""
         columns.append(page.Column(title, pictures, link(comfyui_file(run, step)) if step else None))
         for name, strip in grid.strips(png, "references").items():
             references[name] = [page.Picture.of(strip, link(file))]
@@ -177,10 +180,10 @@ def build(run: Run, photos: Sequence[tuple[str, Image.Image]], facts: Facts) -> 
             subjects.setdefault(subject, History()).add(scored_step, scores)
     ancestors = lineage.ancestors(facts.origin)
     earlier = [one for one in ancestors if one.is_there]
-    samples = [column for one in earlier for column in _columns(one.run, "step", None, one.step, fork=run)]
-    own = _columns(run, "step", history.best, facts.step)
-    if ancestors:
-        own = [column._replace(title="As forked") if column.title == _step_title(0, None) else column for column in own]
+    samples = [
+        column for one in earlier for column in _columns(one.run, "step", None, one.step, one is not ancestors[0], run)
+    ]
+    own = _columns(run, "step", history.best, facts.step, bool(ancestors))
     kept = [step for step in _steps_to_show(run, "step", None, facts.step) if step]
     advised = history.best or (None if facts.state == "finished" else max(kept, default=0))
     curves = _training_curves([*((one.run, one.step) for one in earlier), (run, facts.step)])
@@ -197,7 +200,7 @@ def build(run: Run, photos: Sequence[tuple[str, Image.Image]], facts: Facts) -> 
         history=history,
         subjects=subjects,
         step_title=_step_title,
-        scored=_columns(run, "validation", history.best, facts.step),
+        scored=_columns(run, "validation", history.best, facts.step, bool(ancestors)),
         samples=sorted([*samples, *own], key=lambda column: column.title != "Reference"),
         curves=[*curves, *_score_curves(history)],
     )

@@ -121,7 +121,10 @@ def test_a_run_resumes_to_the_same_bits(fit_here, usual, keys_of, alone, name):
     [
         *(case(name, "lora", "bf16-mixed") for name in CLASSES),
         *(case(name, "full", "bf16-mixed") for name in CLASSES),
-        *(case(name, "int8", "bf16-mixed" if name in ("z-image", "qwen-image") else "16-mixed") for name in CLASSES),
+        *(
+            case(name, "int8", "bf16-mixed" if name in ("z-image", "qwen-image", "anima") else "16-mixed")
+            for name in CLASSES
+        ),
     ],
 )
 @pytest.mark.slow("*-full-*", "*-int8-*", "flux2-*", "z-image-*", "qwen-image-21-*", "flux3-*")

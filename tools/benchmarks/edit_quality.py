@@ -96,13 +96,14 @@ def through_vae(pipeline: Flux2KleinPipeline, pictures: np.ndarray) -> np.ndarra
 
 
 def judged(results: np.ndarray, before: np.ndarray, after: np.ndarray) -> str:
-    """Gives the mean error in levels of 255, in the object and around it, and the pictures that fit best unshifted."""
+    """Gives the mean error in levels of 255, in the object and around it, and the shift that fits all pictures best."""
     errors = np.abs(results.astype(float) - after).mean(axis=3)
     is_object = (before != after).any(axis=3)
     shifted = [np.abs(np.roll(results, shift, (1, 2)).astype(float) - after) for shift in SHIFTS]
-    best = np.stack([one[:, 2:-2, 2:-2].mean(axis=(1, 2, 3)) for one in shifted]).argmin(axis=0)
-    unshifted = (best == SHIFTS.index((0, 0))).sum()
-    return f"{errors[is_object].mean():.1f} | {errors[~is_object].mean():.1f} | {unshifted} of {len(results)}"
+    by_shift = np.stack([one[:, 2:-2, 2:-2].mean(axis=(1, 2, 3)) for one in shifted])
+    unshifted = (by_shift.argmin(axis=0) == SHIFTS.index((0, 0))).sum()
+    best = f"{SHIFTS[by_shift.mean(axis=1).argmin()]}; none for {unshifted} of {len(results)}"
+    return f"{errors[is_object].mean():.1f} | {errors[~is_object].mean():.1f} | {best}"
 
 
 def main() -> None:
@@ -113,7 +114,8 @@ def main() -> None:
     unseen = pairs(UNSEEN, 3)
     before, after = (np.stack([pair[side] for pair in unseen]) for side in (0, 1))
     shown = world.write_folder(work / "unseen", [(picture, "") for picture, _, _ in unseen[:SHOWN]])
-    lora = {"model.lora_rank": 16, "data.global_batch_size": 4, "data.random_flip": "true", "trainer.max_steps": 600}
+    lora = {"model.lora_rank": 16, "data.global_batch_size": 4, "data.random_flip": "true", "trainer.max_steps": 2000}
+    lora["model.learning_rate"] = 2e-3
     lora["samples.references"] = f"[{', '.join(map(str, sorted(shown.glob('*.png'))))}]"
     rows = {"the VAE alone": through_vae(Flux2KleinPipeline.from_pretrained(plain), after)}
     for name, base in {"text-to-image base": plain, "edit base": edit_base(work, plain)}.items():

@@ -34,7 +34,7 @@ ASSUMED = [
     "xxhash",
 ]
 """The package's dependencies that the machine must have."""
-UNUSED = ("gguf", "wandb")
+UNUSED = ("gguf", "scipy", "wandb")
 """The package's dependencies that no part imports."""
 CARRIED = (
     "diffusers==0.43.0",

@@ -99,6 +99,9 @@ def kernel(name: str, namespace: str = "aten") -> Callable:
             ledger.count_wait()
         for listener in ledger.listeners:
             listener(operator, args, kwargs)
+        if operator is torch.ops.aten.remainder.Tensor and not isinstance(host_args[1], torch.Tensor):
+            # torch has unwrapped the number, and for this operator does not wrap it again.
+            host_args = (host_args[0], torch.tensor(host_args[1]), *host_args[2:])
         if graphs.recording:
             # A number in a tensor of the host is passed by value, and so is fixed in the graph.
             fixed = {id(one): one.clone() for one in views.given if one.is_cpu and one.ndim == 0}
