@@ -11,27 +11,28 @@ from lit_dreambooth.families.vision import SLOT
 from lit_dreambooth.prepare.pretrained import Pretrained
 
 QUESTION = (
-    "In one sentence, say where the {0} is, its pose, any clothes, and what is around it and behind it. Do not say "
-    "what the {0} itself looks like."
+    "In one sentence, say where the {0} is, its pose, and what is behind it. For a person, name the clothes too. "
+    "Do not say what the {0} itself looks like."
 )
 OPENING = "The {0} is"
-"""The answer is begun for the model, so that it has no place left for the subject's own looks."""
+FIRST_WORDS = (
+    *("on", "in", "at", "next", "near", "against", "sitting", "standing", "lying", "walking", "running", "hanging"),
+    *("leaning", "looking", "wearing", "holding", "smiling", "playing", "parked"),
+)
+"""The answer is begun for the model, and must go on with one of these. That leaves no place for the subject's looks."""
 SIDE = 512
 MOST_TOKENS = 60
 QWENS = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
 """Their processors need torchvision for videos, so their tokenizers and image processors are used apart."""
-_FIRST_VERB = re.compile(r"^(placed|located|positioned|situated|shown|seen|pictured) ")
 
 
-def caption_of(answer: str, subject: str, class_name: str) -> str:
+def caption_of(answer: str, subject: str) -> str:
     """`answer` follows `OPENING`. A clause that was cut off is dropped, and so is one that is repeated."""
     sentence, ending, _ = " ".join(answer.split()).partition(".")
     clauses = list(dict.fromkeys(clause.strip() for clause in sentence.split(",")))
     clauses = clauses if ending else clauses[:-1] or clauses
-    said = _FIRST_VERB.sub("", ", ".join(filter(None, clauses)))
+    said = ", ".join(filter(None, clauses))
     said = re.sub(r"[{}|\[\]]", "", said)  # Trainers give these a meaning.
-    if re.match(rf"an? (\S+ )*?{re.escape(class_name)}\b", said):  # It is "a brown dog on a sofa" after all.
-        said = said.partition(class_name)[2].strip()
     return f"a photo of {subject} {said}".strip()
 
 
@@ -87,8 +88,16 @@ class Captioner:
             for name, value in inputs.items()
         }
         tokenizer = getattr(self._processors[0], "tokenizer", self._processors[0])
-        output = model.generate(
-            **inputs, max_new_tokens=MOST_TOKENS, do_sample=False, stop_strings=["."], tokenizer=tokenizer
-        )
-        answer = tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-        return caption_of(answer, subject, class_name)
+        start = inputs["input_ids"].shape[1]
+        firsts = [tokenizer.encode(f" {word}", add_special_tokens=False)[0] for word in FIRST_WORDS]
+
+        def begin_with_pose_or_place(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            if ids.shape[1] > start:
+                return scores
+            allowed = torch.full_like(scores, -torch.inf)
+            allowed[:, firsts] = scores[:, firsts]
+            return allowed
+
+        steering = {"logits_processor": [begin_with_pose_or_place], "stop_strings": ["."], "tokenizer": tokenizer}
+        output = model.generate(**inputs, **steering, max_new_tokens=MOST_TOKENS, do_sample=False)
+        return caption_of(tokenizer.decode(output[0, start:], skip_special_tokens=True), subject)

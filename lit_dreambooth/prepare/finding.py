@@ -95,9 +95,11 @@ class Segmenter:
         scale = SIDE / max(image.size)
         pixels = SamImageProcessorPil()(_square(image), return_tensors="pt").pixel_values.to(model.device)
         boxes = scale * torch.tensor([[box]], device=model.device)
-        cells = (
-            model(pixel_values=pixels, input_boxes=boxes, multimask_output=False).pred_masks[0, 0, 0].cpu().numpy() > 0
-        )
+        # The first SAM's attention takes gigabytes, and on a CPU half as long in bf16, where that has its instructions.
+        in_bf16 = self._files.kind == "sam" and torch.cpu._is_avx512_bf16_supported()
+        with torch.autocast("cpu", enabled=in_bf16):
+            logits = model(pixel_values=pixels, input_boxes=boxes, multimask_output=False).pred_masks[0, 0, 0]
+        cells = (logits > 0).cpu().numpy()
         pieces, _ = ndimage.label(cells)
         sizes = np.bincount(pieces.ravel())[1:]
         cells = np.isin(pieces, 1 + np.flatnonzero(sizes >= sizes.max(initial=0) / 20))  # The rest are specks.

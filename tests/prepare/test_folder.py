@@ -233,10 +233,10 @@ def test_no_bucket_cuts_a_subject_that_fits_a_square(size, draws):
     ("answer", "rest"),
     [
         (" sitting on a rock. It is brown.", " sitting on a rock"),
-        (" placed on a table, by a cup, by a cup, and the li", " on a table, by a cup"),
-        (" a small brown dog on a {red|blue} sofa.", " on a redblue sofa"),
+        (" on a table, by a cup, by a cup, and the li", " on a table, by a cup"),
+        (" on a {red|blue} sofa.", " on a redblue sofa"),
         ("", ""),
     ],
 )
-def test_a_caption_names_the_subject_and_not_its_looks(answer, rest):
-    assert caption_of(answer, "sks dog", "dog") == f"a photo of sks dog{rest}"
+def test_a_caption_names_the_subject_in_one_plain_sentence(answer, rest):
+    assert caption_of(answer, "sks dog") == f"a photo of sks dog{rest}"

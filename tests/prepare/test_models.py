@@ -1,5 +1,6 @@
 """`prepare` with real small models on real photos, and with random models of the default ones' classes."""
 
+import re
 import shutil
 
 import numpy as np
@@ -41,6 +42,9 @@ def test_no_true_photo_is_flagged_and_planted_ones_are(command, small_models, re
     words = ("prepare", photos, tmp_path / "out", f"--subject={SUBJECTS[name]}", *small_models)
     assert command(*words).wait().succeeded().stdout.startswith(f"Prepared {count} photos.")
     assert sum(SUBJECTS[name] in file.read_text() for file in (tmp_path / "out").glob("*.txt")) == count
+    assert not any(
+        re.search(r"sks \w+ (brown|purple|white|made)", file.read_text()) for file in tmp_path.glob("out/*.txt")
+    )
     shutil.copy(photos / "00.jpg", photos / "copy.jpg")
     Image.open(photos / "01.jpg").filter(ImageFilter.GaussianBlur(6)).save(photos / "soft.jpg")
     Image.new("RGB", (600, 600)).save(photos / "black.jpg")
