@@ -27,11 +27,15 @@ def commands(page):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_a_pages_commands_and_links(command, tiny_base, mixed_photos, validating, tmp_path, monkeypatch, page):
+def test_a_pages_commands_and_links(command, tiny_base, mixed_photos, validating, tmp_path, monkeypatch, request, page):
     for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists()
     monkeypatch.chdir(tmp_path)
-    shutil.copytree(mixed_photos, "photos/dog")
+    if page.stem == "photos":
+        (tmp_path / "phone/dog").mkdir(parents=True)
+        shutil.copyfile(request.getfixturevalue("real_photos") / "dog/01.jpg", "phone/dog/01.jpg")
+    else:
+        shutil.copytree(mixed_photos, "photos/dog")
     for side in ("after", "before"):
         shutil.copytree(mixed_photos, f"pairs/{side}", ignore=shutil.ignore_patterns("*.txt"))
     shutil.copy(mixed_photos / "0.png", "street.jpg")
@@ -42,6 +46,8 @@ def test_a_pages_commands_and_links(command, tiny_base, mixed_photos, validating
     small = {"model.base": tiny_base(), "data.resolution": 32, "data.num_class_images": 2, "model.class_image_steps": 1}
     small |= {"trainer.accelerator": "cpu", "trainer.max_steps": 2, "samples.prompts": [], **validating}
     small |= {"samples.base": None}
+    if page.stem == "photos":
+        small |= {"model.base": tiny_base("flux2-klein")}
     if page.stem == "editing":
         small |= {"model.base": tiny_base("flux2-klein"), "validation.every": None}
     for words, runs in commands(page):
@@ -53,6 +59,7 @@ def test_a_pages_commands_and_links(command, tiny_base, mixed_photos, validating
         if runs:
             more = flags(small) if words[0] in ("fit", "doctor", "fetch", "sbatch") else []
             more += ["--trainer.accelerator=auto"] if "--gpu" in words else []
+            more += request.getfixturevalue("small_models") if words[0] == "prepare" else []
             printed = command(*words, *more).wait().succeeded().stdout
             target and (tmp_path / target).write_text(printed)
         else:

@@ -67,6 +67,7 @@ def test_the_manuals_peaks(run, row):
     found = run(row.recipe, Machine(row.gpu, is_unbacked=True), [*manual.MEASURED_WITH, *no_prior], host_gib=row.ram)
     assert is_clean(found, ["num_class_images has no effect"] if no_prior else [])
     too_low = {"sd3-lora": 0.03, "sd3-full": 0.03, "qwen-image-lora": 0.06}  # docs/memory.md has the reason.
+    too_low |= {"flux2-klein-edit-lora": 0.01, "qwen-image-edit-lora": 0.04}
     assert excess(found) >= -too_low.get(row.recipe, 0)
     assert (found["reserved_bytes"] / GIB, found["host_bytes"] / GIB) == pytest.approx(
         (row.peak, row.offloaded), abs=0.15
