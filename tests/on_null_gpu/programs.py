@@ -98,6 +98,7 @@ class Batch:
     noise: torch.Tensor
     weights: torch.Tensor
     follows_base: None = None
+    reference_moments: None = None
 
 
 def _pool_for(rows, most_bytes=float("inf")):
