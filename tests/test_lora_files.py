@@ -290,7 +290,9 @@ def test_a_dora_of_another_program_through_fit_and_export(fit, command, tiny_bas
     merged = load_file(file)
     torch.testing.assert_close({name: merged[f"{name}.weight"] for name in expected}, expected)
     file, _ = exported("comfyui")
-    assert file.read_bytes() == (run / "model" / lora.COMFYUI_FILE).read_bytes()
+    kept = run / "model" / lora.COMFYUI_FILE
+    assert safe_open(file, "pt").metadata() == safe_open(kept, "pt").metadata()
+    torch.testing.assert_close(load_file(file), load_file(kept), rtol=0, atol=0)
     _, said = exported("kohya")
     assert "--format comfyui" in said
     assert "A1111" in said

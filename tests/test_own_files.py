@@ -186,7 +186,8 @@ def test_a_run_with_a_damaged_record_is_known_by_its_content(finished, tmp_path,
     for kind, original in finished.items():
         run = shutil.copytree(original, tmp_path / kind)
         (run / RECORD).write_bytes(damage((run / RECORD).read_bytes()))
-        assert [name for name in contents(run) if not Run(str(run)).owns(name)] == []
+        replaceable = [name for name in contents(run) if not name.startswith("evaluations/")]  # Those only add up.
+        assert [name for name in replaceable if not Run(str(run)).owns(name)] == []
 
 
 @pytest.mark.parametrize("family", ["sd2", "sdxl", "sd3", "flux"])

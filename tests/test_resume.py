@@ -147,7 +147,8 @@ def test_a_finished_run_says_so_and_trains_on_when_asked(fit, undisturbed):
     fit({**BUSY, "output_dir": run, **hooks.callback(hooks.SignalAt, step=4, name="SIGKILL")}, status=-9)
     assert all(value.equal(old[name]) for name, value in weights(run / "model").items())
     fit({**BUSY, "output_dir": run})
-    (run / "samples/step-00000002.png").unlink()
+    for name in ("step-00000002.png", "full/step-00000002-1-1.png"):
+        (run / "samples" / name).unlink()
     assert_equal(run, undisturbed)
 
 

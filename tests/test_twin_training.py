@@ -29,7 +29,7 @@ FP32 = {**ON_GPU, "trainer.precision": "32-true"}
 
 
 def test_no_shipped_config_is_left_out():
-    assert set(CONFIGS) - {*RECIPES, *STRATEGIES} == {"fast", "sweep", "validation"}
+    assert set(CONFIGS) - {*RECIPES, *STRATEGIES} == {"fast", "style", "sweep", "validation"}
 
 
 FAMILIES = {"demo:": "sd1", "diffusion-v1": "sd1", "diffusion-2": "sd2", "-xl-": "sdxl", "diffusion-3": "sd3"}

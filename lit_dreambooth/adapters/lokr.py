@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from lit_dreambooth.adapters.adapter import Adapter, Weights, generator_for
 from lit_dreambooth.export import merge
 from lit_dreambooth.export.card import Card
-from lit_dreambooth.export.lora import KOHYA_FILE
 from lit_dreambooth.families.contract import Family
 from lit_dreambooth.run import Run
+from lit_dreambooth.run.names import KOHYA_FILE
 from lit_dreambooth.storage import tensorfile
 from lit_dreambooth.storage.tensorfile import Lazy
 from lit_dreambooth.weights.components import build_empty

@@ -4,11 +4,10 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from lit_dreambooth.export.card import Card
-from lit_dreambooth.export.lora import KOHYA_FILE
 from lit_dreambooth.job.run_trainer import RunTrainer
 from lit_dreambooth.run import checkpoint
 from lit_dreambooth.run.checkpoint import Checkpoint
-from lit_dreambooth.run.names import lora_folder
+from lit_dreambooth.run.names import KOHYA_FILE, lora_folder
 
 
 def write(trainer: RunTrainer, step: int) -> None:

@@ -9,6 +9,7 @@ from lit_dreambooth.export import dora, fused
 from lit_dreambooth.export.card import Card
 from lit_dreambooth.families.contract import Family
 from lit_dreambooth.run import Run
+from lit_dreambooth.run.names import COMFYUI_FILE, KOHYA_FILE
 from lit_dreambooth.storage import tensorfile
 from lit_dreambooth.storage.tensorfile import Lazy
 from lit_dreambooth.weights.loras.layers import (
@@ -22,8 +23,6 @@ from lit_dreambooth.weights.loras.layers import (
 )
 
 # In a folder of its own, because `load_lora_weights` refuses to choose among several files.
-KOHYA_FILE = "kohya/lora.safetensors"
-COMFYUI_FILE = "comfyui/lora.safetensors"
 
 
 def diffusers_tensors(trained: Mapping[str, Lazy], alpha: float) -> dict[str, Lazy]:

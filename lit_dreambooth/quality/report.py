@@ -12,12 +12,11 @@ from urllib.parse import quote
 from PIL import Image
 
 from lit_dreambooth.data.images import marks
-from lit_dreambooth.export.lora import COMFYUI_FILE, KOHYA_FILE
 from lit_dreambooth.quality import grid, lineage, page
 from lit_dreambooth.quality.edits import Edit, references_of
 from lit_dreambooth.quality.history import History
 from lit_dreambooth.run import METRICS, MODEL, SAMPLES, Run, names
-from lit_dreambooth.run.names import grid_file
+from lit_dreambooth.run.names import COMFYUI_FILE, KOHYA_FILE, grid_file
 
 MOST_COLUMNS = 12
 MOST_POINTS = 200

@@ -21,6 +21,8 @@ CHECKPOINTS = "checkpoints"
 MANIFEST = "manifest.json"
 LORAS = "loras"
 CARD = "README.md"
+KOHYA_FILE = "kohya/lora.safetensors"
+COMFYUI_FILE = "comfyui/lora.safetensors"
 
 STEP = r"step-\d{8,}"
 MODEL_FOLDERS = (MODEL, EMA_MODEL, f"{LORAS}/{STEP}")

@@ -279,7 +279,8 @@ def test_a_subject_never_takes_the_prompt_of_another(parse):
 @pytest.mark.parametrize("path", [*RECIPES, ROOT / "tests/stored/run-v1/config.yaml"], ids=lambda path: path.stem)
 def test_a_released_config_means_what_plain_yaml_says(parse, said, path):
     prior = ["--data.class_prompt=a dog"] if path.stem.endswith("-lora") else []  # Their class images need one.
-    config = parse(*prior, file=path.read_text())
+    scoring = ["--validation.every=100"] if path.stem == "style" else []
+    config = parse(*prior, *scoring, file=path.read_text())
     for section, values in yaml.safe_load(path.read_text()).items():
         for name, value in values.items() if isinstance(values, dict) else [("", values)]:
             if name != "strategy" or isinstance(value, str):
