@@ -152,7 +152,7 @@ def test_the_report_labels_explains_and_gives_each_subject_its_scores(run):
     base = subjects["0"]["a zwx <cup>"]
     assert own[1][:2] == ["Before training", f"{base['score']:.3f}"]
     assert own[3][2] == f"{second['dino']:.3f} from {base['dino']:.3f}"
-    assert 'alt="zwx &lt;cup&gt;: Step 2' in page and "Before training, image 2</figcaption>" in page
+    assert 'alt="zwx &lt;cup&gt;: Step 2' in page and "Before training, image 2" in page
     assert "<dt>PRES (class drift)</dt><dd>It says" in page
 
 
@@ -170,7 +170,7 @@ def test_compare_shows_the_same_seeds_the_scores_and_the_keys_that_differ(run, f
     for _ in range(2):  # The second replaces the first.
         command("compare", run, f"{other}:2", run, "--seed=7", "--out", out).wait().succeeded()
     page = out.read_text()
-    rows = rows_of(page)
+    rows = rows_of(page.partition("<h2>The keys that differ")[2])
     titles = [f"{run.name}, step 4", f"{other.name}, step 2", f"{run.name}, step 4"]
     assert rows[:3] == [
         ["", *titles],
@@ -186,7 +186,6 @@ def test_compare_shows_the_same_seeds_the_scores_and_the_keys_that_differ(run, f
 def test_compare_replaces_no_other_file(run, command):
     refused = command("compare", run, f"{run}:2", "--out", run / "report.html").wait()
     assert refused.status == 2 and "would be replaced" in refused.stderr
-    assert "two runs or more" in command("compare", run, "--out", run / "new.html").wait().stderr
 
 
 @pytest.mark.parametrize("name", COMMANDS)

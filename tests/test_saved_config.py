@@ -67,6 +67,7 @@ def values_for(key, hint, rng):
 
 NARROWER = {
     "seed_everything": [0, 7],
+    "samples.prompts": [None, [], TEXTS, [{"prompt": "a: b", "size": [64, 32], "seed": 7, "negative_prompt": "no"}]],
     "slurm.setup": [[], ["module load cuda/12.4", "export NCCL_DEBUG=INFO"]],
     "slurm.options": [{}, {"qos": "0100", "nice": 5, "exclusive": True, "comment": "None"}],
     "trainer.accelerator": ["cpu", "auto"],
@@ -189,6 +190,8 @@ FREE = {
     "samples.guidance_scale": 2,
     "samples.sampler": "euler",
     "samples.every": 1,
+    "samples.grids": 2,
+    "accept_changes": True,
     "validation.every": 1,
     "validation.prompts": ["a thing"],
     "validation.images_per_prompt": 1,
@@ -236,6 +239,7 @@ SHOWN_ELSEWHERE = {
     "memory/test_piecewise.py": ["model.step_in_backward"],
     "test_wandb.py": ["wandb.project"],
     "language_flows/test_distilled.py": ["model.frozen_lora", "samples.base", "samples.base_config"],
+    "editing/": ["data.reference_data", "samples.references", "validation.reference_data"],
     "this file": ["model.base_config"],
 }
 LENGTH = ["trainer.max_steps", "trainer.max_epochs", "validation.patience"]
@@ -281,6 +285,7 @@ def test_another_value_of_a_compared_key_is_refused_by_name(hints, trainer, monk
                     owner = trainer.module if key.startswith("model.") else trainer.data
                     patch.setattr(owner, "training_keys", partial(dict, owner.training_keys() | {key: value}))
                 comparison.keys()
+                comparison.settle_differences()
 
 
 def test_the_free_keys_change_no_weight(

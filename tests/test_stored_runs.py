@@ -64,10 +64,13 @@ def test_a_null_in_a_key_that_takes_none_equals_what_it_acted_as(run):
     trainer.index_alone()
     saved = checkpoint.newest(trainer.run)
     saved.manifest["config"] |= {"model.noise_offset": None, "data.random_flip": None}
-    Comparison(trainer, saved, None).keys()
+    comparison = Comparison(trainer, saved, None)
+    comparison.keys()
+    comparison.settle_differences()
     saved.manifest["config"]["data.buckets"] = None
+    comparison.keys()
     with pytest.raises(UserError, match=r"data\.buckets is true, but .* false"):
-        Comparison(trainer, saved, None).keys()
+        comparison.settle_differences()
 
 
 def test_a_run_that_died_before_its_first_step_is_ours(run, tmp_path):

@@ -129,14 +129,16 @@ def test_a_wrong_encoder_is_refused_before_training(fit, validating, tiny_base):
 
 def test_the_report_opens_in_a_browser_and_prompts_stay_text(alone, tmp_path):
     page = (alone / "report.html").read_text()
-    assert not re.search(r"(src|href)=\"(?!data:)", page)
+    assert not re.search(r"src=\"(?!data:)", page)
+    links = re.findall(r'href="(?!data:)([^"]+)"', page)
+    assert links and all((alone / link).is_file() for link in links)
     if not (browser := shutil.which("chromium")):
         pytest.skip("needs chromium")
     quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
     options = ["--headless", "--disable-gpu", "--no-first-run", *quiet, *["--no-sandbox"] * (os.geteuid() == 0)]
     command = [browser, *options, f"--user-data-dir={tmp_path}", "--dump-dom", (alone / "report.html").as_uri()]
     shown = offline(*command).stdout
-    assert "&lt;b&gt;sks thing number 0&lt;/b&gt; at sea</th>" in shown and "<b>sks" not in shown
+    assert "&lt;b&gt;sks thing number 0&lt;/b&gt; at sea</h3>" in shown and "<b>sks" not in shown
     photos, steps, prompts, images = 7, 3, 3, 2
     assert shown.count("<img") == photos + steps * prompts * images and shown.count("<svg") == 10
     assert f"<b>step {report(alone)['best_step']}</b>" in shown and "Validating" in shown

@@ -13,7 +13,7 @@ from tests import hooks
 from tests.running import ROOT, disagreement
 
 CONFIGS = {file.stem: yaml.safe_load(file.read_text()) for file in sorted(ROOT.glob("configs/*.yaml"))}
-RECIPES = [name for name, config in CONFIGS.items() if "model" in config and name != "demo"]
+RECIPES = [name for name, config in CONFIGS.items() if "base" in config.get("model", {}) and name != "demo"]
 
 
 def test_the_first_line_comes_before_any_slow_import():

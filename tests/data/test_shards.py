@@ -104,9 +104,9 @@ def test_a_newer_or_damaged_index_is_refused(packed, monkeypatch):
     path = packed[1] / INDEX_NAME
     data = path.read_bytes()
     with monkeypatch.context() as patch:
-        patch.setattr(index, "VERSION", 2)
+        patch.setattr(index, "VERSION", 3)
         path.write_bytes(index.Index.from_bytes(data, "").to_bytes())
-    with pytest.raises(UserError, match=r"version 2.*Upgrade"):
+    with pytest.raises(UserError, match=r"version 3.*Upgrade"):
         indexed(packed[1])
     for damaged in (data[:-9], data.replace(b"picture 3", b"picture 4")):
         path.write_bytes(damaged)
