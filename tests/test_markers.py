@@ -37,6 +37,7 @@ CHOICES = {
     *("model.base_config", "model.vae", "model.text_encoders", "model.lora_init", "model.frozen_lora", "start_from"),
     *("samples.base", "samples.base_config", "data.mask_data", "validation.data", "vertex.hf_token_file"),
     *("model.optimizer", "model.lr_schedule", "model.lora_targets", "data.caption_field", "data.caption_encoding"),
+    *("data.reference_data", "samples.references", "validation.reference_data"),
     *("data.background", "slurm.time", "slurm.memory", "slurm.array", "vertex.machine_type", "vertex.accelerator_type"),
 }
 """These text keys take no free text, or name a further model or folder as `model.base` and `data.class_data` do."""

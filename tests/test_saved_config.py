@@ -57,7 +57,7 @@ def values_for(key, hint, rng):
         fields = typing.get_type_hints(hint)
         return [{name: rng.choice(values_for(name, field, rng)) for name, field in fields.items()}]
     if hint is str:
-        if key in PATHS or key.endswith("_data"):
+        if key in PATHS or key.endswith(("_data", ".references")):
             return [rng.choice(["/a b/#1", "/photos/$HOME", "/犬: 1", "s3://bucket/dog"])]
         return rng.sample(TEXTS if key.endswith(WORDS) else [text for text in TEXTS if "?" not in text], 2)
     if hint in NUMBERS:

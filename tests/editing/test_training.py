@@ -1,6 +1,7 @@
 """What is promised of any run holds for edits, also beside plain images and class images."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -67,6 +68,16 @@ def test_a_run_resumes_to_the_same_bits(fit_here, usual, mixed, alone, name):
     run = fit_here({**settings, "trainer.max_steps": 2})
     train_run({**usual, **settings}, run)
     torch.testing.assert_close(*(load_file(one / LAST_WEIGHTS) for one in (run, alone(name, "lora"))), atol=0, rtol=0)
+
+
+def test_a_resume_knows_references_by_their_content(fit, fit_here, keys_of, pairs, tmp_path):
+    settings = {**keys_of("flux2-klein"), "model.lora_rank": 2, "data.reference_data": pairs / "before"}
+    run = fit_here({**settings, "trainer.max_steps": 1})
+    moved = shutil.copytree(pairs / "before", tmp_path / "moved")
+    settings |= {"output_dir": run, "data.reference_data": moved}
+    assert "resuming from step 1" in fit({**settings, "trainer.max_steps": 2}).stderr
+    shutil.copy(moved / "1.jpg", moved / "0.jpg")
+    assert "images or captions differ" in fit({**settings, "trainer.max_steps": 3}, status=2).stderr
 
 
 @pytest.mark.parametrize("name", [case(name) for name in ("flux-kontext", "qwen-image-edit-2511")])
