@@ -176,3 +176,12 @@ def test_compare_crosses_steps_with_strengths_and_shows_scores_and_data(
     other = fit_here({**LORA, "data.instance_data": photos, "trainer.max_steps": 1}, tmp_path / "other")
     command("compare", run, other, *quick).wait().succeeded()
     assert "2.png is gone, the caption of 1.png has changed" in (tmp_path / "compare.html").read_text()
+
+
+def test_rows_of_other_sizes_come_back_from_a_grid_whole():
+    sizes = {"square": (128, 128), "wide": (256, 128), "tall": (96, 160)}
+    rows = {name: [Image.effect_noise(size, 60).convert("RGB") for _ in range(2)] for name, size in sizes.items()}
+    found = grid.images_of(grid.grid("Step 1", rows))
+    assert {name: [one.tobytes() for one in some] for name, some in found.items()} == {
+        name: [one.tobytes() for one in some] for name, some in rows.items()
+    }

@@ -64,7 +64,7 @@ def _at_height(images: Sequence[Image.Image], height: int) -> list[Image.Image]:
 
 
 def grid(title: str, rows: Rows, references: Rows | None = None, before: Rows | None = None) -> bytes:
-    """Returns a PNG that notes where each row lies, and how wide an image is.
+    """Returns a PNG that notes where each row lies, and how wide its images are.
 
     An edit's row starts with its `references`, and with the images from `before` training.
     """
@@ -91,8 +91,8 @@ def grid(title: str, rows: Rows, references: Rows | None = None, before: Rows | 
             reference_boxes[name] = (0, bottom - height, leading["Reference"].width, bottom)
             headings = [_label(heading, some.width, font_size) for heading, some in [*leading.items(), (title, own)]]
             parts.append(_join_across(headings, _GROUP_GAP))
-    of_edits = {"widths": json.dumps(widths), "references": json.dumps(reference_boxes)} if reference_boxes else {}
-    return _png(_join_down(parts), rows=json.dumps(boxes), width=str(zoom * first.width), **of_edits)
+    notes = {"rows": boxes, "widths": widths, "references": reference_boxes}
+    return _png(_join_down(parts), **{name: json.dumps(note) for name, note in notes.items()})
 
 
 def is_whole(png: bytes) -> bool:
@@ -111,7 +111,7 @@ def strips(png: bytes, kind: Literal["rows", "references"] = "rows") -> dict[str
 
 
 def images_of(png: bytes) -> dict[str, list[Image.Image]]:
-    """Returns a grid's images, by prompt. Those of a grid that notes no width are square."""
+    """Returns a grid's images, by prompt. An older grid notes one width for all rows, or none if they are square."""
     notes = Image.open(io.BytesIO(png)).info
     widths = json.loads(notes.get("widths", "{}"))
     found = {}
