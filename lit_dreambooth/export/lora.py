@@ -22,8 +22,6 @@ from lit_dreambooth.weights.loras.layers import (
     Layer,
 )
 
-# In a folder of its own, because `load_lora_weights` refuses to choose among several files.
-
 
 def diffusers_tensors(trained: Mapping[str, Lazy], alpha: float) -> dict[str, Lazy]:
     """alpha / rank goes into the up matrices, so that the file has the trained strength with any loader."""

@@ -148,9 +148,7 @@ class LoraFile:
         return replace(self, tensors={**self.tensors, **changed})
 
     def resized(self, rank: int) -> tuple[Self, Error]:
-        """Gives the nearest LoRA of that rank, by each layer's singular values."""
-        if rank >= self.rank:
-            return self, Error(0, 0)
+        """Gives the nearest LoRA of that lower rank, by each layer's singular values."""
         pairs = {}
         squares = []
         for stem, pair in self.pairs().items():

@@ -36,9 +36,9 @@ def save(saved: Checkpoint, protocol: Mapping[str, Any], scores: Mapping[str, fl
 
 def read(saved: Checkpoint) -> list[Evaluated]:
     """A damaged file is passed over, since `evaluate` makes it again."""
-    run = saved.run
+    run, stem = saved.run, _stem(saved)
     found = []
-    for name in sorted(name for name in run.names(FOLDER) if name.startswith(_stem(saved))):
+    for name in sorted(name for name in run.names(FOLDER) if name.startswith(stem)):
         try:
             stored = json.loads(run.read(f"{FOLDER}/{name}") or b"")
             if stored["version"] > VERSION:

@@ -21,6 +21,7 @@ CHECKPOINTS = "checkpoints"
 MANIFEST = "manifest.json"
 LORAS = "loras"
 CARD = "README.md"
+# Each is in a folder of its own, because `load_lora_weights` refuses to choose among several files.
 KOHYA_FILE = "kohya/lora.safetensors"
 COMFYUI_FILE = "comfyui/lora.safetensors"
 

@@ -57,6 +57,11 @@ def _print_json(data: DreamBoothDataModule) -> None:
     print(json.dumps({"class_images_to_generate": to_generate, **rest})[1:])
 
 
+def _listed(title: str, lines: list[str]) -> list[str]:
+    more = [f"and {len(lines) - MOST_SKIPS_SHOWN:,} more, which --json lists"] if lines[MOST_SKIPS_SHOWN:] else []
+    return [title, *(f"  {line}" for line in [*lines[:MOST_SKIPS_SHOWN], *more])] if lines else []
+
+
 def _print_text(data: DreamBoothDataModule) -> None:
     blocks = [data.summary()]
     for title, samples in {"Instance images": data.trained_instances, "Class images": data.classes}.items():
@@ -65,14 +70,8 @@ def _print_text(data: DreamBoothDataModule) -> None:
     to_generate = data.class_images_to_generate
     if to_generate:
         blocks.append(["Class images from the base model", *preview.count_table(to_generate)])
-    if skipped := data.skipped:
-        blocks.append(["Skipped", *(f"  {skip.key}: {skip.reason}" for skip in skipped[:MOST_SKIPS_SHOWN])])
-        if len(skipped) > MOST_SKIPS_SHOWN:
-            blocks[-1].append(f"  and {len(skipped) - MOST_SKIPS_SHOWN:,} more, which --json lists")
-    if flawed := [f"  {key}: {'; '.join(some)}" for key, some in _flaws(data).items()]:
-        blocks.append(["Could spoil the run", *flawed[:MOST_SKIPS_SHOWN]])
-        if len(flawed) > MOST_SKIPS_SHOWN:
-            blocks[-1].append(f"  and {len(flawed) - MOST_SKIPS_SHOWN:,} more, which --json lists")
+    blocks.append(_listed("Skipped", [f"{skip.key}: {skip.reason}" for skip in data.skipped]))
+    blocks.append(_listed("Could spoil the run", [f"{key}: {'; '.join(some)}" for key, some in _flaws(data).items()]))
     blocks.append([f"Warning: {warning}" for warning in data.warnings(MOST_SKIPS_SHOWN)])
     if any(count > MOST_SKIPS_SHOWN for count in data.remarks.counts.values()):
         blocks[-1].append("--json names the rest.")
